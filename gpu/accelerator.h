@@ -3,15 +3,32 @@
 // All that pt2kit asks of a GPU. CUDA implements it, a twin refuses in builds with no toolkit, and the tests simulate
 // it.
 
+#include <algorithm>
 #include <memory>
 #include <string>
 
-#include "gpu/kernels.h"
+#include "gpu/allocation.h"
+#include "gpu/kernels/kernel.h"
 
 namespace pt2kit {
 
-/// A queue of work that runs in order, later. Host buffers must be pinned, and stay untouched until `wait` returns.
-/// One thread at a time may use a stream.
+/// A stream that a reader of the weights owns: for CUDA, a `cudaStream_t`.
+using ReaderStream = void*;
+
+/// A point in a reader's stream.
+class Event {
+ public:
+  Event() = default;
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  virtual ~Event() = default;
+
+  /// Moves the point to after all that the stream now holds. It does not wait.
+  virtual void record(ReaderStream stream) = 0;
+  virtual bool has_passed() const = 0;
+};
+
+/// A queue of work that runs in order, later. One thread at a time may use a stream.
 class Stream {
  public:
   Stream() = default;
@@ -20,17 +37,15 @@ class Stream {
   /// Waits for what is queued.
   virtual ~Stream() = default;
 
-  virtual void copy_to_device(std::byte* device, const std::byte* host, size_t size) = 0;
-  virtual void copy_to_host(std::byte* host, const std::byte* device, size_t size) = 0;
-  virtual void copy_on_device(std::byte* to, const std::byte* from, size_t size) = 0;
+  /// Each side is device memory, or pinned memory that stays untouched until `wait` returns.
+  virtual void copy(std::byte* to, const std::byte* from, size_t size) = 0;
   virtual void zero(std::byte* device, size_t size) = 0;
-  /// Runs `blocks` blocks of `kBlockThreads` threads.
+  /// Runs `blocks` blocks of `kBlockThreads` threads. If it fails, none of them runs.
   virtual void launch(const Kernel& kernel, uint32_t blocks) = 0;
+  /// Holds later work back until the event's present point has passed. It may be another GPU's.
+  virtual void follow(const Event& event) = 0;
   virtual void wait() = 0;
 };
-
-/// Memory that is freed with its last reference, aligned to 256 bytes.
-using Allocation = std::shared_ptr<std::byte>;
 
 class Accelerator {
  public:
@@ -43,12 +58,31 @@ class Accelerator {
   /// Enough blocks to fill the device.
   virtual uint32_t resident_blocks() const = 0;
   virtual uint64_t free_bytes() const = 0;
+  virtual uint64_t pinnable_bytes() const = 0;
   virtual Allocation allocate(size_t size) = 0;
+  /// Host memory that copies and kernels can both reach.
   virtual Allocation allocate_pinned(size_t size) = 0;
   virtual std::unique_ptr<Stream> make_stream() = 0;
+  virtual std::unique_ptr<Event> make_event() = 0;
+
+  /// Whether what is given to the stream goes into a CUDA graph, and does not run.
+  virtual bool is_capturing(ReaderStream stream) const = 0;
+  /// Whether the handle means another stream in each thread.
+  virtual bool is_per_thread(ReaderStream stream) const = 0;
+  /// Waits for every stream of the device, whoever owns it.
+  virtual void wait_for_all() = 0;
+
+  /// Enough blocks to give each of `threads` threads its own work, but no more than fill the device.
+  uint32_t blocks_for(uint64_t threads) const {
+    return static_cast<uint32_t>(
+        std::clamp<uint64_t>((threads + kBlockThreads - 1) / kBlockThreads, 1, resident_blocks()));
+  }
 };
 
-/// Fails with the cause if there is no driver or no such GPU.
+/// Fails with the cause if there is no driver or no such GPU. Every kernel is loaded when it returns.
 std::shared_ptr<Accelerator> open_cuda(int index);
+
+/// The GPU that a bare "cuda" means to the calling thread. It is 0 if there is none.
+int current_cuda_index();
 
 }  // namespace pt2kit

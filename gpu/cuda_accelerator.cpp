@@ -1,120 +1,92 @@
-#include <dlfcn.h>
-
 #include "formats/base/fail.h"
+#include "formats/base/machine.h"
 #include "formats/base/text.h"
 #include "gpu/accelerator.h"
-#include "gpu/cuda_launch.h"
+#include "gpu/cuda_context.h"
+#include "gpu/cuda_kernels.h"
 
 namespace pt2kit {
 namespace {
 
-void check(cudaError_t status, int index, std::string_view action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // Clears it, unless the context is lost for good.
-  fail("cuda:{}: cannot {}: {} ({})", index, action, cudaGetErrorString(status), cudaGetErrorName(status));
-}
-
-/// Makes a device current, and then gives the thread back the context that it had. Restoring through cudaSetDevice
-/// would create a context on GPU 0 in every process that had none, so this goes to the driver.
-class CurrentDevice {
+class CudaEvent final : public Event {
  public:
-  explicit CurrentDevice(int index) noexcept {
-    restores_ = driver().get != nullptr && driver().set != nullptr && driver().get(&previous_) == 0;
-    status_ = cudaSetDevice(index);
-    // While a server captures a CUDA graph, an allocation in any thread that is not relaxed fails and spoils the
-    // capture.
-    if (status_ == cudaSuccess) status_ = cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+  explicit CudaEvent(const CudaContext& context) : context_(context) {
+    context_.run("create an event", [&] { return cudaEventCreateWithFlags(&event_, cudaEventDisableTiming); });
   }
-  CurrentDevice(const CurrentDevice&) = delete;
-  CurrentDevice& operator=(const CurrentDevice&) = delete;
-  ~CurrentDevice() {
-    if (status_ == cudaSuccess && cudaThreadExchangeStreamCaptureMode(&capture_mode_) != cudaSuccess)
-      cudaGetLastError();
-    if (restores_) driver().set(previous_);
+  ~CudaEvent() override {
+    context_.release([&] { return cudaEventDestroy(event_); });
   }
 
-  cudaError_t status() const { return status_; }
+  cudaEvent_t handle() const { return event_; }
+
+  void record(ReaderStream stream) override {
+    context_.run("follow the reader's stream",
+                 [&] { return cudaEventRecord(event_, static_cast<cudaStream_t>(stream)); });
+  }
+
+  bool has_passed() const override {
+    cudaError_t status = cudaSuccess;
+    context_.run("ask after a reader's work", [&] {
+      status = cudaEventQuery(event_);
+      return status == cudaErrorNotReady ? cudaSuccess : status;
+    });
+    return status == cudaSuccess;
+  }
 
  private:
-  struct Driver {
-    void* library = dlopen("libcuda.so.1", RTLD_LAZY);
-    int (*get)(void**) = library == nullptr ? nullptr
-                                            : reinterpret_cast<int (*)(void**)>(dlsym(library, "cuCtxGetCurrent"));
-    int (*set)(void*) = library == nullptr ? nullptr
-                                           : reinterpret_cast<int (*)(void*)>(dlsym(library, "cuCtxSetCurrent"));
-  };
-  static const Driver& driver() {
-    static const Driver loaded;
-    return loaded;
-  }
-
-  void* previous_ = nullptr;
-  bool restores_ = false;
-  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
-  cudaError_t status_ = cudaSuccess;
+  CudaContext context_;
+  cudaEvent_t event_ = nullptr;
 };
-
-template <typename Call>
-void on_device(int index, std::string_view action, const Call& call) {
-  const CurrentDevice current(index);
-  check(current.status(), index, "use the device");
-  check(call(), index, action);
-}
-
-/// A destructor has no one to tell. It fails only once the context is lost, which frees everything, or at exit.
-template <typename Call>
-void release_on_device(int index, const Call& call) noexcept {
-  const CurrentDevice current(index);
-  if (current.status() != cudaSuccess || call() != cudaSuccess) cudaGetLastError();
-}
 
 class CudaStream final : public Stream {
  public:
   // Non-blocking, so that it neither waits for nor holds up a server's work on the default stream.
-  explicit CudaStream(int index) : index_(index) {
-    on_device(index_, "create a stream", [&] { return cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking); });
+  explicit CudaStream(const CudaContext& context) : context_(context) {
+    context_.run("create a stream", [&] { return cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking); });
   }
   ~CudaStream() override {
-    release_on_device(index_, [&] { return cudaStreamSynchronize(stream_); });
-    release_on_device(index_, [&] { return cudaStreamDestroy(stream_); });
+    context_.release([&] { return cudaStreamSynchronize(stream_); });
+    context_.release([&] { return cudaStreamDestroy(stream_); });
   }
 
-  void copy_to_device(std::byte* device, const std::byte* host, size_t size) override {
-    copy(device, host, size, cudaMemcpyHostToDevice);
-  }
-  void copy_to_host(std::byte* host, const std::byte* device, size_t size) override {
-    copy(host, device, size, cudaMemcpyDeviceToHost);
-  }
-  void copy_on_device(std::byte* to, const std::byte* from, size_t size) override {
-    copy(to, from, size, cudaMemcpyDeviceToDevice);
+  void copy(std::byte* to, const std::byte* from, size_t size) override {
+    context_.run("copy memory", [&] { return cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream_); });
   }
   void zero(std::byte* device, size_t size) override {
-    on_device(index_, "clear memory", [&] { return cudaMemsetAsync(device, 0, size, stream_); });
+    context_.run("clear memory", [&] { return cudaMemsetAsync(device, 0, size, stream_); });
   }
   void launch(const Kernel& kernel, uint32_t blocks) override {
-    on_device(index_, "launch a kernel", [&] { return launch_on_cuda(kernel, blocks, stream_); });
+    void* body = const_cast<void*>(std::visit([](const auto& any) -> const void* { return &any; }, kernel));
+    context_.run("launch a kernel", [&] {
+      return cudaLaunchKernel(kernel_entries()[kernel.index()], dim3(blocks), dim3(kBlockThreads), &body, 0, stream_);
+    });
+  }
+  void follow(const Event& event) override {
+    context_.run("queue behind a reader's work", [&] {
+      return cudaStreamWaitEvent(stream_, static_cast<const CudaEvent&>(event).handle(), cudaEventWaitDefault);
+    });
   }
   void wait() override {
-    on_device(index_, "finish queued work", [&] { return cudaStreamSynchronize(stream_); });
+    context_.run("finish queued work", [&] { return cudaStreamSynchronize(stream_); });
   }
 
  private:
-  void copy(void* to, const void* from, size_t size, cudaMemcpyKind kind) {
-    on_device(index_, "copy memory", [&] { return cudaMemcpyAsync(to, from, size, kind, stream_); });
-  }
-
-  int index_;
+  CudaContext context_;
   cudaStream_t stream_ = nullptr;
 };
 
 class CudaAccelerator final : public Accelerator {
  public:
-  explicit CudaAccelerator(int index) : index_(index) {
-    constexpr int kOldestMajor = 8;
-    check(cudaGetDeviceProperties(&properties_, index), index, "describe the device");
-    if (properties_.major < kOldestMajor) {
-      fail("cuda:{} ({}) has compute capability {}.{}, and pt2kit needs 8.0 or later", index, properties_.name,
+  explicit CudaAccelerator(int index) : context_(index) {
+    context_.run("describe the device", [&] { return cudaGetDeviceProperties(&properties_, index); });
+    if (std::pair(properties_.major, properties_.minor) < std::pair(7, 5)) {
+      fail("cuda:{} ({}) has compute capability {}.{}, and pt2kit needs 7.5 or later", index, properties_.name,
            properties_.major, properties_.minor);
+    }
+    // CUDA loads a kernel at its first use, and may wait for the whole device to do that. Asking about it is a use.
+    for (const void* entry : kernel_entries()) {
+      cudaFuncAttributes attributes{};
+      context_.run("load a kernel", [&] { return cudaFuncGetAttributes(&attributes, entry); });
     }
   }
 
@@ -127,49 +99,96 @@ class CudaAccelerator final : public Accelerator {
   uint64_t free_bytes() const override {
     size_t free = 0;
     size_t total = 0;
-    on_device(index_, "ask for free memory", [&] { return cudaMemGetInfo(&free, &total); });
+    context_.run("ask for free memory", [&] { return cudaMemGetInfo(&free, &total); });
     return free;
   }
+  uint64_t pinnable_bytes() const override { return available_memory_bytes(); }
 
   Allocation allocate(size_t size) override {
     void* memory = nullptr;
-    on_device(index_, fmt::format("allocate {} bytes", size), [&] { return cudaMalloc(&memory, size); });
+    context_.run(fmt::format("allocate {} bytes", size), [&] { return cudaMalloc(&memory, size); });
     return owned(memory, cudaFree);
   }
 
+  // A 64-bit process has one address space for the host and its GPUs, so kernels take this pointer as it is.
   Allocation allocate_pinned(size_t size) override {
     void* memory = nullptr;
-    on_device(index_, fmt::format("pin {} bytes of host memory", size),
-              [&] { return cudaHostAlloc(&memory, size, cudaHostAllocDefault); });
+    context_.run(fmt::format("pin {} bytes of host memory", size),
+                 [&] { return cudaHostAlloc(&memory, size, cudaHostAllocMapped); });
     return owned(memory, cudaFreeHost);
   }
 
-  std::unique_ptr<Stream> make_stream() override { return std::make_unique<CudaStream>(index_); }
+  std::unique_ptr<Stream> make_stream() override { return std::make_unique<CudaStream>(context_); }
+  std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(context_); }
+
+  bool is_capturing(ReaderStream stream) const override {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    context_.run("ask about the reader's stream", [&] {
+      const cudaError_t status = cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture);
+      if (status != cudaErrorStreamCaptureImplicit) return status;
+      // The default stream takes no work while a blocking stream is captured.
+      capture = cudaStreamCaptureStatusActive;
+      cudaGetLastError();
+      return cudaSuccess;
+    });
+    return capture != cudaStreamCaptureStatusNone;
+  }
+
+  bool is_per_thread(ReaderStream stream) const override {
+    return stream == cudaStreamPerThread;  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  void wait_for_all() override { context_.run("wait for the device", cudaDeviceSynchronize); }
 
  private:
   Allocation owned(void* memory, cudaError_t (*free)(void*)) const {
     return {static_cast<std::byte*>(memory),
-            [index = index_, free](std::byte* address) { release_on_device(index, [&] { return free(address); }); }};
+            [context = context_, free](std::byte* address) { context.release([&] { return free(address); }); }};
   }
 
-  int index_;
+  CudaContext context_;
   cudaDeviceProp properties_{};
 };
+
+bool means_no_gpu(cudaError_t status) {
+  return status == cudaErrorInsufficientDriver || status == cudaErrorStubLibrary || status == cudaErrorNoDevice;
+}
+
+/// This process's number on its machine, from torchrun, Open MPI, MPICH or srun.
+int64_t local_rank() {
+  for (const char* name : {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
+    const char* text = secure_getenv(name);
+    if (const auto rank = parse_integer(text != nullptr ? text : ""); rank && *rank >= 0) return *rank;
+  }
+  return 0;
+}
 
 }  // namespace
 
 std::shared_ptr<Accelerator> open_cuda(int index) {
   int count = 0;  // With no driver, the call leaves it unwritten.
   const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaErrorInsufficientDriver || status == cudaErrorStubLibrary || status == cudaErrorNoDevice) {
+  if (means_no_gpu(status)) {
     fail("cuda:{} is not available: {}. Writing an archive for it with -o needs no GPU", index,
          status == cudaErrorNoDevice ? "no GPU is visible"
                                      : fmt::format("there is no NVIDIA driver for CUDA {}", CUDART_VERSION / 1000));
   }
-  check(status, index, "count the GPUs");
+  CudaContext::check(status, index, "count the GPUs");
   if (index >= count)
     fail("cuda:{} is not available: this machine shows {}", index, counted(static_cast<uint64_t>(count), "GPU"));
   return std::make_shared<CudaAccelerator>(index);
+}
+
+int current_cuda_index() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (means_no_gpu(status)) return 0;
+  CudaContext::check(status, 0, "count the GPUs");
+  // A launcher may show each rank just its own GPU.
+  if (ThreadContexts(0).current() == nullptr) return static_cast<int>(local_rank() % std::max(count, 1));
+  int index = 0;
+  CudaContext::check(cudaGetDevice(&index), 0, "ask for the current device");
+  return index;
 }
 
 }  // namespace pt2kit

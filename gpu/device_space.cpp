@@ -1,129 +1,129 @@
-#include <algorithm>
-#include <array>
-#include <numeric>
-
 #include "formats/base/fail.h"
+#include "gpu/device_stats.h"
+#include "gpu/lane_ring.h"
 #include "gpu/memory_space.h"
-#include "gpu/pinned_ring.h"
+#include "gpu/queued_reads.h"
+#include "gpu/staging_pool.h"
 
 namespace pt2kit {
 namespace {
 
-using ChecksumLanes = std::array<uint64_t, ChecksumKernel::kLanes>;
-static_assert(sizeof(ChecksumLanes) <= PinnedRing::kResultBytes);
+/// One launch over a table that is already on the device, and one wait.
+class DeviceCommit final : public Commit {
+ public:
+  DeviceCommit(Stream& stream, CommitKernel kernel, uint32_t blocks)
+      : stream_(stream), kernel_(kernel), blocks_(blocks) {}
 
-uint64_t total_of(const ChecksumLanes& lanes) { return std::accumulate(lanes.begin(), lanes.end(), uint64_t{0}); }
+  void start(std::span<QueuedReads* const> reads) override {
+    for (QueuedReads* queued : reads) queued->put_before(stream_);
+    if (blocks_ == 0) return;
+    stream_.launch(kernel_, blocks_);
+    has_written_ = true;
+  }
+
+  void finish(const Job& /*job*/) override { stream_.wait(); }
+
+  void abandon() noexcept override {
+    try {
+      stream_.wait();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller is reporting an earlier failure.
+    }
+  }
+
+  bool has_written() const override { return has_written_; }
+
+ private:
+  Stream& stream_;
+  Kernel kernel_;
+  uint32_t blocks_;
+  bool has_written_ = false;
+};
+
+/// A lane for each thread, and a few whose work runs meanwhile. More threads than this cannot outrun the bus.
+size_t lanes_for(unsigned threads) { return std::clamp(threads, 1U, 16U) + std::clamp(threads, 1U, 4U); }
 
 class DeviceSpace final : public MemorySpace {
  public:
   DeviceSpace(std::shared_ptr<Accelerator> accelerator, unsigned threads)
       : accelerator_(std::move(accelerator)),
-        ring_(*accelerator_, 2 * size_t{std::clamp(threads, 1U, kMostReaders)}, kLargestWrite) {}
+        reads_(std::make_shared<QueuedReads>(accelerator_)),
+        staging_(*accelerator_),
+        workers_(*accelerator_, lanes_for(threads)),
+        direct_(*accelerator_, 1),
+        commit_stream_(accelerator_->make_stream()) {}
 
   std::string description() const override { return accelerator_->description(); }
   uint64_t free_bytes() const override { return accelerator_->free_bytes(); }
   Allocation allocate(size_t size) override { return accelerator_->allocate(std::max<size_t>(size, 1)); }
 
-  void write(std::byte* to, size_t size, const Producer& produce, bool verify) override {
-    if (size > kLargestWrite) fail("a write of {} bytes does not fit the pinned ring", size);
-    const PinnedRing::Loan slot = ring_.borrow();
-    produce(slot->host);
-    slot->stream->copy_to_device(to, slot->host, size);
-    if (!verify) return;
-    ChecksumLanes sent{};
-    ChecksumKernel{slot->host, size, sent.data()}.run({0, 1});
-    launch_for_result<ChecksumLanes>(*slot, ChecksumKernel{to, size, reinterpret_cast<uint64_t*>(slot->device_result)});
-    slot->when_done = [this, expected = total_of(sent)](const PinnedRing::Slot& done) {
-      if (total_of(load<ChecksumLanes>(done.host_result)) != expected)
-        fail("the bytes that arrived on {} are not those that were sent", description());
-    };
-  }
-
-  void write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
-                  std::function<void(const CastTally&)> report) override {
-    const NumberFormat from = info(component_of(source.dtype)).format;
-    for (const Range part : cut(range, static_cast<int64_t>(kLargestWrite / size_of(source.dtype)))) {
-      const PinnedRing::Loan slot = ring_.borrow();
-      const uint64_t size = bytes_of(part.count, source.dtype);
-      source.read(part, slot->host);
-      slot->stream->copy_to_device(slot->device, slot->host, size);
-      launch_for_result<CastTally>(
-          *slot, CastKernel{slot->device, to + bytes_of(part.first - range.first, dtype), size / from.bytes, from,
-                            info(component_of(dtype)).format, source.dtype == dtype,
-                            reinterpret_cast<CastTally*>(slot->device_result)});
-      slot->when_done = [report](const PinnedRing::Slot& done) { report(load<CastTally>(done.host_result)); };
-    }
-  }
-
-  void finish() override { ring_.drain(false); }
-  void abandon() noexcept override { ring_.drain(true); }
+  std::shared_ptr<Lane> lane() override { return workers_.borrow(); }
+  void finish() override { workers_.finish(); }
+  void abandon() noexcept override { workers_.abandon(); }
 
   void read(const std::byte* from, ByteSpan out) override {
-    for (size_t done = 0; done < out.size(); done += kLargestWrite) {
-      const PinnedRing::Loan slot = ring_.borrow();
-      const size_t size = std::min(kLargestWrite, out.size() - done);
-      slot->stream->copy_to_host(slot->host, from + done, size);
-      slot->stream->wait();
-      std::memcpy(out.data() + done, slot->host, size);
-    }
+    directly([&](DeviceLane& lane) { lane.read(from, out); });
   }
 
-  void scatter(std::span<const Scatter> scatters, const Job& /*job*/) override {
-    const PinnedRing::Loan slot = ring_.borrow();
-    for (const Scatter& scatter : scatters) {
-      const ScatterKernel kernel = scatter_kernel(scatter);
-      if (kernel.ids == nullptr && kernel.view.axes == 0) {
-        slot->stream->copy_on_device(kernel.target_of(0), kernel.values, bytes_of(kernel.count, scatter.view.dtype));
-      } else {
-        slot->stream->launch(kernel, blocks_for(kernel.work()));
+  void copy(std::byte* to, const std::byte* from, size_t size, const Job& /*job*/) override {
+    directly([&](DeviceLane& lane) {
+      lane.stream().copy(to, from, size);
+      lane.wait();
+    });
+  }
+
+  void summarize(std::span<const DeviceView> views, const Job& /*job*/, const SummaryReport& report) override {
+    directly([&](DeviceLane& lane) {
+      for (size_t done = 0; done < views.size();) {
+        const auto batch = views.subspan(done, std::min(kSummariesAtOnce, views.size() - done));
+        for (const Summary& summary : summarize_on_device(lane, batch)) report(done++, summary);
       }
-    }
-    slot->stream->wait();
+    });
   }
 
-  Summary summarize(const DeviceView& view, const Job& /*job*/) override {
-    using Magnitudes = decltype(Summary::magnitudes);
-    constexpr size_t kMergedBytes = kBlockThreads * sizeof(Moments);
-    constexpr size_t kMostBlocks = (kLargestWrite - sizeof(Magnitudes)) / kMergedBytes;  // Whose partials fit a slot.
-    const PinnedRing::Loan slot = ring_.borrow();
-    auto* partials = reinterpret_cast<Moments*>(slot->device + sizeof(Magnitudes));
-    const StatsKernel kernel{view.base,
-                             strided_view(view.layout),
-                             info(view.dtype).format,
-                             view.layout.count(),
-                             partials,
-                             reinterpret_cast<uint64_t*>(slot->device)};
-    const uint32_t blocks = std::min<uint32_t>(blocks_for(kernel.work()), kMostBlocks);
-    slot->stream->zero(slot->device, sizeof(Magnitudes));
-    slot->stream->launch(kernel, blocks);
-    slot->stream->launch(MergeKernel{partials, uint64_t{blocks} * kBlockThreads}, 1);
-    slot->stream->copy_to_host(slot->host, slot->device, sizeof(Magnitudes) + kMergedBytes);
-    slot->stream->wait();
-    Summary summary{{}, load<Magnitudes>(slot->host)};
-    for (size_t i = 0; i < kBlockThreads; ++i)
-      summary.moments.merge(load<Moments>(slot->host + sizeof(Magnitudes) + i * sizeof(Moments)));
-    return summary;
+  StagingBlock take_staging(uint64_t least, uint64_t wanted) override { return staging_.take(least, wanted); }
+  void free_idle_staging() override { staging_.free_idle(); }
+
+  std::unique_ptr<Commit> plan_commit(Writes writes, Staging& staging) override {
+    std::vector<Move> table;
+    uint64_t most_work = 0;
+    for (const std::vector<Move>& tile : writes) {
+      table.insert(table.end(), tile.begin(), tile.end());
+      for (const Move& move : tile) most_work = std::max(most_work, move.work());
+    }
+    if (table.empty()) return std::make_unique<DeviceCommit>(*commit_stream_, CommitKernel{}, 0);
+    std::byte* uploaded = staging.reserve(std::span(table).size_bytes());
+    lane()->upload(uploaded, std::as_bytes(std::span(table)));
+    staging_.keep_spare(staging);
+    // Enough rounds of blocks that the last hardly counts, and few enough that small moves leave few of them idle.
+    constexpr uint64_t kRounds = 16;
+    const auto blocks_each = static_cast<uint32_t>(
+        std::min<uint64_t>(accelerator_->blocks_for(most_work),
+                           divide_up<uint64_t>(kRounds * accelerator_->resident_blocks(), table.size())));
+    return std::make_unique<DeviceCommit>(*commit_stream_, CommitKernel{reinterpret_cast<Move*>(uploaded), blocks_each},
+                                          blocks_each * static_cast<uint32_t>(table.size()));
   }
+
+  QueuedReads* queued_reads() override { return reads_.get(); }
 
  private:
-  // Each needs two slots: one to fill while the other is copied. More readers than this cannot outrun the bus.
-  static constexpr unsigned kMostReaders = 16;
-
-  uint32_t blocks_for(uint64_t work) const {
-    return static_cast<uint32_t>(
-        std::clamp<uint64_t>(divide_up<uint64_t>(work, kBlockThreads), 1, accelerator_->resident_blocks()));
-  }
-
-  /// Queues a kernel that adds to a zeroed result, and the copy of that result to the host.
-  template <typename Result, typename Body>
-  void launch_for_result(PinnedRing::Slot& slot, const Body& body) const {
-    slot.stream->zero(slot.device_result, sizeof(Result));
-    slot.stream->launch(body, blocks_for(body.work()));
-    slot.stream->copy_to_host(slot.host_result, slot.device_result, sizeof(Result));
+  /// Runs work that waits for itself. It has a lane of its own, so that a worker may ask for it while holding another.
+  template <typename Work>
+  void directly(const Work& work) {
+    const std::shared_ptr<DeviceLane> lane = direct_.borrow();
+    try {
+      work(*lane);
+    } catch (...) {
+      lane->abandon();
+      throw;
+    }
   }
 
   std::shared_ptr<Accelerator> accelerator_;
-  PinnedRing ring_;
+  std::shared_ptr<QueuedReads> reads_;
+  StagingPool staging_;
+  LaneRing workers_;
+  LaneRing direct_;
+  std::unique_ptr<Stream> commit_stream_;
 };
 
 }  // namespace

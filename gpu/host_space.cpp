@@ -2,24 +2,13 @@
 
 #include "formats/base/fail.h"
 #include "formats/base/machine.h"
-#include "formats/numeric/cast.h"
+#include "gpu/host_lane.h"
 #include "gpu/memory_space.h"
 
 namespace pt2kit {
 namespace {
 
 constexpr size_t kHugePageBytes = size_t{2} << 20;
-
-void scatter_range(const ScatterKernel& kernel, Range range) {
-  const size_t width = kernel.element_bytes;
-  for (int64_t at = range.first; at < range.end();) {
-    const int64_t rest_of_run = kernel.ids == nullptr ? range.end() - at : kernel.run_length - at % kernel.run_length;
-    const int64_t count = kernel.view.axes != 0 ? 1 : std::min(rest_of_run, range.end() - at);
-    std::memcpy(kernel.target_of(at), kernel.values + static_cast<size_t>(at) * width,
-                static_cast<size_t>(count) * width);
-    at += count;
-  }
-}
 
 Summary summarize_range(const DeviceView& view, const StridedView& strided, Range range) {
   const size_t width = size_of(view.dtype);
@@ -32,6 +21,35 @@ Summary summarize_range(const DeviceView& view, const StridedView& strided, Rang
   }
   return summarizer.finish();
 }
+
+class HostCommit final : public Commit {
+ public:
+  explicit HostCommit(Writes writes) : writes_(std::move(writes)) {
+    for (const std::vector<Move>& tile : writes_) {
+      for (const Move& move : tile) bytes_ += move.bytes();
+    }
+  }
+
+  void start(std::span<QueuedReads* const> /*reads*/) override {}
+
+  void finish(const Job& job) override {
+    has_written_ = !writes_.empty();
+    const auto write = [&](size_t index) {
+      for (const Move& move : writes_[index]) HostLane().move(move, Direction::scatter);
+    };
+    // Starting threads would lengthen the pause of a small commit.
+    if (bytes_ >= kHugePageBytes) return job.for_each(writes_.size(), write);
+    for (size_t index = 0; index < writes_.size(); ++index) write(index);
+  }
+
+  void abandon() noexcept override {}
+  bool has_written() const override { return has_written_; }
+
+ private:
+  Writes writes_;
+  uint64_t bytes_ = 0;
+  bool has_written_ = false;
+};
 
 class HostSpace final : public MemorySpace {
  public:
@@ -52,44 +70,43 @@ class HostSpace final : public MemorySpace {
     return {whole, aligned};
   }
 
-  void write(std::byte* to, size_t /*size*/, const Producer& produce, bool /*verify*/) override { produce(to); }
-
-  void write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
-                  std::function<void(const CastTally&)> report) override {
-    CastTally tally;
-    read_as(source, range, dtype, to, tally);
-    report(tally);
-  }
-
+  std::shared_ptr<Lane> lane() override { return std::make_shared<HostLane>(); }
   void finish() override {}
   void abandon() noexcept override {}
   void read(const std::byte* from, ByteSpan out) override { std::memcpy(out.data(), from, out.size()); }
 
-  void scatter(std::span<const Scatter> scatters, const Job& job) override {
-    std::vector<ScatterKernel> kernels;
-    std::vector<std::pair<size_t, Range>> parts;
-    uint64_t bytes = 0;
-    for (const Scatter& scatter : scatters) {
-      const auto step = static_cast<int64_t>(kLargestWrite / size_of(scatter.view.dtype));
-      for (const Range range : cut({0, scatter.count}, step)) parts.emplace_back(kernels.size(), range);
-      kernels.push_back(scatter_kernel(scatter));
-      bytes += bytes_of(scatter.count, scatter.view.dtype);
-    }
-    const auto run = [&](size_t index) { scatter_range(kernels[parts[index].first], parts[index].second); };
-    // Starting threads would lengthen the pause of a small commit.
-    if (bytes >= kHugePageBytes) return job.for_each(parts.size(), run);
-    for (size_t index = 0; index < parts.size(); ++index) run(index);
+  void copy(std::byte* to, const std::byte* from, size_t size, const Job& job) override {
+    const std::vector<Range> parts = cut({0, static_cast<int64_t>(size)}, Lane::kLargestTile);
+    job.for_each(parts.size(), [&](size_t index) {
+      std::memcpy(to + parts[index].first, from + parts[index].first, static_cast<size_t>(parts[index].count));
+    });
   }
 
-  Summary summarize(const DeviceView& view, const Job& job) override {
-    const StridedView strided = strided_view(view.layout);
-    const std::vector<Range> ranges = cut({0, view.layout.count()}, 8 * kChunkElements);
-    std::vector<Summary> parts(ranges.size());
-    job.for_each(ranges.size(), [&](size_t index) { parts[index] = summarize_range(view, strided, ranges[index]); });
-    Summary total;
-    for (const Summary& part : parts) total.merge(part);
-    return total;
+  void summarize(std::span<const DeviceView> views, const Job& job, const SummaryReport& report) override {
+    for (size_t i = 0; i < views.size(); ++i) {
+      const StridedView strided = strided_view(views[i].layout);
+      const std::vector<Range> ranges = cut({0, views[i].layout.count()}, 8 * kChunkElements);
+      std::vector<Summary> parts(ranges.size());
+      job.for_each(ranges.size(), [&](size_t part) { parts[part] = summarize_range(views[i], strided, ranges[part]); });
+      Summary total;
+      for (const Summary& part : parts) total.merge(part);
+      report(i, total);
+    }
   }
+
+  // None is kept, since mapping memory stalls no reader.
+  StagingBlock take_staging(uint64_t least, uint64_t wanted) override {
+    constexpr uint64_t kWorthAsking = uint64_t{8} << 20;
+    const uint64_t size = wanted > kWorthAsking ? std::min(wanted, free_bytes()) : wanted;
+    if (size < least) fail("the host has {} bytes free", size);
+    return {allocate(size), size};
+  }
+  void free_idle_staging() override {}
+
+  std::unique_ptr<Commit> plan_commit(Writes writes, Staging& /*staging*/) override {
+    return std::make_unique<HostCommit>(std::move(writes));
+  }
+  QueuedReads* queued_reads() override { return nullptr; }
 };
 
 }  // namespace

@@ -1,40 +1,43 @@
 #pragma once
 
-#include <functional>
-
 #include "formats/base/device.h"
 #include "formats/base/job.h"
-#include "formats/base/tensor.h"
-#include "gpu/accelerator.h"
+#include "formats/numeric/summary.h"
+#include "gpu/device_view.h"
+#include "gpu/lane.h"
+#include "gpu/staging.h"
 
 namespace pt2kit {
 
-/// Where a tensor's elements lie in a memory space.
-struct DeviceView {
-  std::byte* base = nullptr;
-  int64_t base_position = 0;  // The row-major position of the element at `base`. Not 0 only for a row-major shard.
-  DType dtype = DType::uint8;
-  Layout layout;  // Its offset is part of `base`.
+class Accelerator;
+class QueuedReads;
+
+/// Scatters from staging into live weights, by tile. Two of one tile may write the same value to the same place, and
+/// no others meet.
+using Writes = std::vector<std::vector<Move>>;
+
+/// Writes that need nothing more than to run. They may be run again after a failure that wrote nothing.
+class Commit {
+ public:
+  Commit() = default;
+  Commit(const Commit&) = delete;
+  Commit& operator=(const Commit&) = delete;
+  virtual ~Commit() = default;
+
+  /// A GPU queues its writes behind the readers' work. The host does nothing yet.
+  virtual void start(std::span<QueuedReads* const> reads) = 0;
+  /// A GPU waits, and so for the readers' work too. The host writes.
+  virtual void finish(const Job& job) = 0;
+  /// After a failure, waits as far as it can for what was started.
+  virtual void abandon() noexcept = 0;
+  /// Whether any weight may have changed.
+  virtual bool has_written() const = 0;
 };
 
-/// Packed values and the places that they go to. All addresses are in one memory space.
-struct Scatter {
-  DeviceView view;
-  const std::byte* values = nullptr;
-  int64_t count = 0;
-  int64_t first = 0;             // With no ids, the values are one run from here.
-  const int64_t* ids = nullptr;  // Otherwise they are runs of `run_length`, and each id counts in runs.
-  int64_t run_length = 1;
-};
-
-/// The memory of the host or of one GPU. Threads may write and read distinct ranges at once, and what they write is
-/// certain to have arrived only after `finish`.
+/// The memory of the host or of one GPU. Threads may work on distinct ranges at once, each in a lane.
 class MemorySpace {
  public:
-  /// Fills a host buffer with the bytes to be written. It must not use the space.
-  using Producer = std::function<void(std::byte*)>;
-  /// The most that one `write` takes.
-  static constexpr size_t kLargestWrite = size_t{4} << 20;
+  using SummaryReport = std::function<void(size_t index, const Summary&)>;
 
   MemorySpace() = default;
   MemorySpace(const MemorySpace&) = delete;
@@ -45,31 +48,35 @@ class MemorySpace {
   virtual uint64_t free_bytes() const = 0;
   virtual Allocation allocate(size_t size) = 0;
 
-  /// With `verify`, `finish` fails unless a checksum of what arrived matches.
-  virtual void write(std::byte* to, size_t size, const Producer& produce, bool verify) = 0;
-  /// Writes a range of `source` as `dtype`. `report` is called with its tally, by `finish` at the latest.
-  virtual void write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
-                          std::function<void(const CastTally&)> report) = 0;
+  /// Waits if all are taken, so a thread must hold only one.
+  virtual std::shared_ptr<Lane> lane() = 0;
+  /// Waits for the work of all lanes, and makes their reports.
   virtual void finish() = 0;
-  /// Waits for writes that a failed operation left behind, and forgets their tallies and checksums.
+  /// Waits for work that a failed operation left behind, and drops its reports.
   virtual void abandon() noexcept = 0;
 
   // Each of these has finished when it returns.
   virtual void read(const std::byte* from, ByteSpan out) = 0;
-  /// No two may touch the same element.
-  virtual void scatter(std::span<const Scatter> scatters, const Job& job) = 0;
-  /// Of a view of a real dtype that is not empty.
-  virtual Summary summarize(const DeviceView& view, const Job& job) = 0;
+  virtual void copy(std::byte* to, const std::byte* from, size_t size, const Job& job) = 0;
+  /// Of views of real dtypes that are not empty.
+  virtual void summarize(std::span<const DeviceView> views, const Job& job, const SummaryReport& report) = 0;
+
+  /// A block of `least` bytes or more, and of `wanted` if it must be allocated and there is room. For `Staging`.
+  virtual StagingBlock take_staging(uint64_t least, uint64_t wanted) = 0;
+  virtual void free_idle_staging() = 0;
+  /// The result may be used once the space has finished, and as long as the space and `staging` live.
+  virtual std::unique_ptr<Commit> plan_commit(Writes writes, Staging& staging) = 0;
+  /// Null for the host.
+  virtual QueuedReads* queued_reads() = 0;
 };
 
 std::shared_ptr<MemorySpace> make_host_space();
-/// `threads` is how many will write at once.
+/// `threads` is how many will work at once.
 std::shared_ptr<MemorySpace> make_device_space(std::shared_ptr<Accelerator> accelerator, unsigned threads);
 /// The host or a CUDA device. It never falls back from one to the other.
 std::shared_ptr<MemorySpace> open_space(const Device& device, unsigned threads);
 
-/// Fails if the layout has more axes than a kernel takes.
-StridedView strided_view(const Layout& layout);
-ScatterKernel scatter_kernel(const Scatter& scatter);
+/// Gives a bare "cuda" the index of the calling thread's GPU, and leaves any other device as it is.
+std::string with_current_gpu(const std::string& device);
 
 }  // namespace pt2kit

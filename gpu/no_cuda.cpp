@@ -10,4 +10,6 @@ std::shared_ptr<Accelerator> open_cuda(int index) {
       index);
 }
 
+int current_cuda_index() { return 0; }
+
 }  // namespace pt2kit

@@ -204,6 +204,17 @@ PT2KIT_HOST_DEVICE uint64_t cast_element(uint64_t bits, NumberFormat from, Numbe
   return number.negative ? 0 - number.magnitude : number.magnitude;
 }
 
+/// Calls `work` with a zero of the unsigned type of 1, 2, 4 or 8 bytes.
+template <typename Work>
+PT2KIT_HOST_DEVICE auto with_word(uint64_t bytes, const Work& work) {
+  switch (bytes) {
+    case 1: return work(uint8_t{});
+    case 2: return work(uint16_t{});
+    case 4: return work(uint32_t{});
+    default: return work(uint64_t{});
+  }
+}
+
 /// Reads element `index` of an array whose elements have 1, 2, 4 or 8 bytes and need not be aligned.
 inline uint64_t load_element(const std::byte* array, size_t index, size_t bytes) {
   uint64_t bits = 0;

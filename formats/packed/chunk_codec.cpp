@@ -6,12 +6,14 @@
 #include <xxh_x86dispatch.h>
 #endif
 
+#include <numeric>
 #include <utility>
 #include <vector>
 
 #include "formats/base/buffer.h"
 #include "formats/numeric/vector_kernels.h"
 #include "formats/packed/bit_stream.h"
+#include "formats/packed/steps.h"
 
 namespace pt2kit {
 namespace {
@@ -66,43 +68,58 @@ class WordCodec {
     return best;
   }
 
-  void decode(ChunkMode mode, std::string_view payload, std::byte* values, size_t count) const {
+  DecodedChunk decode(ChunkMode mode, std::string_view payload, size_t count) const {
     ByteReader in(payload, "a chunk");
+    if (mode == ChunkMode::dense) return {{}, read_steps(in, count)};
+    DecodedChunk chunk;
+    chunk.positions = mode == ChunkMode::sparse ? read_positions(in, count) : positions_in(read_runs(in, count));
+    chunk.steps = read_steps(in, chunk.positions.size());
     if (mode == ChunkMode::sparse) {
-      const std::vector<uint32_t> positions = read_positions(in, count);
-      const std::vector<T> steps = read_steps(in, positions.size());
-      for (size_t i = 0; i < steps.size(); ++i) take_step(values, positions[i], static_cast<T>(steps[i] + 1));
-      return;
+      for (T& step : words_of(chunk.steps)) ++step;
+    } else {
+      drop_idle_steps(chunk);
     }
-    const std::vector<Range> runs =
-        mode == ChunkMode::rows ? read_runs(in, count) : std::vector<Range>{{0, static_cast<int64_t>(count)}};
-    size_t total = 0;
-    for (const Range run : runs) total += static_cast<size_t>(run.count);
-    const std::vector<T> steps = read_steps(in, total);
-    const T* step = steps.data();
-    for (const Range run : runs) {
-      for (auto i = static_cast<size_t>(run.first); i < static_cast<size_t>(run.end()); ++i)
-        take_step(values, i, *step++);
-    }
+    return chunk.bytes() > count * sizeof(T) ? spread(chunk, count) : std::move(chunk);
   }
 
  private:
   static constexpr unsigned kBits = sizeof(T) * 8;
 
-  static T spread_sign(T word) { return static_cast<T>(T{0} - static_cast<T>(word >> (kBits - 1))); }
-  /// Puts floats in order, so that neighbours across zero are near. It is its own inverse.
-  T ordered(T word) const { return floating_ ? static_cast<T>(word ^ (spread_sign(word) >> 1)) : word; }
-
-  T step_at(const std::byte* before, const std::byte* after, size_t i) const {
-    const auto distance =
-        static_cast<T>(ordered(load<T>(after + i * sizeof(T))) - ordered(load<T>(before + i * sizeof(T))));
-    return static_cast<T>(static_cast<T>(distance << 1) ^ spread_sign(distance));
+  static std::span<T> words_of(std::vector<std::byte>& bytes) {
+    return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
   }
 
-  void take_step(std::byte* values, size_t i, T step) const {
-    const auto distance = static_cast<T>((step >> 1) ^ static_cast<T>(T{0} - (step & 1)));
-    const T word = ordered(static_cast<T>(ordered(load<T>(values + i * sizeof(T))) + distance));
-    std::memcpy(values + i * sizeof(T), &word, sizeof(T));
+  T step_at(const std::byte* before, const std::byte* after, size_t i) const {
+    return step_between(load<T>(before + i * sizeof(T)), load<T>(after + i * sizeof(T)), floating_);
+  }
+
+  static std::vector<uint32_t> positions_in(const std::vector<Range>& runs) {
+    std::vector<uint32_t> positions;
+    for (const Range run : runs) {
+      positions.resize(positions.size() + static_cast<size_t>(run.count));
+      std::iota(positions.end() - run.count, positions.end(), static_cast<uint32_t>(run.first));
+    }
+    return positions;
+  }
+
+  static void drop_idle_steps(DecodedChunk& chunk) {
+    const std::span<T> steps = words_of(chunk.steps);
+    size_t kept = 0;
+    for (size_t i = 0; i < steps.size(); ++i) {
+      chunk.positions[kept] = chunk.positions[i];
+      steps[kept] = steps[i];
+      kept += steps[i] != 0 ? 1 : 0;
+    }
+    chunk.positions.resize(kept);
+    chunk.steps.resize(kept * sizeof(T));
+  }
+
+  static DecodedChunk spread(DecodedChunk& listed, size_t count) {
+    DecodedChunk dense{{}, std::vector<std::byte>(count * sizeof(T))};
+    const std::span<T> from = words_of(listed.steps);
+    const std::span<T> to = words_of(dense.steps);
+    for (size_t i = 0; i < from.size(); ++i) to[listed.positions[i]] = from[i];
+    return dense;
   }
 
   static std::vector<uint32_t> changed_positions(const std::byte* before, const std::byte* after, size_t count) {
@@ -207,14 +224,15 @@ class WordCodec {
     }
   }
 
-  static std::vector<T> read_steps(ByteReader& in, size_t count) {
-    std::vector<T> steps(count);
+  static std::vector<std::byte> read_steps(ByteReader& in, size_t count) {
+    std::vector<std::byte> bytes(count * sizeof(T));
+    const std::span<T> steps = words_of(bytes);
     const auto method = in.next<uint8_t>();
     if (method != kPlanesMethod) {
       if (method > std::min(kBits, kWidestPacked)) fail("a chunk's steps are too wide");
       BitReader bits(in.rest());
       for (T& step : steps) step = static_cast<T>(bits.get(method));
-      return steps;
+      return bytes;
     }
     const Buffer plane(count);
     for (unsigned shift = 0; shift < kBits; shift += 8) {
@@ -223,7 +241,7 @@ class WordCodec {
         fail("a chunk does not decompress");
       for (size_t i = 0; i < count; ++i) steps[i] |= static_cast<T>(static_cast<T>(plane.as<uint8_t>()[i]) << shift);
     }
-    return steps;
+    return bytes;
   }
 
   bool floating_;
@@ -232,13 +250,8 @@ class WordCodec {
 template <typename Work>
 auto with_codec(DType dtype, const Work& work) {
   const DType word = component_of(dtype);
-  const int64_t parts = is_complex(dtype) ? 2 : 1;
-  switch (size_of(word)) {
-    case 1: return work(WordCodec<uint8_t>(is_floating(word)), parts);
-    case 2: return work(WordCodec<uint16_t>(is_floating(word)), parts);
-    case 4: return work(WordCodec<uint32_t>(is_floating(word)), parts);
-    default: return work(WordCodec<uint64_t>(is_floating(word)), parts);
-  }
+  return with_word(size_of(word),
+                   [&]<typename T>(T) { return work(WordCodec<T>(is_floating(word)), components_in(dtype)); });
 }
 
 }  // namespace
@@ -249,10 +262,10 @@ CodedChunk encode_chunk(DType dtype, const std::byte* before, const std::byte* a
   });
 }
 
-void decode_chunk(DType dtype, ChunkMode mode, std::string_view payload, std::byte* values, int64_t count) {
-  if (mode == ChunkMode::unchanged) return;
-  with_codec(dtype, [&](const auto& codec, int64_t parts) {
-    codec.decode(mode, payload, values, static_cast<size_t>(count * parts));
+DecodedChunk decode_chunk(DType dtype, ChunkMode mode, std::string_view payload, int64_t count) {
+  if (mode == ChunkMode::unchanged) return {};
+  return with_codec(dtype, [&](const auto& codec, int64_t parts) {
+    return codec.decode(mode, payload, static_cast<size_t>(count * parts));
   });
 }
 

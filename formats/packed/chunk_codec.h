@@ -19,8 +19,16 @@ struct CodedChunk {
 /// Codes the step from `before` to `after`, which hold `range` of a tensor, in whichever mode is smallest.
 CodedChunk encode_chunk(DType dtype, const std::byte* before, const std::byte* after, Range range, int64_t row_length);
 
-/// Takes that step in place. Fails on a malformed payload.
-void decode_chunk(DType dtype, ChunkMode mode, std::string_view payload, std::byte* values, int64_t count);
+/// The steps of a chunk's words, listed or in full, whichever is smaller. A complex element is two words.
+struct DecodedChunk {
+  std::vector<uint32_t> positions;  // Ascending. Empty if there is a step for every word, or for none.
+  std::vector<std::byte> steps;
+
+  size_t bytes() const { return positions.size() * sizeof(uint32_t) + steps.size(); }
+};
+
+/// For a chunk of `count` elements. Fails on a malformed payload.
+DecodedChunk decode_chunk(DType dtype, ChunkMode mode, std::string_view payload, int64_t count);
 
 uint64_t hash_of(ConstByteSpan data);
 

@@ -50,7 +50,7 @@ class WeightBenchmark {
   }
 
  private:
-  /// A space keeps its pinned ring from one repetition to the next, as a server's would.
+  /// A space keeps its lanes and staging from one repetition to the next, as a server's would.
   std::shared_ptr<MemorySpace> space_for(const Device& device, unsigned threads) {
     std::shared_ptr<MemorySpace>& space = spaces_[device.text()];
     if (!space) space = open_space(device, threads);

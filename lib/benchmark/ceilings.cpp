@@ -9,9 +9,7 @@ namespace {
 // Far past any cache, and small enough to fit beside the weights.
 constexpr uint64_t kLargestCeilingBytes = uint64_t{1} << 30;
 
-std::vector<Range> pieces_of(uint64_t bytes) {
-  return cut({0, static_cast<int64_t>(bytes)}, MemorySpace::kLargestWrite);
-}
+std::vector<Range> pieces_of(uint64_t bytes) { return cut({0, static_cast<int64_t>(bytes)}, Lane::kLargestTile); }
 
 uint64_t affordable(const MemorySpace& space, uint64_t bytes) {
   return std::max<uint64_t>(std::min({bytes, kLargestCeilingBytes, space.free_bytes() / 4}), 1);
@@ -57,19 +55,12 @@ std::string time_copy(MemorySpace& space, bool is_host, uint64_t bytes, const Jo
   for (std::byte* memory : {to.get(), from.get()}) {
     job.for_each(pieces.size(), [&](size_t index) {
       const auto size = static_cast<size_t>(pieces[index].count);
-      space.write(memory + pieces[index].first, size, [&](std::byte* out) { std::memset(out, 1, size); }, false);
+      space.lane()->write(memory + pieces[index].first, size, [&](std::byte* out) { std::memset(out, 1, size); });
     });
   }
   space.finish();
-  const auto count = static_cast<int64_t>(bytes);
-  const Scatter whole{{to.get(), 0, DType::uint8, Layout::row_major({count})}, from.get(), count};
-  return time_ceiling(ceilings, is_host ? "memory copy" : "device copy", bytes, [&] {
-    if (!is_host) return space.scatter({&whole, 1}, job);
-    job.for_each(pieces.size(), [&](size_t index) {
-      std::memcpy(to.get() + pieces[index].first, from.get() + pieces[index].first,
-                  static_cast<size_t>(pieces[index].count));
-    });
-  });
+  return time_ceiling(ceilings, is_host ? "memory copy" : "device copy", bytes,
+                      [&] { space.copy(to.get(), from.get(), bytes, job); });
 }
 
 std::string time_upload(MemorySpace& space, uint64_t bytes, const Job& job, std::vector<Phase>& ceilings) {
@@ -78,9 +69,8 @@ std::string time_upload(MemorySpace& space, uint64_t bytes, const Job& job, std:
   const std::vector<Range> pieces = pieces_of(bytes);
   return time_ceiling(ceilings, "pinned copy", bytes, [&] {
     for (const Range piece : pieces)
-      space.write(
-          to.get() + piece.first, static_cast<size_t>(piece.count), [&](std::byte* /*out*/) { job.check_cancelled(); },
-          false);
+      space.lane()->write(to.get() + piece.first, static_cast<size_t>(piece.count),
+                          [&](std::byte* /*out*/) { job.check_cancelled(); });
     space.finish();
   });
 }

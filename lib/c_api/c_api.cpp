@@ -2,18 +2,7 @@
 #include "formats/base/text.h"
 #include "lib/c_api/c_options.h"
 #include "lib/c_api/dlpack_export.h"
-
-// NOLINTBEGIN(readability-identifier-naming): the C header names these.
-struct pt2kit_model {
-  pt2kit::ResidentModel resident;
-};
-struct pt2kit_delta {
-  pt2kit::PreparedDelta prepared;
-};
-struct pt2kit_lease {
-  pt2kit::Lease held;
-};
-// NOLINTEND(readability-identifier-naming)
+#include "lib/c_api/handles.h"
 
 namespace {
 
@@ -67,12 +56,12 @@ const char* pt2kit_model_version(const pt2kit_model* model) {
 }
 
 size_t pt2kit_tensor_count(const pt2kit_model* model) {
-  return model == nullptr ? 0 : model->resident.tensors().size();
+  return or_failure([&] { return not_null(model)->resident.tensors().size(); });
 }
 
 const char* pt2kit_tensor_name(const pt2kit_model* model, size_t index) {
   return or_failure([&] {
-    if (index >= pt2kit_tensor_count(model)) pt2kit::fail("there is no tensor {}", index);
+    if (index >= not_null(model)->resident.tensors().size()) pt2kit::fail("there is no tensor {}", index);
     return model->resident.tensors()[index].name.c_str();
   });
 }
@@ -104,7 +93,15 @@ int pt2kit_tensor_shard(const pt2kit_model* model, const char* name, int64_t* fi
 }
 
 pt2kit_lease* pt2kit_lease_take(const pt2kit_model* model) {
-  return or_failure([&] { return new pt2kit_lease{not_null(model)->resident.lease()}; });
+  return or_failure([&] { return new pt2kit_lease{not_null(model)->resident, model->resident.lease()}; });
+}
+
+int pt2kit_lease_cover(pt2kit_lease* lease, void* stream, int32_t gpu) {
+  const auto work = [&] {
+    lease->held = not_null(lease)->resident.cover(lease->held, stream, gpu);
+    return 0;
+  };
+  return or_failure(work, -1);
 }
 
 void pt2kit_lease_free(pt2kit_lease* lease) { delete lease; }
@@ -130,3 +127,11 @@ int pt2kit_commit(pt2kit_model* model, pt2kit_delta* delta) {
 }
 
 void pt2kit_delta_free(pt2kit_delta* delta) { delete delta; }
+
+int pt2kit_release_staging(pt2kit_model* model) {
+  const auto work = [&] {
+    not_null(model)->resident.release_staging();
+    return 0;
+  };
+  return or_failure(work, -1);
+}

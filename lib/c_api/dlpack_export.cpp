@@ -2,6 +2,7 @@
 
 #include "formats/base/device.h"
 #include "formats/base/dtype.h"
+#include "formats/base/layout.h"
 
 namespace pt2kit {
 namespace {
@@ -32,7 +33,7 @@ Managed* export_as(const ResidentTensor& tensor) {
   const DType dtype = find_dtype(&DTypeInfo::name, tensor.dtype).value_or(DType::uint8);
   const auto [type, index] = dlpack_device(tensor);
   auto* holder = new Holder{tensor};
-  holder->managed.dl_tensor = {tensor.data.get(),
+  holder->managed.dl_tensor = {element_count(tensor.shape) == 0 ? nullptr : tensor.data.get(),
                                type,
                                index,
                                static_cast<int32_t>(tensor.shape.size()),

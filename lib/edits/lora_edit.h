@@ -12,6 +12,7 @@ class LoraEdit final : public Edit {
   LoraEdit(const LoraPair& pair, bool fan_in_fan_out, DType dtype, const Shape& shape);
 
   void apply(Range range, std::byte* values, EditTally& tally) const override;
+  void apply_to(Draft& draft, Range range, Outcome& outcome) const override;
   bool overwrites_all() const override { return base_.has_value(); }
   bool is_repeatable() const override { return false; }
 
@@ -21,8 +22,6 @@ class LoraEdit final : public Edit {
   std::optional<Tensor> base_;
   float scale_;
   DType dtype_;
-  int64_t rank_;
-  int64_t columns_;
 };
 
 }  // namespace pt2kit

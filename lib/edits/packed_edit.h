@@ -1,6 +1,7 @@
 #pragma once
 
 #include "formats/packed/packed_delta.h"
+#include "formats/packed/steps.h"
 #include "lib/plan/edit.h"
 
 namespace pt2kit {
@@ -12,9 +13,15 @@ class PackedEdit final : public Edit {
       : delta_(std::move(delta)), tensor_(tensor) {}
 
   void apply(Range range, std::byte* values, EditTally& tally) const override;
+  void apply_to(Draft& draft, Range range, Outcome& outcome) const override;
   bool same_as(const Edit& other) const override;
 
  private:
+  std::span<const PackedChunk> records_of(Range range) const;
+  DecodedChunk decode(Range chunk) const;
+  EditTally judge(const StepTally& steps) const;
+  [[noreturn]] void fail_damaged(std::string_view cause) const;
+
   std::shared_ptr<const PackedDelta> delta_;
   const PackedTensor& tensor_;
 };

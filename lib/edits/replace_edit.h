@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lib/edits/value_reader.h"
+#include "lib/plan/draft.h"
 
 namespace pt2kit {
 
@@ -9,9 +10,11 @@ class ReplaceEdit final : public Edit {
  public:
   explicit ReplaceEdit(ValueReader values) : values_(std::move(values)) {}
 
-  const ValueReader& values() const { return values_; }
-
   void apply(Range range, std::byte* values, EditTally& tally) const override { values_.read(range, values, tally); }
+  void apply_to(Draft& draft, Range range, Outcome& outcome) const override {
+    if (values_.quantized_bits != 0) return Edit::apply_to(draft, range, outcome);
+    draft.replace(values_.source, [&outcome](const CastTally& cast) { outcome.add({.cast = cast}); });
+  }
   bool overwrites_all() const override { return true; }
 
   bool same_as(const Edit& other) const override {

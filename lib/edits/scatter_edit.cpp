@@ -6,6 +6,7 @@
 #include "formats/base/buffer.h"
 #include "formats/base/fail.h"
 #include "formats/numeric/cast.h"
+#include "lib/plan/draft.h"
 
 namespace pt2kit {
 
@@ -28,10 +29,17 @@ ScatterEdit::ScatterEdit(const Tensor& ids, int64_t id_limit, int64_t run_length
   if (const auto twice = std::ranges::adjacent_find(ids_); twice != ids_.end()) fail("the id {} repeats", *twice);
 }
 
-Range ScatterEdit::runs_within(Range range) const {
-  const auto index_of = [&](int64_t id) { return std::ranges::lower_bound(ids_, id) - ids_.begin(); };
-  const int64_t first = index_of(range.first / run_length_);
-  return {first, index_of(divide_up(range.end(), run_length_)) - first};
+std::span<const int64_t> ScatterEdit::ids_within(Range range) const {
+  return {std::ranges::lower_bound(ids_, range.first / run_length_),
+          std::ranges::lower_bound(ids_, divide_up(range.end(), run_length_))};
+}
+
+Range ScatterEdit::values_within(Range range) const {
+  const std::span<const int64_t> ids = ids_within(range);
+  // The range may begin and end inside a run.
+  const int64_t skipped = std::max<int64_t>(range.first - ids.front() * run_length_, 0);
+  const int64_t cut_off = std::max<int64_t>((ids.back() + 1) * run_length_ - range.end(), 0);
+  return {(ids.data() - ids_.data()) * run_length_ + skipped, std::ssize(ids) * run_length_ - skipped - cut_off};
 }
 
 void ScatterEdit::read_sorted(Range range, std::byte* out, EditTally& tally) const {
@@ -44,20 +52,26 @@ void ScatterEdit::read_sorted(Range range, std::byte* out, EditTally& tally) con
 }
 
 void ScatterEdit::apply(Range range, std::byte* values, EditTally& tally) const {
-  const Range runs = runs_within(range);
-  if (runs.count == 0) return;
-  const auto start_of = [&](int64_t run) { return ids_[static_cast<size_t>(run)] * run_length_; };
-  // The range may begin and end inside a run.
-  const int64_t first = runs.first * run_length_ + std::max<int64_t>(range.first - start_of(runs.first), 0);
-  const int64_t end = (runs.end() - 1) * run_length_ + std::min(range.end() - start_of(runs.end() - 1), run_length_);
-  const Buffer packed(bytes_of(end - first, values_.dtype));
-  read_sorted({first, end - first}, packed.data(), tally);
+  const std::span<const int64_t> ids = ids_within(range);
+  if (ids.empty()) return;
+  const Range given = values_within(range);
+  const Buffer packed(bytes_of(given.count, values_.dtype));
+  read_sorted(given, packed.data(), tally);
   const std::byte* next = packed.data();
-  for (int64_t run = runs.first; run < runs.end(); ++run) {
-    const Range part = intersect(range, {start_of(run), run_length_});
+  for (const int64_t id : ids) {
+    const Range part = intersect(range, {id * run_length_, run_length_});
     std::memcpy(values + bytes_of(part.first - range.first, values_.dtype), next, bytes_of(part.count, values_.dtype));
     next += bytes_of(part.count, values_.dtype);
   }
+}
+
+void ScatterEdit::apply_to(Draft& draft, Range range, Outcome& outcome) const {
+  const std::span<const int64_t> ids = ids_within(range);
+  if (ids.empty()) return;
+  const Range given = values_within(range);
+  EditTally tally;
+  draft.scatter(ids, run_length_, given.count, [&](std::byte* out) { read_sorted(given, out, tally); });
+  outcome.add(tally);
 }
 
 std::optional<std::vector<Range>> ScatterEdit::touched(int64_t gap) const {

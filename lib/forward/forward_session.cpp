@@ -62,7 +62,7 @@ std::vector<ForwardTensor> ForwardSession::weights() const {
 
 void ForwardSession::open_program(Model& model, const Container& container) {
   Faults crossings;  // The plug-in moves tensors wherever the graph has no transfer of its own.
-  place_graph(model, Placement(model, options_.load), crossings);
+  place_graph(model, Placement(model, resident_.load_options), crossings);
   std::vector<ForwardTensor> list = weights();
   std::deque<std::pair<std::string, int64_t>> objects;
   for (const Weight& weight : model.weights) {
@@ -79,7 +79,7 @@ void ForwardSession::open_program(Model& model, const Container& container) {
 
 void ForwardSession::open_package(const Path& path, const Model& model, const CompiledCode& code) {
   compiled_ = true;
-  const Device device = Placement(model, options_.load).of_saved({code.device});
+  const Device device = Placement(model, resident_.load_options).of_saved({code.device});
   if (device.type != code.device)
     fail("{}: its code was compiled for {}, and cannot be moved to {}", path.string(), code.device, device.text());
   package_gpu_ = gpu_of(device);
@@ -109,6 +109,7 @@ void ForwardSession::set_inputs(const Model& model, std::vector<HostTensor>& inp
 double ForwardSession::run(std::vector<HostTensor>* outputs) {
   const Stopwatch watch;
   const std::shared_lock lease(compiled_ ? package_gate_ : resident_.gate);
+  resident_.check_usable();
   const std::unique_ptr<ForwardResult, void (*)(ForwardResult*)> result(api_.run(model_.get()), api_.release);
   const double seconds = watch.seconds();
   check(result != nullptr);

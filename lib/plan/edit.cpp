@@ -1,5 +1,7 @@
 #include "lib/plan/edit.h"
 
+#include "lib/plan/draft.h"
+
 namespace pt2kit {
 
 void EditTally::merge(const EditTally& other) {
@@ -15,6 +17,12 @@ void EditTally::merge(const EditTally& other) {
 void Outcome::add(const EditTally& tally) {
   const std::lock_guard lock(mutex_);
   tally_.merge(tally);
+}
+
+void Edit::apply_to(Draft& draft, Range range, Outcome& outcome) const {
+  EditTally tally;
+  draft.make_on_host(!overwrites_all(), [&](std::byte* values) { apply(range, values, tally); });
+  outcome.add(tally);
 }
 
 }  // namespace pt2kit

@@ -12,7 +12,7 @@ namespace pt2kit {
 
 /// What an edit met while it ran. The run goes on past a fault, so that the refusal can count them all.
 struct EditTally {
-  CastTally cast;
+  CastTally cast = {};
   uint64_t conflicts = 0;       // Ranges in which two names gave one element different values.
   uint64_t unquantizable = 0;   // Rows that are not finite.
   uint64_t base_chunks = 0;     // Of a packed delta: chunks found as its base,
@@ -37,6 +37,8 @@ class Outcome {
   const Outcome* deferred_ = nullptr;
 };
 
+class Draft;
+
 /// A change to one tensor, in terms of its row-major elements in its own dtype. It knows nothing of where they are
 /// kept, so every form of delta works on every layout and every sink. Threads may apply distinct ranges at once.
 class Edit {
@@ -49,6 +51,9 @@ class Edit {
   /// Turns the present values of `range` into the new ones. Unless `touched` lists ranges, `range` begins on a chunk
   /// and ends on one or at the end of the tensor.
   virtual void apply(Range range, std::byte* values, EditTally& tally) const = 0;
+  /// The same for a draft of `range` in any memory space. `outcome` is complete once that space has finished. Unless
+  /// an edit knows a shorter way, its values are made on the host.
+  virtual void apply_to(Draft& draft, Range range, Outcome& outcome) const;
 
   /// Whether it never looks at the present values, which then need not be read.
   virtual bool overwrites_all() const { return false; }

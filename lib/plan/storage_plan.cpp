@@ -2,8 +2,12 @@
 
 #include <algorithm>
 
+#include "lib/plan/draft.h"
+
 namespace pt2kit {
 namespace {
+
+constexpr uint64_t kPageBytes = 4096;  // Nearer changes cost the same to write together.
 
 /// Restates a transposed or channels-last view in the order of its bytes, if every edit can follow.
 bool put_in_storage_order(ViewEdits& view) {
@@ -32,7 +36,8 @@ StoragePlan::Tile tile_of(const ViewEdits& view, Range range) {
 
 StoragePlan::StoragePlan(Bytes base, std::vector<ViewEdit> edits)
     : base_(std::move(base)), views_(group_by_view(std::move(edits))) {
-  staged_ = may_overlap(views_) || !std::all_of(views_.begin(), views_.end(), put_in_storage_order);
+  if (may_overlap(views_)) as_bytes_ = ViewEdits{DType::uint8, Layout::row_major({static_cast<int64_t>(size())}), {}};
+  staged_ = as_bytes_ || !std::all_of(views_.begin(), views_.end(), put_in_storage_order);
 }
 
 std::vector<StoragePlan::Tile> StoragePlan::tiles(uint64_t tile_bytes) const {
@@ -54,7 +59,6 @@ std::vector<StoragePlan::Tile> StoragePlan::tiles(uint64_t tile_bytes) const {
 
 std::vector<StoragePlan::Tile> StoragePlan::changed_tiles(uint64_t tile_bytes) const {
   if (staged_) return tiles(tile_bytes);
-  constexpr uint64_t kPageBytes = 4096;  // Nearer changes cost the same to write together.
   std::vector<Tile> out;
   for (const ViewEdits& view : views_) {
     const auto gap = static_cast<int64_t>(kPageBytes / size_of(view.dtype));
@@ -62,6 +66,23 @@ std::vector<StoragePlan::Tile> StoragePlan::changed_tiles(uint64_t tile_bytes) c
       out.push_back(tile_of(view, range));
   }
   return out;
+}
+
+std::vector<StoragePlan::Part> StoragePlan::changed_parts(uint64_t tile_bytes) const {
+  std::vector<Part> parts;
+  for (const ViewEdits& view : as_bytes_ ? std::span(&*as_bytes_, 1) : std::span(views_)) {
+    const int64_t longest = tile_elements(tile_bytes, view.dtype);
+    // A draft keeps only the places that change, so gaps cost nothing, unless it must go through the host.
+    const int64_t gap = view.has_values_to_compare() ? static_cast<int64_t>(kPageBytes / size_of(view.dtype)) : longest;
+    for (const Range range : as_bytes_ ? cut({0, view.layout.count()}, longest) : view.touched(gap, longest))
+      parts.push_back({&view, range});
+  }
+  return parts;
+}
+
+void StoragePlan::produce(const Part& part, Draft& draft) const {
+  if (!as_bytes_) return part.view->apply_to(draft, part.range);
+  draft.make_on_host(false, [&](std::byte* out) { produce(tile_of(*part.view, part.range), out); });
 }
 
 void StoragePlan::produce(const Tile& tile, std::byte* out) const {

@@ -14,6 +14,12 @@ class StoragePlan {
     const ViewEdits* view = nullptr;  // Null where the bytes are copied.
   };
 
+  /// A tile for a sink that can write through any layout.
+  struct Part {
+    const ViewEdits* view = nullptr;
+    Range range;
+  };
+
   explicit StoragePlan(Bytes base, std::vector<ViewEdit> edits = {});
 
   const ByteSource& base() const { return *base_; }
@@ -23,14 +29,18 @@ class StoragePlan {
   std::vector<Tile> tiles(uint64_t tile_bytes) const;
   /// Tiles that cover just what the edits may change.
   std::vector<Tile> changed_tiles(uint64_t tile_bytes) const;
+  std::vector<Part> changed_parts(uint64_t tile_bytes) const;
   bool is_verbatim(const Tile& tile) const { return tile.view == nullptr && !staged_; }
 
   /// Produce each tile once: the edits count what they meet.
   void produce(const Tile& tile, std::byte* out) const;
+  void produce(const Part& part, Draft& draft) const;
 
  private:
   Bytes base_;
   std::vector<ViewEdits> views_;
+  /// If the views may overlap, all the storage's bytes. Parts are cut from it in their stead.
+  std::optional<ViewEdits> as_bytes_;
   /// Views that overlap or have gaps are applied to a temporary copy, which lives until its last tile is taken.
   bool staged_ = false;
   mutable std::mutex mutex_;

@@ -6,6 +6,7 @@
 #include "formats/base/buffer.h"
 #include "formats/base/file.h"
 #include "formats/base/tensor.h"
+#include "lib/plan/draft.h"
 
 namespace pt2kit {
 namespace {
@@ -95,6 +96,18 @@ void ViewEdits::apply(Range range, std::byte* values) const {
     for (; first < last; ++first) edits[first].check_still_holds(range, values);
     first = last + 1;
   }
+}
+
+bool ViewEdits::has_values_to_compare() const {
+  return std::ranges::adjacent_find(edits, [](const ViewEdit& edit, const ViewEdit& next) {
+           return edit.step == next.step && edit.edit->is_repeatable();
+         }) != edits.end();
+}
+
+void ViewEdits::apply_to(Draft& draft, Range range) const {
+  if (has_values_to_compare())
+    return draft.make_on_host(needs_present_values(), [&](std::byte* values) { apply(range, values); });
+  for (const ViewEdit& edit : edits) edit.edit->apply_to(draft, range, *edit.outcome);
 }
 
 std::vector<Range> ViewEdits::touched(int64_t gap, int64_t longest) const {

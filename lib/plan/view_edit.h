@@ -29,7 +29,10 @@ struct ViewEdits {
   uint64_t begin_byte() const { return bytes_of(layout.offset, dtype); }
   uint64_t end_byte() const { return bytes_of(layout.extent(), dtype); }
   bool needs_present_values() const { return !edits.front().edit->overwrites_all(); }
+  /// Whether tied names give values in one step that must be compared, which only the host does.
+  bool has_values_to_compare() const;
   void apply(Range range, std::byte* values) const;
+  void apply_to(Draft& draft, Range range) const;
   /// The sorted ranges that any edit may change, of at most `longest` elements each.
   std::vector<Range> touched(int64_t gap, int64_t longest) const;
 };

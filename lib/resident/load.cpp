@@ -1,3 +1,4 @@
+#include <deque>
 #include <utility>
 
 #include "formats/sources/open_source.h"
@@ -10,8 +11,6 @@
 
 namespace pt2kit {
 namespace {
-
-constexpr uint64_t kStorageAlignment = 256;  // What cuBLAS wants, and more than any CPU does.
 
 /// A whole storage, of which the window can be read.
 class LiveBytes final : public ByteSource {
@@ -41,16 +40,22 @@ void narrow_to_rows(ResidentStorage& storage, const Home& home, Range rows) {
       widened(intersect({rows.first * row_length, rows.count * row_length}, {0, count}), kChunkElements, count);
   const auto width = static_cast<int64_t>(size_of(home.dtype));
   storage.held_bytes = {(home.layout.offset + storage.held->first) * width, storage.held->count * width};
-  const Range window = widened(*storage.held, row_length, count);  // A row delta writes whole rows.
-  storage.begin_byte = bytes_of(home.layout.offset + window.first, home.dtype);
-  storage.size = bytes_of(window.count, home.dtype);
+  storage.begin_byte = static_cast<uint64_t>(storage.held_bytes.first);
+  storage.size = static_cast<uint64_t>(storage.held_bytes.count);
+}
+
+LoadOptions on_current_gpu(LoadOptions options) {
+  options.device = with_current_gpu(options.device);
+  for (auto& [key, device] : options.place) device = with_current_gpu(device);
+  return options;
 }
 
 }  // namespace
 
-ResidentState::ResidentState(const Path& path, const LoadOptions& options, const Execution& execution,
+ResidentState::ResidentState(const Path& path, const LoadOptions& given, const Execution& execution,
                              const SpaceOpener& open)
-    : job_({execution.threads, {}, nullptr}) {
+    : load_options(on_current_gpu(given)), job_({execution.threads, {}, nullptr}) {
+  const LoadOptions& options = load_options;
   Job job(execution);
   CrcAudit audit;
   const bool is_sharded = asks_for_shard(options.shard);
@@ -133,7 +138,7 @@ void ResidentState::allocate(const std::map<size_t, std::string>& device_of) {
   std::map<size_t, uint64_t> offsets;
   for (const auto& [index, storage] : storages) {
     uint64_t& total = bytes_by_device[device_of.at(index)];
-    offsets[index] = round_up(total, kStorageAlignment);
+    offsets[index] = round_up(total, kAllocationAlignment);
     total = checked_add(offsets[index], storage.size);
   }
   for (const auto& [device, total] : bytes_by_device) {
@@ -169,7 +174,7 @@ void ResidentState::fill(const ChangeSet& changes, bool verify, Job& job) {
   std::vector<Task> tasks;
   for (const auto& [index, storage] : storages) {
     const StoragePlan& plan = plans.emplace_back(archive.storages[index].bytes, std::move(edits[index]));
-    for (const StoragePlan::Tile& tile : storage.tiles_of(plan, MemorySpace::kLargestWrite)) {
+    for (const StoragePlan::Tile& tile : storage.tiles_of(plan, Lane::kLargestTile)) {
       tasks.push_back({&storage, &plan, tile});
       job.expect(tile.size);
     }
@@ -178,7 +183,9 @@ void ResidentState::fill(const ChangeSet& changes, bool verify, Job& job) {
   job.for_each(tasks.size(), [&](size_t index) {
     const Task& task = tasks[index];
     std::byte* to = task.storage->memory.get() + (task.tile.offset - task.storage->begin_byte);
-    task.storage->space->write(to, task.tile.size, [&](std::byte* out) { task.plan->produce(task.tile, out); }, verify);
+    const auto write = verify ? &Lane::write_verified : &Lane::write;
+    std::invoke(write, task.storage->space->lane(), to, task.tile.size,
+                [&](std::byte* out) { task.plan->produce(task.tile, out); });
     job.advance(task.tile.size);
   });
   pending.finish();

@@ -14,13 +14,16 @@ const ChangeReport& PreparedDelta::report() const { return staged_->report; }
 ResidentModel::ResidentModel(const Path& archive, const LoadOptions& options, const Execution& execution)
     : state_(std::make_shared<ResidentState>(archive, options, execution)) {}
 
-const std::vector<ResidentTensor>& ResidentModel::tensors() const { return state_->tensors; }
+const std::vector<ResidentTensor>& ResidentModel::tensors() const {
+  state_->check_usable();
+  return state_->tensors;
+}
 
 const ResidentTensor& ResidentModel::tensor(const std::string& name) const {
   const auto found = state_->tensor_index.find(name);
   if (found == state_->tensor_index.end())
     fail("{} has no loaded tensor named {}", state_->archive.name(), printable(name));
-  return state_->tensors[found->second];
+  return tensors()[found->second];
 }
 
 const ChangeReport& ResidentModel::load_report() const { return state_->report; }
@@ -29,7 +32,18 @@ std::optional<std::string> ResidentModel::version() const { return state_->versi
 
 Lease ResidentModel::lease() const {
   state_->gate.lock_shared();
-  return {&state_->gate, [state = state_](void* /*gate*/) { state->gate.unlock_shared(); }};
+  Lease lease(&state_->gate, [state = state_](void* /*gate*/) { state->gate.unlock_shared(); });
+  state_->check_usable();  // Only now, since it may have waited behind the commit that failed.
+  return lease;
+}
+
+Lease ResidentModel::cover(Lease lease, void* stream, int gpu) const {
+  if (lease.get() != &state_->gate) fail("the lease is not one of this model's");
+  struct Covered {
+    Lease lease;
+    std::shared_ptr<void> watch;  // Last, so that the stream is marked before a commit can begin.
+  };
+  return {std::make_shared<Covered>(Covered{std::move(lease), state_->watch(stream, gpu)}), &state_->gate};
 }
 
 PreparedDelta ResidentModel::prepare(const DeltaPaths& deltas, const DeltaOptions& options) const {
@@ -39,10 +53,10 @@ PreparedDelta ResidentModel::prepare(const DeltaPaths& deltas, const DeltaOption
 void ResidentModel::commit(PreparedDelta& delta) {
   if (!delta.staged_) fail("the prepared delta was moved from");
   state_->commit(*delta.staged_);
-  // After the pause: giving memory back can take longer than the commit did.
-  delta.staged_->waves.clear();
-  delta.staged_->memory.clear();
+  delta.staged_->drop_writes();
 }
+
+void ResidentModel::release_staging() { state_->release_staging(); }
 
 std::vector<std::optional<TensorStats>> ResidentModel::stats() const { return state_->stats(); }
 

@@ -1,8 +1,7 @@
 #include "lib/resident/resident_state.h"
 
-#include "lib/delta/delta_plan.h"
+#include "gpu/queued_reads.h"
 #include "lib/inspect/statistics.h"
-#include "lib/resident/delta_stager.h"
 
 namespace pt2kit {
 
@@ -34,68 +33,85 @@ void PendingWrites::finish() {
   finished_ = true;
 }
 
-std::unique_ptr<StagedDelta> ResidentState::prepare(const DeltaPaths& deltas, const DeltaOptions& options) {
-  const std::lock_guard lock(updating_);
+void ResidentState::check_usable() const {
   if (broken_)
-    fail("a device failed during an earlier commit, so the weights are in an unknown state; load the model again");
-  auto staged = std::make_unique<StagedDelta>();
-  staged->owner = identity_;
-  staged->generation = generation_;
-  staged->version = version();
-  const std::vector<size_t> chosen = options.model.empty() ? models : archive.select_models(options.model);
-  if (!std::ranges::includes(models, chosen)) fail("the model {} was not loaded", options.model);
-  const bool is_sharded = std::ranges::any_of(tensors, &ResidentTensor::sharded);
-  CrcAudit audit;
-  const ChangeSet changes =
-      plan_deltas(archive, chosen, deltas, options, is_sharded ? nullptr : &audit, staged->version, staged->report);
-  DeltaStager stager(*this, *staged, job_);
-  PendingWrites pending(spaces);
-  stager.stage(changes);
-  pending.finish();
-  audit.finish(job_);
-  changes.conclude(archive, chosen, {options.saturate, !options.allow_nan}, staged->report);
-  return staged;
+    fail("a commit failed halfway, so the weights of {} are a mix of old and new; load it again", archive.name());
 }
 
 void ResidentState::commit(StagedDelta& delta) {
   const std::lock_guard lock(updating_);
+  check_usable();
   if (delta.owner.lock() != identity_) fail("the delta was prepared for another model");
   if (delta.generation != generation_)
     fail("the weights have changed since this delta was prepared, or it is committed already; prepare it again");
-  const std::lock_guard exclusive(gate);
+  write(delta);
   ++generation_;
-  broken_ = true;  // Only a lost GPU can stop what follows, and nothing can be undone on one.
-  PendingWrites pending(spaces);
-  for (const auto& wave : delta.waves) {
-    for (const auto& [space, scatters] : wave) space->scatter(scatters, job_);
+}
+
+void ResidentState::write(const StagedDelta& delta) {
+  std::vector<QueuedReads*> reads;
+  for (const auto& [device, space] : spaces) {
+    if (space->queued_reads() != nullptr) reads.push_back(space->queued_reads());
   }
-  pending.dismiss();
-  broken_ = false;
+  std::optional<std::string> next_version = delta.version;
+  const std::lock_guard exclusive(gate);
+  try {
+    for (const auto& commit : delta.commits) commit->start(reads);
+    for (const auto& commit : delta.commits) commit->finish(job_);
+  } catch (const std::exception& error) {
+    for (const auto& commit : delta.commits) commit->abandon();
+    broken_ = std::ranges::any_of(delta.commits, &Commit::has_written);
+    if (!broken_) fail("the commit failed before it wrote, so the weights are as they were: {}", error.what());
+    fail("the commit failed halfway, so the weights of {} are a mix of old and new; load it again: {}", archive.name(),
+         error.what());
+  }
   const std::lock_guard version_lock(version_mutex_);
-  archive.notes.version = delta.version;
+  archive.notes.version = std::move(next_version);
+}
+
+void ResidentState::release_staging() {
+  for (const auto& [device, space] : spaces) space->free_idle_staging();
+}
+
+std::shared_ptr<void> ResidentState::watch(void* stream, int gpu) const {
+  std::vector<QueuedReads*> found;
+  for (const auto& [device, space] : spaces) {
+    const bool is_named = gpu < 0 || device == Device{"cuda", gpu}.text();
+    if (is_named && space->queued_reads() != nullptr) found.push_back(space->queued_reads());
+  }
+  if (found.empty()) fail("{} is not loaded on {}", archive.name(), gpu < 0 ? "a GPU" : Device{"cuda", gpu}.text());
+  if (found.size() > 1)
+    fail("{} is loaded on several GPUs, so name the one that the stream belongs to", archive.name());
+  return found[0]->watch(stream);
 }
 
 std::optional<std::string> ResidentState::version() const {
+  check_usable();
   const std::lock_guard lock(version_mutex_);
   return archive.notes.version;
 }
 
 std::vector<std::optional<TensorStats>> ResidentState::stats() {
-  // It shares the pinned rings with a prepare, whose failure would drop what is queued on them.
   const std::lock_guard lock(updating_);
+  check_usable();
   std::vector<std::optional<TensorStats>> results(tensors.size());
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const DType dtype = weight_at(archive, targets[i]).meta.dtype;
-    Layout layout{tensors[i].shape, tensors[i].strides};
-    if (layout.count() == 0) continue;
-    if (is_complex(dtype)) {
-      for (int64_t& stride : layout.strides) stride *= 2;
-      layout.shape.push_back(2);
-      layout.strides.push_back(1);
+  const auto dtype_of = [&](size_t tensor) { return weight_at(archive, targets[tensor]).meta.dtype; };
+  for (const auto& [device, space] : spaces) {
+    std::vector<size_t> indices;
+    std::vector<DeviceView> views;
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const Layout layout{tensors[i].shape, tensors[i].strides};
+      if (tensors[i].device != device || layout.count() == 0) continue;
+      indices.push_back(i);
+      // The order of elements does not matter here, so each tensor is read in the order of its bytes.
+      views.push_back(DeviceView{.base = static_cast<std::byte*>(tensors[i].data.get()),
+                                 .dtype = dtype_of(i),
+                                 .layout = layout.permuted(layout.storage_order())}
+                          .as_real());
     }
-    const DeviceView view{static_cast<std::byte*>(tensors[i].data.get()), 0, component_of(dtype),
-                          layout.permuted(layout.storage_order())};
-    results[i] = stats_of(spaces.at(tensors[i].device)->summarize(view, job_), dtype);
+    space->summarize(views, job_, [&](size_t view, const Summary& summary) {
+      results[indices[view]] = stats_of(summary, dtype_of(indices[view]));
+    });
   }
   return results;
 }

@@ -3,6 +3,7 @@
 #include "gpu/memory_space.h"
 #include "lib/plan/change_set.h"
 #include "lib/plan/storage_plan.h"
+#include "lib/resident/staged_delta.h"
 #include "lib/resident/turn_gate.h"
 #include "pt2kit/resident_model.h"
 
@@ -24,16 +25,6 @@ struct ResidentStorage {
   DeviceView view(DType dtype, const Layout& layout) const;
 };
 
-struct StagedDelta {
-  std::weak_ptr<void> owner;
-  uint64_t generation = 0;
-  std::optional<std::string> version;
-  ChangeReport report;
-  std::vector<Allocation> memory;
-  /// Waves run in order. Within one, nothing overlaps.
-  std::vector<std::map<MemorySpace*, std::vector<Scatter>>> waves;
-};
-
 /// Drops whatever is still queued on some spaces when an operation fails, before the memory that it writes is freed.
 class PendingWrites {
  public:
@@ -43,8 +34,6 @@ class PendingWrites {
   ~PendingWrites();
 
   void finish();
-  /// For work that is known to have finished.
-  void dismiss() { finished_ = true; }
 
  private:
   const std::map<std::string, std::shared_ptr<MemorySpace>>& spaces_;
@@ -60,10 +49,18 @@ class ResidentState {
                 const SpaceOpener& open = open_space);
 
   std::unique_ptr<StagedDelta> prepare(const DeltaPaths& deltas, const DeltaOptions& options);
+  /// Leaves the delta's staging with it, since giving host memory back can take longer than the pause.
   void commit(StagedDelta& delta);
+  void release_staging();
+  /// The result, when it is let go, makes the next commit wait for what the stream then holds.
+  std::shared_ptr<void> watch(void* stream, int gpu) const;
+  /// Fails if a commit stopped halfway.
+  void check_usable() const;
   std::vector<std::optional<TensorStats>> stats();
   std::optional<std::string> version() const;
 
+  /// As they were given, with each bare "cuda" made the current GPU.
+  LoadOptions load_options;
   /// Describes the weights. Each has one home, whose bytes are the live memory.
   Archive archive;
   std::vector<size_t> models;
@@ -80,13 +77,17 @@ class ResidentState {
   void lay_out(const LoadOptions& options, const SpaceOpener& open);
   void allocate(const std::map<size_t, std::string>& device_of);
   void fill(const ChangeSet& changes, bool verify, Job& job);
+  /// Drafts every tile that changes, and plans the commits. The outcomes of `changes` are then complete.
+  void stage(const ChangeSet& changes, StagedDelta& staged);
+  /// Holds readers off while it runs the commits.
+  void write(const StagedDelta& delta);
 
   Job job_;
   std::mutex updating_;  // Held by a prepare, which reads the live weights, and by a commit.
-  // Its address would not tell this model from a later one in the same memory.
+  // Prepared deltas know their model by this. They cannot by its address, which a later model may get too.
   std::shared_ptr<void> identity_ = std::make_shared<char>();
   uint64_t generation_ = 0;
-  bool broken_ = false;
+  std::atomic<bool> broken_ = false;
   mutable std::mutex version_mutex_;
 };
 

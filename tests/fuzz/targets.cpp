@@ -162,9 +162,8 @@ bool fuzz_packed(std::string_view input) {
     for (const PackedTensor& tensor : delta.tensors) {
       for (const PackedChunk& chunk : tensor.chunks) {
         const int64_t count = std::min(element_count(tensor.shape), kChunkElements);
-        std::vector<std::byte> values(bytes_of(count, tensor.dtype));
         const std::string payload = delta.payloads->read_string(chunk.offset, chunk.size);
-        succeeds([&] { decode_chunk(tensor.dtype, chunk.mode, payload, values.data(), count); });
+        succeeds([&] { decode_chunk(tensor.dtype, chunk.mode, payload, count); });
       }
     }
   });

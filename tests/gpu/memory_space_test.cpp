@@ -1,6 +1,9 @@
+#include <xxhash.h>
+
 #include <numeric>
 
 #include "formats/numeric/cast.h"
+#include "gpu/device_stats.h"
 #include "tests/support/devices.h"
 
 namespace pt2kit::test {
@@ -8,12 +11,12 @@ namespace {
 
 using Space = std::shared_ptr<MemorySpace>;
 
-Allocation upload(MemorySpace& space, const std::string& bytes, size_t piece = MemorySpace::kLargestWrite,
-                  bool verify = true) {
+Allocation upload(MemorySpace& space, const std::string& bytes, size_t piece = Lane::kLargestTile, bool verify = true) {
   Allocation memory = space.allocate(bytes.size());
   for (size_t at = 0; at < bytes.size(); at += piece) {
     const size_t size = std::min(piece, bytes.size() - at);
-    space.write(memory.get() + at, size, [&](std::byte* out) { std::memcpy(out, &bytes[at], size); }, verify);
+    std::invoke(verify ? &Lane::write_verified : &Lane::write, space.lane(), memory.get() + at, size,
+                [&](std::byte* out) { std::memcpy(out, &bytes[at], size); });
   }
   space.finish();
   return memory;
@@ -29,58 +32,88 @@ void check_cast(MemorySpace& space, Random& random, DType from, DType to) {
   const size_t shift = bytes_of(pick(random, 0, 1), to);  // Off the 16-byte path.
   const Allocation out = space.allocate(expected.size() + shift);
   CastTally found;
-  space.write_cast(out.get() + shift, Tensor::view(from, memory_bytes("in", in), Layout::row_major({count})),
-                   {0, count}, to, [&](const CastTally& tally) { found.merge(tally); });
+  space.lane()->write_cast(out.get() + shift, Tensor::view(from, memory_bytes("in", in), Layout::row_major({count})),
+                           {0, count}, to, [&](const CastTally& tally) { found.merge(tally); });
   space.finish();
   CHECK(std::tie(found.nan, found.overflow, found.inexact, found.flushed, found.max_error) ==
         std::tie(wanted.nan, wanted.overflow, wanted.inexact, wanted.flushed, wanted.max_error));
   CHECK(bool(download(space, out.get() + shift, expected.size()) == expected));
 }
 
-void check_scatter(MemorySpace& space, Random& random, int round) {
-  const DType dtype = all_dtypes()[random() % all_dtypes().size()].dtype;
-  const Shape shape = {pick(random, 3, 60), pick(random, 1, 4) * (round % 2 == 0 ? 16 : 3)};
+void check_moves(MemorySpace& space, Random& random, int round) {
+  const DType dtype = component_of(all_dtypes()[random() % all_dtypes().size()].dtype);
+  const Shape shape = {pick(random, 3, 400), pick(random, 1, 4) * (round % 2 == 0 ? 16 : 3)};
   Layout layout = round % 4 < 2 ? Layout::row_major(shape) : random_layout(random, shape);
   layout.offset = 0;
-  std::string storage = random_bytes(random, bytes_of(layout.extent(), dtype));
-  const Allocation live = upload(space, storage);
+  const std::string before = random_bytes(random, bytes_of(layout.extent(), dtype));
   const int64_t run = round % 3 == 0 ? shape[1] : 1;
-  std::vector<int64_t> ids(static_cast<size_t>(layout.count() / run));
+  std::vector<uint32_t> ids(static_cast<size_t>(layout.count() / run));
   std::iota(ids.begin(), ids.end(), 0);
   const bool by_ids = round % 3 != 2;
   if (by_ids) std::shuffle(ids.begin(), ids.end(), random);
   ids.erase(ids.begin(), ids.begin() + pick(random, 0, std::ssize(ids) / 2));
-  const std::string values = random_bytes(random, bytes_of(std::ssize(ids) * run, dtype));
+  const int64_t skipped = pick(random, 0, 1) * pick(random, 0, run - 1);
+  const int64_t count = std::ssize(ids) * run - skipped - pick(random, 0, 1) * pick(random, 0, run - 1);
+  const std::string values = random_bytes(random, bytes_of(count, dtype));
   const std::vector<int64_t> offsets = offsets_of(layout);
-  for (int64_t i = 0; i < std::ssize(ids) * run; ++i) {
-    const int64_t offset = offsets[static_cast<size_t>(ids[static_cast<size_t>(i / run)] * run + i % run)];
-    storage.replace(bytes_of(offset, dtype), size_of(dtype), values, bytes_of(i, dtype), size_of(dtype));
+  std::string after = before;
+  std::string replaced;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t position = ids[static_cast<size_t>((skipped + i) / run)] * run + (skipped + i) % run;
+    const size_t at = bytes_of(offsets[static_cast<size_t>(position)], dtype);
+    replaced.append(before, at, size_of(dtype));
+    after.replace(at, size_of(dtype), values, bytes_of(i, dtype), size_of(dtype));
   }
-  const Allocation staged = upload(space, values);
+
+  const Allocation live = upload(space, before);
   const Allocation staged_ids = upload(space, packed(ids));
-  const Scatter scatter{{live.get(), 0, dtype, layout},
-                        staged.get(),
-                        std::ssize(ids) * run,
-                        ids[0],
-                        by_ids ? reinterpret_cast<int64_t*>(staged_ids.get()) : nullptr,
-                        run};
-  space.scatter({&scatter, 1}, Job());
-  CHECK(bool(download(space, live.get(), storage.size()) == storage));
+  const Allocation gathered = space.allocate(values.size());
+  const Allocation staged = upload(space, values);
+  Move move{.packed = gathered.get(),
+            .count = static_cast<uint32_t>(count),
+            .word_bytes = static_cast<uint32_t>(size_of(dtype)),
+            .base = live.get(),
+            .places = by_ids ? Places{0, reinterpret_cast<uint32_t*>(staged_ids.get()), run, skipped} : Places{ids[0]},
+            .view = strided_view(layout)};
+  space.lane()->move(move, Direction::gather);
+  move.packed = staged.get();
+  Staging staging(space, 0);
+  const std::unique_ptr<Commit> commit = space.plan_commit({{move}}, staging);
+  space.finish();
+  CHECK(bool(download(space, gathered.get(), replaced.size()) == replaced));
+  commit->start({});
+  commit->finish(Job());
+  CHECK(bool(download(space, live.get(), after.size()) == after));
 }
 
-void check_summary(MemorySpace& space, Random& random, DType dtype, const Layout& layout) {
-  INFO(name_of(dtype));
-  const std::string storage = random_bytes(random, bytes_of(layout.extent(), dtype));
-  const std::string values = gather(storage, dtype, layout);
+struct Sample {
+  DType dtype;
+  Layout layout;
+  std::string storage;
+};
+
+/// Floats about a mean that is far larger than their deviation, with a few zeros and no NaN.
+Sample ordinary_sample(Random& random, DType dtype, int64_t count) {
+  std::normal_distribution<float> normal(100, 8);
+  std::vector<float> values(static_cast<size_t>(count));
+  for (float& value : values) value = pick(random, 0, 999) == 0 ? 0 : normal(random);
+  Sample sample{dtype, Layout::row_major({count}), std::string(bytes_of(count, dtype), '\0')};
+  CastTally ignored;
+  cast(DType::float32, std::as_bytes(std::span(values)).data(), dtype, as_writable(sample.storage).data(),
+       values.size(), ignored);
+  return sample;
+}
+
+void check_summary(const Sample& sample, const Summary& found) {
+  const DType dtype = sample.dtype;
+  INFO(name_of(dtype), " ", shape_text(sample.layout.shape));
+  const std::string values = gather(sample.storage, dtype, sample.layout);
   Summary wanted;
   for (size_t i = 0; i < values.size() / size_of(dtype); ++i) {
     const double value =
         wanted.moments.add(load_element(as_bytes(values).data(), i, size_of(dtype)), info(dtype).format, 1);
     if (is_finite(value) && value != 0) ++wanted.magnitudes[magnitude_bin(value)];
   }
-  const Allocation live = upload(space, storage);
-  const Summary found =
-      space.summarize({live.get() + bytes_of(layout.offset, dtype), 0, dtype, {layout.shape, layout.strides}}, Job());
   const auto counts = [](const Moments& m) {
     return std::tie(m.nan, m.positive_infinity, m.negative_infinity, m.finite, m.zeros, m.min_key, m.max_key);
   };
@@ -89,6 +122,21 @@ void check_summary(MemorySpace& space, Random& random, DType dtype, const Layout
   if (dtype == DType::float64) return;  // Random bits overflow the sums.
   CHECK(found.moments.mean == doctest::Approx(wanted.moments.mean).epsilon(1e-7));
   CHECK(found.moments.squared_deviations == doctest::Approx(wanted.moments.squared_deviations).epsilon(1e-9));
+}
+
+void check_summaries(MemorySpace& space, const std::vector<Sample>& samples) {
+  std::vector<Allocation> memory;
+  std::vector<DeviceView> views;
+  for (const auto& [dtype, layout, storage] : samples) {
+    std::byte* base = memory.emplace_back(upload(space, storage, Lane::kLargestTile, false)).get();
+    views.push_back({base + bytes_of(layout.offset, dtype), 0, dtype, {layout.shape, layout.strides}});
+  }
+  size_t reported = 0;
+  space.summarize(views, Job(), [&](size_t index, const Summary& found) {
+    CHECK(index == reported++);
+    check_summary(samples[index], found);
+  });
+  CHECK(reported == samples.size());
 }
 
 TEST_SUITE("device") {
@@ -103,29 +151,72 @@ TEST_SUITE("device") {
     });
   }
 
-  TEST_CASE("rows, elements and runs land where the obvious loop puts them, in any layout") {
+  TEST_CASE("rows, elements and runs are gathered from and land where the obvious loop says, in any layout") {
     on_each_device([](const Space& space) {
       Random random(9);
-      for (int round = 0; round < 120; ++round) check_scatter(*space, random, round);
+      for (int round = 0; round < 120; ++round) check_moves(*space, random, round);
     });
   }
 
   TEST_CASE("statistics equal those of the obvious loop") {
     on_each_device([](const Space& space) {
       Random random(10);
+      std::vector<Sample> samples;
       for (const DTypeInfo& type : all_dtypes()) {
         if (is_complex(type.dtype)) continue;
-        check_summary(*space, random, type.dtype, Layout::row_major({30'001}));
-        check_summary(*space, random, type.dtype, random_layout(random, {37, 5, 11}));
+        for (const Layout& layout :
+             {Layout::row_major({30'001}), random_layout(random, {37, 5, 11}), Layout{{900}, {1}, 1}})
+          samples.push_back({type.dtype, layout, random_bytes(random, bytes_of(layout.extent(), type.dtype))});
+        if (is_floating(type.dtype)) samples.push_back(ordinary_sample(random, type.dtype, 140'003));
       }
+      std::shuffle(samples.begin(), samples.end(), random);
+      check_summaries(*space, samples);
     });
   }
 
-  TEST_CASE("many more writes than the ring has slots all arrive") {
+  TEST_CASE("statistics cover more tensors than one wait does") {
+    on_each_device([](const Space& space) {
+      Random random(16);
+      std::vector<Sample> samples;
+      while (samples.size() <= kSummariesAtOnce)
+        samples.push_back(ordinary_sample(random, DType::float32, pick(random, 1, 9)));
+      check_summaries(*space, samples);
+    });
+  }
+
+  TEST_CASE("the device's hash is xxHash's, at every short length and at any alignment") {
+    on_each_device([](const Space& space) {
+      Random random(17);
+      const std::string bytes = random_bytes(random, 200'000);
+      const Allocation live = upload(*space, bytes, Lane::kLargestTile, false);
+      std::vector<uint32_t> sizes(330);
+      std::iota(sizes.begin(), sizes.end(), 1);
+      for (const uint32_t edge : {1024U, 2048U, 65'536U, 66'560U, 131'072U})
+        sizes.insert(sizes.end(), {edge - 1, edge, edge + 1, edge + 64, edge + 65});
+      uint64_t foreign = 0;
+      for (const uint32_t size : sizes) {
+        for (const size_t offset : {size_t{0}, random() % 15 + 1}) {
+          const uint64_t hash = XXH3_64bits(bytes.data() + offset, size);
+          const ChunkSteps right{
+              .values = live.get() + offset, .word_count = size, .base_hash = hash, .result_hash = hash};
+          ChunkSteps wrong = right;
+          wrong.base_hash = wrong.result_hash = hash ^ 1;
+          space->lane()->take_steps(DType::uint8, std::array{right, wrong}, [&foreign, size](const StepTally& tally) {
+            CHECK_MESSAGE(tally.foreign_chunks == 1, size);
+            foreign += tally.foreign_chunks;
+          });
+        }
+      }
+      space->finish();
+      CHECK(foreign == 2 * sizes.size());
+    });
+  }
+
+  TEST_CASE("many more writes than a lane has room to verify all arrive") {
     on_each_device([](const Space& space) {
       Random random(11);
       const std::string bytes = random_bytes(random, 100'003);
-      CHECK(bool(download(*space, upload(*space, bytes, 1001).get(), bytes.size()) == bytes));
+      CHECK(bool(download(*space, upload(*space, bytes, 301).get(), bytes.size()) == bytes));
     });
   }
 }
@@ -137,16 +228,15 @@ TEST_CASE("positions past 32 bits are not truncated") {
 
 TEST_CASE("the simulated device catches a missing wait") {
   Random random(12);
-  const std::string bytes = random_bytes(random, 8000);
+  const std::string bytes = random_bytes(random, 3 * Lane::kLargestTile);
   const auto device = std::make_shared<SimulatedDevice>();
   const Space space = make_device_space(device, 1);
   device->skips_waits = true;
-  const Allocation memory = upload(*space, bytes, 1000, false);
+  const Allocation memory = upload(*space, bytes, Lane::kLargestTile, false);
+  device->wait_for_all();
   device->skips_waits = false;
-  space->finish();
-  // Each slot was filled again before its copy ran, so only the last use of each arrived.
-  const std::string arrived = download(*space, memory.get(), bytes.size());
-  CHECK(bool(arrived.substr(0, 1000) == bytes.substr(6000, 1000)));
+  // The first of the two lanes was filled again before its copy ran.
+  CHECK(bool(download(*space, memory.get(), 1000) == bytes.substr(2 * Lane::kLargestTile, 1000)));
 }
 
 TEST_CASE("the checksum catches bytes that change on the way") {

@@ -7,22 +7,6 @@
 namespace pt2kit::test {
 namespace {
 
-/// Changes about `density` of the elements, or of the rows, to neighbouring or to random values.
-std::string changed_storage(Random& random, std::string storage, DType dtype, const Layout& layout, double density) {
-  const std::vector<int64_t> offsets = offsets_of(layout);
-  const std::string noise = random_bytes(random, bytes_of(layout.count(), dtype));
-  const auto run = static_cast<size_t>(pick(random, 0, 2) == 0 ? row_length_of(layout.shape) : 1);
-  const bool nudges = pick(random, 0, 1) == 0;
-  bool chosen = false;
-  for (size_t i = 0; i < offsets.size(); ++i) {
-    if (i % run == 0) chosen = std::bernoulli_distribution(density)(random);
-    const size_t at = bytes_of(offsets[i], dtype);
-    if (chosen && nudges) storage[at] = static_cast<char>(storage[at] + (noise[i] < 0 ? -1 : 1));
-    if (chosen && !nudges) storage.replace(at, size_of(dtype), noise, i * size_of(dtype), size_of(dtype));
-  }
-  return storage;
-}
-
 TEST_CASE("applying make_delta(A, B) to A gives B, across dtypes, layouts and densities") {
   Random random(5);
   const TemporaryFolder folder;

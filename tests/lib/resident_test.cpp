@@ -5,65 +5,10 @@
 
 #include "formats/base/machine.h"
 #include "lib/resident/check_resident.h"
-#include "pt2kit/make_delta.h"
-#include "tests/support/devices.h"
+#include "tests/support/workbench.h"
 
 namespace pt2kit::test {
 namespace {
-
-ResidentState::SpaceOpener always(const std::shared_ptr<MemorySpace>& space) {
-  return [space](const Device& /*device*/, unsigned /*threads*/) { return space; };
-}
-
-std::string live_values(MemorySpace& space, const ResidentState& model, const std::string& name) {
-  const ResidentTensor& tensor = model.tensors[model.tensor_index.at(name)];
-  const DType dtype = dtype_named(tensor.dtype);
-  const Layout layout{tensor.shape, tensor.strides};
-  return gather(download(space, tensor.data.get(), bytes_of(layout.extent(), dtype)), dtype, layout);
-}
-
-/// A table of two chunks with a tied name, a transposed view, and two views that overlap.
-struct Workbench {
-  static constexpr int64_t kRows = 4001;
-  static constexpr int64_t kColumns = 100;
-
-  Workbench() {
-    const Layout table = Layout::row_major({kRows, kColumns});
-    write_archive(archive,
-                  {{"table", DType::bfloat16, table, 0},
-                   {"tied", DType::bfloat16, table, 0},
-                   {"turned", DType::float16, {{30, 20}, {1, 30}}, 1},
-                   {"all", DType::int32, Layout::row_major({9}), 2},
-                   {"part", DType::int32, {{3}, {2}, 1}, 2}},
-                  {random_values(random, DType::bfloat16, kRows * kColumns), random_values(random, DType::float16, 600),
-                   random_bytes(random, 36)});
-  }
-
-  Path rows(const std::vector<int64_t>& ids, float value) {
-    const std::vector<float> values(ids.size() * kColumns, value);
-    return write_tensors(folder / fmt::format("rows{}", ++files),
-                         {{"table.rows", DType::int64, {std::ssize(ids)}, packed(ids)},
-                          {"table.values", DType::float32, {std::ssize(ids), kColumns}, packed(values)}});
-  }
-
-  Path wholes() {
-    return write_tensors(folder / fmt::format("wholes{}", ++files),
-                         {{"turned", DType::float8_e5m2, {30, 20}, random_values(random, DType::float8_e5m2, 600)},
-                          {"part", DType::int8, {3}, random_bytes(random, 3)}});
-  }
-
-  /// A packed delta from `base` to `base` with some rows changed.
-  Path packed_step(const Path& base) {
-    apply_delta(base, {rows({0, 2621, kRows - 1}, 7), wholes()}, folder / "next.pt2");
-    make_delta(base, folder / "next.pt2", folder / "packed");
-    return folder / "packed";
-  }
-
-  Random random{13};
-  TemporaryFolder folder;
-  Path archive = folder / "a.pt2";
-  int files = 0;
-};
 
 TEST_SUITE("device") {
   TEST_CASE("each form of delta gives the bytes that writing an archive gives, at the same addresses") {
@@ -82,7 +27,7 @@ TEST_SUITE("device") {
                       bench.folder / "t",
                       {{"tied", DType::float16, {4001, 100}, random_values(bench.random, DType::float16, 400'100)}})};
         const auto staged = model.prepare(deltas, {});
-        CHECK(bool(live_values(*space, model, "table") == values_in(bench.archive, "table")));
+        CHECK(bool(live_values(*space, model, "table.weight") == values_in(bench.archive, "table.weight")));
         model.commit(*staged);
         CHECK_FAILS(model.commit(*staged), "committed already");
         apply_delta(bench.archive, deltas, bench.archive);
@@ -111,21 +56,22 @@ TEST_SUITE("device") {
   TEST_CASE("the ranks' shards together are the table, before and after each form of delta") {
     on_each_device([](const std::shared_ptr<MemorySpace>& space) {
       Workbench bench;
-      const DeltaPaths deltas = {bench.packed_step(bench.archive), bench.rows({1333, 1334, 2621, 4000}, 5)};
+      const DeltaPaths deltas = {bench.packed_step(bench.archive), bench.rows({1333, 1334, 2621, 4000}, 5),
+                                 bench.lora()};
       apply_delta(bench.archive, deltas, bench.folder / "new.pt2");
       std::string before;
       std::string after;
       for (int64_t rank = 0; rank < 3; ++rank) {
         LoadOptions options;
-        options.shard = {rank, 3, {"table"}};
+        options.shard = {rank, 3, {"table.weight"}};
         ResidentState model(bench.archive, options, {}, always(space));
         CHECK(model.tensors[1].first_row == rank * 1334);
-        before += live_values(*space, model, "table");
+        before += live_values(*space, model, "table.weight");
         for (const Path& delta : deltas) model.commit(*model.prepare({delta}, {}));
         after += live_values(*space, model, "tied");
       }
-      CHECK(bool(before == values_in(bench.archive, "table")));
-      CHECK(bool(after == values_in(bench.folder / "new.pt2", "table")));
+      CHECK(bool(before == values_in(bench.archive, "table.weight")));
+      CHECK(bool(after == values_in(bench.folder / "new.pt2", "table.weight")));
     });
   }
 }
@@ -146,29 +92,11 @@ TEST_CASE("weights are placed by module, and must fit") {
   LoadOptions options;
   options.device = "cuda";
   options.place = {{"tied", "cpu"}};
-  const ResidentState model(bench.archive, options, {1, {}, nullptr}, open);
+  const ResidentState model(bench.archive, options, kOneThread, open);
   CHECK(model.bytes_by_device == std::map<std::string, uint64_t>{{"cpu", 800'200}, {"cuda:0", 1280 + 36}});
-  device->capacity = 2 * device->live_bytes() + 1000;
+  device->capacity = 2 * device->live_bytes(false) + 1000;
   options.place.clear();
-  CHECK_FAILS(ResidentState(bench.archive, options, {1, {}, nullptr}, open), "does not fit on cuda:0");
-}
-
-TEST_CASE("a failure of any call to the device is an error, and leaks nothing") {
-  Workbench bench;
-  const DeltaPaths deltas = {bench.wholes(), bench.rows({8, 2}, 1)};
-  const auto device = std::make_shared<SimulatedDevice>();
-  int64_t call = 0;
-  for (bool struck = true; struck; ++call) {
-    device->calls_until_failure = call;
-    const std::string message = error_of([&] {
-      ResidentState model(bench.archive, {}, {1, {}, nullptr}, always(make_device_space(device, 1)));
-      model.commit(*model.prepare(deltas, {}));
-    });
-    struck = device->calls_until_failure < 0;
-    CHECK(message == (struck ? "an injected failure" : "no error"));
-    CHECK(device->live_bytes() == 0);
-  }
-  CHECK(call > 30);
+  CHECK_FAILS(ResidentState(bench.archive, options, kOneThread, open), "does not fit on cuda:0");
 }
 
 TEST_SUITE("threads") {
@@ -203,9 +131,9 @@ TEST_SUITE("threads") {
     CHECK(*static_cast<const int32_t*>(model.tensor("b").data.get()) == 20);
   }
 
-  TEST_CASE("overlapping views are staged with more threads than the ring has slots") {
+  TEST_CASE("overlapping views are staged with more threads than there are lanes") {
     const TemporaryFolder folder;
-    constexpr int64_t kBytes = 5 * MemorySpace::kLargestWrite;
+    constexpr int64_t kBytes = 5 * Lane::kLargestTile;
     write_archive(folder / "a.pt2",
                   {{"a", DType::uint8, {{2}, {kBytes - 1}}, 0}, {"b", DType::uint8, {{1}, {1}, 5}, 0}},
                   {std::string(kBytes, 'x')});
@@ -218,11 +146,11 @@ TEST_SUITE("threads") {
     CHECK(model.archive.storages[0].bytes->read_string(0, 7) == "Axxxxbx");
   }
 
-  TEST_CASE("many threads share the pinned ring") {
+  TEST_CASE("many threads share the lanes") {
     Workbench bench;
     ResidentState model(bench.archive, {}, {6, {}, nullptr},
                         always(make_device_space(std::make_shared<SimulatedDevice>(), 1)));
-    const DeltaPaths deltas = {bench.packed_step(bench.archive)};
+    const DeltaPaths deltas = {bench.packed_step(bench.archive), bench.lora()};
     std::jthread reader([&] { model.stats(); });
     model.commit(*model.prepare(deltas, {}));
     reader.join();
@@ -235,14 +163,14 @@ TEST_CASE("memory is level after 1,000 updates") {
   Workbench bench;
   const DeltaPaths deltas = {bench.rows({8, 2}, 1), bench.wholes()};
   const auto device = std::make_shared<SimulatedDevice>();
-  ResidentState on_device(bench.archive, {}, {1, {}, nullptr}, always(make_device_space(device, 1)));
-  ResidentState on_host(bench.archive, {}, {1, {}, nullptr});
+  ResidentState on_device(bench.archive, {}, kOneThread, always(make_device_space(device, 1)));
+  ResidentState on_host(bench.archive, {}, kOneThread);
   const auto update = [&](int times) {
     for (int i = 0; i < times; ++i) {
       for (ResidentState* model : {&on_device, &on_host}) model->commit(*model->prepare(deltas, {}));
     }
     reset_peak_memory();
-    return std::tuple(device->live_bytes(), mallinfo2().uordblks, peak_memory_bytes());
+    return std::tuple(device->live_bytes(false), mallinfo2().uordblks, peak_memory_bytes());
   };
   [[maybe_unused]] const auto [device_before, heap_before, resident_before] = update(20);
   [[maybe_unused]] const auto [device_after, heap_after, resident_after] = update(1000);

@@ -8,13 +8,14 @@
 
 namespace pt2kit::test {
 
-/// Runs one test on the host, on the simulated device and on CUDA. With PT2KIT_REQUIRE_GPU set, no GPU is a failure.
+/// Runs one test on the host, on the simulated device and on CUDA, which may be its double.
+/// With PT2KIT_REQUIRE_GPU set, no GPU is a failure.
 inline void on_each_device(const std::function<void(const std::shared_ptr<MemorySpace>&)>& test) {
   SUBCASE("host") { test(make_host_space()); }
   SUBCASE("simulated") {
     const auto device = std::make_shared<SimulatedDevice>();
     test(make_device_space(device, 1));
-    CHECK(device->live_bytes() == 0);
+    CHECK(device->live_objects() == 0);
   }
   SUBCASE("cuda") {
     std::shared_ptr<MemorySpace> space;

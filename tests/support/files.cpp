@@ -68,6 +68,21 @@ std::string gather(const std::string& storage, DType dtype, const Layout& layout
   return values;
 }
 
+std::string changed_storage(Random& random, std::string storage, DType dtype, const Layout& layout, double density) {
+  const std::vector<int64_t> offsets = offsets_of(layout);
+  const std::string noise = random_bytes(random, bytes_of(layout.count(), dtype));
+  const auto run = static_cast<size_t>(pick(random, 0, 2) == 0 ? row_length_of(layout.shape) : 1);
+  const bool nudges = pick(random, 0, 1) == 0;
+  bool chosen = false;
+  for (size_t i = 0; i < offsets.size(); ++i) {
+    if (i % run == 0) chosen = std::bernoulli_distribution(density)(random);
+    const size_t at = bytes_of(offsets[i], dtype);
+    if (chosen && nudges) storage[at] = static_cast<char>(storage[at] + (noise[i] < 0 ? -1 : 1));
+    if (chosen && !nudges) storage.replace(at, size_of(dtype), noise, i * size_of(dtype), size_of(dtype));
+  }
+  return storage;
+}
+
 Path fixture(const std::string& name) {
   const char* folder = secure_getenv("PT2KIT_FIXTURES");
   return Path(folder != nullptr ? folder : PT2KIT_FIXTURES) / name;
@@ -129,6 +144,23 @@ Path write_tensors(const Path& path, const std::vector<TestTensor>& tensors,
   }
   write_file(path, safetensors_header(items, metadata) + data);
   return path;
+}
+
+TestTensor random_floats(Random& random, const Shape& shape, float scale) {
+  std::vector<float> values(static_cast<size_t>(element_count(shape)));
+  for (float& value : values) value = std::normal_distribution<float>(0, scale)(random);
+  return {"", DType::float32, shape, packed(values)};
+}
+
+Path write_lora(const Path& folder, const std::string& module, TestTensor b, TestTensor a) {
+  std::filesystem::create_directory(folder);
+  write_file(
+      folder / "adapter_config.json",
+      dump_json({{"peft_type", "LORA"}, {"r", a.shape[0]}, {"lora_alpha", 0.75 * static_cast<double>(a.shape[0])}}));
+  a.name = module + ".lora_A.weight";
+  b.name = module + ".lora_B.weight";
+  write_tensors(folder / "adapter_model.safetensors", {a, b});
+  return folder;
 }
 
 std::string values_in(const Path& path, const std::string& name) {

@@ -25,6 +25,8 @@ Layout random_layout(Random& random, const Shape& shape);
 /// The offset of each element in row-major order, by the obvious loop.
 std::vector<int64_t> offsets_of(const Layout& layout);
 std::string gather(const std::string& storage, DType dtype, const Layout& layout);
+/// Changes about `density` of the elements, or of the rows, to neighbouring or to random values.
+std::string changed_storage(Random& random, std::string storage, DType dtype, const Layout& layout, double density);
 
 template <typename T>
 std::string packed(const std::vector<T>& values) {
@@ -66,6 +68,11 @@ struct TestTensor {
 
 Path write_tensors(const Path& path, const std::vector<TestTensor>& tensors,
                    const std::map<std::string, std::string>& metadata = {});
+
+/// Float32 values of about `scale`, with no name yet.
+TestTensor random_floats(Random& random, const Shape& shape, float scale = 1);
+/// A PEFT folder that adds `0.75 * b @ a` to `MODULE.weight`.
+Path write_lora(const Path& folder, const std::string& module, TestTensor b, TestTensor a);
 
 /// The row-major bytes of one tensor of an archive or checkpoint, after checking the CRCs of what that reads.
 std::string values_in(const Path& path, const std::string& name);

@@ -1,13 +1,18 @@
 #pragma once
 
-#include <atomic>
 #include <map>
-#include <mutex>
-#include <random>
+#include <set>
 
-#include "gpu/accelerator.h"
+#include "tests/support/simulated_stream.h"
 
 namespace pt2kit::test {
+
+/// What was asked of a device. Uploads include the arguments of kernels, and copies include clearing memory.
+struct DeviceCounts {
+  std::atomic<uint64_t> uploaded, downloaded, copies, launches, waits, allocations, frees;
+
+  void reset() { uploaded = downloaded = copies = launches = waits = allocations = frees = 0; }
+};
 
 /// A GPU for machines that have none, made as unforgiving as one may be: memory starts poisoned, threads run in
 /// shuffled order, and queued work runs only when something waits. It is never a source of timings.
@@ -15,29 +20,50 @@ class SimulatedDevice final : public Accelerator, public std::enable_shared_from
  public:
   std::string description() const override { return "a simulated device"; }
   uint32_t resident_blocks() const override { return 3; }
-  uint64_t free_bytes() const override { return capacity - live_bytes(); }
+  uint64_t free_bytes() const override { return capacity - live_bytes(false); }
+  uint64_t pinnable_bytes() const override { return pinned_capacity - live_bytes(true); }
   Allocation allocate(size_t size) override { return allocate_as(size, false); }
   Allocation allocate_pinned(size_t size) override { return allocate_as(size, true); }
   std::unique_ptr<Stream> make_stream() override;
+  std::unique_ptr<Event> make_event() override;
+  bool is_capturing(ReaderStream stream) const override { return stream_of(stream).is_capturing; }
+  bool is_per_thread(ReaderStream stream) const override { return stream == per_thread_stream; }
+  void wait_for_all() override;
 
-  uint64_t live_bytes() const;
+  uint64_t live_bytes(bool pinned) const;
+  /// Allocations, streams and events.
+  uint64_t live_objects() const;
   /// Counts a call, and fails if it is the one chosen.
   void count_call();
-  /// Fails unless the range lies in one live allocation of that kind.
-  void check_range(const std::byte* address, size_t size, bool pinned) const;
+  /// Fails unless the range lies in one live allocation.
+  bool is_pinned(const std::byte* address, size_t size) const;
+  /// Null is the default stream.
+  const SimulatedStream& stream_of(ReaderStream stream) const;
+  void add_queue(const std::shared_ptr<WorkQueue>& queue);
+  void remove_queue(const std::shared_ptr<WorkQueue>& queue);
 
-  uint64_t capacity = uint64_t{1} << 32;
+  uint64_t capacity = uint64_t{1} << 33;
+  uint64_t pinned_capacity = uint64_t{1} << 33;
   std::atomic<int64_t> calls_until_failure = -1;
   std::atomic<bool> corrupts_uploads = false;
   /// Makes `wait` return at once, as if the code under test had left it out.
   std::atomic<bool> skips_waits = false;
-  std::mutex running;  // One kernel at a time, so that its atomics need not be.
+  ReaderStream per_thread_stream = this;
+  DeviceCounts counts;
+  std::atomic<uint64_t> live_events = 0;
 
  private:
+  struct Block {
+    size_t size;
+    bool is_pinned;
+  };
+
   Allocation allocate_as(size_t size, bool pinned);
 
   mutable std::mutex mutex_;
-  std::map<const std::byte*, std::pair<size_t, bool>> live_;
+  std::map<const std::byte*, Block> blocks_;
+  std::set<std::shared_ptr<WorkQueue>> queues_;
+  SimulatedStream default_stream_{*this};
 };
 
 }  // namespace pt2kit::test

@@ -8,7 +8,8 @@
 
 namespace pt2kit {
 
-/// Bad input, a refusal, failed I/O or a cancellation. No output was created or changed.
+/// Bad input, a refusal, failed I/O or a cancellation. No output was created or changed, unless the message
+/// says that a commit to a resident model failed halfway.
 class PT2KIT_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

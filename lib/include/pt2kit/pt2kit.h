@@ -41,7 +41,7 @@ const char* pt2kit_model_version(const pt2kit_model* model);
 
 size_t pt2kit_tensor_count(const pt2kit_model* model);
 const char* pt2kit_tensor_name(const pt2kit_model* model, size_t index);
-/* The live weight, with no copy. It keeps its memory alive until its deleter is called. */
+/* The live weight, with no copy. It keeps its memory alive until its deleter is called. An empty one has no data. */
 struct DLManagedTensorVersioned* pt2kit_tensor(const pt2kit_model* model, const char* name);
 /* The same, for consumers from before DLPack 1.0. */
 struct DLManagedTensor* pt2kit_tensor_unversioned(const pt2kit_model* model, const char* name);
@@ -52,12 +52,18 @@ int pt2kit_tensor_shard(const pt2kit_model* model, const char* name, int64_t* fi
 
 /* No commit runs while a lease is held. Its holder must not take another, prepare or commit. */
 pt2kit_lease* pt2kit_lease_take(const pt2kit_model* model);
+/* Makes the next commit wait for all that a cudaStream_t holds when the lease is freed. Freeing it does not wait. `gpu`
+ * is the stream's device, or -1 if the model is on just one. GPU work on other streams must finish under the lease. */
+int pt2kit_lease_cover(pt2kit_lease* lease, void* stream, int32_t gpu);
 void pt2kit_lease_free(pt2kit_lease* lease);
 
 pt2kit_delta* pt2kit_prepare(const pt2kit_model* model, const char* const* paths, size_t path_count,
                              const pt2kit_option* options, size_t option_count);
+/* If a GPU fails halfway the error says so, and from then on the model refuses leases, tensors and updates. */
 int pt2kit_commit(pt2kit_model* model, pt2kit_delta* delta);
 void pt2kit_delta_free(pt2kit_delta* delta);
+/* Frees the memory that GPUs keep for the next delta. */
+int pt2kit_release_staging(pt2kit_model* model);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -48,15 +48,17 @@ class PT2KIT_API PreparedDelta {
   std::unique_ptr<StagedDelta> staged_;
 };
 
-/// While any copy of a lease lives, no commit runs. Finish GPU work that reads the weights before letting it go. Its
-/// holder must not take a second one, prepare, commit or ask for statistics: a waiting commit would then wait for ever.
+/// While any copy of a lease lives, no commit runs. GPU work that reads the weights must be on a stream that it covers,
+/// or have finished when it is let go. Its holder must not take a second one, prepare, commit or ask for statistics: a
+/// waiting commit would then wait for ever.
 using Lease = std::shared_ptr<void>;
 
 /// An archive's weights, loaded once and updated while they serve. Every method may be called from any thread, and
 /// copies refer to the same weights.
 class PT2KIT_API ResidentModel {
  public:
-  /// Checks first that the weights fit. It keeps no file open, and of `execution` only the number of threads.
+  /// Checks first that the weights fit. It keeps no file open, and of `execution` only the number of threads. A bare
+  /// "cuda" is the calling thread's current device.
   explicit ResidentModel(const std::filesystem::path& archive, const LoadOptions& options = {},
                          const Execution& execution = {});
 
@@ -68,11 +70,17 @@ class PT2KIT_API ResidentModel {
 
   /// Leases and commits are served in the order that they ask, so neither starves.
   Lease lease() const;
+  /// A lease that holds `lease`, and covers a `cudaStream_t` too: the next commit waits for all that the stream holds
+  /// when it is let go. Letting it go does not wait. `gpu` is the stream's device, or -1 if the model is on just one.
+  [[nodiscard]] Lease cover(Lease lease, void* stream, int gpu = -1) const;
 
   /// The slow step, which may fail and changes nothing.
   PreparedDelta prepare(const DeltaPaths& deltas, const DeltaOptions& options = {}) const;
   /// The pause that readers see. It refuses a delta that was prepared before the last commit, or is committed already.
+  /// If a GPU fails halfway the error says so, and from then on the model refuses leases, tensors and updates.
   void commit(PreparedDelta& delta);
+  /// Frees the memory that GPUs keep for the next delta, apart from what prepared deltas now hold.
+  void release_staging();
 
   /// Statistics of each of `tensors()`, computed where it lies. Nothing for an empty one.
   std::vector<std::optional<TensorStats>> stats() const;

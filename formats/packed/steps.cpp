@@ -1,0 +1,28 @@
+#include "formats/packed/steps.h"
+
+#include <algorithm>
+
+#include "formats/numeric/cast.h"
+#include "formats/packed/chunk_codec.h"
+
+namespace pt2kit {
+
+void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally) {
+  const ConstByteSpan values(chunk.values, bytes_of(chunk.word_count, word));
+  const uint64_t found = hash_of(values);
+  if (found != chunk.base_hash) ++(found == chunk.result_hash ? tally.result_chunks : tally.foreign_chunks);
+  if (found != chunk.base_hash || !chunk.changes_values()) return;
+  ++tally.base_chunks;
+  const uint64_t nans_before = count_nan(word, chunk.values, chunk.word_count);
+  with_word(size_of(word), [chunk, floating = is_floating(word)]<typename T>(T) {
+    for (size_t i = 0; i < chunk.step_count; ++i) {
+      std::byte* place = chunk.values + chunk.word_of(i) * sizeof(T);
+      const T stepped = after_step(load<T>(place), load<T>(chunk.steps + i * sizeof(T)), floating);
+      std::memcpy(place, &stepped, sizeof(T));
+    }
+  });
+  if (hash_of(values) != chunk.result_hash) ++tally.wrong_results;
+  tally.new_nans += std::max(count_nan(word, chunk.values, chunk.word_count), nans_before) - nans_before;
+}
+
+}  // namespace pt2kit

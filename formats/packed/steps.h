@@ -1,0 +1,62 @@
+#pragma once
+
+// What the steps of a packed delta do to a chunk. The CPU and the GPU's kernel share these rules.
+
+#include "formats/numeric/element.h"
+
+namespace pt2kit {
+
+template <typename T>
+PT2KIT_HOST_DEVICE T spread_sign(T word) {
+  return static_cast<T>(T{0} - static_cast<T>(word >> (sizeof(T) * 8 - 1)));
+}
+
+/// Puts floats in order, so that neighbours across zero are near. It is its own inverse.
+template <typename T>
+PT2KIT_HOST_DEVICE T in_order(T word, bool floating) {
+  return floating ? static_cast<T>(word ^ (spread_sign(word) >> 1)) : word;
+}
+
+/// The distance from one word to another, folded so that small ones are small in either direction.
+template <typename T>
+T step_between(T before, T after, bool floating) {
+  const auto distance = static_cast<T>(in_order(after, floating) - in_order(before, floating));
+  return static_cast<T>(static_cast<T>(distance << 1) ^ spread_sign(distance));
+}
+
+template <typename T>
+PT2KIT_HOST_DEVICE T after_step(T word, T step, bool floating) {
+  const auto distance = static_cast<T>((step >> 1) ^ static_cast<T>(T{0} - (step & 1)));
+  return in_order(static_cast<T>(in_order(word, floating) + distance), floating);
+}
+
+/// One chunk's present values and its decoded steps, all in one memory space.
+struct ChunkSteps {
+  std::byte* values = nullptr;
+  const uint32_t* positions = nullptr;  // Null if the steps are those of the words from the first on.
+  const std::byte* steps = nullptr;
+  uint32_t first_position = 0;  // What `positions` calls the first word.
+  uint32_t word_count = 0;
+  uint32_t step_count = 0;
+  uint64_t base_hash = 0;
+  uint64_t result_hash = 0;
+
+  PT2KIT_HOST_DEVICE size_t word_of(size_t step) const {
+    return positions != nullptr ? positions[step] - first_position : step;
+  }
+  PT2KIT_HOST_DEVICE bool changes_values() const { return step_count > 0 || base_hash != result_hash; }
+};
+
+/// Chunks that were found as the delta's base, as its result, and as neither; and what their steps did.
+struct StepTally {
+  uint64_t base_chunks = 0;
+  uint64_t result_chunks = 0;
+  uint64_t foreign_chunks = 0;
+  uint64_t wrong_results = 0;
+  uint64_t new_nans = 0;
+};
+
+/// Takes the steps only if the values have the hash of the base. `word` is a real dtype.
+void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally);
+
+}  // namespace pt2kit

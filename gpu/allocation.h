@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace pt2kit {
+
+/// Memory that is freed with its last reference, aligned to `kAllocationAlignment`.
+using Allocation = std::shared_ptr<std::byte>;
+
+constexpr size_t kAllocationAlignment = 256;  // What cuBLAS wants, and more than any CPU does.
+
+}  // namespace pt2kit

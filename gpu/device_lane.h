@@ -1,0 +1,54 @@
+#pragma once
+
+#include <vector>
+
+#include "gpu/accelerator.h"
+#include "gpu/lane.h"
+
+namespace pt2kit {
+
+/// A stream with pinned memory of its own. It waits only when that memory, or its room for results, is used up.
+class DeviceLane final : public Lane {
+ public:
+  static constexpr size_t kResultBytes = 16 * 1024;
+  static constexpr size_t kPinnedBytes = kLargestWrite + kResultBytes;
+  static constexpr size_t kDeviceBytes = kLargestTile + kLargestWrite + kResultBytes;
+
+  /// The memory, of the sizes above, must outlive it.
+  DeviceLane(Accelerator& accelerator, std::byte* pinned, std::byte* device);
+
+  std::byte* scratch() override { return device_; }
+  std::byte* lend(size_t size, const Producer& produce) override;
+  void write(std::byte* to, size_t size, const Producer& produce) override;
+  void write_verified(std::byte* to, size_t size, const Producer& produce) override;
+  void write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
+                  const Report<CastTally>& report) override;
+  void move(const Move& move, Direction direction) override;
+  void take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) override;
+  void merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) override;
+  void read(const std::byte* from, ByteSpan out) override;
+  void wait() override;
+
+  /// For work that the lane has no method for.
+  Stream& stream();
+  /// Waits as far as it can, and drops the reports.
+  void abandon() noexcept;
+
+ private:
+  std::byte* take_pinned(size_t size);
+  std::byte* device_results() const { return device_ + kLargestTile + kLargestWrite; }
+  /// Launches `make_kernel(address)`, for the address of a zeroed `Result` that is reported once the lane has waited.
+  template <typename Result, typename MakeKernel>
+  void launch_for(const MakeKernel& make_kernel, uint32_t blocks, const Report<Result>& report);
+
+  Accelerator& accelerator_;
+  std::byte* pinned_;
+  std::byte* device_;
+  size_t pinned_used_ = 0;
+  size_t results_used_ = 0;
+  bool has_work_ = false;
+  std::vector<std::function<void()>> reports_;
+  std::unique_ptr<Stream> stream_;
+};
+
+}  // namespace pt2kit

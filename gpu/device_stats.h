@@ -1,0 +1,14 @@
+#pragma once
+
+#include "gpu/device_lane.h"
+#include "gpu/memory_space.h"
+
+namespace pt2kit {
+
+/// The most views that one wait covers. Their tables and results must fit a lane.
+constexpr size_t kSummariesAtOnce = 1024;
+
+/// Summarizes the views with one launch for each dtype among them, and one wait.
+std::vector<Summary> summarize_on_device(DeviceLane& lane, std::span<const DeviceView> views);
+
+}  // namespace pt2kit

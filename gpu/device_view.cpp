@@ -1,0 +1,32 @@
+#include "gpu/device_view.h"
+
+#include "formats/base/fail.h"
+
+namespace pt2kit {
+
+DeviceView DeviceView::as_real() const {
+  if (!is_complex(dtype)) return *this;
+  DeviceView real{.base = base, .base_position = 2 * base_position, .dtype = component_of(dtype), .layout = layout};
+  for (int64_t& stride : real.layout.strides) stride *= 2;
+  real.layout.shape.push_back(2);
+  real.layout.strides.push_back(1);
+  return real;
+}
+
+StridedView strided_view(const Layout& layout) {
+  StridedView view;
+  if (layout.is_row_major()) return view;
+  for (size_t axis = 0; axis < layout.shape.size(); ++axis) {
+    if (layout.shape[axis] == 1) continue;
+    if (view.axes == 0 || view.strides[view.axes - 1] != layout.shape[axis] * layout.strides[axis]) {
+      if (view.axes == StridedView::kMostAxes)
+        fail("a strided tensor has more than the limit of {} axes", StridedView::kMostAxes);
+      view.sizes[view.axes++] = 1;
+    }
+    view.sizes[view.axes - 1] *= layout.shape[axis];
+    view.strides[view.axes - 1] = layout.strides[axis];
+  }
+  return view;
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "formats/base/buffer.h"
+#include "gpu/lane.h"
+
+namespace pt2kit {
+
+/// Does each piece of work at once, in the calling thread.
+class HostLane final : public Lane {
+ public:
+  std::byte* scratch() override;
+  std::byte* lend(size_t size, const Producer& produce) override;
+  void write(std::byte* to, size_t /*size*/, const Producer& produce) override { produce(to); }
+  void write_verified(std::byte* to, size_t /*size*/, const Producer& produce) override { produce(to); }
+  void write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
+                  const Report<CastTally>& report) override;
+  void move(const Move& move, Direction direction) override;
+  void take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) override;
+  void merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) override;
+  void read(const std::byte* from, ByteSpan out) override { std::memcpy(out.data(), from, out.size()); }
+  void wait() override {}
+
+ private:
+  std::optional<Buffer> scratch_;
+  std::optional<Buffer> lent_;
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+
+#include "formats/base/tensor.h"
+#include "formats/numeric/low_rank.h"
+#include "formats/packed/steps.h"
+#include "gpu/kernels/move.h"
+
+namespace pt2kit {
+
+/// Work on a memory space that runs in order: at once on the host, and later on a GPU. One thread at a time has a
+/// lane. What it writes has arrived for other lanes, and its reports are made, once the space has finished.
+class Lane {
+ public:
+  /// Fills a host buffer with the bytes to be written. It may read the space, but not take another lane.
+  using Producer = std::function<void(std::byte*)>;
+  /// Called from any thread. It may fail.
+  template <typename Tally>
+  using Report = std::function<void(const Tally&)>;
+
+  /// The most bytes that one piece of work changes.
+  static constexpr size_t kLargestTile = size_t{4} << 20;
+  /// The most that `write` and `lend` take. It leaves room to align the parts of a tile's input.
+  static constexpr size_t kLargestWrite = kLargestTile + 16 * 1024;
+
+  Lane() = default;
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
+  virtual ~Lane() = default;
+
+  /// Room for a tile, which is the holder's until the lane is given back.
+  virtual std::byte* scratch() = 0;
+  /// Puts an input into the space. It lasts until the next `lend` or `write_cast`.
+  virtual std::byte* lend(size_t size, const Producer& produce) = 0;
+
+  virtual void write(std::byte* to, size_t size, const Producer& produce) = 0;
+  /// The same, and fails in the end unless what arrived has the hash of what was sent.
+  virtual void write_verified(std::byte* to, size_t size, const Producer& produce) = 0;
+  /// Writes a range of `source` as `dtype`.
+  virtual void write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
+                          const Report<CastTally>& report) = 0;
+  virtual void move(const Move& move, Direction direction) = 0;
+  /// Of the chunks of one tile.
+  virtual void take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) = 0;
+  virtual void merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) = 0;
+
+  // These two wait for the lane's earlier work.
+  virtual void read(const std::byte* from, ByteSpan out) = 0;
+  virtual void wait() = 0;
+
+  /// Writes any number of bytes.
+  void upload(std::byte* to, ConstByteSpan data) {
+    for (const Range part : cut({0, std::ssize(data)}, kLargestTile)) {
+      const auto size = static_cast<size_t>(part.count);
+      write(to + part.first, size, [&](std::byte* out) { std::memcpy(out, data.data() + part.first, size); });
+    }
+  }
+};
+
+}  // namespace pt2kit

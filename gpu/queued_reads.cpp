@@ -1,0 +1,77 @@
+#include "gpu/queued_reads.h"
+
+#include <thread>
+
+namespace pt2kit {
+
+/// All that can fail is tried at its start, where the reader can be told.
+class QueuedReads::Watch {
+ public:
+  Watch(std::shared_ptr<QueuedReads> reads, ReaderStream stream)
+      : reads_(std::move(reads)),
+        stream_(stream),
+        began_in_capture_(reads_->accelerator_->is_capturing(stream)),
+        event_(reads_->take_event()) {
+    if (!began_in_capture_) event_.front()->record(stream_);
+  }
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+
+  ~Watch() {
+    const bool is_marked = mark();
+    const std::lock_guard lock(reads_->mutex_);
+    reads_->pending_.splice(reads_->pending_.end(), event_);
+    reads_->has_unmarked_work_ |= !is_marked;
+  }
+
+ private:
+  /// Whether the event now follows all that the stream was given to run.
+  bool mark() noexcept {
+    try {
+      const Accelerator& accelerator = *reads_->accelerator_;
+      if (accelerator.is_per_thread(stream_) && std::this_thread::get_id() != thread_) return false;
+      // Recorded now, the event would become a part of the reader's graph. A capture runs nothing.
+      if (accelerator.is_capturing(stream_)) return began_in_capture_;
+      event_.front()->record(stream_);
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+
+  std::shared_ptr<QueuedReads> reads_;
+  ReaderStream stream_;
+  std::thread::id thread_ = std::this_thread::get_id();
+  bool began_in_capture_;
+  Events event_;
+};
+
+std::shared_ptr<void> QueuedReads::watch(ReaderStream stream) {
+  return std::make_shared<Watch>(shared_from_this(), stream);
+}
+
+QueuedReads::Events QueuedReads::take_event() {
+  const std::lock_guard lock(mutex_);
+  if (idle_.empty() && !pending_.empty() && pending_.front()->has_passed())
+    idle_.splice(idle_.end(), pending_, pending_.begin());
+  if (idle_.empty()) idle_.push_back(accelerator_->make_event());
+  Events one;
+  one.splice(one.end(), idle_, idle_.begin());
+  return one;
+}
+
+void QueuedReads::put_before(Stream& stream) {
+  const std::lock_guard lock(mutex_);
+  if (has_unmarked_work_) accelerator_->wait_for_all();
+  has_unmarked_work_ = false;
+  for (auto next = pending_.begin(); next != pending_.end();) {
+    const auto event = next++;
+    if ((*event)->has_passed()) {
+      idle_.splice(idle_.end(), pending_, event);
+    } else {
+      stream.follow(**event);
+    }
+  }
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "gpu/accelerator.h"
+#include "gpu/staging.h"
+
+namespace pt2kit {
+
+/// A GPU's staging blocks, kept from one delta to the next: allocating or freeing can stall the whole device.
+class StagingPool {
+ public:
+  /// What a server is left for its own needs. A delta that would take it waits in pinned host memory.
+  static constexpr uint64_t kHeadroomBytes = uint64_t{256} << 20;
+
+  explicit StagingPool(Accelerator& accelerator) : accelerator_(accelerator) {}
+
+  /// A block of `least` bytes or more, which is idle again once the caller's copy is gone.
+  StagingBlock take(uint64_t least, uint64_t wanted);
+  /// If `full` made the pool grow, grows it a little more, since the next delta will not be of quite the same size.
+  void keep_spare(const Staging& full);
+  void free_idle();
+
+ private:
+  uint64_t device_room() const;
+
+  Accelerator& accelerator_;
+  std::mutex mutex_;
+  std::vector<StagingBlock> blocks_;
+  bool has_grown_ = false;
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "pt2kit/pt2kit.h"
+#include "pt2kit/resident_model.h"
+
+// NOLINTBEGIN(readability-identifier-naming): the C header names these.
+struct pt2kit_model {
+  pt2kit::ResidentModel resident;
+};
+struct pt2kit_delta {
+  pt2kit::PreparedDelta prepared;
+};
+struct pt2kit_lease {
+  pt2kit::ResidentModel resident;
+  pt2kit::Lease held;
+};
+// NOLINTEND(readability-identifier-naming)

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <map>
+
+#include "formats/packed/packed_delta.h"
+#include "gpu/memory_space.h"
+
+namespace pt2kit {
+
+/// All that one delta prepares in one memory space. Its drafts share it, from any thread.
+class DraftSet {
+ public:
+  DraftSet(MemorySpace& space, uint64_t expected_bytes) : space_(space), staging_(space, expected_bytes) {}
+
+  /// Call it once, when every draft has finished. The result needs this set to live.
+  std::unique_ptr<Commit> plan_commit() { return space_.plan_commit(std::move(writes_), staging_); }
+  uint64_t bytes_to_write() const { return bytes_to_write_; }
+  uint64_t spilled_bytes() const { return staging_.spilled_bytes(); }
+
+ private:
+  friend class Draft;
+
+  struct SharedFloats {
+    std::mutex uploading;
+    const float* values = nullptr;
+  };
+
+  MemorySpace& space_;
+  Staging staging_;
+  std::mutex mutex_;
+  std::map<const Tensor*, SharedFloats> shared_floats_;
+  Writes writes_;
+  uint64_t bytes_to_write_ = 0;
+};
+
+/// The next values of one tile of a live tensor, made in the memory space where it lies. Edits change a draft in turn,
+/// and the tensor stays as it is. What waits for the commit is a list of the places that change, or else the whole
+/// tile.
+class Draft {
+ public:
+  /// `range` is at most `Lane::kLargestTile` bytes of `live`.
+  Draft(DraftSet& set, const DeviceView& live, Range range);
+
+  /// `make` turns a host buffer into the new values. If it needs the present ones, they are brought there first.
+  void make_on_host(bool needs_present_values, const Lane::Producer& make);
+  /// With the same range of `source`, cast.
+  void replace(const Tensor& source, const Lane::Report<CastTally>& report);
+  /// Replaces the `count` elements of some runs that lie in the tile. `ids` ascend, and each run reaches into the tile.
+  void scatter(std::span<const int64_t> ids, int64_t run_length, int64_t count, const Lane::Producer& produce);
+  /// Of each chunk of the tile, which begins on one.
+  void take_steps(std::span<const PackedChunk> records, std::span<const DecodedChunk> chunks,
+                  const Lane::Report<StepTally>& report);
+  /// Adds `scale * left @ right`. `right` is sent once for all tiles, and must live as long as they are drafted.
+  void add_product(const Tensor& left, const Tensor& right, float scale, const Lane::Report<MergeTally>& report);
+
+  /// Adds its writes to the set.
+  void finish();
+
+ private:
+  /// Packed words and their places, counted from the start of the tile.
+  struct List {
+    std::byte* packed = nullptr;
+    int64_t count = 0;
+    Places places = {};
+  };
+
+  uint64_t tile_bytes() const { return bytes_of(range_.count, dtype_); }
+  List whole(std::byte* packed) const { return {packed, range_.count * components_}; }
+  Move in_live(const List& list) const;
+  Move in_values(const List& list) const;
+
+  /// Where the tile is worked on, with any content.
+  std::byte* room();
+  /// The same, holding the values as the edits so far have left them.
+  std::byte* values();
+  const float* upload_floats(const Tensor& tensor, Range range);
+  const float* shared_floats(const Tensor& tensor);
+
+  DraftSet& set_;
+  std::shared_ptr<Lane> lane_;
+  DType dtype_;
+  int64_t components_;  // The words in an element.
+  Range range_;
+  Move live_;  // Has the base, the view and the tile's origin.
+  std::byte* values_ = nullptr;
+  bool values_are_staged_ = false;
+  bool is_whole_ = false;
+  std::vector<List> lists_;  // In staging. They hold every place that changes, unless the tile is kept whole.
+  uint64_t step_list_bytes_ = 0;
+};
+
+}  // namespace pt2kit

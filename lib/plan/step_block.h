@@ -1,0 +1,48 @@
+#pragma once
+
+#include "formats/packed/packed_delta.h"
+#include "formats/packed/steps.h"
+#include "gpu/kernels/move.h"
+
+namespace pt2kit {
+
+/// The decoded steps of one tile, laid out to be sent in one piece: the positions of the listed chunks, counted from
+/// the start of the tile; their steps; then the steps of each chunk that has one for every word.
+class StepBlock {
+ public:
+  /// Steps that lie together, and their places in the tile.
+  struct Run {
+    std::byte* steps;
+    int64_t count;
+    Places places;
+  };
+
+  /// For a tile of `count` elements. The spans must outlive it.
+  StepBlock(DType dtype, int64_t count, std::span<const PackedChunk> records, std::span<const DecodedChunk> chunks);
+
+  size_t size() const { return size_; }
+  void write(std::byte* out) const;
+
+  // Each takes the address that the block was written to.
+  std::vector<Run> runs_at(std::byte* block) const;
+  std::vector<ChunkSteps> chunks_at(const std::byte* block, std::byte* tile) const;
+
+ private:
+  struct Placed {
+    const PackedChunk& record;
+    const DecodedChunk& decoded;
+    Range words;
+    size_t positions_offset = 0;
+    size_t steps_offset = 0;
+
+    bool is_full() const { return decoded.positions.empty() && !decoded.steps.empty(); }
+  };
+
+  DType word_;
+  std::vector<Placed> chunks_;
+  int64_t listed_words_ = 0;
+  size_t listed_steps_offset_ = 0;
+  size_t size_ = 0;
+};
+
+}  // namespace pt2kit

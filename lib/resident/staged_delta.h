@@ -1,0 +1,25 @@
+#pragma once
+
+#include "lib/plan/draft.h"
+#include "pt2kit/changes.h"
+
+namespace pt2kit {
+
+/// What a `PreparedDelta` is.
+struct StagedDelta {
+  std::weak_ptr<void> owner;
+  uint64_t generation = 0;
+  std::optional<std::string> version;
+  ChangeReport report;
+  std::map<MemorySpace*, DraftSet> drafts;
+  /// One for each space. The host's is last, so that it writes once the GPUs have waited for all readers.
+  std::vector<std::unique_ptr<Commit>> commits;
+
+  /// Gives the staging back.
+  void drop_writes() {
+    commits.clear();
+    drafts.clear();
+  }
+};
+
+}  // namespace pt2kit

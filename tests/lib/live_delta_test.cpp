@@ -1,0 +1,252 @@
+// Deltas on live weights, against the same deltas on a file and against obvious loops.
+
+#include <cmath>
+#include <numeric>
+
+#include "formats/numeric/cast.h"
+#include "tests/support/workbench.h"
+
+namespace pt2kit::test {
+namespace {
+
+using Space = std::shared_ptr<MemorySpace>;
+
+const DeltaOptions kAnyValues{.model = {}, .names = {}, .saturate = true, .allow_nan = true};
+
+/// An archive of one weight, "w.weight", and deltas for it.
+struct OneWeight {
+  OneWeight(DType type, Layout where, const std::string& storage) : dtype(type), layout(std::move(where)) {
+    save(archive, storage);
+  }
+
+  void save(const Path& path, const std::string& storage) const {
+    write_archive(path, {{"w.weight", dtype, layout, 0}}, {storage});
+  }
+  Path next_path() { return folder / std::to_string(++files); }
+
+  Path packed_to(const std::string& storage, const Path& base) {
+    save(folder / "goal.pt2", storage);
+    Path delta = next_path();
+    make_delta(base, folder / "goal.pt2", delta);
+    return delta;
+  }
+
+  Path random_packed(Random& random, const Path& base) {
+    const std::string storage = open_archive(base).storages.at(0).bytes->read_all(UINT64_MAX);
+    const double density = std::array{0.0, 0.002, 0.03, 0.2, 0.45, 1.0}[random() % 6];
+    return packed_to(changed_storage(random, storage, dtype, layout, density), base);
+  }
+
+  /// Through a state dict of an archive, since safetensors lacks some dtypes.
+  Path tensors(const std::vector<TestTensor>& given) {
+    std::vector<TestWeight> weights;
+    std::vector<std::string> storages;
+    for (const TestTensor& tensor : given) {
+      weights.push_back({tensor.name, tensor.dtype, Layout::row_major(tensor.shape), storages.size()});
+      storages.push_back(tensor.data);
+    }
+    Path delta = next_path();
+    write_archive(delta, weights, storages);
+    return delta;
+  }
+
+  Path random_scatter(Random& random, bool by_rows) {
+    const int64_t run = by_rows ? layout.shape[1] : 1;
+    std::vector<int64_t> ids(static_cast<size_t>(layout.count() / run));
+    std::iota(ids.begin(), ids.end(), 0);
+    std::shuffle(ids.begin(), ids.end(), random);
+    ids.resize(static_cast<size_t>(pick(random, 1, std::min<int64_t>(std::ssize(ids), 300))));
+    const int64_t count = std::ssize(ids);
+    return tensors({{by_rows ? "w.weight.rows" : "w.weight.indices", DType::int64, {count}, packed(ids)},
+                    {"w.weight.values", dtype, by_rows ? Shape{count, run} : Shape{count},
+                     random_bytes(random, bytes_of(count * run, dtype))}});
+  }
+
+  Path random_delta(Random& random, const Path& base) {
+    const int64_t form = pick(random, 0, 6);
+    if (form < 2) return random_scatter(random, form == 0);
+    if (form == 2)
+      return tensors({{"w.weight", dtype, layout.shape, random_bytes(random, bytes_of(layout.count(), dtype))}});
+    if (form > 4 || !is_floating(dtype) || dtype == DType::float64) return random_packed(random, base);
+    const int64_t rank = pick(random, 1, 5);
+    return write_lora(next_path(), "w", random_floats(random, {layout.shape[0], rank}),
+                      random_floats(random, {rank, layout.shape[1]}));
+  }
+
+  DType dtype;
+  Layout layout;
+  TemporaryFolder folder;
+  Path archive = folder / "a.pt2";
+  int files = 0;
+};
+
+std::vector<std::string> figures_of(const ChangeReport& report) {
+  std::vector<std::string> figures;
+  for (const TensorChange& change : report.changes) {
+    figures.push_back(fmt::format("{}: {} {} {} {} {} {}", change.form, change.elements, change.max_error,
+                                  change.flushed_to_zero, change.saturated, change.nan, change.erased));
+  }
+  return figures;
+}
+
+void check_random_chain(const Space& space, Random& random, DType dtype, const Layout& layout) {
+  INFO(name_of(dtype), " ", shape_text(layout.shape), " with strides ", shape_text(layout.strides));
+  OneWeight bench(dtype, layout, random_bytes(random, bytes_of(layout.extent(), dtype)));
+  ResidentState model(bench.archive, {}, {}, always(space));
+  const Path next = bench.folder / "next.pt2";
+  DeltaPaths chain;
+  for (int64_t left = pick(random, 1, 4); left > 0; --left) {
+    chain.push_back(bench.random_delta(random, chain.empty() ? bench.archive : next));
+    apply_delta(bench.archive, chain, next, kAnyValues);
+  }
+  const auto staged = model.prepare(chain, kAnyValues);
+  CHECK(figures_of(staged->report) == figures_of(check_delta(bench.archive, chain, kAnyValues)));
+  CHECK(bool(live_values(*space, model, "w.weight") == values_in(bench.archive, "w.weight")));
+  model.commit(*staged);
+  // The whole storage, so that a write into a gap shows too.
+  CHECK(bool(model.archive.storages[0].bytes->read_all(UINT64_MAX) ==
+             open_archive(next).storages[0].bytes->read_all(UINT64_MAX)));
+}
+
+/// Both must refuse, in the same words.
+void check_same_refusal(ResidentState& model, const Path& archive, const Path& delta, const std::string& words) {
+  const std::string refusal = error_of([&] { model.prepare({delta}, {}); });
+  check_mentions(refusal, words);
+  CHECK(refusal == error_of([&] { check_delta(archive, {delta}); }));
+}
+
+TestTensor filled(const Shape& shape, float value) {
+  return {"", DType::float32, shape, packed(std::vector(static_cast<size_t>(element_count(shape)), value))};
+}
+
+TEST_SUITE("device") {
+  TEST_CASE("any chain of deltas gives the bytes and the report that it gives in a file, in any dtype and layout") {
+    on_each_device([](const Space& space) {
+      Random random(18);
+      for (int round = 0; round < 6; ++round) {
+        for (const DTypeInfo& type : all_dtypes()) {
+          const Shape shape = {pick(random, 1, 70), pick(random, 1, 2) * (round % 3 == 0 ? 16 : pick(random, 1, 20))};
+          check_random_chain(space, random, type.dtype,
+                             round % 2 == 0 ? Layout::row_major(shape) : random_layout(random, shape));
+        }
+      }
+    });
+  }
+
+  TEST_CASE("rows that cross from one tile or chunk into the next change as they do in a file") {
+    on_each_device([](const Space& space) {
+      Random random(19);
+      for (const DType dtype : {DType::complex128, DType::float32, DType::complex64})
+        check_random_chain(space, random, dtype, Layout::row_major({7, dtype == DType::float32 ? 150'001 : 75'011}));
+    });
+  }
+
+  TEST_CASE("a tile may hold chunks that are unchanged, listed and dense") {
+    on_each_device([](const Space& space) {
+      Random random(20);
+      const std::string before = random_bytes(random, 6 * kChunkElements + 500);
+      OneWeight bench(DType::uint8, Layout::row_major({std::ssize(before)}), before);
+      std::string after = before;
+      after.replace(2 * kChunkElements, kChunkElements, random_bytes(random, kChunkElements));
+      for (const int64_t at : {int64_t{7}, 4 * kChunkElements, 6 * kChunkElements + 4})
+        flip_bit(random, after[static_cast<size_t>(at)]);
+      ResidentState model(bench.archive, {}, {}, always(space));
+      const auto staged = model.prepare({bench.packed_to(after, bench.archive)}, {});
+      CHECK(staged->report.bytes_written == kChunkElements + 3);
+      model.commit(*staged);
+      CHECK(bool(live_values(*space, model, "w.weight") == after));
+    });
+  }
+
+  TEST_CASE("a LoRA is summed in order of rank, in float32 with no fused rounding") {
+    on_each_device([](const Space& space) {
+      constexpr int64_t kRows = 37, kRank = 16, kColumns = 45;
+      Random random(21);
+      const TestTensor base = random_floats(random, {kRows, kColumns});
+      const TestTensor b = random_floats(random, {kRows, kRank});
+      const TestTensor a = random_floats(random, {kRank, kColumns});
+      const auto at = [](const TestTensor& tensor, int64_t index) {
+        return load<float>(tensor.data.data() + 4 * index);
+      };
+      std::vector<float> expected;
+      for (int64_t i = 0; i < kRows * kColumns; ++i) {
+        float product = 0;
+        for (int64_t k = 0; k < kRank; ++k)
+          product += at(b, i / kColumns * kRank + k) * at(a, k * kColumns + i % kColumns);
+        expected.push_back(at(base, i) + 0.75F * product);
+      }
+      OneWeight bench(DType::float32, Layout::row_major(base.shape), base.data);
+      ResidentState model(bench.archive, {}, {}, always(space));
+      model.commit(*model.prepare({write_lora(bench.next_path(), "w", b, a)}, {}));
+      CHECK(bool(live_values(*space, model, "w.weight") == packed(expected)));
+    });
+  }
+
+  TEST_CASE("a LoRA makes the same NaNs on every processor") {
+    on_each_device([](const Space& space) {
+      OneWeight bench(DType::float32, Layout::row_major({1, 3}), packed<uint32_t>({0xff800000, 0xff800123, 0}));
+      ResidentState model(bench.archive, {}, {}, always(space));
+      const TestTensor a{"", DType::float32, {1, 3}, packed<uint32_t>({0x7f800000, 0, 0xffc00456})};
+      model.commit(*model.prepare({write_lora(bench.next_path(), "w", filled({1, 1}, 1), a)}, kAnyValues));
+      CHECK(live_values(*space, model, "w.weight") == packed<uint32_t>({0x7fc00000, 0xffc00123, 0x7fc00000}));
+    });
+  }
+
+  TEST_CASE("a wrong base, damage, a NaN and an overflow are refused as for a file, and a replay writes nothing") {
+    on_each_device([](const Space& space) {
+      const auto ones_but = [](size_t index, uint16_t bits) {
+        std::vector<uint16_t> values(600, 0x3c00);
+        values[index] = bits;
+        return packed(values);
+      };
+      OneWeight bench(DType::float16, Layout::row_major({20, 30}), ones_but(0, 0));
+      ResidentState model(bench.archive, {}, {}, always(space));
+      const auto check = [&](const Path& delta, const std::string& words) {
+        check_same_refusal(model, bench.archive, delta, words);
+      };
+      const Path other = bench.folder / "other.pt2";
+      bench.save(other, ones_but(599, 0));
+      check(bench.packed_to(ones_but(5, 0), other), "not the base");
+      check(bench.packed_to(ones_but(0, 0x7e00), bench.archive), "1 NaN");
+      check(write_lora(bench.next_path(), "w", filled({20, 1}, 300), filled({1, 30}, 300)), "600 float32 values");
+      check(write_lora(bench.next_path(), "w", filled({20, 1}, 1e30F), filled({1, 30}, 1e30F)), "would overflow");
+      check(write_lora(bench.next_path(), "w", filled({20, 1}, 0), filled({1, 30}, INFINITY)), "600 NaNs");
+
+      const Path sound = bench.packed_to(ones_but(0, 7), bench.archive);
+      std::string damaged = read_file(sound);
+      damaged[damaged.find(packed<uint64_t>({hash_of(as_bytes(ones_but(0, 7)))}))] ^= 1;
+      write_file(bench.folder / "damaged", damaged);
+      check(bench.folder / "damaged", "does not give the result");
+
+      model.commit(*model.prepare({sound}, {}));
+      const auto replay = model.prepare({sound}, {});
+      check_mentions(replay->report.notes.at(0), "applied before");
+      CHECK(replay->report.bytes_written == 0);
+      model.commit(*replay);
+      CHECK(live_values(*space, model, "w.weight") == ones_but(0, 7));
+    });
+  }
+
+  TEST_CASE("rows for two names of a tie are checked against each other") {
+    on_each_device([](const Space& space) {
+      Workbench bench;
+      ResidentState model(bench.archive, {}, {}, always(space));
+      const auto both = [&](float second) {
+        std::vector<TestTensor> tensors;
+        for (const auto& [name, value] : {std::pair("table.weight", 1.0F), std::pair("tied", second)}) {
+          tensors.push_back({fmt::format("{}.rows", name), DType::int64, {2}, packed<int64_t>({4000, 3})});
+          tensors.emplace_back(filled({2, Workbench::kColumns}, value)).name = fmt::format("{}.values", name);
+        }
+        return write_tensors(bench.folder / "both", tensors);
+      };
+      check_same_refusal(model, bench.archive, both(2), "different values");
+      const auto staged = model.prepare({both(1)}, {});
+      CHECK(staged->report.bytes_written == 400);
+      model.commit(*staged);
+      CHECK(live_values(*space, model, "tied").substr(600, 200) == packed(std::vector<uint16_t>(100, 0x3f80)));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace pt2kit::test

@@ -1,0 +1,85 @@
+#include "tests/support/simulated_stream.h"
+
+#include "formats/base/fail.h"
+#include "tests/support/simulated_device.h"
+#include "tests/support/simulated_grid.h"
+
+namespace pt2kit::test {
+
+void WorkQueue::add(std::function<void()> work) {
+  const std::lock_guard lock(mutex_);
+  waiting_.push_back(std::move(work));
+  ++added_;
+}
+
+void WorkQueue::run_until(uint64_t count) {
+  const std::lock_guard lock(mutex_);
+  for (; done_ < count; ++done_, waiting_.pop_front()) waiting_.front()();
+}
+
+SimulatedStream::SimulatedStream(SimulatedDevice& owner) : device(owner) { device.add_queue(queue); }
+
+SimulatedStream::~SimulatedStream() {
+  queue->run_until(queue->added());
+  device.remove_queue(queue);
+}
+
+void SimulatedStream::copy(std::byte* to, const std::byte* from, size_t size) {
+  device.count_call();
+  const bool to_host = device.is_pinned(to, size);
+  const bool from_host = device.is_pinned(from, size);
+  ++device.counts.copies;
+  if (to_host != from_host) (to_host ? device.counts.downloaded : device.counts.uploaded) += size;
+  queue->add([=] { std::memcpy(to, from, size); });
+  if (device.corrupts_uploads && from_host && size > 0) queue->add([=] { to[size / 2] ^= std::byte{1}; });
+}
+
+void SimulatedStream::zero(std::byte* memory, size_t size) {
+  device.count_call();
+  if (device.is_pinned(memory, size)) fail("pinned memory is cleared as if it were the device's");
+  ++device.counts.copies;
+  queue->add([=] { std::memset(memory, 0, size); });
+}
+
+void SimulatedStream::launch(const Kernel& kernel, uint32_t blocks) {
+  device.count_call();
+  if (blocks == 0) fail("a launch of no blocks");
+  ++device.counts.launches;
+  device.counts.uploaded += std::visit([](const auto& body) { return sizeof(body); }, kernel);
+  queue->add([kernel, blocks] { run_grid(kernel, blocks); });
+}
+
+void SimulatedStream::follow(const Event& event) {
+  device.count_call();
+  queue->add(static_cast<const SimulatedEvent&>(event).arrival());
+}
+
+void SimulatedStream::wait() {
+  if (is_capturing) fail("a stream is waited for while it is captured");
+  ++device.counts.waits;
+  if (!device.skips_waits) queue->run_until(queue->added());
+  device.count_call();
+}
+
+SimulatedEvent::SimulatedEvent(SimulatedDevice& device) : device_(device) { ++device_.live_events; }
+SimulatedEvent::~SimulatedEvent() { --device_.live_events; }
+
+void SimulatedEvent::record(ReaderStream handle) {
+  device_.count_call();
+  const SimulatedStream& stream = device_.stream_of(handle);
+  if (&stream.device != &device_) fail("the stream is another device's");
+  if (stream.is_capturing) fail("an event is recorded into a graph");
+  queue_ = stream.queue;
+  point_ = queue_->added();
+}
+
+bool SimulatedEvent::has_passed() const {
+  device_.count_call();
+  return queue_->done() >= point_;
+}
+
+std::function<void()> SimulatedEvent::arrival() const {
+  return [queue = queue_, point = point_] { queue->run_until(point); };
+}
+
+}  // namespace pt2kit::test
