@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torch.testing._internal.distributed.fake_pg  # noqa: F401
 from pt2kit.distributed import ShardedWeights
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -46,6 +47,17 @@ if rank == 1:
     other.local.apply_delta("packed.safetensors")
 with pytest.raises(pt2kit.Error, match="rank 1 has version 1"):
     other.check_versions()
+
+# Two of the three ranks, on a back end that, like NCCL, cannot carry a vote. The third takes no part.
+pair = dist.new_group([0, 2], backend="fake")
+if rank != 1:
+    impatient = ShardedWeights("in.pt2", group=pair, timeout=3)
+    with pytest.raises(pt2kit.Error, match=r"nothing changed:\nrank 1: "):
+        impatient.apply_delta("spoilt.safetensors")
+if rank == 0:
+    with pytest.raises(pt2kit.Error, match="did not answer.*3000ms"):
+        impatient.check_versions()
+dist.barrier(dist.new_group())  # It would hang if the pair now counted groups differently.
 
 if rank == 1:
     weights.local.prepare = lambda *deltas: os._exit(0)

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import sys
@@ -24,6 +25,11 @@ def test_every_dtype_and_layout_crosses_dlpack_and_outlives_the_model():
     for wrong in ({"stream": 5}, {"copy": True}, {"dl_device": (2, 0)}):
         with pytest.raises(BufferError):
             weights["view"].__dlpack__(**wrong)
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    capsules = [weights[name].__dlpack__() for name in ("empty", "scalar")]
+    assert [get_pointer(capsule, b"dltensor")[0] for capsule in capsules] == [None, found["scalar"].data_ptr()]
     del weights
     gc.collect()
     assert {name: bits(tensor) for name, tensor in found.items()} == {

@@ -13,7 +13,7 @@ OptionValue = StrPath | bool | int | Iterable[StrPath] | Mapping[str, str] | Non
 
 
 class Error(Exception):
-    """Bad input, a refusal or a failure. The weights are as they were."""
+    """Bad input, a refusal or a failure. The weights are as they were, unless it says that a commit failed halfway."""
 
 
 class Option(ctypes.Structure):
@@ -33,10 +33,12 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "tensor_device": (c_int, c_void_p, c_char_p, POINTER(c_int32), POINTER(c_int32)),
     "tensor_shard": (c_int, c_void_p, c_char_p, POINTER(c_int64), POINTER(c_int64)),
     "lease_take": (c_void_p, c_void_p),
+    "lease_cover": (c_int, c_void_p, c_void_p, c_int32),
     "lease_free": (None, c_void_p),
     "prepare": (c_void_p, c_void_p, POINTER(c_char_p), c_size_t, POINTER(Option), c_size_t),
     "commit": (c_int, c_void_p, c_void_p),
     "delta_free": (None, c_void_p),
+    "release_staging": (c_int, c_void_p),
 }
 
 

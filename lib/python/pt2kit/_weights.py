@@ -6,7 +6,9 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
+from ._cuda import current_streams, handle_and_gpu, with_current_gpu
 from ._native import Error, OptionValue, StrPath, capsule, checked, library, option_array, pass_on_warnings
 
 _DLPACK_CPU = 1
@@ -64,6 +66,27 @@ class PreparedDelta:
         self._handle = handle
 
 
+class _Lease:
+    """One thread's lease, however deeply its blocks nest."""
+
+    def __init__(self, model: _Handle) -> None:
+        self.depth = 0
+        self._streams: dict[tuple[int, int], Any] = {}  # Kept, since a stream must live until the lease ends.
+        self._pointer = checked(library.pt2kit_lease_take(model.pointer))
+
+    def cover(self, streams: Iterable[Any]) -> None:
+        for stream in streams:
+            if (key := handle_and_gpu(stream)) not in self._streams:
+                checked(library.pt2kit_lease_cover(self._pointer, *key))
+                self._streams[key] = stream
+
+    def leave(self) -> None:
+        self.depth -= 1
+        if not self.depth:
+            library.pt2kit_lease_free(self._pointer)
+            self._streams.clear()
+
+
 class Weights(Mapping[str, Tensor]):
     """Made by `load`. Any thread may use it."""
 
@@ -73,6 +96,8 @@ class Weights(Mapping[str, Tensor]):
             library.pt2kit_tensor_name(model.pointer, i) for i in range(library.pt2kit_tensor_count(model.pointer))
         )
         self._tensors = {name.decode(errors="surrogateescape"): Tensor(model, name) for name in names}
+        devices = {tensor.__dlpack_device__() for tensor in self._tensors.values()}
+        self._gpus = sorted(index for kind, index in devices if kind != _DLPACK_CPU)
         self._thread = threading.local()
 
     def __getitem__(self, name: str) -> Tensor:
@@ -91,18 +116,24 @@ class Weights(Mapping[str, Tensor]):
         return None if version is None else version.decode()
 
     @contextmanager
-    def lease(self) -> Iterator[None]:
-        """Keeps commits out. Finish any GPU work that reads the weights before leaving the block."""
+    def lease(self, streams: Iterable[Any] | None = None) -> Iterator[None]:
+        """Keeps commits out, until the work that it leaves on `streams` has run. Leaving the block does not wait.
+
+        By default they are PyTorch's current streams on the weights' GPUs, as the block begins and as it ends.
+        """
         # A second lease in one thread would queue behind a commit that waits for the first.
         if not self._leases_held():
-            self._thread.lease = checked(library.pt2kit_lease_take(self._model.pointer))
-        self._thread.depth = self._leases_held() + 1
+            self._thread.lease = _Lease(self._model)
+        lease = self._thread.lease
+        lease.depth += 1
         try:
-            yield
+            lease.cover(current_streams(self._gpus) if streams is None else streams)
+            try:
+                yield
+            finally:
+                lease.cover(current_streams(self._gpus) if streams is None else ())
         finally:
-            self._thread.depth -= 1
-            if not self._leases_held():
-                library.pt2kit_lease_free(self._thread.lease)
+            lease.leave()
 
     def prepare(self, *deltas: StrPath, **options: OptionValue) -> PreparedDelta:
         """The slow step, which changes nothing. The options are the flags of `pt2 apply-delta`."""
@@ -121,8 +152,13 @@ class Weights(Mapping[str, Tensor]):
         """Prepares and commits."""
         self.commit(self.prepare(*deltas, **options))
 
+    def release_staging(self) -> None:
+        """Frees the memory that GPUs keep for the next delta."""
+        checked(library.pt2kit_release_staging(self._model.pointer))
+
     def _leases_held(self) -> int:
-        return getattr(self._thread, "depth", 0)
+        lease: _Lease | None = getattr(self._thread, "lease", None)
+        return 0 if lease is None else lease.depth
 
     def _refuse_under_lease(self) -> None:
         if self._leases_held():
@@ -133,7 +169,11 @@ def load(
     archive: StrPath, weights: StrPath | Iterable[StrPath] = (), device: str | None = None, **options: OptionValue
 ) -> Weights:
     """Loads an archive's weights. The options are the flags of `pt2 materialize`, as in `place={"emb": "cpu"}`."""
-    flags = option_array({"weights": weights, "device": None if device is None else str(device), **options})
+    if isinstance(place := options.get("place"), Mapping):
+        options["place"] = {key: with_current_gpu(where) for key, where in place.items()}
+    flags = option_array(
+        {"weights": weights, "device": None if device is None else with_current_gpu(device), **options}
+    )
     model = _Handle(library.pt2kit_load(os.fsencode(archive), flags, len(flags)), "model")
     pass_on_warnings()
     return Weights(model)

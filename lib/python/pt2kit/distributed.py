@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from ._native import Error, OptionValue, StrPath
+from ._votes import Votes
 from ._weights import load
 
 __all__ = ["ShardedWeights"]
@@ -18,13 +19,22 @@ T = TypeVar("T")
 class ShardedWeights:
     """Each rank holds its rows of the tables and all other weights. Every method is collective.
 
-    `tables` maps names to DTensors over the live memory, and `local` is this rank's `pt2kit.Weights`.
+    `tables` maps names to DTensors over the live memory, and `local` is this rank's `pt2kit.Weights`. A rank that
+    keeps the others waiting for `timeout` seconds counts as dead.
     """
 
     def __init__(
-        self, archive: StrPath, tables: Iterable[str] = (), group: Any = None, device: str = "cpu", **options: Any
+        self,
+        archive: StrPath,
+        tables: Iterable[str] = (),
+        group: Any = None,
+        device: str = "cpu",
+        *,
+        timeout: float = 1800,
+        **options: Any,
     ) -> None:
         self._group = group or dist.group.WORLD
+        self._votes = Votes(self._group, timeout)
         self._commits = 0
         shard = f"{dist.get_rank(self._group)}/{dist.get_world_size(self._group)}"
         self.local = self._on_all_ranks(
@@ -47,8 +57,8 @@ class ShardedWeights:
 
     def check_versions(self) -> str | None:
         """Returns the version that all ranks hold, or raises if they differ in it or in their number of commits."""
-        states = self._gather((self.local.version, self._commits))
-        if len(set(states)) > 1:
+        states = self._votes.gather([self.local.version, self._commits])
+        if any(state != states[0] for state in states):
             found = ", ".join(
                 f"rank {rank} has version {version} after {commits} commits"
                 for rank, (version, commits) in enumerate(states)
@@ -56,23 +66,13 @@ class ShardedWeights:
             raise Error(f"the ranks hold different weights: {found}; load them again")
         return self.local.version
 
-    def _gather(self, value: T) -> list[T]:
-        values = [value] * dist.get_world_size(self._group)
-        try:
-            dist.all_gather_object(values, value, self._group)
-        except RuntimeError as error:
-            raise Error(
-                f"a rank died or did not answer, so this rank keeps its weights as they were: {error}"
-            ) from error
-        return values
-
     def _on_all_ranks(self, action: str, work: Callable[[], T]) -> T:
         results, failure = [], None
         try:
             results.append(work())
         except Exception as error:  # Whatever it is, the other ranks must hear of it rather than wait.
             failure = str(error)
-        failures = [f"rank {rank}: {text}" for rank, text in enumerate(self._gather(failure)) if text is not None]
+        failures = [f"rank {rank}: {text}" for rank, text in enumerate(self._votes.gather(failure)) if text is not None]
         if failures:
             raise Error(f"not every rank could {action}, so nothing changed:\n" + "\n".join(failures))
         return results[0]
