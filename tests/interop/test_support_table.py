@@ -1,6 +1,7 @@
 """Every cell of the table in man/pt2.1.md: each command on each kind of file, with the result run by PyTorch."""
 
 import os
+import re
 import shutil
 import subprocess
 import zipfile
@@ -179,6 +180,29 @@ def test_a_package_beside_its_program_changes_in_both_and_inlined_weights_are_re
     source = next(name for name in files if name.endswith("wrapper.cpp"))
     zip_up(files | {source: files[source].replace(b"data_size = 1280", b"data_size = 1344")}, "bad.pt2")
     refuse("apply-delta bad.pt2 new.safetensors -o out.pt2", "do not add up")
+
+
+class SaysCuda(torch.Tensor):
+    is_cuda = True
+
+
+@pytest.mark.parametrize("kind", ["library", "appended", "blob"])
+def test_constants_that_are_all_on_cuda_follow_each_other_with_no_padding(kind, monkeypatch):
+    """PyTorch lays them out itself, from CPU tensors that say they are on CUDA."""
+    from torch._inductor.graph import GraphLowering
+
+    original = GraphLowering.get_original_value_of_constant
+    monkeypatch.setattr(
+        GraphLowering, "get_original_value_of_constant", lambda *args: original(*args).as_subclass(SaysCuda)
+    )
+    old, new = (torch.nn.Sequential(torch.nn.Embedding(11, 3), torch.nn.Linear(3, 5)) for _ in range(2))
+    with torch._inductor.config.patch(force_disable_caches=True):
+        compile_to("in.pt2", torch.export.export(old, (TOKENS,)), **HOMES[kind])
+    source = next(text for name, text in unzip("in.pt2").items() if name.endswith("wrapper.cpp"))
+    assert re.findall(rb"data_size = (\d+)", source) == [b"132", b"60", b"20"]
+    run(f"diff in.pt2 {checkpoint(old.state_dict(), 'old.st')}")
+    run(f"apply-delta in.pt2 {checkpoint(new.state_dict())} -o out.pt2")
+    torch.testing.assert_close(load_pt2("out.pt2").aoti_runners["model"](TOKENS), new(TOKENS))
 
 
 OLD_PACKAGE = """

@@ -1,5 +1,6 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
 #include "model.h"
@@ -14,6 +15,7 @@ class Package final : public ForwardModel {
 
   Values run(const NodeObserver* /*observer*/) override {
     const c10::OptionalDeviceGuard current(gpu());
+    give_thread_a_context();
     const std::vector<at::Tensor> outputs = loader_.run(inputs);
     return {outputs.begin(), outputs.end()};
   }
@@ -21,6 +23,7 @@ class Package final : public ForwardModel {
   // The package is given copies that we own, because one whose weights were packaged apart has no buffer of its own.
   void stage_constants(const NamedValues& weights) override {
     const c10::OptionalDeviceGuard current(gpu());
+    give_thread_a_context();
     std::unordered_map<std::string, at::Tensor> copies;
     for (const std::string& name : loader_.get_constant_fqns()) {
       const auto found = weights.find(name);
@@ -41,6 +44,15 @@ class Package final : public ForwardModel {
  private:
   /// A package sets its device only in the thread that loads it.
   std::optional<c10::Device> gpu() const { return gpus.empty() ? std::nullopt : std::optional(gpus.front()); }
+
+  /// A package launches its kernels through CUDA's driver, which needs a context in the calling thread. A guard makes
+  /// no call if its device is current already, as GPU 0 is in a new thread. Any call on a stream binds the context.
+  void give_thread_a_context() const {
+    thread_local bool has_context = false;
+    if (has_context || gpus.empty()) return;
+    c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(gpus.front()).query();
+    has_context = true;
+  }
 
   std::unordered_map<std::string, at::Tensor> active_;
   std::unordered_map<std::string, at::Tensor> inactive_;
