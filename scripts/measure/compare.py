@@ -5,18 +5,22 @@ import sys
 from pathlib import Path
 
 import file_speed
+import gpu_budget
+import gpu_model
 import many
 import real_models
 from timing import TABLE_HEADER
 
 GROUPS = {
-    group.__name__: group
+    group.__name__.replace("_", "-"): group
     for group in (
         file_speed.files,
         file_speed.scale,
         many.many,
         file_speed.resident,
         file_speed.shards,
+        gpu_budget.gpu_budget,
+        gpu_model.gpu_model,
         real_models.fill,
         real_models.finetune,
         real_models.package,

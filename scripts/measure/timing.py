@@ -28,7 +28,7 @@ class Figure:
         )
 
     def row(self) -> str:
-        goal = f">= {self.at_least}" if self.at_least else f"<= {self.at_most}" if self.at_most else ""
+        goal = f">= {self.at_least}" if self.at_least else "" if self.at_most is None else f"<= {self.at_most}"
         return f"| {self.what} | {self.value:.3g} | {goal}{' MISSED' if self.is_missed else ''} | {self.detail} |"
 
 

@@ -10,6 +10,9 @@ from torch import nn
 
 IDS = torch.tensor([5, 1, 8])
 CHANGED_SHARE = 0.01
+LORA_RANK, LORA_SCALE = 16, 2
+
+State = dict[str, torch.Tensor]
 
 
 def save_tensors(tensors: dict[str, torch.Tensor], path: str) -> None:
@@ -23,9 +26,9 @@ def export(model: nn.Module, args: tuple[torch.Tensor, ...], path: str) -> None:
     torch.export.save(torch.export.export(model, args), path)
 
 
-def table_and_layers(rows: int, layers: int) -> nn.Module:
+def table_and_layers(rows: int, layers: int, width: int = 2048) -> nn.Module:
     return nn.Sequential(
-        nn.Embedding(rows, 128), nn.Linear(128, 2048), *(nn.Linear(2048, 2048) for _ in range(layers))
+        nn.Embedding(rows, 128), nn.Linear(128, width), *(nn.Linear(width, width) for _ in range(layers))
     ).bfloat16()
 
 
@@ -33,6 +36,54 @@ def save_rows(rows: int, path: str) -> None:
     save_tensors(
         {"0.weight.rows": torch.randperm(rows)[:2000].clone(), "0.weight.values": torch.randn(2000, 128)}, path
     )
+
+
+def step_some(state: State) -> None:
+    """Moves a share of the 16-bit values to a neighbour, as a step of training does."""
+    for tensor in state.values():
+        words = tensor.view(torch.int16).view(-1)
+        chosen = ((torch.rand(len(words)) < CHANGED_SHARE) & (tensor.view(-1) != 0)).nonzero().view(-1)
+        words[chosen] += torch.randint_like(chosen, 2, dtype=torch.int16) * 2 - 1
+
+
+def save_lora(layers: State, folder: str, dtype: torch.dtype, transposed: bool = False) -> dict[str, State]:
+    """Writes a random adapter as PEFT would, and returns each weight's left and right factors."""
+    tensors: State = {}
+    factors = {}
+    for name, weight in layers.items():
+        outputs, inputs = weight.T.shape if transposed else weight.shape
+        a, b = (torch.randn(shape).div(32).to(dtype) for shape in ((LORA_RANK, inputs), (outputs, LORA_RANK)))
+        stem = f"base_model.model.{name.removesuffix('.weight')}"
+        tensors |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
+        factors[name] = {"left": a.T, "right": b.T} if transposed else {"left": b, "right": a}
+    Path(folder).mkdir(exist_ok=True)
+    config: dict[str, object] = {
+        "peft_type": "LORA",
+        "r": LORA_RANK,
+        "lora_alpha": LORA_RANK * LORA_SCALE,
+        "fan_in_fan_out": transposed,
+    }
+    config["target_modules"] = [name.removesuffix(".weight") for name in layers]
+    Path(folder, "adapter_config.json").write_text(json.dumps(config))
+    save_tensors(tensors, f"{folder}/adapter_model.safetensors")
+    return factors
+
+
+def merged(state: State, factors: dict[str, State]) -> State:
+    """Sums in order of rank, since a matrix product leaves its order, and so its last bits, to the processor."""
+    result = {}
+    for name, pair in factors.items():
+        product = torch.zeros(state[name].shape)
+        for column, row in zip(pair["left"].float().T, pair["right"].float(), strict=True):
+            product += torch.outer(column, row)
+        result[name] = (state[name].detach().float() + LORA_SCALE * product).to(state[name].dtype)
+    return result
+
+
+def require_bits(found: State, expected: State, after: str) -> None:
+    for name, tensor in expected.items():
+        if not torch.equal(*(side.detach().cpu().reshape(-1).view(torch.uint8) for side in (found[name], tensor))):
+            raise RuntimeError(f"{name} is not what PyTorch gives, after: {after}")
 
 
 def make_gigabyte() -> None:
@@ -46,10 +97,7 @@ def make_gigabyte() -> None:
     export(model, (IDS,), "1gb.pt2")
     state = model.state_dict()
     save_tensors({name: tensor.float() * 1.001 for name, tensor in state.items()}, "float32.st")
-    for tensor in state.values():
-        words = tensor.view(torch.int16).view(-1)
-        chosen = ((torch.rand(len(words)) < CHANGED_SHARE) & (tensor.view(-1) != 0)).nonzero().view(-1)
-        words[chosen] += torch.randint_like(chosen, 2, dtype=torch.int16) * 2 - 1
+    step_some(state)
     save_tensors(state, "stepped.st")
     save_rows(2_000_000, "rows.st")
 

@@ -1,0 +1,55 @@
+"""The step of scripts/gpu-check that times loading, deltas and statistics on the 1 GB archive."""
+
+import importlib.util
+
+import torch
+from timing import Figure, Figures, both, medians_of, output_of, pt2, seconds_of
+from workloads import make_gigabyte, save_lora
+
+
+def speed(device: str) -> Figures:
+    on_gpu = device == "cuda"
+    make_gigabyte()
+    output_of(pt2("make-delta 1gb.pt2 stepped.st -o packed.st"))
+    save_lora({f"{layer}.weight": torch.empty(2048, 2048) for layer in range(2, 66)}, "lora", torch.bfloat16)
+    for form, delta in (
+        ("1% packed", "packed.st"),
+        ("LoRA", "lora"),
+        ("2,000 rows", "rows.st"),
+        ("float32", "float32.st"),
+    ):
+        phases = medians_of(f"1gb.pt2 --device {device} --delta {delta} --repetitions 3")
+        yield Figure(
+            f"{form}: the pause, ms",
+            phases["delta/commit"]["real_time"],
+            f"prepared in {phases['delta/prepare']['real_time']:.3g} ms",
+            at_most=1 if on_gpu and delta == "packed.st" else None,
+        )
+    # A copy reads and writes each byte, and statistics only read it.
+    for phase, goal, traffic in (("materialize", 0.9, 1), ("delta/commit", 0.8, 1), ("statistics", 0.8, 0.5)):
+        row = phases[phase]
+        yield Figure(
+            f"{phase}: share of {row['ceiling']}",
+            row["share_of_ceiling"] * traffic,
+            f"{row['bytes_per_second'] / 1e9:.1f} GB/s",
+            at_least=goal if on_gpu else None,
+        )
+    yield from against_peers(device, phases["materialize"]["real_time"] / 1e3)
+
+
+def against_peers(device: str, ours: float) -> Figures:
+    def wait(_result: object) -> None:
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    theirs = seconds_of(lambda: wait([t.to(device) for t in torch.export.load("1gb.pt2").state_dict.values()]), 3)
+    yield Figure("load: times faster than torch.export.load and .to()", theirs / ours, both(ours, theirs))
+    if importlib.util.find_spec("safetensors") is None:
+        yield Figure(
+            "load: times faster than safetensors", float("nan"), "not measured: this machine lacks the package"
+        )
+        return
+    from safetensors.torch import load_file
+
+    theirs = seconds_of(lambda: wait(load_file("stepped.st", device=device)), 3)
+    yield Figure("load: times faster than safetensors", theirs / ours, both(ours, theirs))

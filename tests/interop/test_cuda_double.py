@@ -1,0 +1,163 @@
+"""The real CUDA back end from Python and the command, with a double of the CUDA runtime beneath it."""
+
+import ctypes
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from harness import ROOT, Bag, archive, checkpoint, run_json
+
+if "PT2KIT_DOUBLE" not in os.environ:
+    pytest.skip("the double is built only where there is a CUDA Toolkit", allow_module_level=True)
+sys.path.append(str(ROOT / "scripts/measure"))
+import cuda_double as double  # noqa: E402
+import gpu_budget  # noqa: E402
+import workloads  # noqa: E402
+
+runtime = double.runtime
+
+
+def test_the_budgets_hold_for_a_small_model():
+    state = archive(workloads.table_and_layers(40_000, 2, 1024), args=(workloads.IDS,)).state_dict()
+    checkpoint({name: tensor.float() * 1.01 for name, tensor in state.items()}, "float32.st")
+    workloads.step_some(state)
+    workloads.save_rows(40_000, "rows.st")
+    figures = list(gpu_budget.budgets("in.pt2", checkpoint(state), "float32.st", "rows.st"))
+    assert len(figures) == 21 and [figure.row() for figure in figures if figure.is_missed] == []
+
+
+class Reader:
+    """Queues copies of two weights on a stream, and lets only the first run."""
+
+    def __init__(self):
+        archive(Bag({"a": torch.zeros(1), "b": torch.zeros(1)}))
+        self.weights = double.pt2kit.load("in.pt2", device="cuda:0")
+        self.delta = self.weights.prepare(checkpoint({"a": torch.ones(1), "b": torch.ones(1)}))
+        self.stream, self.answer = ctypes.c_void_p(), ctypes.c_void_p()
+        assert runtime.cudaStreamCreateWithFlags(ctypes.byref(self.stream), 1) == 0
+        assert runtime.cudaHostAlloc(ctypes.byref(self.answer), ctypes.c_size_t(8), 0) == 0
+        self.as_torch = SimpleNamespace(cuda_stream=self.stream.value, device=torch.device("cuda:0"))
+
+    def read(self):
+        for offset, name in ((0, "a"), (4, "b")):
+            assert runtime.cudaStreamSynchronize(self.stream) == 0
+            ends = map(ctypes.c_void_p, (self.answer.value + offset, double.address_of(self.weights, name)))
+            assert runtime.cudaMemcpyAsync(*ends, ctypes.c_size_t(4), 4, self.stream) == 0
+
+    def answer_after_commit(self):
+        self.weights.commit(self.delta)
+        assert runtime.cudaStreamSynchronize(self.stream) == 0
+        return list((ctypes.c_float * 2).from_address(self.answer.value))
+
+
+@pytest.fixture
+def torch_cuda(monkeypatch):
+    """What pt2kit asks of a PyTorch that has started CUDA."""
+    state = SimpleNamespace(device=0, stream=SimpleNamespace(cuda_stream=0))
+
+    def start():
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: state.device)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu: state.stream)
+        return state
+
+    return start
+
+
+@pytest.mark.parametrize("form", ["none", "handle", "pair", "torch", "protocol"])
+def test_a_lease_covers_the_streams_that_it_names(form):
+    reader = Reader()
+    handle = reader.stream.value
+    protocol = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+    streams = {
+        "none": [],
+        "handle": [handle],
+        "pair": [(handle, 0)],
+        "torch": [reader.as_torch],
+        "protocol": [protocol],
+    }
+
+    def serve():
+        with reader.weights.lease(), reader.weights.lease(streams[form]):
+            reader.read()
+
+    assert double.counts_of(serve)["waits"] == 2  # The reader's own.
+    assert reader.answer_after_commit() == [0, 1 if form == "none" else 0]
+
+
+@pytest.mark.parametrize("current_at", ["start", "end"])
+def test_a_lease_covers_pytorchs_current_stream(torch_cuda, current_at):
+    reader, cuda = Reader(), torch_cuda()
+    first, last = (reader.as_torch, cuda.stream)[:: 1 if current_at == "start" else -1]
+    cuda.stream = first
+    with reader.weights.lease():
+        reader.read()
+        cuda.stream = last
+    assert reader.answer_after_commit() == [0, 0]
+
+
+def test_a_stream_that_is_refused_leaves_no_lease_behind():
+    reader = Reader()
+    for stream, words in (("main", "not a CUDA stream"), ((0, 1), "not loaded on cuda:1")):
+        with pytest.raises(double.pt2kit.Error, match=words), reader.weights.lease([stream]):
+            pass
+    reader.read()
+    assert reader.answer_after_commit() == [0, 1]
+
+
+def test_a_failed_commit_says_what_it_left():
+    reader = Reader()
+    weights, error = reader.weights, double.pt2kit.Error
+    runtime.pt2kit_double_fail_next(b"cudaLaunchKernel")
+    with pytest.raises(error, match="as they were: cuda:0: cannot launch"):
+        weights.commit(reader.delta)
+    with weights.lease():
+        assert double.live(weights, "a", torch.zeros(1)) == 0
+    runtime.pt2kit_double_fail_next(b"cudaStreamSynchronize")
+    with pytest.raises(error, match="failed halfway"):
+        weights.commit(reader.delta)
+    for refused in (weights.lease().__enter__, weights["a"].__dlpack__, lambda: weights.apply_delta("new.safetensors")):
+        with pytest.raises(error, match="load it again"):
+            refused()
+
+
+def test_staging_is_freed_when_asked():
+    reader = Reader()
+    reader.weights.commit(reader.delta)
+    assert double.counts_of(reader.weights.release_staging)["frees"] == 1
+
+
+def test_a_bare_cuda_is_the_ranks_own_gpu(torch_cuda, monkeypatch):
+    archive(Bag({"a": torch.zeros(1)}))
+
+    def gpu_in_new_thread(**options):
+        return ThreadPoolExecutor().submit(double.pt2kit.load, "in.pt2", **options).result()["a"].__dlpack_device__()[1]
+
+    monkeypatch.setenv("PT2", f"{os.environ['PT2KIT_DOUBLE']}/bin/pt2")
+    for local_rank, gpu in (("1", 1), ("2", 0)):
+        monkeypatch.setenv("LOCAL_RANK", local_rank)
+        assert gpu_in_new_thread(device="cuda") == gpu
+        assert list(run_json("materialize in.pt2 --device cuda")["bytes_by_device"]) == [f"cuda:{gpu}"]
+    torch_cuda().device = 1
+    assert gpu_in_new_thread(device=torch.device("cuda")) == gpu_in_new_thread(place={"a": "cuda"}) == 1
+    assert gpu_in_new_thread(device="cuda:0") == 0
+
+
+def test_a_kernel_with_a_stack_frame_fails_the_build():
+    commands = json.loads((ROOT / "build/release/compile_commands.json").read_text())
+    words = shlex.split(
+        next(entry["command"] for entry in commands if "cuda" in entry["file"] and entry["file"].endswith(".cu"))
+    )
+    flags = [word for word in words if word.startswith("--ptxas")]
+    for count, status in (("99", 0), ("out[0]", 255)):  # An array stays in registers only if its loops unroll.
+        body = f"int a[99];\n#pragma unroll\nfor (int i = 0; i < {count}; ++i) a[i] = out[i]; *out = a[{count} - 5];"
+        Path("k.cu").write_text(f"__global__ void k(int* out) {{ {body} }}")
+        result = subprocess.run([words[0], *flags, "-c", "k.cu"], capture_output=True, text=True)
+        assert result.returncode == status and ("Local memory used" in result.stderr) == bool(status), result.stderr
