@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "gpu/allocation.h"
@@ -47,6 +48,9 @@ class Stream {
   virtual void wait() = 0;
 };
 
+/// Which stream's blocks run first, when a GPU has more work than it can start.
+enum class Priority : uint8_t { lowest, highest };
+
 class Accelerator {
  public:
   Accelerator() = default;
@@ -62,11 +66,11 @@ class Accelerator {
   virtual Allocation allocate(size_t size) = 0;
   /// Host memory that copies and kernels can both reach.
   virtual Allocation allocate_pinned(size_t size) = 0;
-  virtual std::unique_ptr<Stream> make_stream() = 0;
+  virtual std::unique_ptr<Stream> make_stream(Priority priority) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
 
-  /// Whether what is given to the stream goes into a CUDA graph, and does not run.
-  virtual bool is_capturing(ReaderStream stream) const = 0;
+  /// Set while what the stream is given goes into a CUDA graph, and does not run. Each capture has its own number.
+  virtual std::optional<uint64_t> capture_of(ReaderStream stream) const = 0;
   /// Whether the handle means another stream in each thread.
   virtual bool is_per_thread(ReaderStream stream) const = 0;
   /// Waits for every stream of the device, whoever owns it.

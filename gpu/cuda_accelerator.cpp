@@ -41,8 +41,10 @@ class CudaEvent final : public Event {
 class CudaStream final : public Stream {
  public:
   // Non-blocking, so that it neither waits for nor holds up a server's work on the default stream.
-  explicit CudaStream(const CudaContext& context) : context_(context) {
-    context_.run("create a stream", [&] { return cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking); });
+  CudaStream(const CudaContext& context, Priority priority) : context_(context) {
+    const int number = priority == Priority::highest ? -100 : 0;  // CUDA clamps it to the device's range.
+    context_.run("create a stream",
+                 [&] { return cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, number); });
   }
   ~CudaStream() override {
     context_.release([&] { return cudaStreamSynchronize(stream_); });
@@ -118,20 +120,23 @@ class CudaAccelerator final : public Accelerator {
     return owned(memory, cudaFreeHost);
   }
 
-  std::unique_ptr<Stream> make_stream() override { return std::make_unique<CudaStream>(context_); }
+  std::unique_ptr<Stream> make_stream(Priority priority) override {
+    return std::make_unique<CudaStream>(context_, priority);
+  }
   std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(context_); }
 
-  bool is_capturing(ReaderStream stream) const override {
+  std::optional<uint64_t> capture_of(ReaderStream stream) const override {
+    unsigned long long number = 0;
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     context_.run("ask about the reader's stream", [&] {
-      const cudaError_t status = cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture);
+      const cudaError_t status = cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &capture, &number);
       if (status != cudaErrorStreamCaptureImplicit) return status;
       // The default stream takes no work while a blocking stream is captured.
       capture = cudaStreamCaptureStatusActive;
       cudaGetLastError();
       return cudaSuccess;
     });
-    return capture != cudaStreamCaptureStatusNone;
+    return capture == cudaStreamCaptureStatusNone ? std::nullopt : std::optional<uint64_t>(number);
   }
 
   bool is_per_thread(ReaderStream stream) const override {

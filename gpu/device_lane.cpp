@@ -9,7 +9,7 @@
 namespace pt2kit {
 
 DeviceLane::DeviceLane(Accelerator& accelerator, std::byte* pinned, std::byte* device)
-    : accelerator_(accelerator), pinned_(pinned), device_(device), stream_(accelerator.make_stream()) {}
+    : accelerator_(accelerator), pinned_(pinned), device_(device), stream_(accelerator.make_stream(Priority::lowest)) {}
 
 Stream& DeviceLane::stream() {
   has_work_ = true;
@@ -124,13 +124,17 @@ void DeviceLane::merge(DType dtype, const LowRankMerge& merge, const Report<Merg
   launch_for(add, accelerator_.blocks_for(static_cast<uint64_t>(add(nullptr).work())), report);
 }
 
+const std::byte* DeviceLane::fetch(const std::byte* from, size_t size) {
+  std::byte* pinned = take_pinned(size);
+  stream_->copy(pinned, from, size);
+  wait();
+  return pinned;
+}
+
 void DeviceLane::read(const std::byte* from, ByteSpan out) {
   for (const Range part : cut({0, std::ssize(out)}, kLargestTile)) {
     const auto size = static_cast<size_t>(part.count);
-    std::byte* pinned = take_pinned(size);
-    stream_->copy(pinned, from + part.first, size);
-    wait();
-    std::memcpy(out.data() + part.first, pinned, size);
+    std::memcpy(out.data() + part.first, fetch(from + part.first, size), size);
   }
 }
 

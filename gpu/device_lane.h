@@ -29,6 +29,8 @@ class DeviceLane final : public Lane {
   void read(const std::byte* from, ByteSpan out) override;
   void wait() override;
 
+  /// Reads at most a tile into pinned memory, where it stays until the lane's next work.
+  const std::byte* fetch(const std::byte* from, size_t size);
   /// For work that the lane has no method for.
   Stream& stream();
   /// Waits as far as it can, and drops the reports.

@@ -50,7 +50,7 @@ class DeviceSpace final : public MemorySpace {
         staging_(*accelerator_),
         workers_(*accelerator_, lanes_for(threads)),
         direct_(*accelerator_, 1),
-        commit_stream_(accelerator_->make_stream()) {}
+        commit_stream_(accelerator_->make_stream(Priority::highest)) {}
 
   std::string description() const override { return accelerator_->description(); }
   uint64_t free_bytes() const override { return accelerator_->free_bytes(); }
@@ -73,9 +73,9 @@ class DeviceSpace final : public MemorySpace {
 
   void summarize(std::span<const DeviceView> views, const Job& /*job*/, const SummaryReport& report) override {
     directly([&](DeviceLane& lane) {
-      for (size_t done = 0; done < views.size();) {
-        const auto batch = views.subspan(done, std::min(kSummariesAtOnce, views.size() - done));
-        for (const Summary& summary : summarize_on_device(lane, batch)) report(done++, summary);
+      for (size_t done = 0; done < views.size(); done += kSummariesAtOnce) {
+        summarize_on_device(lane, views.subspan(done, std::min(kSummariesAtOnce, views.size() - done)),
+                            [&](size_t index, const Summary& summary) { report(done + index, summary); });
       }
     });
   }

@@ -1,67 +1,69 @@
 #include "gpu/device_stats.h"
 
-#include "formats/base/buffer.h"
+#include <map>
+
 #include "formats/base/fail.h"
 
 namespace pt2kit {
 namespace {
 
-using Magnitudes = decltype(Summary::magnitudes);
-
 constexpr uint64_t kMostFullPieces = 8192;
 // Clearing and adding up a block's bins costs about as much as 16 KB of values.
 constexpr uint64_t kSmallestPieceBytes = 256 << 10;
-static_assert(kSummariesAtOnce * (sizeof(StatsTensor) + sizeof(Magnitudes)) +
-                  (kSummariesAtOnce + kMostFullPieces) * (sizeof(StatsPiece) + sizeof(Moments)) <=
+static_assert(kSummariesAtOnce * (sizeof(StatsTensor) + sizeof(StatsResult)) +
+                  (kSummariesAtOnce + kMostFullPieces) * sizeof(Moments) <=
               Lane::kLargestTile);
 
-/// Sorted by dtype, so that each kernel takes a run of them.
-std::vector<StatsPiece> pieces_of(std::span<const DeviceView> views) {
+/// The tensors of one dtype.
+struct Launch {
+  uint32_t piece_elements = 0;
+  uint32_t pieces = 0;
+  std::vector<StatsTensor> tensors;
+};
+
+std::map<DType, Launch> launches_for(std::span<const DeviceView> views, StatsResult* results) {
   uint64_t total_bytes = 0;
   for (const DeviceView& view : views) total_bytes += bytes_of(view.layout.count(), view.dtype);
   const uint64_t piece_bytes = round_up(divide_up(total_bytes, kMostFullPieces), kSmallestPieceBytes);
-  std::vector<StatsPiece> pieces;
-  for (uint32_t tensor = 0; tensor < views.size(); ++tensor) {
-    const auto piece_elements = static_cast<int64_t>(piece_bytes / size_of(views[tensor].dtype));
-    for (const Range range : cut({0, views[tensor].layout.count()}, piece_elements))
-      pieces.push_back({range.first, static_cast<uint32_t>(range.count), tensor});
+  std::map<DType, Launch> launches;
+  for (const DeviceView& view : views) {
+    Launch& launch = launches[view.dtype];
+    launch.piece_elements = static_cast<uint32_t>(piece_bytes / size_of(view.dtype));
+    const int64_t count = view.layout.count();
+    launch.tensors.push_back({.base = view.base,
+                              .count = count,
+                              .first_piece = launch.pieces,
+                              .piece_count = static_cast<uint32_t>(divide_up<int64_t>(count, launch.piece_elements)),
+                              .result = results++,
+                              .view = strided_view(view.layout)});
+    launch.pieces += launch.tensors.back().piece_count;
   }
-  std::ranges::stable_sort(pieces, {}, [&](const StatsPiece& piece) { return views[piece.tensor].dtype; });
-  return pieces;
+  return launches;
 }
 
 }  // namespace
 
-std::vector<Summary> summarize_on_device(DeviceLane& lane, std::span<const DeviceView> views) {
-  const std::vector<StatsPiece> pieces = pieces_of(views);
-  const size_t tensors_bytes = views.size() * sizeof(StatsTensor);
-  const size_t magnitudes_bytes = views.size() * sizeof(Magnitudes);
-  const std::byte* tables = lane.lend(tensors_bytes + std::span(pieces).size_bytes(), [&](std::byte* out) {
-    for (size_t i = 0; i < views.size(); ++i) {
-      new (out + i * sizeof(StatsTensor))
-          StatsTensor{views[i].base, reinterpret_cast<uint64_t*>(lane.scratch() + i * sizeof(Magnitudes)),
-                      strided_view(views[i].layout)};
-    }
-    std::ranges::copy(std::as_bytes(std::span(pieces)), out + tensors_bytes);
-  });
-  lane.stream().zero(lane.scratch(), magnitudes_bytes);
-  for (size_t first = 0, end = 0; first < pieces.size(); first = end) {
-    const DType dtype = views[pieces[first].tensor].dtype;
-    while (end < pieces.size() && views[pieces[end].tensor].dtype == dtype) ++end;
-    const StatsArguments arguments{reinterpret_cast<const StatsTensor*>(tables),
-                                   reinterpret_cast<const StatsPiece*>(tables + tensors_bytes) + first,
-                                   reinterpret_cast<Moments*>(lane.scratch() + magnitudes_bytes) + first};
-    lane.stream().launch(stats_kernel(dtype, arguments), static_cast<uint32_t>(end - first));
+void summarize_on_device(DeviceLane& lane, std::span<const DeviceView> views,
+                         const MemorySpace::SummaryReport& report) {
+  const size_t results_bytes = views.size() * sizeof(StatsResult);
+  const std::map<DType, Launch> launches = launches_for(views, reinterpret_cast<StatsResult*>(lane.scratch()));
+  const auto* tensors =
+      reinterpret_cast<const StatsTensor*>(lane.lend(views.size() * sizeof(StatsTensor), [&](std::byte* out) {
+        for (const auto& [dtype, launch] : launches)
+          out = std::ranges::copy(std::as_bytes(std::span(launch.tensors)), out).out;
+      }));
+  lane.stream().zero(lane.scratch(), results_bytes);
+  for (const auto& [dtype, launch] : launches) {
+    // The launches run in turn, so they share the room for their pieces.
+    const StatsArguments arguments{.tensors = tensors,
+                                   .tensor_count = static_cast<uint32_t>(launch.tensors.size()),
+                                   .piece_elements = launch.piece_elements,
+                                   .piece_moments = reinterpret_cast<Moments*>(lane.scratch() + results_bytes)};
+    lane.stream().launch(stats_kernel(dtype, arguments), launch.pieces);
+    tensors += launch.tensors.size();
   }
-
-  const Buffer results(magnitudes_bytes + pieces.size() * sizeof(Moments));
-  lane.read(lane.scratch(), results.span());
-  std::vector<Summary> summaries(views.size());
-  for (size_t i = 0; i < views.size(); ++i)
-    summaries[i].magnitudes = load<Magnitudes>(results.data() + i * sizeof(Magnitudes));
-  for (size_t i = 0; i < pieces.size(); ++i)
-    summaries[pieces[i].tensor].moments.merge(load<Moments>(results.data() + magnitudes_bytes + i * sizeof(Moments)));
-  return summaries;
+  const auto* results = reinterpret_cast<const StatsResult*>(lane.fetch(lane.scratch(), results_bytes));
+  for (size_t i = 0; i < views.size(); ++i) report(i, {results[i].moments, std::to_array(results[i].magnitudes)});
 }
 
 }  // namespace pt2kit

@@ -9,6 +9,6 @@ namespace pt2kit {
 constexpr size_t kSummariesAtOnce = 1024;
 
 /// Summarizes the views with one launch for each dtype among them, and one wait.
-std::vector<Summary> summarize_on_device(DeviceLane& lane, std::span<const DeviceView> views);
+void summarize_on_device(DeviceLane& lane, std::span<const DeviceView> views, const MemorySpace::SummaryReport& report);
 
 }  // namespace pt2kit

@@ -10,9 +10,9 @@ class QueuedReads::Watch {
   Watch(std::shared_ptr<QueuedReads> reads, ReaderStream stream)
       : reads_(std::move(reads)),
         stream_(stream),
-        began_in_capture_(reads_->accelerator_->is_capturing(stream)),
+        capture_at_start_(reads_->accelerator_->capture_of(stream)),
         event_(reads_->take_event()) {
-    if (!began_in_capture_) event_.front()->record(stream_);
+    if (!capture_at_start_) event_.front()->record(stream_);
   }
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
@@ -31,7 +31,7 @@ class QueuedReads::Watch {
       const Accelerator& accelerator = *reads_->accelerator_;
       if (accelerator.is_per_thread(stream_) && std::this_thread::get_id() != thread_) return false;
       // Recorded now, the event would become a part of the reader's graph. A capture runs nothing.
-      if (accelerator.is_capturing(stream_)) return began_in_capture_;
+      if (const auto capture = accelerator.capture_of(stream_)) return capture == capture_at_start_;
       event_.front()->record(stream_);
       return true;
     } catch (const std::exception&) {
@@ -42,7 +42,7 @@ class QueuedReads::Watch {
   std::shared_ptr<QueuedReads> reads_;
   ReaderStream stream_;
   std::thread::id thread_ = std::this_thread::get_id();
-  bool began_in_capture_;
+  std::optional<uint64_t> capture_at_start_;
   Events event_;
 };
 

@@ -88,21 +88,39 @@ PT2KIT_HOST_DEVICE void atomic_add(T* total, T value) {
 #endif
 }
 
+/// For a count of one tile's elements, which fits 32 bits. Shared memory adds 64 bits only by retrying.
+PT2KIT_HOST_DEVICE void atomic_count(uint64_t* total, uint64_t count) {
+  atomic_add(reinterpret_cast<uint32_t*>(total), static_cast<uint32_t>(count));
+}
+
 /// For doubles that are not negative, whose bits sort as they do.
 PT2KIT_HOST_DEVICE void atomic_raise(double* largest, double value) {
-  if (value == 0) return;
+  if (!(value > *static_cast<volatile double*>(largest))) return;
 #ifdef __CUDA_ARCH__
   atomicMax(reinterpret_cast<unsigned long long*>(largest), reinterpret_bits<unsigned long long>(value));
 #else
-  if (value > *largest) *largest = value;
+  *largest = value;
+#endif
+}
+
+/// Counts a block as done, and says whether it is the last of `blocks`. That one then sees what the calling threads of
+/// all the others wrote before they called.
+PT2KIT_HOST_DEVICE bool is_last_to_arrive(uint32_t* arrived, uint32_t blocks) {
+#ifdef __CUDA_ARCH__
+  __threadfence();
+  const bool is_last = atomicAdd(arrived, 1U) + 1 == blocks;
+  __threadfence();
+  return is_last;
+#else
+  return ++*arrived == blocks;
 #endif
 }
 
 PT2KIT_HOST_DEVICE void atomic_merge(CastTally* total, const CastTally& part) {
-  atomic_add(&total->nan, part.nan);
-  atomic_add(&total->overflow, part.overflow);
-  atomic_add(&total->inexact, part.inexact);
-  atomic_add(&total->flushed, part.flushed);
+  atomic_count(&total->nan, part.nan);
+  atomic_count(&total->overflow, part.overflow);
+  atomic_count(&total->inexact, part.inexact);
+  atomic_count(&total->flushed, part.flushed);
   atomic_raise(&total->max_error, part.max_error);
 }
 

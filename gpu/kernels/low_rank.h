@@ -8,7 +8,7 @@ namespace pt2kit {
 
 PT2KIT_HOST_DEVICE void atomic_merge(MergeTally* total, const MergeTally& part) {
   atomic_merge(&total->cast, part.cast);
-  atomic_add(&total->erased, part.erased);
+  atomic_count(&total->erased, part.erased);
 }
 
 /// Does what `merge_low_rank` does, with the same order of summation and so the same bits.

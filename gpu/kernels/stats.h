@@ -8,23 +8,44 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array is not usable in device code.
 namespace pt2kit {
 
+/// Zeroed before a launch.
+struct StatsResult {
+  uint64_t magnitudes[kMagnitudeBins];
+  Moments moments;
+  uint32_t pieces_done;
+};
+
+/// A tensor, cut into pieces of `StatsArguments::piece_elements` and a rest. Each is the work of one block.
 struct StatsTensor {
   const std::byte* base;
-  uint64_t* magnitudes;  // Zeroed bins, to which each of its pieces adds.
+  int64_t count;
+  uint32_t first_piece;
+  uint32_t piece_count;
+  StatsResult* result;
   StridedView view;
 };
 
-/// One block's share of a tensor. It begins at a multiple of 16 elements.
 struct StatsPiece {
   int64_t first;
   uint32_t count;
-  uint32_t tensor;
 };
 
 struct StatsArguments {
-  const StatsTensor* tensors;
-  const StatsPiece* pieces;
-  Moments* moments;  // Of each piece.
+  const StatsTensor* tensors;  // In the order of their pieces.
+  uint32_t tensor_count;
+  uint32_t piece_elements;  // A multiple of 16.
+  Moments* piece_moments;
+
+  PT2KIT_HOST_DEVICE const StatsTensor& owner_of(uint32_t piece) const {
+    uint32_t low = 0;
+    for (uint32_t high = tensor_count; high - low > 1;) {
+      const uint32_t middle = (low + high) / 2;
+      const bool is_reached = tensors[middle].first_piece <= piece;
+      low = is_reached ? middle : low;
+      high = is_reached ? high : middle;
+    }
+    return tensors[low];
+  }
 };
 
 /// Sums about a thread's first value, which keeps a large mean from swamping the deviation.
@@ -48,7 +69,7 @@ struct PivotedSums {
   }
 };
 
-/// Summarizes pieces of any number of tensors of one dtype.
+/// Summarizes any number of tensors of one dtype.
 template <DType kDType>
 struct StatsKernel {
   using Word = WordOf<kDType>;
@@ -61,6 +82,7 @@ struct StatsKernel {
   struct Shared {
     uint32_t bins[kMagnitudeBins][kColumns];
     Moments passed[kBlockThreads / 2];
+    bool is_last_piece;
   };
   static_assert(kMagnitudeBins == kBlockThreads, "each thread of a block clears and adds up one bin");
 
@@ -68,8 +90,11 @@ struct StatsKernel {
 
   template <typename Block>
   PT2KIT_HOST_DEVICE void run(const Block& block, Shared& shared) const {
-    const StatsPiece piece = arguments.pieces[block.index];
-    const StatsTensor& tensor = arguments.tensors[piece.tensor];
+    const StatsTensor& tensor = arguments.owner_of(block.index);
+    const int64_t first = int64_t{block.index - tensor.first_piece} * arguments.piece_elements;
+    const int64_t rest = tensor.count - first;
+    const StatsPiece piece{first,
+                           rest < arguments.piece_elements ? static_cast<uint32_t>(rest) : arguments.piece_elements};
     typename Block::template PerThread<Moments> moments;
     // Each thread begins at a column of its own, to keep to its own bank.
     block.each([&](uint32_t bin) {
@@ -78,7 +103,24 @@ struct StatsKernel {
     block.each([&](uint32_t thread) {
       moments[thread] = summarize(tensor, piece, thread, &shared.bins[0][thread % kColumns]);
     });
-    // A fixed order of merging gives the same last bits on every run.
+    merge_into_first(block, shared, moments);
+    block.each([&](uint32_t bin) {
+      uint32_t count = 0;
+      for (uint32_t i = 0; i < kColumns; ++i) count += shared.bins[bin][(bin + i) % kColumns];
+      if (bin == 0) {
+        arguments.piece_moments[block.index] = moments[bin];
+        shared.is_last_piece = is_last_to_arrive(&tensor.result->pieces_done, tensor.piece_count);
+        count -= static_cast<uint32_t>(moments[bin].zeros);
+      }
+      // In float32, only infinities and NaNs have the last exponent.
+      if (!kFitsFloat || bin != kMagnitudeBins - 1) atomic_add(tensor.result->magnitudes + bin, uint64_t{count});
+    });
+    if (shared.is_last_piece) merge_pieces(block, shared, tensor, moments);
+  }
+
+  /// In a fixed order, which gives the same last bits on every run.
+  template <typename Block, typename EachThreads>
+  PT2KIT_HOST_DEVICE static void merge_into_first(const Block& block, Shared& shared, EachThreads& moments) {
     for (uint32_t half = kBlockThreads / 2; half > 0; half /= 2) {
       block.each([&](uint32_t thread) {
         if (thread >= half && thread < 2 * half) shared.passed[thread - half] = moments[thread];
@@ -87,15 +129,20 @@ struct StatsKernel {
         if (thread < half) moments[thread].merge(shared.passed[thread]);
       });
     }
-    block.each([&](uint32_t bin) {
-      uint32_t count = 0;
-      for (uint32_t i = 0; i < kColumns; ++i) count += shared.bins[bin][(bin + i) % kColumns];
-      if (bin == 0) {
-        arguments.moments[block.index] = moments[bin];
-        count -= static_cast<uint32_t>(moments[bin].zeros);
-      }
-      // In float32, only infinities and NaNs have the last exponent.
-      if (!kFitsFloat || bin != kMagnitudeBins - 1) atomic_add(tensor.magnitudes + bin, uint64_t{count});
+  }
+
+  template <typename Block, typename EachThreads>
+  PT2KIT_HOST_DEVICE void merge_pieces(const Block& block, Shared& shared, const StatsTensor& tensor,
+                                       EachThreads& moments) const {
+    block.each([&](uint32_t thread) {
+      moments[thread] = {};
+      PT2KIT_DO_NOT_UNROLL
+      for (uint32_t i = thread; i < tensor.piece_count; i += kBlockThreads)
+        moments[thread].merge(arguments.piece_moments[tensor.first_piece + i]);
+    });
+    merge_into_first(block, shared, moments);
+    block.each([&](uint32_t thread) {
+      if (thread == 0) tensor.result->moments = moments[thread];
     });
   }
 

@@ -91,26 +91,31 @@ std::optional<std::string> ResidentState::version() const {
   return archive.notes.version;
 }
 
+void ResidentState::plan_surveys() {
+  std::map<MemorySpace*, Survey> surveys;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Layout layout{tensors[i].shape, tensors[i].strides};
+    if (layout.count() == 0) continue;
+    // The order of elements does not matter here, so each tensor is read in the order of its bytes.
+    const DeviceView view{.base = static_cast<std::byte*>(tensors[i].data.get()),
+                          .dtype = weight_at(archive, targets[i]).meta.dtype,
+                          .layout = layout.permuted(layout.storage_order())};
+    Survey& survey = surveys[spaces.at(tensors[i].device).get()];
+    survey.tensors.push_back(i);
+    survey.views.push_back(view.as_real());
+  }
+  surveys_ = std::move(surveys);
+}
+
 std::vector<std::optional<TensorStats>> ResidentState::stats() {
   const std::lock_guard lock(updating_);
   check_usable();
   std::vector<std::optional<TensorStats>> results(tensors.size());
-  const auto dtype_of = [&](size_t tensor) { return weight_at(archive, targets[tensor]).meta.dtype; };
-  for (const auto& [device, space] : spaces) {
-    std::vector<size_t> indices;
-    std::vector<DeviceView> views;
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      const Layout layout{tensors[i].shape, tensors[i].strides};
-      if (tensors[i].device != device || layout.count() == 0) continue;
-      indices.push_back(i);
-      // The order of elements does not matter here, so each tensor is read in the order of its bytes.
-      views.push_back(DeviceView{.base = static_cast<std::byte*>(tensors[i].data.get()),
-                                 .dtype = dtype_of(i),
-                                 .layout = layout.permuted(layout.storage_order())}
-                          .as_real());
-    }
-    space->summarize(views, job_, [&](size_t view, const Summary& summary) {
-      results[indices[view]] = stats_of(summary, dtype_of(indices[view]));
+  if (surveys_.empty()) plan_surveys();
+  for (const auto& entry : surveys_) {
+    const Survey& survey = entry.second;
+    entry.first->summarize(survey.views, job_, [&](size_t view, const Summary& summary) {
+      results[survey.tensors[view]] = stats_of(summary, survey.views[view].dtype);
     });
   }
   return results;

@@ -74,6 +74,12 @@ class ResidentState {
   TurnGate gate;
 
  private:
+  /// The tensors of one space that statistics read, as their indices and as views.
+  struct Survey {
+    std::vector<size_t> tensors;
+    std::vector<DeviceView> views;
+  };
+
   void lay_out(const LoadOptions& options, const SpaceOpener& open);
   void allocate(const std::map<size_t, std::string>& device_of);
   void fill(const ChangeSet& changes, bool verify, Job& job);
@@ -81,12 +87,14 @@ class ResidentState {
   void stage(const ChangeSet& changes, StagedDelta& staged);
   /// Holds readers off while it runs the commits.
   void write(const StagedDelta& delta);
+  void plan_surveys();
 
   Job job_;
   std::mutex updating_;  // Held by a prepare, which reads the live weights, and by a commit.
   // Prepared deltas know their model by this. They cannot by its address, which a later model may get too.
   std::shared_ptr<void> identity_ = std::make_shared<char>();
   uint64_t generation_ = 0;
+  std::map<MemorySpace*, Survey> surveys_;  // Kept, since making them would take a good part of a GPU's time.
   std::atomic<bool> broken_ = false;
   mutable std::mutex version_mutex_;
 };

@@ -18,9 +18,9 @@ LONG_KERNEL_CYCLES = 500_000_000  # About a quarter of a second.
 
 def small_model() -> State:
     model = table_and_layers(40_000, 3)
-    model.register_buffer("empty", torch.zeros(0, 3))
+    model.register_buffer("empty", torch.zeros(0, 4, dtype=torch.bfloat16))
     export(model, (IDS,), "small.pt2")
-    return {name: tensor for name, tensor in model.state_dict().items() if name != "empty"}
+    return dict(model.state_dict())
 
 
 def load(device: str) -> tuple[Any, State]:
@@ -64,6 +64,8 @@ class SlowReader:
     """Reads one value, keeps its stream busy, and reads another that every delta sets to the same."""
 
     def __init__(self, device: str) -> None:
+        # Streams that share a hardware queue run in order, which would hide the race.
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
         small_model()
         self.weights, self.live = load(device)
         self.stream = torch.cuda.Stream() if device == "cuda" else None

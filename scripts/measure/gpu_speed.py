@@ -1,10 +1,11 @@
 """The step of scripts/gpu-check that times loading, deltas and statistics on the 1 GB archive."""
 
 import importlib.util
+from typing import Any
 
 import torch
 from timing import Figure, Figures, both, medians_of, output_of, pt2, seconds_of
-from workloads import make_gigabyte, save_lora
+from workloads import IDS, export, make_gigabyte, save_lora, table_and_layers
 
 
 def speed(device: str) -> Figures:
@@ -25,19 +26,37 @@ def speed(device: str) -> Figures:
             f"prepared in {phases['delta/prepare']['real_time']:.3g} ms",
             at_most=1 if on_gpu and delta == "packed.st" else None,
         )
-    # A copy reads and writes each byte, and statistics only read it.
-    for phase, goal, traffic in (("materialize", 0.9, 1), ("delta/commit", 0.8, 1), ("statistics", 0.8, 0.5)):
+    for phase, goal in (("materialize", 0.9), ("delta/commit", 0.8)):
         row = phases[phase]
+        rate = f"{row['bytes_per_second'] / 1e9:.1f} GB/s"
         yield Figure(
-            f"{phase}: share of {row['ceiling']}",
-            row["share_of_ceiling"] * traffic,
-            f"{row['bytes_per_second'] / 1e9:.1f} GB/s",
-            at_least=goal if on_gpu else None,
+            f"{phase}: share of {row['ceiling']}", row["share_of_ceiling"], rate, at_least=goal if on_gpu else None
         )
-    yield from against_peers(device, phases["materialize"]["real_time"] / 1e3)
+    yield from statistics(device, phases["statistics"])
+    yield from against_peers(device)
 
 
-def against_peers(device: str, ours: float) -> Figures:
+def statistics(device: str, row: dict[str, Any]) -> Figures:
+    """The kernel's time is the whole call's, less that for as many tensors with next to no values."""
+    export(table_and_layers(10, 64, 8), (IDS,), "tiny.pt2")
+    whole, fixed = row["real_time"], medians_of(f"tiny.pt2 --device {device}")["statistics"]["real_time"]
+    share = row["share_of_ceiling"] / 2  # A copy reads and writes each byte, and statistics only read it.
+    yield Figure(f"statistics, the whole call: share of {row['ceiling']}", share, f"{whole:.3g} ms")
+    yield Figure(
+        "statistics, the kernel: the same",
+        share * whole / (whole - fixed),
+        f"{whole - fixed:.3g} ms",
+        at_least=0.8 if device == "cuda" else None,
+    )
+
+
+def against_peers(device: str) -> Figures:
+    """Unlike the benchmark's phase, each load here also sets up its pinned memory and streams."""
+    import pt2kit
+
+    kept = []  # Freeing is not timed.
+    ours = seconds_of(lambda: kept.append(pt2kit.load("1gb.pt2", device=device)), 3)
+
     def wait(_result: object) -> None:
         if device == "cuda":
             torch.cuda.synchronize()

@@ -209,7 +209,7 @@ cudaError_t cudaFreeHost(void* address) {
   return call_then_report(__func__, [&] { let_go(address); });
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned /*flags*/, int /*priority*/) {
   return call(__func__, [&] { *stream = reinterpret_cast<cudaStream_t>(new SimulatedStream(current_gpu())); });
 }
 
@@ -225,9 +225,16 @@ cudaError_t cudaDeviceSynchronize() {
   return call_then_report(__func__, [&] { current_gpu().wait_for_all(); });
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* number,
+                                     cudaGraph_t* /*graph*/, const cudaGraphNode_t** /*nodes*/,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData** /*edges*/,
+#endif
+                                     size_t* /*count*/) {
   return call(__func__, [&] {
-    *status = stream_of(stream).is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    const std::optional<uint64_t> capture = stream_of(stream).capture;
+    *status = capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    *number = capture.value_or(0);
   });
 }
 

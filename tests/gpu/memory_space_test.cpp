@@ -184,6 +184,20 @@ TEST_SUITE("device") {
     });
   }
 
+  TEST_CASE("statistics of a tensor with more pieces than a block has threads") {
+    on_each_device([](const Space& space) {
+      // Stride 0 makes it long without making it large.
+      constexpr int64_t kHalf = 4'300'000;
+      const Allocation live = upload(*space, packed<int64_t>({-2, 6}));
+      const DeviceView view{live.get(), 0, DType::int64, {{2, kHalf}, {1, 0}}};
+      Summary found;
+      space->summarize({&view, 1}, Job(), [&](size_t /*index*/, const Summary& summary) { found = summary; });
+      CHECK(found.moments.finite == 2 * kHalf);
+      CHECK(found.moments.mean == doctest::Approx(2).epsilon(1e-9));
+      CHECK(found.moments.squared_deviations == doctest::Approx(16 * 2 * kHalf).epsilon(1e-9));
+    });
+  }
+
   TEST_CASE("the device's hash is xxHash's, at every short length and at any alignment") {
     on_each_device([](const Space& space) {
       Random random(17);

@@ -41,7 +41,7 @@ class Reader:
         self.weights = double.pt2kit.load("in.pt2", device="cuda:0")
         self.delta = self.weights.prepare(checkpoint({"a": torch.ones(1), "b": torch.ones(1)}))
         self.stream, self.answer = ctypes.c_void_p(), ctypes.c_void_p()
-        assert runtime.cudaStreamCreateWithFlags(ctypes.byref(self.stream), 1) == 0
+        assert runtime.cudaStreamCreateWithPriority(ctypes.byref(self.stream), 1, 0) == 0
         assert runtime.cudaHostAlloc(ctypes.byref(self.answer), ctypes.c_size_t(8), 0) == 0
         self.as_torch = SimpleNamespace(cuda_stream=self.stream.value, device=torch.device("cuda:0"))
 
@@ -60,11 +60,10 @@ class Reader:
 @pytest.fixture
 def torch_cuda(monkeypatch):
     """What pt2kit asks of a PyTorch that has started CUDA."""
-    state = SimpleNamespace(device=0, stream=SimpleNamespace(cuda_stream=0))
+    state = SimpleNamespace(stream=SimpleNamespace(cuda_stream=0))
 
     def start():
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-        monkeypatch.setattr(torch.cuda, "current_device", lambda: state.device)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu: state.stream)
         return state
 
@@ -145,7 +144,8 @@ def test_a_bare_cuda_is_the_ranks_own_gpu(torch_cuda, monkeypatch):
         monkeypatch.setenv("LOCAL_RANK", local_rank)
         assert gpu_in_new_thread(device="cuda") == gpu
         assert list(run_json("materialize in.pt2 --device cuda")["bytes_by_device"]) == [f"cuda:{gpu}"]
-    torch_cuda().device = 1
+    torch_cuda()  # Once started, PyTorch calls GPU 0 current, though nobody chose it.
+    monkeypatch.setenv("LOCAL_RANK", "1")
     assert gpu_in_new_thread(device=torch.device("cuda")) == gpu_in_new_thread(place={"a": "cuda"}) == 1
     assert gpu_in_new_thread(device="cuda:0") == 0
 

@@ -29,7 +29,7 @@ struct QueuedReader {
   std::string answer_after_commit() {
     CHECK(device->counts.waits == 0);  // The reader was not held up.
     model->commit(*staged);
-    stream.is_capturing = false;
+    stream.capture.reset();
     stream.wait();
     return {reinterpret_cast<char*>(answer.get()), 2};
   }
@@ -52,7 +52,7 @@ TEST_CASE_FIXTURE(QueuedReader, "work on a covered stream reads the old weights,
   queue_reads();
   SUBCASE("the lease just ends") {}
   SUBCASE("its event cannot be recorded") { device->calls_until_failure = 0; }
-  SUBCASE("a capture has begun on the stream") { stream.is_capturing = true; }
+  SUBCASE("a capture has begun on the stream") { stream.capture = 1; }
   SUBCASE("later leases come and go") {
     watch.reset();
     for (int i = 0; i < 3; ++i) model->watch(nullptr, -1);
@@ -71,11 +71,21 @@ TEST_CASE_FIXTURE(QueuedReader, "a thread's own default stream is covered if its
 }
 
 TEST_CASE_FIXTURE(QueuedReader, "a lease inside a capture adds nothing to the graph, and nothing to the pause") {
-  stream.is_capturing = true;
+  stream.capture = 1;
   model->watch(&stream, -1);
   device->counts.reset();
   model->commit(*staged);
   CHECK(device->counts.waits == 1);
+}
+
+TEST_CASE_FIXTURE(QueuedReader, "work between two captures is covered") {
+  stream.capture = 1;
+  auto watch = model->watch(&stream, -1);
+  stream.capture.reset();
+  queue_reads();
+  stream.capture = 2;
+  watch.reset();
+  CHECK(answer_after_commit() == "oo");
 }
 
 TEST_CASE_FIXTURE(QueuedReader, "events are used again once their work has run") {

@@ -55,7 +55,7 @@ void SimulatedStream::follow(const Event& event) {
 }
 
 void SimulatedStream::wait() {
-  if (is_capturing) fail("a stream is waited for while it is captured");
+  if (capture) fail("a stream is waited for while it is captured");
   ++device.counts.waits;
   if (!device.skips_waits) queue->run_until(queue->added());
   device.count_call();
@@ -68,7 +68,7 @@ void SimulatedEvent::record(ReaderStream handle) {
   device_.count_call();
   const SimulatedStream& stream = device_.stream_of(handle);
   if (&stream.device != &device_) fail("the stream is another device's");
-  if (stream.is_capturing) fail("an event is recorded into a graph");
+  if (stream.capture) fail("an event is recorded into a graph");
   queue_ = stream.queue;
   point_ = queue_->added();
 }

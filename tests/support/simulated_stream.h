@@ -41,7 +41,7 @@ class SimulatedStream final : public Stream {
 
   SimulatedDevice& device;
   const std::shared_ptr<WorkQueue> queue = std::make_shared<WorkQueue>();
-  std::atomic<bool> is_capturing = false;
+  std::optional<uint64_t> capture;
 };
 
 class SimulatedEvent final : public Event {

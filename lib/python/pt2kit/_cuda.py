@@ -1,4 +1,4 @@
-"""What the caller's CUDA state means for a load or a lease. Nothing here imports PyTorch or starts CUDA."""
+"""The CUDA streams that a lease covers. Nothing here imports PyTorch or starts CUDA."""
 
 import sys
 from typing import Any
@@ -8,21 +8,11 @@ from ._native import Error
 ANY_GPU = -1
 
 
-def _started_torch_cuda() -> Any:
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda if cuda is not None and cuda.is_initialized() else None
-
-
-def with_current_gpu(device: object) -> str:
-    """PyTorch may have a current device that it has not yet told CUDA of, so it is asked first."""
-    cuda = _started_torch_cuda()
-    return f"cuda:{cuda.current_device()}" if cuda is not None and str(device) == "cuda" else str(device)
-
-
 def current_streams(gpus: list[int]) -> list[tuple[int, int]]:
     """The handle and GPU of PyTorch's current stream on each GPU, or else of CUDA's default one."""
-    cuda = _started_torch_cuda()
-    return [(0 if cuda is None else cuda.current_stream(gpu).cuda_stream, gpu) for gpu in gpus]
+    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
+    has_started = cuda is not None and cuda.is_initialized()
+    return [(cuda.current_stream(gpu).cuda_stream if has_started else 0, gpu) for gpu in gpus]
 
 
 def handle_and_gpu(stream: Any) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ._cuda import current_streams, handle_and_gpu, with_current_gpu
+from ._cuda import current_streams, handle_and_gpu
 from ._native import Error, OptionValue, StrPath, capsule, checked, library, option_array, pass_on_warnings
 
 _DLPACK_CPU = 1
@@ -169,11 +169,7 @@ def load(
     archive: StrPath, weights: StrPath | Iterable[StrPath] = (), device: str | None = None, **options: OptionValue
 ) -> Weights:
     """Loads an archive's weights. The options are the flags of `pt2 materialize`, as in `place={"emb": "cpu"}`."""
-    if isinstance(place := options.get("place"), Mapping):
-        options["place"] = {key: with_current_gpu(where) for key, where in place.items()}
-    flags = option_array(
-        {"weights": weights, "device": None if device is None else with_current_gpu(device), **options}
-    )
+    flags = option_array({"weights": weights, "device": None if device is None else str(device), **options})
     model = _Handle(library.pt2kit_load(os.fsencode(archive), flags, len(flags)), "model")
     pass_on_warnings()
     return Weights(model)
