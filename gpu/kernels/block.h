@@ -56,7 +56,7 @@ template <typename T, uint32_t kCount = kAccessBytes / sizeof(T)>
 struct alignas(kAccessBytes) Group {
   using Cell = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
   static constexpr uint32_t kSize = kCount;
-  static constexpr uint32_t kPerCell = sizeof(Cell) / sizeof(T);
+  static constexpr uint32_t kPerCell = sizeof(T) >= 4 ? 1 : 4 / sizeof(T);
 
   Cell cells[kCount / kPerCell];
 

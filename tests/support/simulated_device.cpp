@@ -58,8 +58,9 @@ void SimulatedDevice::count_call() {
 
 bool SimulatedDevice::is_pinned(const std::byte* address, size_t size) const {
   const std::lock_guard lock(mutex_);
-  auto block = blocks_.upper_bound(address);
-  if (block == blocks_.begin() || (--block, address + size > block->first + block->second.size))
+  const auto after = blocks_.upper_bound(address);
+  const auto block = after == blocks_.begin() ? blocks_.end() : std::prev(after);
+  if (block == blocks_.end() || address + size > block->first + block->second.size)
     fail("a copy reaches outside device and pinned memory");
   return block->second.is_pinned;
 }
