@@ -6,7 +6,7 @@ target_link_libraries(pt2kit_formats PUBLIC PkgConfig::DEPS fmt::fmt nlohmann_js
 set_source_files_properties(numeric/vector_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O3)
 
 # With room to inline nlohmann's lexer, parsing takes a fifth fewer instructions.
-set_source_files_properties(base/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS
+set_source_files_properties(io/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS
   "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-O3;--param=max-inline-insns-single=600;--param=inline-unit-growth=400>")
 
 # xxHash picks AVX2 or AVX-512 at run time only if it was built to, and under another name.

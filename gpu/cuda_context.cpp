@@ -1,6 +1,6 @@
 #include "gpu/cuda_context.h"
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 
 namespace pt2kit {
 namespace {

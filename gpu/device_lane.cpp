@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "formats/base/fail.h"
 #include "formats/numeric/cast.h"
 #include "formats/packed/chunk_codec.h"
+#include "formats/support/fail.h"
 
 namespace pt2kit {
 

@@ -1,4 +1,4 @@
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 #include "gpu/device_stats.h"
 #include "gpu/lane_ring.h"
 #include "gpu/memory_space.h"

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 
 namespace pt2kit {
 namespace {

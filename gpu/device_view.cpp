@@ -1,6 +1,6 @@
 #include "gpu/device_view.h"
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 
 namespace pt2kit {
 

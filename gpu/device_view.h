@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/base/layout.h"
+#include "formats/tensor/layout.h"
 #include "gpu/kernels/block.h"
 
 namespace pt2kit {

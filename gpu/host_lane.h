@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/base/buffer.h"
+#include "formats/io/buffer.h"
 #include "gpu/lane.h"
 
 namespace pt2kit {

@@ -1,7 +1,7 @@
 #include <sys/mman.h>
 
-#include "formats/base/fail.h"
-#include "formats/base/machine.h"
+#include "formats/support/fail.h"
+#include "formats/support/machine.h"
 #include "gpu/host_lane.h"
 #include "gpu/memory_space.h"
 

@@ -2,9 +2,9 @@
 
 #include <functional>
 
-#include "formats/base/tensor.h"
 #include "formats/numeric/low_rank.h"
 #include "formats/packed/steps.h"
+#include "formats/tensor/tensor.h"
 #include "gpu/kernels/move.h"
 
 namespace pt2kit {

@@ -1,6 +1,6 @@
 #include "gpu/memory_space.h"
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 #include "gpu/accelerator.h"
 
 namespace pt2kit {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "formats/base/device.h"
-#include "formats/base/job.h"
 #include "formats/numeric/summary.h"
+#include "formats/support/job.h"
+#include "formats/tensor/device.h"
 #include "gpu/device_view.h"
 #include "gpu/lane.h"
 #include "gpu/staging.h"

@@ -1,4 +1,4 @@
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 #include "gpu/accelerator.h"
 
 namespace pt2kit {

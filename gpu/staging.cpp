@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 #include "gpu/memory_space.h"
 
 namespace pt2kit {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 
 namespace pt2kit {
 namespace {

@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/lib/(forward/plugin|python)/")
+list(FILTER sources EXCLUDE REGEX "/lib/(forward/plugin|bindings/python)/")
 # An object library, so that the tests can reach what the shared library hides.
 add_library(pt2kit_objects OBJECT ${sources})
 target_include_directories(pt2kit_objects PUBLIC include)
@@ -17,7 +17,7 @@ target_link_options(pt2kit PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURC
 set_target_properties(pt2kit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 1 LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 add_subdirectory(forward/plugin)
-add_subdirectory(python)
+add_subdirectory(bindings/python)
 
 install(TARGETS pt2kit EXPORT pt2kit)
 install(DIRECTORY include/ ${PROJECT_SOURCE_DIR}/formats/include/ TYPE INCLUDE)

@@ -13,7 +13,7 @@ target_link_libraries(pt2kit_simulator PUBLIC pt2kit_formats)
 # Kernels read the same memory as words of several widths.
 target_compile_options(pt2kit_simulator PRIVATE -fno-strict-aliasing)
 
-file(GLOB sources CONFIGURE_DEPENDS support/*.cpp formats/*.cpp gpu/*.cpp lib/*.cpp fuzz/*_test.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS support/*.cpp formats/*.cpp gpu/*.cpp lib/*.cpp fuzz/*_test.cpp)
 list(REMOVE_ITEM sources ${shared} ${simulator})
 add_library(pt2kit_test_cases OBJECT ${sources})
 target_link_libraries(pt2kit_test_cases PUBLIC pt2kit_fuzz_targets pt2kit_simulator doctest::doctest)

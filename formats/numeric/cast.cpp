@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/base/buffer.h"
+#include "formats/io/buffer.h"
 #include "formats/numeric/vector_kernels.h"
 
 namespace pt2kit {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "formats/base/tensor.h"
 #include "formats/numeric/element.h"
+#include "formats/tensor/tensor.h"
 
 namespace pt2kit {
 

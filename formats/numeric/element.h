@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "formats/base/dtype.h"
+#include "formats/tensor/dtype.h"
 
 #ifdef __CUDACC__
 #define PT2KIT_HOST_DEVICE __host__ __device__ __forceinline__

@@ -2,8 +2,8 @@
 
 // The merging of a low-rank product into a weight. The CPU and the GPU's kernel share these rules.
 
-#include "formats/base/tensor.h"
 #include "formats/numeric/element.h"
+#include "formats/tensor/tensor.h"
 
 namespace pt2kit {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/base/bytes.h"
+#include "formats/io/bytes.h"
 #include "formats/numeric/vector_kernels.h"
 
 namespace pt2kit {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "formats/base/bytes.h"
-#include "formats/base/fail.h"
+#include "formats/io/bytes.h"
+#include "formats/support/fail.h"
 
 namespace pt2kit {
 

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "formats/base/buffer.h"
+#include "formats/io/buffer.h"
 #include "formats/numeric/vector_kernels.h"
 #include "formats/packed/bit_stream.h"
 #include "formats/packed/steps.h"

@@ -2,9 +2,9 @@
 
 // The coding of one chunk of a packed delta. man/pt2-formats.5.md is its specification.
 
-#include "formats/base/bytes.h"
-#include "formats/base/dtype.h"
-#include "formats/base/layout.h"
+#include "formats/io/bytes.h"
+#include "formats/tensor/dtype.h"
+#include "formats/tensor/layout.h"
 
 namespace pt2kit {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "formats/base/json.h"
-#include "formats/base/limits.h"
-#include "formats/safetensors/safetensors.h"
+#include "formats/checkpoint/safetensors.h"
+#include "formats/io/json.h"
+#include "formats/support/limits.h"
 
 namespace pt2kit {
 namespace {

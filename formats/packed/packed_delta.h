@@ -1,8 +1,8 @@
 #pragma once
 
-#include "formats/base/output_file.h"
-#include "formats/base/tensor.h"
+#include "formats/io/output_file.h"
 #include "formats/packed/chunk_codec.h"
+#include "formats/tensor/tensor.h"
 
 namespace pt2kit {
 

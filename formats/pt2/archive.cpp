@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "formats/base/fail.h"
-#include "formats/base/limits.h"
-#include "formats/base/text.h"
 #include "formats/pt2/archive_builder.h"
 #include "formats/pt2/notes.h"
+#include "formats/support/fail.h"
+#include "formats/support/limits.h"
+#include "formats/support/text.h"
 
 namespace pt2kit {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "formats/base/tensor.h"
 #include "formats/pt2/container.h"
-#include "formats/pt2/program.h"
+#include "formats/pt2/graph/program.h"
+#include "formats/tensor/tensor.h"
 
 namespace pt2kit {
 

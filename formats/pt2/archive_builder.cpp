@@ -1,6 +1,6 @@
 #include "formats/pt2/archive_builder.h"
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 
 namespace pt2kit {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/pt2/archive.h"
-#include "formats/torch_save/torch_file.h"
+#include "formats/torch/torch_file.h"
 
 namespace pt2kit {
 

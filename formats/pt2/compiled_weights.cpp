@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "formats/base/json.h"
-#include "formats/base/limits.h"
+#include "formats/io/json.h"
 #include "formats/pt2/archive_builder.h"
-#include "formats/pt2/elf.h"
-#include "formats/pt2/wrapper_source.h"
+#include "formats/pt2/compiled/elf.h"
+#include "formats/pt2/compiled/wrapper_source.h"
+#include "formats/support/limits.h"
 
 namespace pt2kit {
 namespace {

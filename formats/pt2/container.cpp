@@ -5,10 +5,10 @@
 #include <set>
 #include <utility>
 
-#include "formats/base/fail.h"
-#include "formats/base/limits.h"
-#include "formats/base/sniff.h"
-#include "formats/base/text.h"
+#include "formats/io/sniff.h"
+#include "formats/support/fail.h"
+#include "formats/support/limits.h"
+#include "formats/support/text.h"
 
 namespace pt2kit {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "formats/base/file.h"
+#include "formats/io/file.h"
 #include "formats/zip/zip_reader.h"
 
 namespace pt2kit {

@@ -1,7 +1,7 @@
 // PyTorch 2.8 and earlier keep a model's weights in one torch.save file, and its constants in another.
 
-#include "formats/base/fail.h"
 #include "formats/pt2/archive_builder.h"
+#include "formats/support/fail.h"
 
 namespace pt2kit {
 namespace {

@@ -1,7 +1,7 @@
 #include "formats/pt2/notes.h"
 
-#include "formats/base/json.h"
-#include "formats/base/limits.h"
+#include "formats/io/json.h"
+#include "formats/support/limits.h"
 
 namespace pt2kit {
 namespace {

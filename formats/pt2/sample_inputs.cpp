@@ -1,7 +1,7 @@
 #include "formats/pt2/sample_inputs.h"
 
-#include "formats/base/fail.h"
-#include "formats/base/limits.h"
+#include "formats/support/fail.h"
+#include "formats/support/limits.h"
 
 namespace pt2kit {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/torch_save/torch_file.h"
+#include "formats/torch/torch_file.h"
 
 namespace pt2kit {
 

@@ -1,10 +1,10 @@
 #include "formats/pt2/weight_config.h"
 
-#include "formats/base/limits.h"
-#include "formats/base/sniff.h"
+#include "formats/checkpoint/safetensors.h"
+#include "formats/io/sniff.h"
 #include "formats/pt2/archive_builder.h"
-#include "formats/safetensors/safetensors.h"
-#include "formats/schema/records.h"
+#include "formats/support/limits.h"
+#include "formats/torch/records.h"
 
 namespace pt2kit {
 namespace {

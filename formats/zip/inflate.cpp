@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "formats/base/buffer.h"
-#include "formats/base/fail.h"
-#include "formats/base/file.h"
+#include "formats/io/buffer.h"
+#include "formats/io/file.h"
+#include "formats/support/fail.h"
 
 namespace pt2kit {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/base/bytes.h"
+#include "formats/io/bytes.h"
 
 namespace pt2kit {
 

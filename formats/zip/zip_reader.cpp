@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
-#include "formats/base/fail.h"
-#include "formats/base/limits.h"
+#include "formats/support/fail.h"
+#include "formats/support/limits.h"
 #include "formats/zip/inflate.h"
 #include "formats/zip/zip_format.h"
 

@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "formats/base/bytes.h"
-#include "formats/zip/crc.h"
+#include "formats/io/bytes.h"
+#include "formats/io/crc.h"
 
 namespace pt2kit {
 

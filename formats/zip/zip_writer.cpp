@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "formats/base/fail.h"
-#include "formats/base/limits.h"
-#include "formats/zip/crc.h"
+#include "formats/io/crc.h"
+#include "formats/support/fail.h"
+#include "formats/support/limits.h"
 #include "formats/zip/zip_format.h"
 
 namespace pt2kit {

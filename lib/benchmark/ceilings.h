@@ -2,7 +2,7 @@
 
 // What the machine does with no work of ours. Each adds one sample, and returns the name of its ceiling.
 
-#include "formats/base/file.h"
+#include "formats/io/file.h"
 #include "gpu/memory_space.h"
 #include "pt2kit/benchmark.h"
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "formats/base/file.h"
-#include "formats/base/json.h"
-#include "formats/base/text.h"
+#include "formats/io/file.h"
+#include "formats/io/json.h"
+#include "formats/support/text.h"
 #include "lib/benchmark/samples.h"
 
 namespace pt2kit {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/base/file.h"
+#include "formats/io/file.h"
 #include "pt2kit/benchmark.h"
 
 namespace pt2kit {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "formats/base/file.h"
+#include "formats/io/file.h"
 
 namespace pt2kit {
 

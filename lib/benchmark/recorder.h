@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "formats/base/machine.h"
+#include "formats/support/machine.h"
 #include "pt2kit/benchmark.h"
 
 namespace pt2kit {

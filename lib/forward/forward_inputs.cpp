@@ -2,12 +2,12 @@
 
 #include <numeric>
 
-#include "formats/base/limits.h"
-#include "formats/base/sniff.h"
-#include "formats/base/text.h"
-#include "formats/pt2/program_text.h"
-#include "formats/safetensors/safetensors.h"
-#include "lib/materialize/inputs.h"
+#include "formats/checkpoint/safetensors.h"
+#include "formats/io/sniff.h"
+#include "formats/pt2/graph/program_text.h"
+#include "formats/support/limits.h"
+#include "formats/support/text.h"
+#include "lib/plan/inputs.h"
 
 namespace pt2kit {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "formats/base/text.h"
 #include "formats/numeric/cast.h"
-#include "lib/materialize/inputs.h"
-#include "lib/write/safetensors_output.h"
+#include "formats/support/text.h"
+#include "lib/plan/inputs.h"
+#include "lib/sink/safetensors_output.h"
 
 namespace pt2kit {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <shared_mutex>
 
-#include "formats/base/json.h"
-#include "formats/base/limits.h"
+#include "formats/io/json.h"
+#include "formats/support/limits.h"
 #include "lib/benchmark/recorder.h"
-#include "lib/materialize/placement.h"
-#include "lib/write/archive_access.h"
+#include "lib/open/archive_access.h"
+#include "lib/plan/placement.h"
 
 namespace pt2kit {
 namespace {

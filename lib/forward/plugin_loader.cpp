@@ -4,9 +4,9 @@
 
 #include <cstdlib>
 
-#include "formats/base/fail.h"
-#include "formats/base/file.h"
-#include "formats/base/limits.h"
+#include "formats/io/file.h"
+#include "formats/support/fail.h"
+#include "formats/support/limits.h"
 #include "pt2kit/benchmark.h"
 
 namespace pt2kit {

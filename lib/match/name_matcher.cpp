@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/base/text.h"
+#include "formats/support/text.h"
 
 namespace pt2kit {
 namespace {

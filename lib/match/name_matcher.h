@@ -3,7 +3,7 @@
 #include <deque>
 #include <memory>
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 #include "lib/plan/change_set.h"
 
 namespace pt2kit {

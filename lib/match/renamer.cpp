@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <regex>
 
-#include "formats/base/limits.h"
+#include "formats/support/limits.h"
 #include "lib/match/name_matcher.h"
 
 namespace pt2kit {

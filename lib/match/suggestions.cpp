@@ -7,8 +7,8 @@
 #include <unordered_map>
 #include <utility>
 
-#include "formats/base/fail.h"
-#include "formats/base/text.h"
+#include "formats/support/fail.h"
+#include "formats/support/text.h"
 
 namespace pt2kit {
 namespace {

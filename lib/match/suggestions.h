@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "formats/base/fail.h"
-#include "formats/base/layout.h"
+#include "formats/support/fail.h"
+#include "formats/tensor/layout.h"
 
 namespace pt2kit {
 

@@ -2,10 +2,10 @@
 
 #include <numeric>
 
-#include "formats/base/json.h"
-#include "formats/base/text.h"
+#include "formats/io/json.h"
 #include "formats/packed/packed_delta.h"
-#include "formats/sources/open_source.h"
+#include "formats/pt2/open_source.h"
+#include "formats/support/text.h"
 #include "lib/match/name_matcher.h"
 
 namespace pt2kit {

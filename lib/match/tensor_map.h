@@ -1,8 +1,8 @@
 #pragma once
 
-#include "formats/base/file.h"
-#include "formats/base/tensor.h"
-#include "formats/zip/crc.h"
+#include "formats/io/crc.h"
+#include "formats/io/file.h"
+#include "formats/tensor/tensor.h"
 #include "pt2kit/changes.h"
 
 namespace pt2kit {

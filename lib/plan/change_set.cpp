@@ -1,7 +1,7 @@
 #include "lib/plan/change_set.h"
 
-#include "formats/base/fail.h"
-#include "formats/base/text.h"
+#include "formats/support/fail.h"
+#include "formats/support/text.h"
 #include "lib/plan/side_effects.h"
 
 namespace pt2kit {

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "formats/base/fail.h"
 #include "formats/pt2/archive.h"
+#include "formats/support/fail.h"
 #include "lib/plan/view_edit.h"
 #include "pt2kit/changes.h"
 

@@ -1,7 +1,7 @@
 #include "lib/plan/sharding.h"
 
-#include "formats/base/fail.h"
-#include "formats/base/text.h"
+#include "formats/support/fail.h"
+#include "formats/support/text.h"
 
 namespace pt2kit {
 namespace {

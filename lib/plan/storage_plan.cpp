@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/plan/draft.h"
+#include "lib/edit/draft.h"
 
 namespace pt2kit {
 namespace {

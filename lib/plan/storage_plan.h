@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/base/job.h"
+#include "formats/support/job.h"
 #include "lib/plan/view_edit.h"
 
 namespace pt2kit {

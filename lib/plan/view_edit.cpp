@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <map>
 
-#include "formats/base/buffer.h"
-#include "formats/base/file.h"
-#include "formats/base/tensor.h"
-#include "lib/plan/draft.h"
+#include "formats/io/buffer.h"
+#include "formats/io/file.h"
+#include "formats/tensor/tensor.h"
+#include "lib/edit/draft.h"
 
 namespace pt2kit {
 namespace {

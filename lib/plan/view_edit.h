@@ -1,8 +1,8 @@
 #pragma once
 
-#include "formats/base/bytes.h"
-#include "formats/base/dtype.h"
-#include "lib/plan/edit.h"
+#include "formats/io/bytes.h"
+#include "formats/tensor/dtype.h"
+#include "lib/edit/edit.h"
 
 namespace pt2kit {
 

@@ -1,10 +1,10 @@
 #include "lib/resident/check_resident.h"
 
-#include "formats/base/buffer.h"
-#include "lib/delta/delta_plan.h"
-#include "lib/materialize/fill.h"
+#include "formats/io/buffer.h"
+#include "lib/open/archive_access.h"
+#include "lib/plan/delta_plan.h"
+#include "lib/plan/fill.h"
 #include "lib/plan/storage_plan.h"
-#include "lib/write/archive_access.h"
 
 namespace pt2kit {
 

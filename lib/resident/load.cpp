@@ -1,13 +1,13 @@
 #include <deque>
 #include <utility>
 
-#include "formats/sources/open_source.h"
-#include "lib/materialize/fill.h"
-#include "lib/materialize/placement.h"
+#include "formats/pt2/open_source.h"
+#include "lib/open/archive_access.h"
+#include "lib/plan/fill.h"
+#include "lib/plan/placement.h"
 #include "lib/plan/sharding.h"
 #include "lib/plan/storage_plan.h"
 #include "lib/resident/resident_state.h"
-#include "lib/write/archive_access.h"
 
 namespace pt2kit {
 namespace {

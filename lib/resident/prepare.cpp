@@ -1,6 +1,6 @@
 #include <deque>
 
-#include "lib/delta/delta_plan.h"
+#include "lib/plan/delta_plan.h"
 #include "lib/resident/resident_state.h"
 
 namespace pt2kit {

@@ -1,7 +1,7 @@
 #include "lib/resident/resident_state.h"
 
 #include "gpu/queued_reads.h"
-#include "lib/inspect/statistics.h"
+#include "lib/describe/statistics.h"
 
 namespace pt2kit {
 

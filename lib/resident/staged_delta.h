@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lib/plan/draft.h"
+#include "lib/edit/draft.h"
 #include "pt2kit/changes.h"
 
 namespace pt2kit {

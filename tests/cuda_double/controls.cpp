@@ -1,6 +1,6 @@
 // How Python reads and steers the double, in the build of the library that runs on it.
 
-#include "lib/c_api/handles.h"
+#include "lib/bindings/handles.h"
 #include "tests/cuda_double/machine.h"
 
 using namespace pt2kit::test;

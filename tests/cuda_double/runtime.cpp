@@ -7,7 +7,7 @@
 
 #include <utility>
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 #include "gpu/cuda_kernels.h"
 #include "tests/cuda_double/machine.h"
 

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 #include "formats/zip/zip_reader.h"
 #include "formats/zip/zip_writer.h"
 

@@ -6,10 +6,10 @@
 
 #include <array>
 
-#include "formats/journal/journal.h"
 #include "formats/packed/packed_delta.h"
+#include "formats/pt2/open_source.h"
 #include "formats/pt2/sample_inputs.h"
-#include "formats/sources/open_source.h"
+#include "formats/zip/journal.h"
 #include "formats/zip/zip_writer.h"
 #include "pt2kit/diff.h"
 #include "pt2kit/externalize.h"

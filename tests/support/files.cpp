@@ -4,10 +4,10 @@
 #include <fstream>
 #include <numeric>
 
+#include "formats/checkpoint/safetensors.h"
 #include "formats/numeric/cast.h"
-#include "formats/safetensors/safetensors.h"
-#include "formats/schema/records.h"
-#include "formats/sources/open_source.h"
+#include "formats/pt2/open_source.h"
+#include "formats/torch/records.h"
 #include "formats/zip/zip_writer.h"
 
 namespace pt2kit::test {

@@ -4,9 +4,9 @@
 
 #include <random>
 
-#include "formats/base/fail.h"
-#include "formats/base/file.h"
-#include "formats/base/tensor.h"
+#include "formats/io/file.h"
+#include "formats/support/fail.h"
+#include "formats/tensor/tensor.h"
 
 namespace pt2kit::test {
 

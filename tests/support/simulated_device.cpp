@@ -1,6 +1,6 @@
 #include "tests/support/simulated_device.h"
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 
 namespace pt2kit::test {
 

@@ -1,6 +1,6 @@
 #include "tests/support/simulated_stream.h"
 
-#include "formats/base/fail.h"
+#include "formats/support/fail.h"
 #include "tests/support/simulated_device.h"
 #include "tests/support/simulated_grid.h"
 

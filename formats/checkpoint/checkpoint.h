@@ -1,0 +1,30 @@
+#pragma once
+
+// The kinds of checkpoint that `open_source` chooses among.
+
+#include "formats/pt2/open_source.h"
+#include "formats/torch/torch_file.h"
+
+namespace pt2kit {
+
+/// The safetensors metadata in which `torch.distributed.checkpoint` says where each piece of a tensor belongs.
+inline const std::string kShardingKey = "DCP_SHARDING_INFO";
+/// Ours beside it, with each tensor's whole shape, so that a missing last shard is noticed.
+inline const std::string kWholeShapesKey = "pt2kit.whole_shapes";
+
+/// One safetensors or `torch.save` file.
+TensorSet open_checkpoint_file(const Bytes& file, const SourceOptions& options);
+
+/// Finds the state dict in a `torch.save` file, which may nest it beside optimizer state.
+TensorSet read_state_dict(const TorchFile& torch, const std::string& key);
+
+/// What to read of a checkpoint's folder: its index, or else its weight files. Empty if it has neither.
+std::vector<Path> checkpoint_files(const Path& folder);
+
+/// The index decides which shard holds each tensor, since others may hold stale copies.
+TensorSet read_shard_index(const Path& index, const SourceOptions& options);
+
+/// Joins files that have no index. A name may repeat only as the pieces of a distributed checkpoint.
+TensorSet join_shards(const std::vector<Path>& files, const SourceOptions& options);
+
+}  // namespace pt2kit

@@ -1,0 +1,161 @@
+#include "formats/checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "formats/io/json.h"
+#include "formats/support/limits.h"
+
+namespace pt2kit {
+namespace {
+
+constexpr std::string_view kMetadataKey = "__metadata__";
+
+struct DataSpan {
+  uint64_t begin, end;
+  size_t tensor;
+  auto operator<=>(const DataSpan&) const = default;
+};
+
+NamedTensor read_item(const std::string& name, const Json& record, const Bytes& file, uint64_t data_start,
+                      DataSpan& span) {
+  const Shape offsets = to_integers(record.at("data_offsets"));
+  if (offsets.size() != 2 || offsets[0] < 0 || offsets[1] < offsets[0])
+    fail("data_offsets {} are not a range", shape_text(offsets));
+  span.begin = static_cast<uint64_t>(offsets[0]);
+  span.end = static_cast<uint64_t>(offsets[1]);
+  if (span.end > file->size() - data_start) {
+    fail("the file is cut off: the data should end at byte {}, but the file has {}", data_start + span.end,
+         file->size());
+  }
+  const Layout layout = Layout::row_major(to_integers(record.at("shape")));
+  const std::string& dtype_name = to_text(record.at("dtype"));
+  const auto dtype = find_dtype(&DTypeInfo::safetensors_name, dtype_name);
+  if (!dtype)
+    return {name,
+            {DType::uint8, layout.shape, {}},
+            fmt::format("of dtype {}, which this pt2kit does not know", dtype_name)};
+  const uint64_t needed = static_cast<uint64_t>(layout.count()) * size_of(*dtype);
+  if (needed != span.end - span.begin) {
+    fail("{} {} needs {} bytes, but its data_offsets span {}", name_of(*dtype), shape_text(layout.shape), needed,
+         span.end - span.begin);
+  }
+  return {name, Tensor::view(*dtype, slice(file, data_start + span.begin, needed), layout)};
+}
+
+/// The length, and the header padded so that the data is aligned.
+std::string framed_header(const Json& header, uint64_t min_bytes) {
+  std::string text = dump_json(header);
+  text.resize(round_up<uint64_t>(std::max(text.size() + sizeof(uint64_t), min_bytes), 8) - sizeof(uint64_t), ' ');
+  if (text.size() > limits::kSafetensorsHeaderBytes) fail("too many tensors for one safetensors header");
+  std::string out;
+  append<uint64_t>(out, text.size());
+  return out + text;
+}
+
+}  // namespace
+
+bool looks_like_safetensors(std::string_view start) {
+  return start.size() > sizeof(uint64_t) && start[sizeof(uint64_t)] == '{' &&
+         start.substr(0, 8).find('\0') != std::string_view::npos;
+}
+
+TensorSet read_safetensors(const Bytes& file, std::vector<uint64_t>* offsets) {
+  const auto header_bytes = load<uint64_t>(file->read_string(0, sizeof(uint64_t)).data());
+  if (header_bytes > limits::kSafetensorsHeaderBytes) {
+    fail("{}: the safetensors header claims {} bytes, past the limit of {}", file->name(), header_bytes,
+         limits::kSafetensorsHeaderBytes);
+  }
+  const Json header = parse_json(file->read_string(sizeof(uint64_t), header_bytes), file->name());
+  const uint64_t data_start = sizeof(uint64_t) + header_bytes;
+  TensorSet set{file->name(), {}};
+  reading_json(file->name(), [&] {
+    check_tensor_count(to_object(header).size() - header.count(std::string(kMetadataKey)));
+    std::vector<DataSpan> spans;
+    for (const auto& member : to_object(header)) {
+      if (member.first == kMetadataKey) {
+        if (member.second.is_null()) continue;
+        for (const auto& [key, value] : to_object(member.second)) set.metadata[key] = to_text(value);
+        continue;
+      }
+      DataSpan& span = spans.emplace_back(DataSpan{0, 0, set.tensors.size()});
+      set.tensors.push_back(reading_json(
+          printable(member.first), [&] { return read_item(member.first, member.second, file, data_start, span); }));
+      if (offsets != nullptr) offsets->push_back(data_start + span.begin);
+    }
+    std::ranges::sort(spans);
+    uint64_t covered = 0;
+    for (const DataSpan& span : spans) {
+      if (span.begin != covered) {
+        fail("{}: its data {} the tensor before it", printable(set.tensors[span.tensor].name),
+             span.begin < covered ? "overlaps" : "leaves a gap after");
+      }
+      covered = span.end;
+    }
+    if (covered != file->size() - data_start)
+      fail("{} bytes follow the last tensor", file->size() - data_start - covered);
+  });
+  return set;
+}
+
+void add_tied_names(TensorSet& set) {
+  std::unordered_map<std::string, size_t> stored;
+  for (size_t i = 0; i < set.tensors.size(); ++i) stored.emplace(set.tensors[i].name, i);
+  for (const auto& [dropped, kept] : set.metadata) {
+    const auto found = stored.find(kept);
+    if (found == stored.end() || stored.contains(dropped)) continue;
+    NamedTensor alias = set.tensors[found->second];
+    alias.name = dropped;
+    alias.implied = true;
+    set.tensors.push_back(std::move(alias));
+  }
+}
+
+std::string safetensors_header(const std::vector<SafetensorsItem>& items,
+                               const std::map<std::string, std::string>& metadata, uint64_t min_bytes) {
+  Json header = Json::object();
+  header.get_ref<Json::object_t&>().reserve(items.size() + 1);
+  Json notes = Json::object();
+  for (const auto& [key, value] : metadata) add_member(notes, key, value);
+  add_member(header, std::string(kMetadataKey), std::move(notes));
+  uint64_t offset = 0;
+  for (const SafetensorsItem& item : items) {
+    const std::string_view dtype = info(item.dtype).safetensors_name;
+    if (dtype.empty()) fail("{} is {}, which safetensors cannot hold", printable(item.name), name_of(item.dtype));
+    if (item.name == kMetadataKey) fail("safetensors cannot hold a tensor named {}", kMetadataKey);
+    const uint64_t end = checked_add(offset, static_cast<uint64_t>(element_count(item.shape)) * size_of(item.dtype));
+    add_member(header, item.name, {{"dtype", dtype}, {"shape", item.shape}, {"data_offsets", {offset, end}}});
+    offset = end;
+  }
+  return framed_header(header, min_bytes);
+}
+
+std::vector<Bytes> safetensors_without(const Bytes& file, const std::set<uint64_t>& offsets) {
+  const auto header_bytes = load<uint64_t>(file->read_string(0, sizeof(uint64_t)).data());
+  const uint64_t data_start = sizeof(uint64_t) + header_bytes;
+  Json old_header = parse_json(file->read_string(sizeof(uint64_t), header_bytes), file->name());
+  Json header = Json::object();
+  std::multimap<Shape, std::pair<std::string, Json>> by_place;
+  for (auto& [name, record] : old_header.get_ref<Json::object_t&>()) {
+    if (name == kMetadataKey) {
+      add_member(header, name, record);
+    } else {
+      by_place.emplace(to_integers(record.at("data_offsets")), std::pair(name, record));
+    }
+  }
+  std::vector<Bytes> parts(1);
+  uint64_t end = 0;
+  for (auto& [place, member] : by_place) {
+    const uint64_t begin = data_start + static_cast<uint64_t>(place[0]);
+    const auto size = static_cast<uint64_t>(place[1] - place[0]);
+    if (size > 0 && offsets.contains(begin)) continue;
+    member.second["data_offsets"] = {end, end + size};
+    add_member(header, member.first, std::move(member.second));
+    parts.push_back(slice(file, begin, size));
+    end += size;
+  }
+  parts[0] = memory_bytes(file->name(), framed_header(header, 0));
+  return parts;
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <set>
+
+#include "formats/tensor/tensor.h"
+
+namespace pt2kit {
+
+bool looks_like_safetensors(std::string_view start);
+
+/// Reads and validates the header. Every tensor is a row-major view of a slice of `file` of its own; `offsets`, if
+/// given, receives where each slice begins.
+TensorSet read_safetensors(const Bytes& file, std::vector<uint64_t>* offsets = nullptr);
+
+/// `save_model` stores tied tensors once and notes {dropped name: kept name} in the metadata. Adds the dropped names.
+void add_tied_names(TensorSet& set);
+
+/// The parts of a valid file, in order, that make it without the tensors whose data begins at `offsets`.
+std::vector<Bytes> safetensors_without(const Bytes& file, const std::set<uint64_t>& offsets);
+
+struct SafetensorsItem {
+  std::string name;
+  DType dtype;
+  Shape shape;
+};
+
+/// The bytes that come before the data of `items`, which follow in this order with no gaps. The length is a multiple
+/// of 8 and at least `min_bytes`.
+std::string safetensors_header(const std::vector<SafetensorsItem>& items,
+                               const std::map<std::string, std::string>& metadata, uint64_t min_bytes = 0);
+
+}  // namespace pt2kit

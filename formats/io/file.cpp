@@ -1,0 +1,152 @@
+#include "formats/io/file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <tuple>
+#include <utility>
+
+#include "formats/support/fail.h"
+
+namespace pt2kit {
+namespace {
+
+class FileBytes final : public WritableBytes {
+ public:
+  FileBytes(std::string name, File file) : WritableBytes(std::move(name), file.size()), file_(std::move(file)) {}
+
+  std::optional<FileExtent> extent() const override { return FileExtent{file_.descriptor(), 0}; }
+  void write(uint64_t offset, ConstByteSpan data) override { file_.write(offset, data); }
+
+ private:
+  void read_within(uint64_t offset, ByteSpan out) const override { file_.read(offset, out); }
+
+  File file_;
+};
+
+class OnDemandBytes final : public ByteSource {
+ public:
+  OnDemandBytes(const Path& path, const struct stat& status)
+      : ByteSource(path.string(), static_cast<uint64_t>(status.st_size)), identity_(identify(status)) {}
+
+ private:
+  using Identity = std::tuple<ino_t, off_t, time_t, int64_t>;
+
+  static Identity identify(const struct stat& status) {
+    return {status.st_ino, status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+  }
+
+  void read_within(uint64_t offset, ByteSpan out) const override {
+    const File file = File::open(name(), O_RDONLY);
+    if (identify(file.status()) != identity_) fail("{} changed while it was being read", name());
+    file.read(offset, out);
+  }
+
+  Identity identity_;
+};
+
+}  // namespace
+
+File::File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)), name_(std::move(other.name_)) {}
+
+File& File::operator=(File&& other) noexcept {
+  std::swap(descriptor_, other.descriptor_);
+  std::swap(name_, other.name_);
+  return *this;
+}
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+File File::open(const Path& path, int flags, mode_t mode) {
+  // O_NONBLOCK keeps a named pipe from hanging the open, and means nothing for a regular file.
+  const int descriptor = ::open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, mode);
+  if (descriptor < 0) fail_errno((flags & O_CREAT) != 0 ? "create" : "open", path.string());
+  File file(descriptor, path.string());
+  const mode_t kind = file.status().st_mode;
+  if (!S_ISREG(kind))
+    fail("{} is {}, not a regular file", path.string(), S_ISDIR(kind) ? "a folder" : "a pipe or device");
+  return file;
+}
+
+File File::duplicate() const {
+  File copy(fcntl(descriptor_, F_DUPFD_CLOEXEC, 0), name_);
+  if (copy.descriptor() < 0) fail_errno("open", name_);
+  return copy;
+}
+
+struct stat File::status() const {
+  struct stat status{};
+  if (fstat(descriptor_, &status) != 0) fail_errno("examine", name_);
+  return status;
+}
+
+void File::read(uint64_t offset, ByteSpan out) const {
+  while (!out.empty()) {
+    const ssize_t done = pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
+    if (done < 0 && errno == EINTR) continue;
+    if (done < 0) fail_errno("read", name_);
+    if (done == 0) fail("{} shrank while it was being read", name_);
+    offset += static_cast<uint64_t>(done);
+    out = out.subspan(static_cast<size_t>(done));
+  }
+}
+
+void File::write(uint64_t offset, ConstByteSpan data) const {
+  while (!data.empty()) {
+    const ssize_t done = pwrite(descriptor_, data.data(), data.size(), static_cast<off_t>(offset));
+    if (done < 0 && errno == EINTR) continue;
+    if (done < 0) fail_errno("write", name_);
+    offset += static_cast<uint64_t>(done);
+    data = data.subspan(static_cast<size_t>(done));
+  }
+}
+
+void File::resize(uint64_t size) const {
+  if (ftruncate(descriptor_, static_cast<off_t>(size)) != 0) fail_errno("resize", name_);
+}
+
+void File::sync() const {
+  if (fsync(descriptor_) != 0) fail_errno("sync", name_);
+}
+
+Path parent_folder(const Path& path) { return path.has_parent_path() ? path.parent_path() : Path("."); }
+
+void sync_parent_folder(const Path& path) {
+  const Path folder = parent_folder(path);
+  const File handle(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), folder.string());
+  // A folder may be writable without being readable, and some file systems cannot sync folders.
+  if (handle.descriptor() >= 0 && fsync(handle.descriptor()) != 0 && errno != EINVAL) fail_errno("sync", handle.name());
+}
+
+std::shared_ptr<WritableBytes> file_bytes(File file) {
+  std::string name = file.name();
+  return std::make_shared<FileBytes>(std::move(name), std::move(file));
+}
+
+Bytes open_bytes(const Path& path) { return file_bytes(File::open(path, O_RDONLY)); }
+
+Bytes open_bytes_on_demand(const Path& path) {
+  return std::make_shared<OnDemandBytes>(path, File::open(path, O_RDONLY).status());
+}
+
+std::shared_ptr<WritableBytes> scratch_bytes(std::string name, uint64_t size) {
+  constexpr uint64_t kLargestInMemory = uint64_t{4} << 20;
+  if (size <= kLargestInMemory) return memory_bytes(std::move(name), std::string(size, '\0'));
+  // /tmp is often memory, so /var/tmp comes first.
+  const char* chosen = secure_getenv("TMPDIR");
+  const std::string folder = chosen != nullptr && *chosen != '\0' ? chosen
+                             : access("/var/tmp", W_OK) == 0      ? "/var/tmp"
+                                                                  : "/tmp";
+  std::string pattern = folder + "/pt2kit-XXXXXX";
+  File file(mkostemp(pattern.data(), O_CLOEXEC), fmt::format("a temporary file in {} (set TMPDIR to move it)", folder));
+  if (file.descriptor() < 0) fail_errno("create", file.name());
+  unlink(pattern.c_str());
+  file.resize(size);
+  return std::make_shared<FileBytes>(std::move(name), std::move(file));
+}
+
+}  // namespace pt2kit

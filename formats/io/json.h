@@ -1,0 +1,57 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "formats/io/bytes.h"
+#include "formats/support/fail.h"
+#include "formats/tensor/layout.h"
+
+namespace pt2kit {
+
+/// Keeps the order of keys. Looking one up is linear, so iterate over large objects and use `add_member`.
+using Json = nlohmann::ordered_json;
+
+/// Parses in linear time. Accepts a byte order mark and Python's bare NaN and Infinity; refuses repeated keys.
+Json parse_json(std::string_view text, std::string_view name);
+Json read_json(const ByteSource& bytes);
+
+/// Empties a large document. nlohmann's destructor is slower, and allocates, which ends a process that is out of
+/// memory.
+void dismantle(Json& json) noexcept;
+
+/// Compact text in which Python's bare NaN and Infinity come back as they were read, or for a `strict` parser as
+/// strings.
+std::string dump_json(const Json& json, bool strict = false);
+
+/// The bare word that `parse_json` read here, or "" if this is any other value.
+std::string_view bare_word(const Json& json);
+
+/// Adds a key that the caller knows to be new.
+void add_member(Json& object, std::string key, Json value);
+
+/// The member, or null if `json` is no object or lacks it.
+const Json& member_or_null(const Json& json, std::string_view key);
+
+// Strict accessors: nlohmann's own would truncate 1.5, and iterate over a scalar as if it were a list.
+int64_t to_integer(const Json& json);
+Shape to_integers(const Json& json);
+const std::string& to_text(const Json& json);
+const Json::array_t& to_array(const Json& json);
+const Json::object_t& to_object(const Json& json);
+
+/// Runs `work`, which picks a parsed document apart, and blames `name` for a missing key or a wrong type.
+template <typename Work>
+auto reading_json(std::string_view name, Work&& work) {
+  return in_context(name, [&] {
+    try {
+      return work();
+    } catch (const Json::exception& error) {
+      const std::string_view what = error.what();
+      fail("unexpected content: {}", what.substr(what.find("] ") + 2));
+    }
+  });
+}
+
+}  // namespace pt2kit

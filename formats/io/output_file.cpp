@@ -1,0 +1,127 @@
+#include "formats/io/output_file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <random>
+
+#include "formats/support/fail.h"
+
+namespace pt2kit {
+namespace {
+
+constexpr mode_t kNewFileMode = 0666;
+
+/// Follows a symbolic link, so that the link survives and its target is replaced.
+Path replaceable_path(const Path& path) {
+  std::error_code error;
+  const auto status = std::filesystem::status(path, error);
+  if (!std::filesystem::exists(status)) {
+    if (!path.has_filename()) fail("the output '{}' does not name a file", path.string());
+    return path;
+  }
+  if (!std::filesystem::is_regular_file(status)) {
+    fail("the output {} is {}, not a regular file", path.string(),
+         std::filesystem::is_directory(status) ? "a folder" : "a pipe or device");
+  }
+  const Path resolved = std::filesystem::canonical(path, error);
+  return error ? path : resolved;
+}
+
+Path temporary_beside(const Path& path) {
+  std::random_device random;
+  return parent_folder(path) / fmt::format(".pt2kit-{:08x}{:08x}.partial", random(), random());
+}
+
+}  // namespace
+
+OutputFile::OutputFile(const Path& path) : path_(replaceable_path(path)), file_(-1, path.string()) {
+  // Naming a nameless file later goes through /proc.
+  int descriptor = access("/proc/self/fd", X_OK) == 0
+                       ? open(parent_folder(path_).c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, kNewFileMode)
+                       : -1;
+  if (descriptor < 0) {
+    temporary_ = temporary_beside(path_);
+    descriptor = open(temporary_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, kNewFileMode);
+    if (descriptor < 0) fail_errno("create", path.string());
+  }
+  file_ = File(descriptor, path.string());
+}
+
+OutputFile::~OutputFile() {
+  if (!temporary_.empty()) unlink(temporary_.c_str());
+}
+
+void OutputFile::reserve(uint64_t size) const {
+  if (size == 0 || fallocate(file_.descriptor(), 0, 0, static_cast<off_t>(size)) == 0) return;
+  if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)
+    fail_errno(fmt::format("write {} bytes to", size), file_.name());
+  file_.resize(size);
+}
+
+void OutputFile::write(uint64_t offset, ConstByteSpan data) const {
+  file_.write(offset, data);
+  start_writeback(offset, data.size());
+}
+
+bool OutputFile::copy(const ByteSource& from, uint64_t from_offset, uint64_t size, uint64_t offset) const {
+  const auto extent = from.extent();
+  if (!extent) return false;
+  auto in = static_cast<off64_t>(extent->offset + from_offset);
+  auto out = static_cast<off64_t>(offset);
+  for (uint64_t left = size; left > 0;) {
+    const ssize_t done = copy_file_range(extent->descriptor, &in, file_.descriptor(), &out, left, 0);
+    if (done <= 0) return false;  // A real fault comes back, with its cause, on the caller's own read or write.
+    left -= static_cast<uint64_t>(done);
+  }
+  start_writeback(offset, size);
+  return true;
+}
+
+// The disk works while we do, instead of starting at the final sync. What is sent lies some way behind the write, in
+// aligned blocks: a page that another thread is about to dirty would go to the disk twice.
+void OutputFile::start_writeback(uint64_t offset, uint64_t size) const {
+  constexpr uint64_t kBlock = uint64_t{2} << 20;
+  const uint64_t end = (offset + size) / kBlock * kBlock;
+  const uint64_t begin = offset / kBlock * kBlock;
+  constexpr uint64_t kLag = 8 * kBlock;
+  if (end == begin || begin < kLag) return;
+  sync_file_range(file_.descriptor(), static_cast<off64_t>(begin - kLag), static_cast<off64_t>(end - begin),
+                  SYNC_FILE_RANGE_WRITE);
+}
+
+void OutputFile::take_permissions(const struct stat& other) const {
+  // Only root may give a file away; anyone else keeps the group if they can.
+  if (fchown(file_.descriptor(), other.st_uid, other.st_gid) != 0) {
+    [[maybe_unused]] const int ignored = fchown(file_.descriptor(), static_cast<uid_t>(-1), other.st_gid);
+  }
+  fchmod(file_.descriptor(), other.st_mode & 07777);
+}
+
+void OutputFile::sync() const {
+  if (file_.descriptor() >= 0) file_.sync();
+}
+
+void OutputFile::set_aside() {
+  if (file_.descriptor() < 0) return;
+  if (struct stat old{}; stat(path_.c_str(), &old) == 0) take_permissions(old);
+  sync();
+  if (temporary_.empty()) {
+    const Path name = temporary_beside(path_);
+    const std::string self = fmt::format("/proc/self/fd/{}", file_.descriptor());
+    if (linkat(AT_FDCWD, self.c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) != 0)
+      fail_errno("create", file_.name());
+    temporary_ = name;
+  }
+  file_ = File(-1, file_.name());
+}
+
+void OutputFile::publish() {
+  set_aside();
+  if (rename(temporary_.c_str(), path_.c_str()) != 0) fail_errno("replace", file_.name());
+  temporary_.clear();
+  sync_parent_folder(path_);
+}
+
+}  // namespace pt2kit

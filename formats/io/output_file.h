@@ -1,0 +1,38 @@
+#pragma once
+
+#include "formats/io/file.h"
+
+namespace pt2kit {
+
+/// A file that appears at its path whole and durable, or not at all. Until then it has no name where the file system
+/// allows, so even a killed process leaves nothing behind. Threads may write distinct ranges at once.
+class OutputFile {
+ public:
+  explicit OutputFile(const Path& path);
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile();
+
+  /// Claims the space now, so that a full disk is found before the work and not after it.
+  void reserve(uint64_t size) const;
+  void write(uint64_t offset, ConstByteSpan data) const;
+  /// Has the kernel copy (or share) a range of `from`. False if it cannot, and the caller must read and write.
+  bool copy(const ByteSource& from, uint64_t from_offset, uint64_t size, uint64_t offset) const;
+
+  void take_permissions(const struct stat& other) const;
+  /// Makes the content durable. It is the last step likely to fail, so a command with two outputs syncs both first.
+  void sync() const;
+  /// Does all of `publish` but the renaming, and closes the file. A killed process then leaves a hidden one behind.
+  void set_aside();
+  /// Syncs, and replaces whatever is at the path, keeping its permissions.
+  void publish();
+
+ private:
+  void start_writeback(uint64_t offset, uint64_t size) const;
+
+  Path path_;
+  Path temporary_;  // Empty while the file has no name.
+  File file_;
+};
+
+}  // namespace pt2kit

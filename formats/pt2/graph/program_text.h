@@ -1,0 +1,23 @@
+#pragma once
+
+// A program as people read it.
+
+#include "formats/pt2/graph/program.h"
+
+namespace pt2kit {
+
+/// Each size as a number or an expression in symbols.
+std::vector<std::string> symbolic_shape(const Program& program, size_t value);
+
+/// Each symbol with its range, as "2 <= s0 <= 1024".
+std::vector<std::string> symbol_ranges(const Program& program);
+
+/// The upper bound of a symbol, if it has one.
+std::optional<int64_t> largest_size(const Program& program, const std::string& symbol);
+
+std::string argument_text(const Program& program, const Argument& argument);
+
+/// One line for each input and node, and one for what it returns. No stack traces.
+std::vector<std::string> graph_listing(const Program& program, const Graph& graph);
+
+}  // namespace pt2kit

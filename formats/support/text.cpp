@@ -1,0 +1,119 @@
+#include "formats/support/text.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "formats/support/fail.h"
+
+namespace pt2kit {
+namespace {
+
+struct CodePoint {
+  uint32_t value = 0;
+  size_t bytes = 0;  // 0 for invalid UTF-8.
+};
+
+CodePoint first_code_point(std::string_view text) {
+  const auto lead = static_cast<uint8_t>(text[0]);
+  if (lead < 0x80) return {lead, 1};
+  if (lead < 0xc2 || lead > 0xf4) return {};
+  const size_t bytes = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
+  if (text.size() < bytes) return {};
+  uint32_t value = lead & (0x7fU >> bytes);
+  for (size_t i = 1; i < bytes; ++i) {
+    const auto next = static_cast<uint8_t>(text[i]);
+    if ((next & 0xc0) != 0x80) return {};
+    value = value << 6 | (next & 0x3fU);
+  }
+  const bool overlong = (bytes == 3 && value < 0x800) || (bytes == 4 && value < 0x10000);
+  if (overlong || value > 0x10ffff || (value >= 0xd800 && value < 0xe000)) return {};
+  return {value, bytes};
+}
+
+bool steers_terminal(uint32_t c) {
+  return c < 0x20 || (c >= 0x7f && c < 0xa0) || (c >= 0x2028 && c <= 0x202e) || (c >= 0x2066 && c <= 0x2069);
+}
+
+}  // namespace
+
+std::string printable(std::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    const CodePoint point = first_code_point(text);
+    if (point.bytes == 0 || (point.bytes == 1 && steers_terminal(point.value))) {
+      out += fmt::format("\\x{:02x}", static_cast<uint8_t>(text[0]));
+    } else if (steers_terminal(point.value)) {
+      out += fmt::format("\\u{:04x}", point.value);
+    } else {
+      out += text.substr(0, point.bytes);
+    }
+    text.remove_prefix(std::max<size_t>(point.bytes, 1));
+  }
+  return out;
+}
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (size_t end = 0; (end = text.find(separator)) != std::string_view::npos; text.remove_prefix(end + 1)) {
+    parts.push_back(text.substr(0, end));
+  }
+  parts.push_back(text);
+  return parts;
+}
+
+std::string join(const std::vector<std::string>& parts, std::string_view separator) {
+  std::string out;
+  for (size_t i = 0; i < parts.size(); ++i) out.append(i == 0 ? "" : separator).append(parts[i]);
+  return out;
+}
+
+std::optional<int64_t> parse_integer(std::string_view text) {
+  int64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc{} || end != text.data() + text.size()) return std::nullopt;
+  return value;
+}
+
+bool matches_any(const std::vector<std::string>& globs, const std::string& name) {
+  return matches_weight(globs, {}, name);
+}
+
+bool matches_weight(const std::vector<std::string>& globs, std::string_view model, const std::string& name) {
+  return std::ranges::any_of(globs, [&](const std::string& glob) {
+    const auto matches = [&](const std::string& text) {
+      return glob == text || fnmatch(glob.c_str(), text.c_str(), 0) == 0;
+    };
+    return matches(name) ||
+           (!model.empty() && glob.find(':') != std::string::npos && matches(fmt::format("{}:{}", model, name)));
+  });
+}
+
+bool is_selected(std::string_view model, const std::string& name, const std::vector<std::string>& only,
+                 const std::vector<std::string>& exclude) {
+  return (only.empty() || matches_weight(only, model, name)) && !matches_weight(exclude, model, name);
+}
+
+std::string_view parent_module(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+std::string_view leaf_name(std::string_view name) { return name.substr(name.rfind('.') + 1); }
+
+bool is_within(std::string_view name, std::string_view prefix) {
+  return name.starts_with(prefix) && (prefix.empty() || name.size() == prefix.size() || name[prefix.size()] == '.');
+}
+
+bool stays_inside(std::string_view path) {
+  const auto parts = split(path, '/');
+  return !path.starts_with('/') && path.find('\0') == std::string_view::npos &&
+         std::ranges::find(parts, "..") == parts.end();
+}
+
+std::string counted(uint64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+}  // namespace pt2kit

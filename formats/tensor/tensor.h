@@ -1,0 +1,81 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "formats/io/bytes.h"
+#include "formats/tensor/dtype.h"
+#include "formats/tensor/layout.h"
+
+namespace pt2kit {
+
+/// A box of a tensor and the bytes that hold it.
+struct Piece {
+  Bytes bytes;
+  Layout layout;
+  Shape origin;  // Of the box in the whole tensor.
+};
+
+/// Says where a tensor's values are; holds none. The pieces cover the shape exactly once.
+struct Tensor {
+  DType dtype = DType::uint8;
+  Shape shape;
+  std::vector<Piece> pieces;
+
+  /// Fails unless the layout fits the bytes.
+  static Tensor view(DType dtype, Bytes bytes, Layout layout);
+
+  int64_t count() const { return element_count(shape); }
+  uint64_t byte_count() const { return static_cast<uint64_t>(count()) * size_of(dtype); }
+  bool is_row_major() const { return pieces.size() == 1 && pieces[0].layout.is_row_major(); }
+  /// Whether both are the very same elements of the very same bytes, as tied weights are.
+  bool is_alias_of(const Tensor& other) const;
+  /// Equal for aliases alone, so that a map can find them. Empty if it has no pieces.
+  std::string alias_key() const;
+  Tensor permuted(const std::vector<size_t>& order) const;
+
+  /// Some rows along the first dimension.
+  Tensor rows(Range range) const;
+
+  /// Reads a range of elements in row-major order, whatever the layout.
+  void read(Range range, std::byte* out) const;
+};
+
+/// The mirror of `Tensor::read`. It rewrites the gaps between elements too, so one thread at a time may call it.
+void write_elements(WritableBytes& storage, const Layout& layout, uint64_t element_bytes, Range range,
+                    const std::byte* values);
+
+/// The `unreadable` of a meta or fake tensor.
+constexpr std::string_view kNoValues = "a placeholder with no values";
+
+struct NamedTensor {
+  std::string name;
+  Tensor tensor;
+  /// Why the values cannot be read, such as an unknown dtype. Empty if they can.
+  std::string unreadable = {};
+  /// Set for a name that the file records only as a tie to another.
+  bool implied = false;
+  /// The tensor that its file holds as its scale, if any. It is found before any renaming can hide it.
+  std::string scale = {};
+  /// Its model, if it is an archive's.
+  std::string model = {};
+
+  /// The name without the "MODEL:" that it has if several models hold it.
+  std::string bare_name() const {
+    return !model.empty() && name.starts_with(model + ":") ? name.substr(model.size() + 1) : name;
+  }
+};
+
+/// The named tensors of one file or checkpoint.
+struct TensorSet {
+  std::string name;
+  std::vector<NamedTensor> tensors;
+  std::map<std::string, std::string> metadata = {};
+  std::vector<std::string> warnings = {};  // For the report of whatever reads it.
+};
+
+/// Fails past the limit for one archive or checkpoint.
+void check_tensor_count(size_t count);
+
+}  // namespace pt2kit

@@ -1,0 +1,137 @@
+#include "formats/support/fail.h"
+#include "formats/support/text.h"
+#include "lib/bindings/c_options.h"
+#include "lib/bindings/dlpack_export.h"
+#include "lib/bindings/handles.h"
+
+namespace {
+
+thread_local std::string last_error;
+thread_local std::string last_warnings;
+
+/// No exception may cross into C.
+template <typename Work, typename Result = decltype(std::declval<Work>()())>
+Result or_failure(const Work& work, Result failure = {}) noexcept {
+  try {
+    return work();
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return failure;
+  }
+}
+
+template <typename T>
+T* not_null(T* argument) {
+  if (argument == nullptr) pt2kit::fail("an argument is NULL");
+  return argument;
+}
+
+const pt2kit::ResidentTensor& tensor_of(const pt2kit_model* model, const char* name) {
+  return not_null(model)->resident.tensor(not_null(name));
+}
+
+}  // namespace
+
+const char* pt2kit_last_error() { return last_error.c_str(); }
+const char* pt2kit_last_warnings() { return last_warnings.c_str(); }
+
+pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, size_t option_count) {
+  return or_failure([&] {
+    pt2kit::Execution execution;
+    const pt2kit::LoadOptions load = pt2kit::read_load_options({options, option_count}, execution);
+    const pt2kit::ResidentModel resident(not_null(archive), load, execution);
+    last_warnings = pt2kit::join(resident.load_report().warnings, "\n");
+    return new pt2kit_model{resident};
+  });
+}
+
+void pt2kit_model_free(pt2kit_model* model) { delete model; }
+
+const char* pt2kit_model_version(const pt2kit_model* model) {
+  return or_failure([&] {
+    thread_local std::optional<std::string> version;
+    version = not_null(model)->resident.version();
+    return version ? version->c_str() : nullptr;
+  });
+}
+
+size_t pt2kit_tensor_count(const pt2kit_model* model) {
+  return or_failure([&] { return not_null(model)->resident.tensors().size(); });
+}
+
+const char* pt2kit_tensor_name(const pt2kit_model* model, size_t index) {
+  return or_failure([&] {
+    if (index >= not_null(model)->resident.tensors().size()) pt2kit::fail("there is no tensor {}", index);
+    return model->resident.tensors()[index].name.c_str();
+  });
+}
+
+DLManagedTensorVersioned* pt2kit_tensor(const pt2kit_model* model, const char* name) {
+  return or_failure([&] { return pt2kit::export_versioned(tensor_of(model, name)); });
+}
+
+DLManagedTensor* pt2kit_tensor_unversioned(const pt2kit_model* model, const char* name) {
+  return or_failure([&] { return pt2kit::export_unversioned(tensor_of(model, name)); });
+}
+
+int pt2kit_tensor_device(const pt2kit_model* model, const char* name, int32_t* type, int32_t* index) {
+  const auto work = [&] {
+    std::tie(*not_null(type), *not_null(index)) = pt2kit::dlpack_device(tensor_of(model, name));
+    return 0;
+  };
+  return or_failure(work, -1);
+}
+
+int pt2kit_tensor_shard(const pt2kit_model* model, const char* name, int64_t* first_row, int64_t* total_rows) {
+  const auto work = [&] {
+    const pt2kit::ResidentTensor& tensor = tensor_of(model, name);
+    *not_null(first_row) = tensor.first_row;
+    *not_null(total_rows) = tensor.total_rows;
+    return tensor.sharded ? 1 : 0;
+  };
+  return or_failure(work, -1);
+}
+
+pt2kit_lease* pt2kit_lease_take(const pt2kit_model* model) {
+  return or_failure([&] { return new pt2kit_lease{not_null(model)->resident, model->resident.lease()}; });
+}
+
+int pt2kit_lease_cover(pt2kit_lease* lease, void* stream, int32_t gpu) {
+  const auto work = [&] {
+    lease->held = not_null(lease)->resident.cover(lease->held, stream, gpu);
+    return 0;
+  };
+  return or_failure(work, -1);
+}
+
+void pt2kit_lease_free(pt2kit_lease* lease) { delete lease; }
+
+pt2kit_delta* pt2kit_prepare(const pt2kit_model* model, const char* const* paths, size_t path_count,
+                             const pt2kit_option* options, size_t option_count) {
+  return or_failure([&] {
+    pt2kit::DeltaPaths deltas;
+    for (const char* path : std::span(paths, path_count)) deltas.emplace_back(not_null(path));
+    pt2kit::PreparedDelta prepared =
+        not_null(model)->resident.prepare(deltas, pt2kit::read_delta_options({options, option_count}));
+    last_warnings = pt2kit::join(prepared.report().warnings, "\n");
+    return new pt2kit_delta{std::move(prepared)};
+  });
+}
+
+int pt2kit_commit(pt2kit_model* model, pt2kit_delta* delta) {
+  const auto work = [&] {
+    not_null(model)->resident.commit(not_null(delta)->prepared);
+    return 0;
+  };
+  return or_failure(work, -1);
+}
+
+void pt2kit_delta_free(pt2kit_delta* delta) { delete delta; }
+
+int pt2kit_release_staging(pt2kit_model* model) {
+  const auto work = [&] {
+    not_null(model)->resident.release_staging();
+    return 0;
+  };
+  return or_failure(work, -1);
+}

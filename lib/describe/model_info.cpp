@@ -1,0 +1,133 @@
+#include "lib/describe/model_info.h"
+
+#include "formats/pt2/graph/program_text.h"
+#include "formats/support/text.h"
+#include "lib/edit/target_rules.h"
+#include "lib/plan/inputs.h"
+
+namespace pt2kit {
+namespace {
+
+std::vector<PortInfo> describe_ports(const Program& program, const std::vector<Argument>& arguments) {
+  std::vector<PortInfo> ports;
+  for (const Argument& argument : arguments) {
+    if (argument.values.empty())
+      ports.push_back({std::string(argument.name), "", {}, "", argument_text(program, argument)});
+    for (const size_t value : argument.values) {
+      ports.push_back({std::string(program.values[value].name), program.meta_of(value).dtype_name(),
+                       symbolic_shape(program, value), program.values[value].device.text(), ""});
+    }
+  }
+  return ports;
+}
+
+void describe_program(const Program& program, bool with_graph, ModelInfo& info) {
+  info.torch_version = program.torch_version;
+  info.schema_version = fmt::format("{}.{}", program.schema_major, program.schema_minor);
+  info.inputs = describe_ports(program, program.user_inputs);
+  info.outputs = describe_ports(program, program.user_outputs);
+  info.symbols = symbol_ranges(program);
+  std::set<std::string> devices;
+  for (const GraphValue& value : program.values) devices.insert(value.device.text());
+  info.devices.assign(devices.begin(), devices.end());
+  for (const Graph& graph : program.graphs) {
+    info.node_count += graph.nodes.size();
+    for (const Node& node : graph.nodes) ++info.operators[std::string(node.target)];
+    if (with_graph) info.graphs.push_back({std::string(graph.name), graph_listing(program, graph)});
+  }
+}
+
+void describe_compiled(const Model& model, const CompiledCode& code, ModelInfo& info) {
+  const auto metadata = [&](const std::string& key) {
+    return code.metadata.contains(key) ? code.metadata.at(key) : "";
+  };
+  std::vector<std::string> target;
+  if (!metadata("AOTI_COMPUTE_CAPABILITY").empty())
+    target.push_back((code.device == "cuda" ? "sm_" : "") + metadata("AOTI_COMPUTE_CAPABILITY"));
+  if (!metadata("AOTI_MACHINE").empty()) target.push_back(metadata("AOTI_MACHINE"));
+  if (const std::string isa = metadata("AOTI_CPU_ISA"); !isa.empty() && code.device == "cpu")
+    target.push_back(isa == "INVALID_VEC_ISA" ? "no vector extension" : isa);
+  const bool only_pickles = code.weight_homes == std::vector<std::string>{"pickles"};
+  info.compiled = {code.device, join(target, ", "),
+                   only_pickles ? "load_pt2(..., load_weights_from_disk=True)"
+                                : "torch._inductor.aoti_load_package or AOTIModelPackageLoader",
+                   code.weight_homes};
+  if (model.program) return;
+  info.devices = {code.device};
+  for (const std::string& name : code.inputs) info.inputs.push_back({name, "", {}, "", ""});
+  for (const std::string& name : code.outputs) info.outputs.push_back({name, "", {}, "", ""});
+}
+
+std::string state_of_inputs(const Archive& archive, const Model& model, std::vector<std::string>& warnings) {
+  if (archive.notes.stand_in_inputs.contains(model.name)) return "stand-ins";
+  try {
+    const auto inputs = saved_inputs(archive, model);
+    if (!inputs) return "none";
+    for (size_t i = 0; i < inputs->count(); ++i) {
+      if (!inputs->has_data(i)) return "no data";
+    }
+    return "saved";
+  } catch (const Error& error) {
+    warnings.emplace_back(error.what());
+    return "unreadable";
+  }
+}
+
+std::string note_on(const Weight& weight, TableKind table) {
+  if (!weight.meta.opaque.empty()) return weight.meta.opaque;
+  if (weight.stale_in_code) return "not a weight of the compiled code";
+  if (weight.is_missing() && !weight.meta.device.is_meta() && !weight.only_in_code) return "PyTorch loads it as zeros";
+  switch (table) {
+    case TableKind::rowwise_8_bit: return "a row-wise quantized 8-bit table";
+    case TableKind::rowwise_4_bit: return "a row-wise quantized 4-bit table";
+    case TableKind::table_batched: return "an FBGEMM table-batched buffer";
+    default: return "";
+  }
+}
+
+void describe_weights(const Archive& archive, const Model& model, ModelInfo& info) {
+  auto tables = find_quantized_tables(model);
+  std::unordered_map<size_t, std::string_view> first_user;
+  for (const Weight& weight : model.weights) {
+    TensorInfo& tensor = info.tensors.emplace_back();
+    tensor.name = weight.name;
+    tensor.kind = weight.kind == WeightKind::parameter ? "parameter"
+                  : weight.kind == WeightKind::buffer  ? "buffer"
+                                                       : "constant";
+    tensor.dtype = weight.meta.dtype_name();
+    tensor.shape = weight.meta.layout.shape;
+    tensor.strides = weight.meta.layout.strides;
+    tensor.device = weight.meta.device.text();
+    tensor.bytes = weight.meta.unknown_dtype.empty() ? weight.byte_count() : 0;
+    tensor.placeholder = weight.placeholder;
+    tensor.note = note_on(weight, tables[weight.name]);
+    for (const Home& home : weight.homes)
+      tensor.entries.push_back(archive.container.entries[archive.storages[home.storage].entry].name);
+    if (weight.homes.empty() || tensor.bytes == 0) {
+      info.weight_bytes += tensor.bytes;
+      continue;
+    }
+    const size_t storage = weight.homes[0].storage;
+    tensor.xl = archive.lies_in(storage, kXlFolder);
+    const auto [first, is_first] = first_user.emplace(storage, weight.name);
+    if (is_first) info.weight_bytes += archive.storages[storage].bytes->size();
+    if (!is_first) tensor.shares_storage_with = first->second;
+  }
+}
+
+}  // namespace
+
+ModelInfo describe_model(const Archive& archive, const Model& model, bool with_graph,
+                         std::vector<std::string>& warnings) {
+  ModelInfo info;
+  info.name = model.name;
+  info.sample_inputs = state_of_inputs(archive, model, warnings);
+  if (model.program) describe_program(*model.program, with_graph, info);
+  if (model.compiled) describe_compiled(model, *model.compiled, info);
+  describe_weights(archive, model, info);
+  for (const std::string& name : model.unmatched_xl)
+    warnings.push_back(fmt::format("the xl weight {} matches no placeholder", name));
+  return info;
+}
+
+}  // namespace pt2kit

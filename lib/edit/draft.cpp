@@ -1,0 +1,146 @@
+#include "lib/edit/draft.h"
+
+#include "formats/io/buffer.h"
+#include "formats/support/fail.h"
+#include "lib/edit/step_block.h"
+
+namespace pt2kit {
+
+Draft::Draft(DraftSet& set, const DeviceView& live, Range range)
+    : set_(set), lane_(set.space_.lane()), dtype_(live.dtype), components_(components_in(dtype_)), range_(range) {
+  const DeviceView words = live.as_real();
+  live_ = {.word_bytes = static_cast<uint32_t>(size_of(words.dtype)),
+           .base = words.base,
+           .places = {.origin = range.first * components_ - words.base_position},
+           .view = strided_view(words.layout)};
+}
+
+Move Draft::in_values(const List& list) const {
+  return {.packed = list.packed,
+          .count = static_cast<uint32_t>(list.count),
+          .word_bytes = live_.word_bytes,
+          .base = values_,
+          .places = list.places};
+}
+
+Move Draft::in_live(const List& list) const {
+  Move move = in_values(list);
+  move.base = live_.base;
+  move.places.origin += live_.places.origin;
+  move.view = live_.view;
+  return move;
+}
+
+std::byte* Draft::room() {
+  if (values_ != nullptr) return values_;
+  values_are_staged_ = is_whole_;
+  return values_ = is_whole_ ? set_.staging_.reserve(tile_bytes()) : lane_->scratch();
+}
+
+std::byte* Draft::values() {
+  if (values_ != nullptr) return values_;
+  lane_->move(in_live(whole(room())), Direction::gather);
+  for (const List& list : lists_) lane_->move(in_values(list), Direction::scatter);
+  return values_;
+}
+
+void Draft::make_on_host(bool needs_present_values, const Lane::Producer& make) {
+  is_whole_ = true;
+  if (!needs_present_values) return lane_->write(room(), tile_bytes(), make);
+  const Buffer copy(tile_bytes());
+  lane_->read(values(), copy.span());
+  make(copy.data());
+  lane_->upload(values(), copy.span());
+}
+
+void Draft::replace(const Tensor& source, const Lane::Report<CastTally>& report) {
+  is_whole_ = true;
+  lane_->write_cast(room(), source, range_, dtype_, report);
+}
+
+void Draft::scatter(std::span<const int64_t> ids, int64_t run_length, int64_t count, const Lane::Producer& produce) {
+  const int64_t origin = ids.front() * run_length - range_.first;
+  const int64_t skipped = std::max<int64_t>(-origin, 0);
+  std::vector<uint32_t> from_first;
+  for (const int64_t id : ids) from_first.push_back(static_cast<uint32_t>(id - ids.front()));
+
+  std::byte* staged_ids = set_.staging_.reserve(std::span(from_first).size_bytes());
+  lane_->upload(staged_ids, std::as_bytes(std::span(from_first)));
+  const List list{set_.staging_.reserve(bytes_of(count, dtype_)), count * components_,
+                  Places{.origin = origin * components_,
+                         .ids = reinterpret_cast<const uint32_t*>(staged_ids),
+                         .run_length = run_length * components_,
+                         .skipped = skipped * components_}};
+  lane_->write(list.packed, bytes_of(count, dtype_), produce);
+  if (values_ != nullptr) lane_->move(in_values(list), Direction::scatter);
+  lists_.push_back(list);
+}
+
+void Draft::take_steps(std::span<const PackedChunk> records, std::span<const DecodedChunk> chunks,
+                       const Lane::Report<StepTally>& report) {
+  const StepBlock block(dtype_, range_.count, records, chunks);
+  // Past this, lists save little room, and scattering them takes longer than copying the tile.
+  step_list_bytes_ += block.size();
+  if (step_list_bytes_ > tile_bytes() / 2) is_whole_ = true;
+  const bool only_checks_live = block.size() == 0 && values_ == nullptr && lists_.empty() && live_.view.axes == 0;
+  std::byte* tile = only_checks_live ? live_.address_of(0) : values();
+
+  const auto fill = [&](std::byte* out) { block.write(out); };
+  std::byte* steps = nullptr;
+  if (is_whole_) {
+    steps = lane_->lend(block.size(), fill);
+  } else if (block.size() > 0) {
+    // In the end the new values take the place of the steps.
+    steps = set_.staging_.reserve(block.size());
+    lane_->write(steps, block.size(), fill);
+    for (const StepBlock::Run& run : block.runs_at(steps)) lists_.push_back({run.steps, run.count, run.places});
+  }
+  lane_->take_steps(component_of(dtype_), block.chunks_at(steps, tile), report);
+}
+
+const float* Draft::upload_floats(const Tensor& tensor, Range range) {
+  std::byte* floats = set_.staging_.reserve(bytes_of(range.count, DType::float32));
+  lane_->write_cast(floats, tensor, range, DType::float32, [](const CastTally& /*widening*/) {});
+  return reinterpret_cast<const float*>(floats);
+}
+
+const float* Draft::shared_floats(const Tensor& tensor) {
+  std::unique_lock finding(set_.mutex_);
+  DraftSet::SharedFloats& shared = set_.shared_floats_[&tensor];
+  finding.unlock();
+  const std::lock_guard lock(shared.uploading);
+  if (shared.values != nullptr) return shared.values;
+  const float* floats = upload_floats(tensor, {0, tensor.count()});
+  lane_->wait();  // Other lanes will read them.
+  return shared.values = floats;
+}
+
+void Draft::add_product(const Tensor& left, const Tensor& right, float scale, const Lane::Report<MergeTally>& report) {
+  is_whole_ = true;
+  LowRankMerge merge = low_rank_merge(right, scale, range_);
+  merge.right = shared_floats(right);
+  merge.left = upload_floats(left, left_factors(merge, range_));
+  merge.values = values();
+  lane_->merge(dtype_, merge, report);
+}
+
+void Draft::finish() {
+  if (is_whole_) {
+    lists_ = {whole(values_are_staged_ ? values_ : set_.staging_.reserve(tile_bytes()))};
+  } else if (values_ == nullptr && lists_.size() > 1) {
+    // Where lists meet, all must hold the last one's value. No other place is read, so the room need not be filled.
+    room();
+    for (const List& list : lists_) lane_->move(in_values(list), Direction::scatter);
+  }
+  std::vector<Move> writes;
+  for (const List& list : lists_) {
+    if (values_ != nullptr && list.packed != values_) lane_->move(in_values(list), Direction::gather);
+    writes.push_back(in_live(list));
+  }
+  if (writes.empty()) return;
+  const std::lock_guard lock(set_.mutex_);
+  for (const Move& move : writes) set_.bytes_to_write_ += move.bytes();
+  set_.writes_.push_back(std::move(writes));
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "formats/numeric/element.h"
+#include "formats/tensor/layout.h"
+
+namespace pt2kit {
+
+/// What an edit met while it ran. The run goes on past a fault, so that the refusal can count them all.
+struct EditTally {
+  CastTally cast = {};
+  uint64_t conflicts = 0;       // Ranges in which two names gave one element different values.
+  uint64_t unquantizable = 0;   // Rows that are not finite.
+  uint64_t base_chunks = 0;     // Of a packed delta: chunks found as its base,
+  uint64_t result_chunks = 0;   // as its result,
+  uint64_t foreign_chunks = 0;  // and as neither.
+  uint64_t erased = 0;
+
+  void merge(const EditTally& other);
+};
+
+/// Gathers one edit's tallies from all threads.
+class Outcome {
+ public:
+  void add(const EditTally& tally);
+  /// Says that another edit does this one's work, as for a tied name.
+  void defer_to(const Outcome* other) { deferred_ = other; }
+  const EditTally& tally() const { return deferred_ != nullptr ? deferred_->tally_ : tally_; }
+
+ private:
+  std::mutex mutex_;
+  EditTally tally_;
+  const Outcome* deferred_ = nullptr;
+};
+
+class Draft;
+
+/// A change to one tensor, in terms of its row-major elements in its own dtype. It knows nothing of where they are
+/// kept, so every form of delta works on every layout and every sink. Threads may apply distinct ranges at once.
+class Edit {
+ public:
+  Edit() = default;
+  Edit(const Edit&) = delete;
+  Edit& operator=(const Edit&) = delete;
+  virtual ~Edit() = default;
+
+  /// Turns the present values of `range` into the new ones. Unless `touched` lists ranges, `range` begins on a chunk
+  /// and ends on one or at the end of the tensor.
+  virtual void apply(Range range, std::byte* values, EditTally& tally) const = 0;
+  /// The same for a draft of `range` in any memory space. `outcome` is complete once that space has finished. Unless
+  /// an edit knows a shorter way, its values are made on the host.
+  virtual void apply_to(Draft& draft, Range range, Outcome& outcome) const;
+
+  /// Whether it never looks at the present values, which then need not be read.
+  virtual bool overwrites_all() const { return false; }
+  /// Whether applying it a second time changes nothing.
+  virtual bool is_repeatable() const { return true; }
+  /// The sorted ranges that it may change, joined across gaps of up to `gap` elements. Nothing means all.
+  virtual std::optional<std::vector<Range>> touched(int64_t /*gap*/) const { return std::nullopt; }
+  virtual bool same_as(const Edit& /*other*/) const { return false; }
+  /// The same edit for a tensor with its dimensions reordered, or null if it needs row-major order.
+  virtual std::shared_ptr<const Edit> permuted(const std::vector<size_t>& /*order*/) const { return nullptr; }
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "formats/checkpoint/lora.h"
+#include "lib/edit/edit.h"
+
+namespace pt2kit {
+
+/// Adds a low-rank product in float32, and rounds once.
+class LoraEdit final : public Edit {
+ public:
+  /// Fails unless the product has the weight's shape.
+  LoraEdit(const LoraPair& pair, bool fan_in_fan_out, DType dtype, const Shape& shape);
+
+  void apply(Range range, std::byte* values, EditTally& tally) const override;
+  void apply_to(Draft& draft, Range range, Outcome& outcome) const override;
+  bool overwrites_all() const override { return base_.has_value(); }
+  bool is_repeatable() const override { return false; }
+
+ private:
+  Tensor left_;   // A row of it for each row of the weight.
+  Tensor right_;  // A row of it for each unit of rank.
+  std::optional<Tensor> base_;
+  float scale_;
+  DType dtype_;
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "lib/edit/value_reader.h"
+
+namespace pt2kit {
+
+/// Replaces runs of equal length: rows, or single elements.
+class ScatterEdit final : public Edit {
+ public:
+  /// `ids` counts in runs of `run_length` elements. Fails on an id that repeats or is not below `id_limit`.
+  ScatterEdit(const Tensor& ids, int64_t id_limit, int64_t run_length, ValueReader values);
+
+  void apply(Range range, std::byte* values, EditTally& tally) const override;
+  void apply_to(Draft& draft, Range range, Outcome& outcome) const override;
+  std::optional<std::vector<Range>> touched(int64_t gap) const override;
+
+ private:
+  /// The sorted ids whose runs overlap `range`.
+  std::span<const int64_t> ids_within(Range range) const;
+  /// The values that fall in `range`, as a range for `read_sorted`. Some must.
+  Range values_within(Range range) const;
+  /// Reads a range of the values as if their runs were in the order of the sorted ids.
+  void read_sorted(Range range, std::byte* out, EditTally& tally) const;
+
+  std::vector<int64_t> ids_;        // Sorted.
+  std::vector<int64_t> positions_;  // Of each sorted id in the delta. Empty if the delta was sorted.
+  int64_t run_length_;
+  ValueReader values_;
+};
+
+}  // namespace pt2kit

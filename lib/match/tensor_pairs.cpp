@@ -1,0 +1,74 @@
+#include "lib/match/tensor_pairs.h"
+
+#include "formats/support/text.h"
+#include "lib/match/name_matcher.h"
+#include "lib/match/tensor_map.h"
+
+namespace pt2kit {
+namespace {
+
+using Side = const NamedTensor* TensorPair::*;
+
+/// A checkpoint stores a tie once, and an archive lists every name of it.
+void complete_ties(std::vector<TensorPair>& pairs, Side has, Side lacks) {
+  const auto is_half = [&](const TensorPair& pair) { return pair.*has != nullptr && pair.*lacks == nullptr; };
+  if (std::ranges::none_of(pairs, is_half)) return;
+  std::unordered_map<std::string, const NamedTensor*> partners;
+  for (const TensorPair& pair : pairs) {
+    if (pair.*has != nullptr && pair.*lacks != nullptr && !(pair.*has)->tensor.pieces.empty())
+      partners.emplace((pair.*has)->tensor.alias_key(), pair.*lacks);
+  }
+  for (TensorPair& pair : pairs) {
+    const auto partner = is_half(pair) ? partners.find((pair.*has)->tensor.alias_key()) : partners.end();
+    if (partner != partners.end()) pair.*lacks = partner->second;
+  }
+}
+
+}  // namespace
+
+std::vector<TensorPair> pair_tensors(const TensorSet& old_set, TensorSet& new_set, const NameRules& rules,
+                                     std::vector<std::string>& notes) {
+  if (!rules.ties.empty()) fail("a tie is known from the files here, and cannot be given");
+  if (!rules.map.empty()) apply_tensor_map(rules.map, new_set);
+  const NameMatcher matcher(old_set, rules);
+  std::vector<std::string> names;
+  for (const NamedTensor& item : new_set.tensors)
+    names.push_back(!item.model.empty() && matcher.is_ambiguous(item.name) ? item.model + ":" + item.name : item.name);
+  Faults faults;
+  const std::vector<NameMatch> matches = matcher.match(names, faults, notes);
+  faults.refuse_if_any(fmt::format("cannot match the names of {} to {}", new_set.name, old_set.name));
+
+  notes.insert(notes.end(), new_set.warnings.begin(), new_set.warnings.end());
+  matcher.warn_of_idle_rules(notes);
+
+  std::vector<TensorPair> pairs;
+  std::vector<bool> selected;
+  for (const NamedTensor& item : old_set.tensors) {
+    pairs.push_back({item.name, &item});
+    selected.push_back(is_selected(item.model, item.bare_name(), rules.only, rules.exclude));
+  }
+  for (size_t i = 0; i < matches.size(); ++i) {
+    const NameMatch& match = matches[i];
+    const NamedTensor& item = new_set.tensors[i];
+    const auto& target = match.target ? match.target : match.skipped_target;
+    if (!target) {
+      pairs.push_back({match.name, nullptr, &item});
+      selected.push_back(item.model.empty() ? !match.skipped
+                                            : is_selected(item.model, item.bare_name(), rules.only, rules.exclude));
+    } else if (match.target || pairs[target->weight].new_side == nullptr) {
+      // Even one that is left out may stand for a tied name that is not.
+      pairs[target->weight].new_side = &item;
+      selected[target->weight] = !match.skipped;
+    }
+  }
+  complete_ties(pairs, &TensorPair::old_side, &TensorPair::new_side);
+  complete_ties(pairs, &TensorPair::new_side, &TensorPair::old_side);
+  std::vector<TensorPair> kept;
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    if (selected[i]) kept.push_back(std::move(pairs[i]));
+  }
+  if (kept.empty() && !rules.only.empty()) fail("no tensor matches {}", join(rules.only, " or "));
+  return kept;
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "formats/support/fail.h"
+#include "lib/plan/change_set.h"
+#include "pt2kit/materialize.h"
+
+namespace pt2kit {
+
+/// Where `--device` and `--place` send the tensors of one model.
+class Placement {
+ public:
+  Placement(const Model& model, const MaterializeOptions& options);
+
+  /// Where a tensor that was on `saved` goes, unless a module prefix says otherwise.
+  Device of_saved(const Device& saved) const;
+  /// What the longest module prefix says of a weight or module, if any does.
+  std::optional<Device> of_module(std::string_view name) const;
+  Device of_weight(const Weight& weight) const;
+
+ private:
+  std::optional<Device> whole_;
+  std::vector<std::pair<Device, Device>> by_saved_;
+  std::vector<std::pair<std::string, Device>> by_module_;  // Longest first.
+  bool cpu_is_on_purpose_ = false;
+};
+
+/// Refuses a `--place` key that names nothing in the selected models.
+void check_place_keys(const Archive& archive, const std::vector<size_t>& models, const MaterializeOptions& options);
+
+/// Sets the device of each weight. Weights that share storage must agree.
+void place_weights(Model& model, const Placement& placement, Faults& faults);
+
+/// Moves every value and device argument of the graph to where its placed weights are. Adds a fault wherever PyTorch
+/// could not run the result.
+void place_graph(Model& model, const Placement& placement, Faults& faults);
+
+}  // namespace pt2kit

@@ -1,0 +1,87 @@
+#include "lib/plan/unfilled.h"
+
+#include "formats/support/text.h"
+#include "lib/match/graph_ties.h"
+
+namespace pt2kit {
+namespace {
+
+size_t shared_parts(std::string_view a, std::string_view b) {
+  const auto first = split(a, '.');
+  const auto second = split(b, '.');
+  return static_cast<size_t>(std::ranges::mismatch(first, second).in1 - first.begin());
+}
+
+/// A parameter that has values and looks like this one, when the graph reads just one of the two.
+const Weight* likely_tie(const Model& model, const WeightUse& use, const Weight& weight,
+                         const std::set<std::string>& lacking) {
+  const Weight* best = nullptr;
+  for (const Weight& other : model.weights) {
+    if (other.kind != WeightKind::parameter || lacking.contains(other.name) || other.meta.dtype != weight.meta.dtype ||
+        other.meta.layout.shape != weight.meta.layout.shape || leaf_name(other.name) != leaf_name(weight.name) ||
+        use.used.contains(other.name) == use.used.contains(weight.name)) {
+      continue;
+    }
+    if (best == nullptr || shared_parts(other.name, weight.name) > shared_parts(best->name, weight.name)) best = &other;
+  }
+  return best;
+}
+
+void advise_on(const Weight& weight, Faults& faults) {
+  if (weight.kind == WeightKind::constant && leaf_name(weight.name).starts_with("lifted_tensor_")) {
+    faults.advise(
+        "A lifted_tensor_N is a torch.tensor([...]) made in forward(). An export on the meta device loses its values, "
+        "and no "
+        "checkpoint has them: register it as a buffer, or export with real inputs.");
+  } else if (weight.in_constants) {
+    faults.advise(
+        "Checkpoints leave out non-persistent buffers and plain tensor attributes. Save them from a real model, with "
+        "safetensors.torch.save_file({k: v.contiguous() for k, v in model.named_buffers()}, 'buffers.safetensors'), "
+        "and add "
+        "--weights buffers.safetensors.");
+  }
+}
+
+}  // namespace
+
+void explain_unfilled(const Archive& archive, const std::vector<Target>& unfilled,
+                      const std::vector<NameAndShape>& spare, const std::vector<Target>& unmatched, Faults& faults) {
+  std::vector<NameAndShape> wanted;
+  for (const Target target : unfilled.empty() ? unmatched : unfilled) {
+    wanted.push_back({weight_at(archive, target).name, weight_at(archive, target).meta.layout.shape});
+  }
+  RenameSuggestion suggestion = suggest_renames(spare, wanted);
+  std::set<std::string> lacking;
+  for (const Target target : unfilled) lacking.insert(weight_at(archive, target).name);
+  for (const std::string& name : suggestion.covered) lacking.erase(name);
+
+  std::map<size_t, WeightUse> uses;
+  for (const Target target : unfilled) {
+    const Model& model = archive.models[target.model];
+    const Weight& weight = weight_at(archive, target);
+    faults.add("{}: no values for this placeholder ({} {})", label_of(archive, target), weight.meta.dtype_name(),
+               shape_text(weight.meta.layout.shape));
+    if (!lacking.contains(weight.name) || !model.program) continue;
+    advise_on(weight, faults);
+    constexpr size_t kMostTies = 100;  // More than this are a missing checkpoint, not ties.
+    if (weight.kind != WeightKind::parameter || lacking.size() > kMostTies) continue;
+    if (!uses.contains(target.model)) uses.emplace(target.model, find_weight_use(*model.program));
+    const WeightUse& use = uses.at(target.model);
+    const bool shows_in_graph = std::ranges::any_of(
+        use.ties, [&](const auto& tie) { return tie.first == weight.name || tie.second == weight.name; });
+    if (const Weight* other = shows_in_graph ? nullptr : likely_tie(model, use, weight, lacking)) {
+      suggestion.flags.push_back("--tie " + shell_quoted(weight.name + "=" + other->name));
+    }
+  }
+  if (!suggestion.flags.empty()) {
+    advise_flags(suggestion.flags, faults);
+  } else if (!unfilled.empty()) {
+    faults.advise(
+        spare.empty()
+            ? "Give values with --weights SOURCE, or name a tie with --tie NAME=OTHER."
+            : fmt::format("The sources have {} left over, such as {}; --rename, --rename-regex and --map change names.",
+                          counted(spare.size(), "tensor"), spare.front().name));
+  }
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "formats/zip/journal.h"
+#include "lib/sink/archive_draft.h"
+
+namespace pt2kit {
+
+/// Changes an archive where it lies. Constructing one runs the edits and touches nothing, so that a refusal costs
+/// nothing; `commit` then makes all the changes or none.
+class InPlaceUpdate {
+ public:
+  InPlaceUpdate(const File& file, const Archive& archive, const StorageEdits& edits, const ArchiveNotes& notes,
+                Job& job);
+
+  /// Returns the number of bytes changed.
+  uint64_t commit(Job& job, ChangeReport& report);
+
+ private:
+  struct Patch {
+    uint64_t file_offset = 0;
+    uint64_t size = 0;
+    uint64_t staged_offset = 0;  // Of its new bytes in `staged_`, unless they are in `content`.
+    std::string content = {};
+  };
+
+  const Entry& changeable_entry(size_t index) const;
+  void stage_storages(const StorageEdits& edits, Job& job);
+  /// Replaces a few bytes of an entry.
+  void patch_entry(size_t entry, uint64_t offset, const std::string& content);
+  void patch_file(uint64_t offset, std::string content);
+  void stage_notes(const ArchiveNotes& notes);
+  void stage_crcs();
+  void stage_new_directory(const std::string& notes_text);
+  void write_patches(Job& job) const;
+
+  const File& file_;
+  const Archive& archive_;
+  const ZipIndex& zip_;
+  Path journal_path_;
+  JournalWriter journal_;
+  JournalFrame frame_;
+  std::shared_ptr<WritableBytes> staged_;
+  std::vector<Patch> patches_;
+  std::map<size_t, uint32_t> crc_changes_;  // By entry: what to xor its CRC with.
+  std::string tail_;                        // Added after the old end.
+};
+
+}  // namespace pt2kit

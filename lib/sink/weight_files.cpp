@@ -1,0 +1,173 @@
+#include "lib/sink/weight_files.h"
+
+#include "formats/checkpoint/safetensors.h"
+#include "formats/pt2/weight_config.h"
+#include "formats/support/fail.h"
+
+namespace pt2kit {
+namespace {
+
+class WeightFiles {
+ public:
+  WeightFiles(Archive& archive, ArchiveDraft& draft)
+      : archive_(archive), container_(archive.container), draft_(draft) {}
+
+  void lay_out(const std::set<size_t>& models, ChangeReport& report) {
+    for (const size_t index : models) {
+      if (!archive_.models[index].legacy_entries.empty()) modernize(archive_.models[index], report);
+    }
+    drop_unused_entries();
+    drop_spent_xl_weights();
+    for (const size_t index : models) {
+      Model& model = archive_.models[index];
+      if (!model.program) continue;
+      for (Weight& weight : model.weights) {
+        if (!keeps_entry(weight)) give_entry(weight);
+      }
+      for (const bool constants : {false, true})
+        draft_.put(config_entry(model.name, constants), config_text(container_, model, constants));
+      write_xl_config(model);
+    }
+  }
+
+ private:
+  void modernize(Model& model, ChangeReport& report) {
+    for (const Weight& weight : model.weights) {
+      if (weight.meta.opaque.empty()) continue;
+      fail(
+          "{}: {} is {}, which cannot be carried into the current layout; load and save the archive with PyTorch 2.9 "
+          "or later first",
+          archive_.name(), printable(weight.name), weight.meta.opaque);
+    }
+    for (const std::string& entry : model.legacy_entries) draft_.remove(entry);
+    report.notes.push_back(
+        fmt::format("{}: rewritten in the current layout, which needs PyTorch 2.9 or later", model.name));
+    if (!draft_.top.empty()) return;
+    draft_.top = "archive";
+    draft_.rename(model.graph_entry, fmt::format("{}{}.json", kModelsFolder, model.name));
+    draft_.rename(model.inputs_entry, fmt::format("{}{}.pt", kSampleInputsFolder, model.name));
+    for (const Entry& entry : container_.entries) {
+      if (entry.name.starts_with("extra_files/"))
+        draft_.rename(entry.name, "extra" + entry.name.substr(entry.name.find('/')));
+    }
+    draft_.remove("version");
+    draft_.put("archive_format", "pt2");
+    draft_.put("archive_version", "0");
+    draft_.put(".data/version", "6\n");
+    draft_.put("byteorder", "little");
+  }
+
+  bool keeps_entry(const Weight& weight) const {
+    const auto entry = container_.find(weight.entry_name());
+    if (!weight.meta.opaque.empty() || weight.only_in_code) return true;
+    if (!entry || (weight.homes.empty() && !weight.placeholder)) return false;
+    return weight.placeholder ? container_.entries[*entry].bytes->size() == 0
+                              : archive_.storages[weight.homes.at(0).storage].entry == *entry;
+  }
+
+  /// Drops the raw storages that weights used and none uses now.
+  void drop_unused_entries() {
+    std::set<std::string> used;
+    for (const Model& model : archive_.models) {
+      for (const Weight& weight : model.weights) {
+        if (keeps_entry(weight)) used.insert(weight.entry_name());
+      }
+    }
+    for (const Model& model : archive_.models) {
+      for (const Weight& weight : model.weights) {
+        if (!weight.path_name.empty() && !used.contains(weight.entry_name())) draft_.remove(weight.entry_name());
+      }
+    }
+  }
+
+  /// Values that stayed among the xl weights would fill a later placeholder of that name, however stale they were.
+  void drop_spent_xl_weights() {
+    std::set<size_t> used;
+    for (const Model& model : archive_.models) {
+      for (const Weight& weight : model.weights) {
+        if (weight.placeholder && !weight.homes.empty()) used.insert(weight.homes[0].storage);
+      }
+    }
+    std::map<size_t, std::set<uint64_t>> spent;  // Offsets in each safetensors file.
+    for (size_t index = 0; index < archive_.storages.size(); ++index) {
+      if (used.contains(index) || !archive_.lies_in(index, kXlFolder)) continue;
+      const Storage& storage = archive_.storages[index];
+      if (archive_.is_raw(index)) {
+        draft_.remove(container_.entries[storage.entry].name);
+      } else {
+        spent[storage.entry].insert(storage.offset);
+      }
+    }
+    for (const auto& [index, offsets] : spent) {
+      const Entry& entry = container_.entries[index];
+      const std::vector<Bytes> parts = safetensors_without(entry.bytes, offsets);
+      parts.size() == 1 ? draft_.remove(entry.name) : draft_.put(entry.name, parts);
+    }
+  }
+
+  std::string unused_name(std::string_view folder, std::string_view prefix) {
+    size_t& number = next_number_[folder];
+    while (draft_.has(fmt::format("{}{}{}", folder, prefix, number))) ++number;
+    return fmt::format("{}{}", prefix, number);
+  }
+
+  /// The name, within `folder`, of the entry for a storage. The entry is added if this is its first use there.
+  std::string entry_for(std::string_view folder, std::string_view prefix, size_t storage) {
+    std::string& name = entries_[{folder, storage}];
+    if (name.empty()) {
+      name = unused_name(folder, prefix);
+      draft_.put_storage(std::string(folder) + name, storage);
+    }
+    return name;
+  }
+
+  void give_entry(Weight& weight) {
+    const std::string_view folder = storage_folder(weight.in_constants);
+    const std::string_view prefix = weight.in_constants ? "tensor_" : "weight_";
+    if (weight.placeholder || weight.homes.empty()) {
+      // An empty entry of its own, because PyTorch gives all users of an entry the first one's dtype.
+      weight.path_name = unused_name(folder, prefix);
+      draft_.put(weight.entry_name(), "");
+    } else {
+      weight.path_name = entry_for(folder, prefix, weight.homes[0].storage);
+    }
+  }
+
+  void write_xl_config(const Model& model) {
+    std::vector<Weight> stored;
+    for (const Weight& weight : model.weights) {
+      if (!weight.placeholder || weight.homes.empty()) continue;
+      const Home& home = weight.homes[0];
+      const bool is_there = archive_.lies_in(home.storage, kXlFolder);
+      if (is_there && !archive_.is_raw(home.storage)) continue;  // A safetensors file describes itself.
+      Weight& record = stored.emplace_back(weight);
+      record.meta = {home.dtype, home.layout, weight.expected_device, weight.meta.requires_grad};
+      record.path_name = is_there
+                             ? container_.entries[archive_.storages[home.storage].entry].name.substr(kXlFolder.size())
+                             : entry_for(kXlFolder, "storage_", home.storage);
+    }
+    const std::string entry = xl_config_entry(model.name);
+    if (!model.has_xl_config && stored.empty()) return;
+    if (!model.has_xl_config && container_.find(entry)) {
+      fail("{}: {} is in another tool's layout, and would be overwritten; use --to FILE.safetensors", archive_.name(),
+           entry);
+    }
+    std::string text = xl_config_text(container_, model, stored);
+    if (text.empty()) return draft_.remove(entry);
+    draft_.put(entry, std::move(text));
+  }
+
+  Archive& archive_;
+  const Container& container_;
+  ArchiveDraft& draft_;
+  std::map<std::pair<std::string_view, size_t>, std::string> entries_;
+  std::map<std::string_view, size_t> next_number_;
+};
+
+}  // namespace
+
+void lay_out_weight_files(Archive& archive, const std::set<size_t>& models, ArchiveDraft& draft, ChangeReport& report) {
+  if (!models.empty()) WeightFiles(archive, draft).lay_out(models, report);
+}
+
+}  // namespace pt2kit
