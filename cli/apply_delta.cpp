@@ -30,7 +30,7 @@ class ApplyDelta final : public Command {
 
   Status run(const Context& context) override {
     if (std::ranges::count(std::array{!output_.empty(), in_place_, dry_run_}, true) != 1)
-      refuse("give one of -o OUT, --in-place and --dry-run");
+      fail_usage("give one of -o OUT, --in-place and --dry-run");
     if (dry_run_) {
       const auto report = pt2kit::check_delta(archive_, deltas_, options_, context.execution);
       print_report(context, "apply-delta", report, "would set", {}, "nothing: this was a dry run");

@@ -64,16 +64,16 @@ class Benchmark final : public Command {
 
  private:
   void complete_options(const Context& context) {
-    if (context.json && markdown_) refuse("give --json or --markdown, not both");
+    if (context.json && markdown_) fail_usage("give --json or --markdown, not both");
     if (gate_.baseline.empty() &&
         (max_regression_ || !gate_.phases.empty() || fail_inconclusive_ || gate_.ignore_mismatch))
-      refuse("--max-regression, --gate, --fail-inconclusive and --ignore-mismatch need --baseline FILE");
+      fail_usage("--max-regression, --gate, --fail-inconclusive and --ignore-mismatch need --baseline FILE");
     if (!runs_forward_ &&
         (forward_.batch_size != 0 || forward_.concurrency != 1 || forward_.profile || !forward_.libraries.empty() ||
          !forward_.save_outputs.empty() || !forward_.expect_outputs.empty() || !options_.load.inputs.empty())) {
-      refuse("the flags for running the model need --forward");
+      fail_usage("the flags for running the model need --forward");
     }
-    if ((atol_ || rtol_) && forward_.expect_outputs.empty()) refuse("--atol and --rtol need --expect-outputs FILE");
+    if ((atol_ || rtol_) && forward_.expect_outputs.empty()) fail_usage("--atol and --rtol need --expect-outputs FILE");
     gate_.max_regression_percent = max_regression_.value_or(gate_.max_regression_percent);
     forward_.atol = atol_.value_or(forward_.atol);
     forward_.rtol = rtol_.value_or(forward_.rtol);

@@ -12,6 +12,7 @@ enum class Status : uint8_t { done = 0, no = 1, failed = 2 };
 /// What every command takes.
 struct Context {
   char** arguments = nullptr;  // Of the process.
+  std::string command;
   bool json = false;
   pt2kit::Execution execution;
 };

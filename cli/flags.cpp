@@ -16,7 +16,7 @@ T parse_number(std::string_view text, std::string_view expected) {
   T value{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (error != std::errc{} || end != text.data() + text.size() || !(value >= 0))
-    refuse("expected {}, found '{}'", expected, text);
+    fail_usage("expected {}, found '{}'", expected, text);
   return value;
 }
 
@@ -32,15 +32,15 @@ void shard_from_environment(pt2kit::Shard& shard) {
     shard.count = parse_number<int64_t>(count_text, fmt::format("a number in {}", count));
     return;
   }
-  refuse("auto needs torchrun, mpirun or srun, and none of their variables is set; give RANK/COUNT");
+  fail_usage("auto needs torchrun, mpirun or srun, and none of their variables is set; give RANK/COUNT");
 }
 
 }  // namespace
 
 std::string Flags::not_empty(const std::string& given) {
-  if (given.empty()) refuse("the value is empty");
+  if (given.empty()) fail_usage("the value is empty");
   if (given.starts_with("--"))
-    refuse("its value is missing, and {} looks like a flag; write ./{} for a file", given, given);
+    fail_usage("its value is missing, and {} looks like a flag; write ./{} for a file", given, given);
   return given;
 }
 
@@ -48,7 +48,7 @@ void Flags::pairs(const std::string& name, const std::string& value_name, Pairs&
                   const char* separators) {
   option(name, value_name, help, Times::any, [&values, value_name, separators](const std::string& given) {
     const size_t at = given.find_last_of(separators);
-    if (at == std::string::npos) refuse("expected {}, found '{}'", value_name, given);
+    if (at == std::string::npos) fail_usage("expected {}, found '{}'", value_name, given);
     values.emplace_back(given.substr(0, at), given.substr(at + 1));
   });
 }
@@ -70,7 +70,7 @@ void Flags::count(const std::string& name, unsigned& value, unsigned least, cons
   option(name, "N", help, Times::optional, [&value, least](const std::string& given) {
     constexpr unsigned kMost = 1'000'000;
     value = parse_number<unsigned>(given, "a whole number");
-    if (value < least || value > kMost) refuse("expected {} to {}, found {}", least, kMost, value);
+    if (value < least || value > kMost) fail_usage("expected {} to {}, found {}", least, kMost, value);
   });
 }
 
@@ -110,7 +110,7 @@ void Flags::shard(pt2kit::Shard& shard) {
              shard.count = parse_number<int64_t>(given.substr(slash + 1), "a count");
            }
            if (shard.rank >= shard.count)
-             refuse("expected auto, or RANK/COUNT with RANK from 0 to COUNT - 1; found '{}'", given);
+             fail_usage("expected auto, or RANK/COUNT with RANK from 0 to COUNT - 1; found '{}'", given);
          });
   list("--shard-tables", "GLOB", shard.tables, "The tables to shard; by default, the embeddings");
 }
@@ -124,11 +124,11 @@ uint64_t parse_size(const std::string& text) {
   const size_t power = unit.empty() ? std::string::npos : std::string_view("KMGT").find(unit[0]);
   const std::string rest = unit.substr(power == std::string::npos ? 0 : 1);
   const bool is_known = rest.empty() || rest == "B" || (rest == "IB" && power != std::string::npos);
-  if (digits == 0 || !is_known) refuse("expected a size such as 4096, 64MB or 1GiB, found '{}'", text);
+  if (digits == 0 || !is_known) fail_usage("expected a size such as 4096, 64MB or 1GiB, found '{}'", text);
   const double scale =
       power == std::string::npos ? 1 : std::pow(rest == "B" ? 1000.0 : 1024.0, static_cast<double>(power + 1));
   const double size = parse_number<double>(text.substr(0, digits), "a size") * scale;
-  if (size >= 0x1p63) refuse("the size {} is too large", text);
+  if (size >= 0x1p63) fail_usage("the size {} is too large", text);
   return static_cast<uint64_t>(size);
 }
 

@@ -32,7 +32,7 @@ Json json_delta(const pt2kit::DeltaInfo& delta) {
 
 void print_json(std::string_view command, Json body) {
   constexpr int kFormatVersion = 1;
-  Json document = {{"format_version", kFormatVersion}, {"command", command}};
+  Json document = {{"format_version", kFormatVersion}, {"command", command.empty() ? Json() : Json(command)}};
   document.get_ref<Json::object_t&>().reserve(body.size() + 2);
   for (auto& [key, value] : body.get_ref<Json::object_t&>()) document[key] = std::move(value);
   // In ASCII, so that no name can steer a terminal.

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <nlohmann/json.hpp>
+#include "formats/support/json_value.h"
 
 #include "pt2kit/inspect.h"
 
 namespace pt2 {
 
-using Json = nlohmann::ordered_json;
+using pt2kit::Json;
 
 /// A number, or "inf", "-inf" or "nan".
 Json json_number(double value);

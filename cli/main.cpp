@@ -1,4 +1,4 @@
-#include <malloc.h>
+
 
 #include <csignal>
 #include <cstdio>
@@ -6,6 +6,7 @@
 #include <exception>
 #include <new>
 
+#include "cli/json_output.h"
 #include "cli/output.h"
 #include "cli/parser.h"
 #include "cli/progress.h"
@@ -33,26 +34,31 @@ void catch_signals() {
   std::signal(SIGPIPE, SIG_DFL);  // A closed pipe ends us quietly, even if the parent ignores it.
 }
 
-void say_out_of_memory() { std::fputs("pt2: error: out of memory\n", stderr); }
-
-/// A JSON value needs memory to be destroyed, so running out can end in std::terminate. As after a kill, an output has
-/// no name yet, and an in-place update has its journal.
-void catch_exhaustion_in_destructors() {
-  static const std::terminate_handler usual = std::set_terminate([] {
+/// Reports the exception that is being handled.
+void report_failure(const Context& context) noexcept {
+  const auto report = [&](const pt2kit::Error& error) {
+    print_error(error);
+    if (!context.json) return;
+    const Json fields = {{"kind", name_of(error.kind())}, {"message", error.what()}, {"faults", error.faults()}};
+    print_json(context.command, {{"error", fields}});
+    std::fflush(stdout);
+  };
+  try {
     try {
-      if (std::current_exception()) throw;
+      throw;
+    } catch (const pt2kit::Error& error) {
+      report(error);
     } catch (const std::bad_alloc&) {
-      say_out_of_memory();
-      std::_Exit(static_cast<int>(Status::failed));
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the usual handler names it.
+      report({pt2kit::ErrorKind::out_of_memory, "out of memory"});
+    } catch (const std::exception& error) {
+      report(pt2kit::Error(error.what()));
     }
-    usual();
-  });
+  } catch (const std::exception&) {
+    std::fputs("pt2: error: out of memory\n", stderr);
+  }
 }
 
-Status run(int count, char** arguments) {
-  Context context;
-  context.arguments = arguments;
+Status run(int count, char** arguments, Context& context) {
   auto parsed = parse_arguments(count, arguments, context);
   if (const auto* status = std::get_if<Status>(&parsed)) return *status;
   Command& command = *std::get<std::unique_ptr<Command>>(parsed);
@@ -60,7 +66,7 @@ Status run(int count, char** arguments) {
   context.execution.on_progress = progress_reporter();
   const Status status = command.run(context);
   if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return status;
-  print_error("cannot write the report to standard output");
+  print_error({pt2kit::ErrorKind::io, "cannot write the report to standard output"});
   return command.writes_files() ? status : Status::failed;
 }
 
@@ -68,18 +74,12 @@ Status run(int count, char** arguments) {
 }  // namespace pt2
 
 int main(int count, char** arguments) {
-#ifdef M_MXFAST
-  // A graph is millions of small blocks, and merging them again out of the fast bins takes a tenth of the run.
-  mallopt(M_MXFAST, 0);  // NOLINT(concurrency-mt-unsafe): there is one thread so far.
-#endif
   pt2::catch_signals();
-  pt2::catch_exhaustion_in_destructors();
+  pt2::Context context{.arguments = arguments};
   try {
-    return static_cast<int>(pt2::run(count, arguments));
-  } catch (const std::bad_alloc&) {
-    pt2::say_out_of_memory();
-  } catch (const std::exception& error) {
-    pt2::print_error(error.what());
+    return static_cast<int>(pt2::run(count, arguments, context));
+  } catch (const std::exception&) {
+    pt2::report_failure(context);
   }
   // Dying by the signal tells a calling script to stop too.
   if (pt2::caught_signal != 0) std::raise(pt2::caught_signal);

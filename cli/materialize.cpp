@@ -21,10 +21,11 @@ class Materialize final : public Command {
 
   Status run(const Context& context) override {
     if (output_.empty()) {
-      if (!options_.inputs.empty()) refuse("--inputs replaces the sample inputs of a new archive, so it needs -o OUT");
+      if (!options_.inputs.empty())
+        fail_usage("--inputs replaces the sample inputs of a new archive, so it needs -o OUT");
       load(context);
     } else if (options_.shard.count != 0 || !options_.shard.tables.empty()) {
-      refuse(
+      fail_usage(
           "an archive's graph needs whole tables, so --shard cannot go with -o; 'pt2 extract --shard' writes a rank's "
           "rows");
     } else {

@@ -6,10 +6,13 @@
 #include <array>
 #include <cstdio>
 
+#include <sstream>
 #include "cli/progress.h"
 
 namespace pt2 {
 namespace {
+
+constexpr size_t kHangingIndent = 4;
 
 void write_line(std::FILE* stream, std::string_view line) {
   clear_progress();
@@ -22,26 +25,23 @@ size_t width_of(std::string_view text) {
       std::ranges::count_if(text, [](char byte) { return (static_cast<unsigned char>(byte) & 0xc0) != 0x80; }));
 }
 
-void write_wrapped(std::FILE* stream, std::string_view lead, std::string_view text, size_t indent) {
-  std::string line(lead);
+std::vector<std::string> wrapped(std::string_view text, std::string_view lead, size_t indent) {
+  std::vector<std::string> lines{std::string(lead)};
   for (bool is_empty = true; !text.empty(); is_empty = false) {
     const std::string_view word = text.substr(0, text.find(' '));
     text.remove_prefix(std::min(word.size() + 1, text.size()));
-    if (!is_empty && width_of(line) + width_of(word) > kLineWidth) {
-      write_line(stream, line);
-      line.assign(indent, ' ');
-    }
-    line.append(word).append(" ");
+    if (!is_empty && width_of(lines.back()) + width_of(word) > kLineWidth) lines.emplace_back(indent, ' ');
+    lines.back().append(word).append(" ");
   }
-  write_line(stream, line);
+  return lines;
 }
 
 /// In a log or a pipe it stays one line, which grep can find.
 void write_record(std::FILE* stream, std::string_view line) {
-  constexpr size_t kHangingIndent = 4;
   const bool is_to_copy = line.starts_with("  --");  // Flags that a refusal suggests.
   if (isatty(fileno(stream)) == 0 || is_to_copy) return write_line(stream, line);
-  write_wrapped(stream, "", line, std::min(line.find_first_not_of(' '), line.size()) + kHangingIndent);
+  const size_t indent = std::min(line.find_first_not_of(' '), line.size()) + kHangingIndent;
+  for (const std::string& part : wrapped(line, "", indent)) write_line(stream, part);
 }
 
 }  // namespace
@@ -64,17 +64,28 @@ void print_line(std::string_view line) { write_line(stdout, line); }
 
 void print_record(std::string_view line) { write_record(stdout, line); }
 
-void print_wrapped(std::string_view lead, std::string_view text) { write_wrapped(stdout, lead, text, width_of(lead)); }
+void print_wrapped(std::string_view lead, std::string_view text) {
+  for (const std::string& line : wrapped(text, lead, width_of(lead))) print_line(line);
+}
 
-void print_error(std::string_view message) noexcept {
-  try {
-    for (std::string_view lead = "pt2: error: "; !message.empty(); lead = "") {
-      const std::string_view line = message.substr(0, message.find('\n'));
-      write_record(stderr, std::string(lead).append(line));
-      message.remove_prefix(std::min(line.size() + 1, message.size()));
-    }
-  } catch (const std::exception&) {
-    std::fputs("pt2: error: out of memory\n", stderr);
+void print_error(const pt2kit::Error& error) {
+  constexpr size_t kMostLines = 30;
+  std::vector<std::string> lines;
+  std::istringstream message(fmt::format("pt2: error: {}", error.what()));
+  for (std::string line; std::getline(message, line);) lines.push_back(std::move(line));
+  const auto height = [is_wrapped = isatty(STDERR_FILENO) != 0](const std::string& line) {
+    return is_wrapped ? wrapped(line, "", kHangingIndent + 2).size() : 1;
+  };
+  size_t total = 0;
+  for (const std::string& line : lines) total += height(line);
+  // The faults follow the first line, and the advice follows them.
+  const size_t faults = error.faults().size();
+  size_t shown = faults;
+  while (shown > 1 && total + (shown < faults ? 1 : 0) > kMostLines) total -= height(lines[shown--]);
+  for (size_t i = 0; i < lines.size(); ++i) {
+    if (i <= shown || i > faults) write_record(stderr, lines[i]);
+    if (i == shown && shown < faults)
+      write_line(stderr, fmt::format("  and {} more, which --json lists", count_text(faults - shown)));
   }
 }
 

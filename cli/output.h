@@ -15,8 +15,8 @@ namespace pt2 {
 constexpr size_t kLineWidth = 100;
 
 template <typename... Args>
-[[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
-  throw pt2kit::Error(fmt::format(format, std::forward<Args>(args)...));
+[[noreturn]] void fail_usage(fmt::format_string<Args...> format, Args&&... args) {
+  throw pt2kit::Error(pt2kit::ErrorKind::usage, fmt::format(format, std::forward<Args>(args)...));
 }
 
 void print_line(std::string_view line = {});
@@ -29,7 +29,8 @@ void say(fmt::format_string<Args...> format, Args&&... args) {
 /// Prints `text` after `lead`, broken at spaces to fit the line, with later lines indented as far as the lead.
 void print_wrapped(std::string_view lead, std::string_view text);
 
-void print_error(std::string_view message) noexcept;
+/// Prints to standard error, with as many of the faults as fit a screen.
+void print_error(const pt2kit::Error& error);
 void print_warnings(const std::vector<std::string>& warnings);
 
 std::string bytes_text(uint64_t bytes);

@@ -120,12 +120,14 @@ std::variant<std::unique_ptr<Command>, Status> parse_arguments(int count, char**
     return Status::done;
   } catch (const CLI::ParseError& error) {
     const auto chosen = app.get_subcommands();
-    print_error(fmt::format("{}\nSee 'pt2 {}--help'.", explain(app, error),
-                            chosen.empty() ? "" : chosen.front()->get_name() + " "));
-    return Status::failed;
+    if (!chosen.empty()) context.command = chosen.front()->get_name();
+    context.json = std::find(arguments, arguments + count, std::string_view("--json")) != arguments + count;
+    fail_usage("{}\nSee 'pt2 {}--help'.", explain(app, error), chosen.empty() ? "" : context.command + " ");
   }
   for (auto& [subcommand, command] : commands) {
-    if (subcommand->parsed()) return std::move(command);
+    if (!subcommand->parsed()) continue;
+    context.command = subcommand->get_name();
+    return std::move(command);
   }
   std::fputs(app.help().c_str(), stderr);
   return Status::failed;

@@ -82,8 +82,8 @@ class CudaAccelerator final : public Accelerator {
   explicit CudaAccelerator(int index) : context_(index) {
     context_.run("describe the device", [&] { return cudaGetDeviceProperties(&properties_, index); });
     if (std::pair(properties_.major, properties_.minor) < std::pair(7, 5)) {
-      fail("cuda:{} ({}) has compute capability {}.{}, and pt2kit needs 7.5 or later", index, properties_.name,
-           properties_.major, properties_.minor);
+      fail_device("cuda:{} ({}) has compute capability {}.{}, and pt2kit needs 7.5 or later", index, properties_.name,
+                  properties_.major, properties_.minor);
     }
     // CUDA loads a kernel at its first use, and may wait for the whole device to do that. Asking about it is a use.
     for (const void* entry : kernel_entries()) {
@@ -174,13 +174,14 @@ std::shared_ptr<Accelerator> open_cuda(int index) {
   int count = 0;  // With no driver, the call leaves it unwritten.
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (means_no_gpu(status)) {
-    fail("cuda:{} is not available: {}. Writing an archive for it with -o needs no GPU", index,
-         status == cudaErrorNoDevice ? "no GPU is visible"
-                                     : fmt::format("there is no NVIDIA driver for CUDA {}", CUDART_VERSION / 1000));
+    fail_device("cuda:{} is not available: {}. Writing an archive for it with -o needs no GPU", index,
+                status == cudaErrorNoDevice
+                    ? "no GPU is visible"
+                    : fmt::format("there is no NVIDIA driver for CUDA {}", CUDART_VERSION / 1000));
   }
   CudaContext::check(status, index, "count the GPUs");
   if (index >= count)
-    fail("cuda:{} is not available: this machine shows {}", index, counted(static_cast<uint64_t>(count), "GPU"));
+    fail_device("cuda:{} is not available: this machine shows {}", index, counted(static_cast<uint64_t>(count), "GPU"));
   return std::make_shared<CudaAccelerator>(index);
 }
 

@@ -17,7 +17,7 @@ Stream& DeviceLane::stream() {
 }
 
 std::byte* DeviceLane::take_pinned(size_t size) {
-  if (size > kLargestWrite) fail("a transfer of {} bytes does not fit a lane", size);
+  if (size > kLargestWrite) fail_device("a transfer of {} bytes does not fit a lane", size);
   if (size > kLargestWrite - pinned_used_) wait();
   has_work_ = true;
   return pinned_ + std::exchange(pinned_used_, pinned_used_ + round_up(size, kAllocationAlignment));
@@ -80,7 +80,8 @@ void DeviceLane::write_verified(std::byte* to, size_t size, const Producer& prod
                       .secret = hash_secret()};
   };
   launch_for<Hashes>(hash, static_cast<uint32_t>(pieces.size()), [this, sent](const Hashes& arrived) {
-    if (arrived != sent) fail("the bytes that arrived on {} are not those that were sent", accelerator_.description());
+    if (arrived != sent)
+      fail_device("the bytes that arrived on {} are not those that were sent", accelerator_.description());
   });
 }
 

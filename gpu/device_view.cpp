@@ -20,7 +20,7 @@ StridedView strided_view(const Layout& layout) {
     if (layout.shape[axis] == 1) continue;
     if (view.axes == 0 || view.strides[view.axes - 1] != layout.shape[axis] * layout.strides[axis]) {
       if (view.axes == StridedView::kMostAxes)
-        fail("a strided tensor has more than the limit of {} axes", StridedView::kMostAxes);
+        fail_invalid("a strided tensor has more than the limit of {} axes", StridedView::kMostAxes);
       view.sizes[view.axes++] = 1;
     }
     view.sizes[view.axes - 1] *= layout.shape[axis];

@@ -98,7 +98,7 @@ class HostSpace final : public MemorySpace {
   StagingBlock take_staging(uint64_t least, uint64_t wanted) override {
     constexpr uint64_t kWorthAsking = uint64_t{8} << 20;
     const uint64_t size = wanted > kWorthAsking ? std::min(wanted, free_bytes()) : wanted;
-    if (size < least) fail("the host has {} bytes free", size);
+    if (size < least) fail_out_of_memory("the host has {} bytes free", size);
     return {allocate(size), size};
   }
   void free_idle_staging() override {}

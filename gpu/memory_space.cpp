@@ -8,7 +8,7 @@ namespace pt2kit {
 std::shared_ptr<MemorySpace> open_space(const Device& device, unsigned threads) {
   if (device.is_cpu()) return make_host_space();
   if (!device.is_cuda())
-    fail("weights cannot be loaded onto {}; choose cpu or cuda with --device", printable(device.text()));
+    fail_usage("weights cannot be loaded onto {}; choose cpu or cuda with --device", printable(device.text()));
   return make_device_space(open_cuda(device.ordinal()), threads);
 }
 

@@ -4,7 +4,7 @@
 namespace pt2kit {
 
 std::shared_ptr<Accelerator> open_cuda(int index) {
-  fail(
+  fail_device(
       "cuda:{} is not available: this pt2kit was built without the CUDA Toolkit. Writing an archive for it with -o "
       "needs no GPU",
       index);

@@ -29,8 +29,8 @@ StagingBlock StagingPool::take(uint64_t least, uint64_t wanted) {
   const uint64_t pinnable = accelerator_.pinnable_bytes();
   if (const uint64_t size = std::min(pinnable / 2, wanted); size >= least)
     return blocks_.emplace_back(StagingBlock{accelerator_.allocate_pinned(size), size, true});
-  fail("the GPU has {} bytes free, of which {} are left to the server, and the host has {}", accelerator_.free_bytes(),
-       kHeadroomBytes, pinnable);
+  fail_out_of_memory("the GPU has {} bytes free, of which {} are left to the server, and the host has {}",
+                     accelerator_.free_bytes(), kHeadroomBytes, pinnable);
 }
 
 void StagingPool::keep_spare(const Staging& full) {

@@ -19,19 +19,19 @@ bool is_set(const Json& value) {
 
 void refuse_unsupported(const Json& config) {
   if (const Json& type = config.at("peft_type"); type != "LORA")
-    fail("peft_type is {}, and only LORA can be merged", dump_json(type));
+    refuse("peft_type is {}, and only LORA can be merged", dump_json(type));
   if (is_set(member_or_null(config, "use_dora")))
-    fail("it is a DoRA adapter (use_dora), which is not supported; merge it with PEFT");
+    refuse("it is a DoRA adapter (use_dora), which is not supported; merge it with PEFT");
   for (const char* key :
        {"lora_bias", "use_qalora", "alora_invocation_tokens", "layer_replication", "trainable_token_indices",
         "target_parameters", "arrow_config", "use_bdlora", "megatron_config"}) {
     if (is_set(member_or_null(config, key)))
-      fail("{} is set, which is not supported; merge the adapter with PEFT", key);
+      refuse("{} is set, which is not supported; merge the adapter with PEFT", key);
   }
   const Json& start = member_or_null(config, "init_lora_weights");
   if (start.is_string() && matches_any({"pissa*", "olora", "loftq", "corda", "lora_ga"}, to_text(start))) {
-    fail("init_lora_weights is {}, so the adapter belongs to a modified base; convert it to a plain LoRA with PEFT",
-         to_text(start));
+    refuse("init_lora_weights is {}, so the adapter belongs to a modified base; convert it to a plain LoRA with PEFT",
+           to_text(start));
   }
 }
 
@@ -47,13 +47,14 @@ class ModuleSetting {
       try {
         added.expression.emplace("(.*\\.)?(" + pattern.substr(0, limits::kNameBytes) + ")");
       } catch (const std::regex_error&) {
-        fail("{} has the pattern '{}', which cannot be read", patterns_key, printable(pattern));
+        fail_invalid("{} has the pattern '{}', which cannot be read", patterns_key, printable(pattern));
       }
     }
   }
 
   double of(const std::string& module) const {
-    if (module.size() > limits::kNameBytes) fail("a name is longer than the limit of {} bytes", limits::kNameBytes);
+    if (module.size() > limits::kNameBytes)
+      fail_invalid("a name is longer than the limit of {} bytes", limits::kNameBytes);
     for (const Pattern& pattern : patterns_) {
       if (pattern.matches(module)) return pattern.value;
     }
@@ -93,15 +94,15 @@ bool take_factor(const NamedTensor& item, std::map<std::string, LoraPair>& pairs
   for (const std::string_view suffix : {".lora_A.weight", ".lora_B.weight", ".lora_embedding_A", ".lora_embedding_B"}) {
     if (!item.name.ends_with(suffix)) continue;
     if (!item.unreadable.empty() || !is_floating(item.tensor.dtype))
-      fail("{} is not a tensor of floats", printable(item.name));
+      fail_invalid("{} is not a tensor of floats", printable(item.name));
     LoraPair& pair = pairs[item.name.substr(0, item.name.size() - suffix.size())];
     (suffix.find("_A") != std::string_view::npos ? pair.a : pair.b) = item.tensor;
     pair.is_embedding = suffix.find("embedding") != std::string_view::npos;
     return true;
   }
   if (item.name.find(".lora_") != std::string::npos) {
-    fail("{} is part of {}, which is not supported", printable(item.name),
-         item.name.find("magnitude") != std::string::npos ? "DoRA" : "a variant of LoRA");
+    refuse("{} is part of {}, which is not supported", printable(item.name),
+           item.name.find("magnitude") != std::string::npos ? "DoRA" : "a variant of LoRA");
   }
   return false;
 }
@@ -146,11 +147,12 @@ LoraAdapter read_lora(const Path& folder, CrcAudit* audit) {
     const ModuleSetting alphas(config, "lora_alpha", "alpha_pattern");
     for (auto& [module, pair] : pairs) {
       const double rank = ranks.of(module);
-      if (pair.a.shape.size() < 2 || pair.b.shape.size() < 2) fail("{} lacks its A or its B matrix", printable(module));
+      if (pair.a.shape.size() < 2 || pair.b.shape.size() < 2)
+        fail_invalid("{} lacks its A or its B matrix", printable(module));
       if (rank < 1 || static_cast<double>(pair.a.shape[0]) != rank || pair.b.shape[1] != pair.a.shape[0] ||
           pair.b.count() != pair.b.shape[0] * pair.b.shape[1]) {
-        fail("{}: the config gives rank {}, but A is {} and B is {}", printable(module), rank, shape_text(pair.a.shape),
-             shape_text(pair.b.shape));
+        fail_invalid("{}: the config gives rank {}, but A is {} and B is {}", printable(module), rank,
+                     shape_text(pair.a.shape), shape_text(pair.b.shape));
       }
       pair.name = module + ".weight";
       pair.scale = static_cast<float>(alphas.of(module) /

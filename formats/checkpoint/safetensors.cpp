@@ -21,12 +21,12 @@ NamedTensor read_item(const std::string& name, const Json& record, const Bytes& 
                       DataSpan& span) {
   const Shape offsets = to_integers(record.at("data_offsets"));
   if (offsets.size() != 2 || offsets[0] < 0 || offsets[1] < offsets[0])
-    fail("data_offsets {} are not a range", shape_text(offsets));
+    fail_invalid("data_offsets {} are not a range", shape_text(offsets));
   span.begin = static_cast<uint64_t>(offsets[0]);
   span.end = static_cast<uint64_t>(offsets[1]);
   if (span.end > file->size() - data_start) {
-    fail("the file is cut off: the data should end at byte {}, but the file has {}", data_start + span.end,
-         file->size());
+    fail_damaged("the file is cut off: the data should end at byte {}, but the file has {}", data_start + span.end,
+                 file->size());
   }
   const Layout layout = Layout::row_major(to_integers(record.at("shape")));
   const std::string& dtype_name = to_text(record.at("dtype"));
@@ -37,8 +37,8 @@ NamedTensor read_item(const std::string& name, const Json& record, const Bytes& 
             fmt::format("of dtype {}, which this pt2kit does not know", dtype_name)};
   const uint64_t needed = static_cast<uint64_t>(layout.count()) * size_of(*dtype);
   if (needed != span.end - span.begin) {
-    fail("{} {} needs {} bytes, but its data_offsets span {}", name_of(*dtype), shape_text(layout.shape), needed,
-         span.end - span.begin);
+    fail_invalid("{} {} needs {} bytes, but its data_offsets span {}", name_of(*dtype), shape_text(layout.shape),
+                 needed, span.end - span.begin);
   }
   return {name, Tensor::view(*dtype, slice(file, data_start + span.begin, needed), layout)};
 }
@@ -47,7 +47,7 @@ NamedTensor read_item(const std::string& name, const Json& record, const Bytes& 
 std::string framed_header(const Json& header, uint64_t min_bytes) {
   std::string text = dump_json(header);
   text.resize(round_up<uint64_t>(std::max(text.size() + sizeof(uint64_t), min_bytes), 8) - sizeof(uint64_t), ' ');
-  if (text.size() > limits::kSafetensorsHeaderBytes) fail("too many tensors for one safetensors header");
+  if (text.size() > limits::kSafetensorsHeaderBytes) fail_invalid("too many tensors for one safetensors header");
   std::string out;
   append<uint64_t>(out, text.size());
   return out + text;
@@ -63,8 +63,8 @@ bool looks_like_safetensors(std::string_view start) {
 TensorSet read_safetensors(const Bytes& file, std::vector<uint64_t>* offsets) {
   const auto header_bytes = load<uint64_t>(file->read_string(0, sizeof(uint64_t)).data());
   if (header_bytes > limits::kSafetensorsHeaderBytes) {
-    fail("{}: the safetensors header claims {} bytes, past the limit of {}", file->name(), header_bytes,
-         limits::kSafetensorsHeaderBytes);
+    fail_invalid("{}: the safetensors header claims {} bytes, past the limit of {}", file->name(), header_bytes,
+                 limits::kSafetensorsHeaderBytes);
   }
   const Json header = parse_json(file->read_string(sizeof(uint64_t), header_bytes), file->name());
   const uint64_t data_start = sizeof(uint64_t) + header_bytes;
@@ -87,13 +87,13 @@ TensorSet read_safetensors(const Bytes& file, std::vector<uint64_t>* offsets) {
     uint64_t covered = 0;
     for (const DataSpan& span : spans) {
       if (span.begin != covered) {
-        fail("{}: its data {} the tensor before it", printable(set.tensors[span.tensor].name),
-             span.begin < covered ? "overlaps" : "leaves a gap after");
+        fail_damaged("{}: its data {} the tensor before it", printable(set.tensors[span.tensor].name),
+                     span.begin < covered ? "overlaps" : "leaves a gap after");
       }
       covered = span.end;
     }
     if (covered != file->size() - data_start)
-      fail("{} bytes follow the last tensor", file->size() - data_start - covered);
+      fail_damaged("{} bytes follow the last tensor", file->size() - data_start - covered);
   });
   return set;
 }
@@ -121,8 +121,8 @@ std::string safetensors_header(const std::vector<SafetensorsItem>& items,
   uint64_t offset = 0;
   for (const SafetensorsItem& item : items) {
     const std::string_view dtype = info(item.dtype).safetensors_name;
-    if (dtype.empty()) fail("{} is {}, which safetensors cannot hold", printable(item.name), name_of(item.dtype));
-    if (item.name == kMetadataKey) fail("safetensors cannot hold a tensor named {}", kMetadataKey);
+    if (dtype.empty()) refuse("{} is {}, which safetensors cannot hold", printable(item.name), name_of(item.dtype));
+    if (item.name == kMetadataKey) refuse("safetensors cannot hold a tensor named {}", kMetadataKey);
     const uint64_t end = checked_add(offset, static_cast<uint64_t>(element_count(item.shape)) * size_of(item.dtype));
     add_member(header, item.name, {{"dtype", dtype}, {"shape", item.shape}, {"data_offsets", {offset, end}}});
     offset = end;

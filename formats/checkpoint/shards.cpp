@@ -33,13 +33,13 @@ void check_cover(Tensor& tensor) {
     const int64_t end = pieces[i].origin.empty() ? 1 : start(pieces[i]) + pieces[i].layout.shape[axis];
     for (size_t j = i + 1; j < pieces.size() && start(pieces[j]) < end; ++j) {
       if (pieces_overlap(pieces[i], pieces[j]))
-        fail("its pieces in {} and {} overlap", pieces[i].bytes->name(), pieces[j].bytes->name());
+        fail_damaged("its pieces in {} and {} overlap", pieces[i].bytes->name(), pieces[j].bytes->name());
     }
     covered += pieces[i].layout.count();
   }
   if (covered != tensor.count()) {
-    fail("its pieces leave a gap: they hold {} of the {} elements of {}; a shard is missing", covered, tensor.count(),
-         shape_text(tensor.shape));
+    fail_damaged("its pieces leave a gap: they hold {} of the {} elements of {}; a shard is missing", covered,
+                 tensor.count(), shape_text(tensor.shape));
   }
 }
 
@@ -70,8 +70,8 @@ class ShardJoiner {
     const auto [found, is_new] = index_.emplace(item.name, set_.tensors.size());
     const bool split = is_piece(item.name) && item.unreadable.empty();
     if (!is_new && !(split && split_.contains(found->second))) {
-      fail("{} is in both {} and {}, and no index says which counts; pass one file", printable(item.name),
-           files_[found->second], file);
+      fail_invalid("{} is in both {} and {}, and no index says which counts; pass one file", printable(item.name),
+                   files_[found->second], file);
     }
     if (split) in_context(file + ": " + printable(item.name), [&] { place(item); });
     if (is_new) {
@@ -83,7 +83,8 @@ class ShardJoiner {
     }
     Tensor& whole = set_.tensors[found->second].tensor;
     if (whole.dtype != item.tensor.dtype || whole.shape.size() != item.tensor.shape.size()) {
-      fail("the pieces of {} in {} and {} differ in dtype or rank", printable(item.name), files_[found->second], file);
+      fail_invalid("the pieces of {} in {} and {} differ in dtype or rank", printable(item.name), files_[found->second],
+                   file);
     }
     for (size_t axis = 0; axis < whole.shape.size(); ++axis)
       whole.shape[axis] = std::max(whole.shape[axis], item.tensor.shape[axis]);
@@ -108,7 +109,7 @@ class ShardJoiner {
     const Shape whole = declared == whole_shapes_.end() ? Shape(origin.size()) : declared->second;
     if (origin.size() != tensor.shape.size() || whole.size() != origin.size() ||
         std::ranges::any_of(origin, [](int64_t at) { return at < 0; })) {
-      fail("saved_offsets {} do not suit shape {}", shape_text(origin), shape_text(tensor.shape));
+      fail_invalid("saved_offsets {} do not suit shape {}", shape_text(origin), shape_text(tensor.shape));
     }
     for (size_t axis = 0; axis < origin.size(); ++axis) {
       tensor.shape[axis] = std::max(whole[axis], checked_add(tensor.shape[axis], origin[axis]));
@@ -130,7 +131,8 @@ void check_none_missing(const std::vector<Path>& files) {
     const size_t of = stem.rfind("-of-");
     const auto total = of == std::string::npos ? std::nullopt : parse_integer(stem.substr(of + 4));
     if (total && *total > std::ssize(files) && !stem.starts_with("shard-")) {
-      fail("{} is one of {} shards, but its folder holds {}; a shard is missing", file.string(), *total, files.size());
+      fail_damaged("{} is one of {} shards, but its folder holds {}; a shard is missing", file.string(), *total,
+                   files.size());
     }
   }
 }
@@ -146,7 +148,7 @@ std::vector<Path> checkpoint_files(const Path& folder) {
     if (!matches_any({".*", "training_args.bin", "optimizer*", "scheduler*", "scaler*", "rng_state*"}, name))
       all.push_back(item->path());
   }
-  if (error) fail("cannot list {}: {}", folder.string(), error.message());
+  if (error) fail_errno("list", folder.string(), error.value());
   std::ranges::sort(all);
   // In order of preference: a repository often has the same weights in several formats.
   for (const std::string glob : {"model.safetensors.index.json", "model.safetensors", "*.safetensors.index.json",
@@ -156,7 +158,7 @@ std::vector<Path> checkpoint_files(const Path& folder) {
                          [&](const Path& path) { return matches_any({glob}, path.filename().string()); });
     if (files.empty()) continue;
     if (files.size() > 1 && glob.ends_with(".json"))
-      fail("{} holds several indexes; pass one, such as {}", folder.string(), files[0].string());
+      fail_usage("{} holds several indexes; pass one, such as {}", folder.string(), files[0].string());
     if (!glob.ends_with(".json")) check_none_missing(files);
     return files;
   }
@@ -168,14 +170,14 @@ TensorSet read_shard_index(const Path& index, const SourceOptions& options) {
   std::map<std::string, std::set<std::string>> names_by_shard;
   reading_json(index.string(), [&] {
     if (!member_or_null(document, "weight_map").is_object())
-      fail("it is JSON, but no index of shards: it has no weight_map");
+      fail_invalid("it is JSON, but no index of shards: it has no weight_map");
     for (const auto& [name, shard] : to_object(document.at("weight_map"))) {
       if (!stays_inside(to_text(shard)))
-        fail("the shard {} lies outside the index's folder", printable(to_text(shard)));
+        fail_invalid("the shard {} lies outside the index's folder", printable(to_text(shard)));
       names_by_shard[to_text(shard)].insert(name);
     }
   });
-  Faults faults;
+  Faults faults(ErrorKind::damaged);
   ShardJoiner joiner;
   for (auto& [file, names] : names_by_shard) {
     const Path path = parent_folder(index) / file;

@@ -61,15 +61,16 @@ const PickleValue& choose_state_dict(const Pickle& pickle, const std::string& ke
     if (candidates.size() == 1 && root.kind != PickleValue::Kind::new_object) return *candidates[0].dict;
   }
   if (root.kind == PickleValue::Kind::new_object) {
-    fail("it holds a pickled {} object, not a state dict; save model.state_dict() instead",
-         printable(root.items[0]->global_name()));
+    fail_invalid("it holds a pickled {} object, not a state dict; save model.state_dict() instead",
+                 printable(root.items[0]->global_name()));
   }
-  if (candidates.empty()) fail("it holds no dictionary of named tensors");
+  if (candidates.empty()) fail_invalid("it holds no dictionary of named tensors");
   std::vector<std::string> paths;
   for (const StateDictCandidate& candidate : candidates) paths.push_back(candidate.path.empty() ? "." : candidate.path);
-  fail("{}; choose with --key among: {}",
-       key.empty() ? "it holds several state dicts" : fmt::format("it has no state dict at '{}'", key),
-       printable(join(paths, ", ")));
+  (key.empty() ? fail_usage : fail_not_found)(
+      "{}; choose with --key among: {}",
+      key.empty() ? "it holds several state dicts" : fmt::format("it has no state dict at '{}'", key),
+      printable(join(paths, ", ")));
 }
 
 }  // namespace
@@ -84,7 +85,7 @@ TensorSet read_state_dict(const TorchFile& torch, const std::string& key) {
       const auto tensor = as_tensor(*dict.members[i + 1]);
       if (!tensor || dict.members[i]->kind != PickleValue::Kind::text) continue;
       const std::string& name = dict.members[i]->text;
-      if (!seen.insert(name).second) fail("the name {} appears twice", printable(name));
+      if (!seen.insert(name).second) fail_invalid("the name {} appears twice", printable(name));
       NamedTensor item{name, {tensor->meta.dtype, tensor->meta.layout.shape, {}}, tensor->meta.opaque};
       if (item.tensor.count() > 0 && item.unreadable.empty() && tensor->storage_id == nullptr)
         item.unreadable = kNoValues;

@@ -53,7 +53,7 @@ class SliceBytes final : public ByteSource {
 
 void ByteSource::check_range(uint64_t offset, uint64_t size) const {
   if (offset > size_ || size > size_ - offset) {
-    fail("{} is cut off: {} bytes are needed at offset {}, but it ends at {}", name_, size, offset, size_);
+    fail_damaged("{} is cut off: {} bytes are needed at offset {}, but it ends at {}", name_, size, offset, size_);
   }
 }
 
@@ -70,7 +70,7 @@ std::string ByteSource::read_string(uint64_t offset, uint64_t size) const {
 }
 
 std::string ByteSource::read_all(uint64_t limit) const {
-  if (size_ > limit) fail("{} has {} bytes, past the limit of {} for its kind", name_, size_, limit);
+  if (size_ > limit) fail_invalid("{} has {} bytes, past the limit of {} for its kind", name_, size_, limit);
   return read_string(0, size_);
 }
 
@@ -86,7 +86,7 @@ Bytes slice(Bytes whole, uint64_t offset, uint64_t size) {
 }
 
 std::string_view ByteReader::take(uint64_t size) {
-  if (size > rest_.size()) fail("{} is cut off", what_);
+  if (size > rest_.size()) fail_damaged("{} is cut off", what_);
   const std::string_view taken = rest_.substr(0, size);
   rest_.remove_prefix(size);
   return taken;

@@ -22,8 +22,8 @@ uint32_t crc_after_change(uint32_t whole, ConstByteSpan before, ConstByteSpan af
   return whole ^ crc_concat(crc_of(before) ^ crc_of(after), 0, bytes_following);
 }
 
-void fail_damaged(std::string_view name) {
-  fail("{}: damaged: the bytes do not match their CRC; fetch or export the file again", name);
+void fail_crc(std::string_view name) {
+  fail_damaged("{}: damaged: the bytes do not match their CRC; fetch or export the file again", name);
 }
 
 class CrcAudit::Watched final : public ByteSource {
@@ -148,7 +148,7 @@ void CrcAudit::finish_with_warnings(Job& job, std::vector<std::string>& warnings
 
 void CrcAudit::finish(Job& job) {
   const std::vector<std::string> damaged = check(job, false);
-  if (!damaged.empty()) fail_damaged(join(damaged, ", "));
+  if (!damaged.empty()) fail_crc(join(damaged, ", "));
 }
 
 }  // namespace pt2kit

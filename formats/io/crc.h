@@ -15,7 +15,7 @@ uint32_t crc_concat(uint32_t first, uint32_t second, uint64_t second_size);
 /// The CRC of a whole after `before` became `after` in it. Damage elsewhere in the whole still shows.
 uint32_t crc_after_change(uint32_t whole, ConstByteSpan before, ConstByteSpan after, uint64_t bytes_following);
 
-[[noreturn]] void fail_damaged(std::string_view name);
+[[noreturn]] void fail_crc(std::string_view name);
 
 /// Keeps damaged input from coming out under a fresh, valid CRC. It takes the CRC of whatever a command reads while
 /// the bytes are still in cache, so an entry that is read whole is not read twice.

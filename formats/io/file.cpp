@@ -40,7 +40,7 @@ class OnDemandBytes final : public ByteSource {
 
   void read_within(uint64_t offset, ByteSpan out) const override {
     const File file = File::open(name(), O_RDONLY);
-    if (identify(file.status()) != identity_) fail("{} changed while it was being read", name());
+    if (identify(file.status()) != identity_) fail_conflict("{} changed while it was being read", name());
     file.read(offset, out);
   }
 
@@ -68,7 +68,7 @@ File File::open(const Path& path, int flags, mode_t mode) {
   File file(descriptor, path.string());
   const mode_t kind = file.status().st_mode;
   if (!S_ISREG(kind))
-    fail("{} is {}, not a regular file", path.string(), S_ISDIR(kind) ? "a folder" : "a pipe or device");
+    fail_invalid("{} is {}, not a regular file", path.string(), S_ISDIR(kind) ? "a folder" : "a pipe or device");
   return file;
 }
 
@@ -89,7 +89,7 @@ void File::read(uint64_t offset, ByteSpan out) const {
     const ssize_t done = pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
     if (done < 0 && errno == EINTR) continue;
     if (done < 0) fail_errno("read", name_);
-    if (done == 0) fail("{} shrank while it was being read", name_);
+    if (done == 0) fail_conflict("{} shrank while it was being read", name_);
     offset += static_cast<uint64_t>(done);
     out = out.subspan(static_cast<size_t>(done));
   }

@@ -35,11 +35,6 @@ std::string quote_bare_words(std::string_view text) {
 /// nlohmann's own builder searches an ordered object for every key that it adds, which is quadratic.
 class DocumentBuilder {
  public:
-  DocumentBuilder() = default;
-  DocumentBuilder(const DocumentBuilder&) = delete;
-  DocumentBuilder& operator=(const DocumentBuilder&) = delete;
-  ~DocumentBuilder() { std::ranges::for_each(values_, dismantle); }
-
   bool null() { return add(nullptr); }
   bool boolean(bool value) { return add(value); }
   bool number_integer(int64_t value) { return add(value); }
@@ -67,7 +62,7 @@ class DocumentBuilder {
     sorted_.assign(first_key, keys_.end());
     std::ranges::sort(sorted_);
     if (const auto twice = std::ranges::adjacent_find(sorted_); twice != sorted_.end()) {
-      fail("the key '{}' appears twice", printable(*twice));
+      fail_invalid("the key '{}' appears twice", printable(*twice));
     }
     Json object = Json::object();
     auto& members = object.get_ref<Json::object_t&>();
@@ -83,7 +78,7 @@ class DocumentBuilder {
   static bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) {
     constexpr size_t kLongestQuote = 200;
     const std::string_view what = error.what();
-    fail("not valid JSON: {}", printable(what.substr(what.find("] ") + 2, kLongestQuote)));
+    fail_invalid("not valid JSON: {}", printable(what.substr(what.find("] ") + 2, kLongestQuote)));
   }
 
   Json take() { return std::move(values_.front()); }
@@ -94,7 +89,7 @@ class DocumentBuilder {
     return true;
   }
   bool open() {
-    if (starts_.size() >= limits::kNesting) fail("JSON nests deeper than the limit of {}", limits::kNesting);
+    if (starts_.size() >= limits::kNesting) fail_invalid("JSON nests deeper than the limit of {}", limits::kNesting);
     starts_.push_back(static_cast<ptrdiff_t>(values_.size()));
     return true;
   }
@@ -112,8 +107,8 @@ class DocumentBuilder {
 
 [[noreturn]] void fail_type(const Json& json, std::string_view expected) {
   constexpr size_t kLongestQuote = 60;
-  fail("expected {}, found {}", expected,
-       json.is_structured() ? json.type_name() : dump_json(json).substr(0, kLongestQuote));
+  fail_invalid("expected {}, found {}", expected,
+               json.is_structured() ? json.type_name() : dump_json(json).substr(0, kLongestQuote));
 }
 
 }  // namespace
@@ -121,7 +116,7 @@ class DocumentBuilder {
 Json parse_json(std::string_view text, std::string_view name) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff") ||
       text.substr(0, 2).find('\0') != std::string_view::npos) {
-    fail("{}: not valid JSON: it looks like UTF-16; save it as UTF-8", name);
+    fail_invalid("{}: not valid JSON: it looks like UTF-16; save it as UTF-8", name);
   }
   std::string quoted;
   if (text.find("Infinity") != std::string_view::npos || text.find("NaN") != std::string_view::npos) {
@@ -136,14 +131,6 @@ Json parse_json(std::string_view text, std::string_view name) {
 }
 
 Json read_json(const ByteSource& bytes) { return parse_json(bytes.read_all(limits::kJsonBytes), bytes.name()); }
-
-void dismantle(Json& json) noexcept {
-  if (auto* array = json.get_ptr<Json::array_t*>()) {
-    for (; !array->empty(); array->pop_back()) dismantle(array->back());
-  } else if (auto* object = json.get_ptr<Json::object_t*>()) {
-    for (; !object->empty(); object->pop_back()) dismantle(object->back().second);
-  }
-}
 
 std::string dump_json(const Json& json, bool strict) {
   const std::string text = json.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -182,7 +169,7 @@ const Json& member_or_null(const Json& json, std::string_view key) {
 int64_t to_integer(const Json& json) {
   if (!json.is_number_integer()) fail_type(json, "an integer of at most 64 bits");
   if (json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX)
-    fail("the size {} overflows", json.get<uint64_t>());
+    fail_invalid("the size {} overflows", json.get<uint64_t>());
   return json.get<int64_t>();
 }
 

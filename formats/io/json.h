@@ -1,8 +1,8 @@
 #pragma once
 
-#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
+#include "formats/support/json_value.h"
 
 #include "formats/io/bytes.h"
 #include "formats/support/fail.h"
@@ -10,16 +10,9 @@
 
 namespace pt2kit {
 
-/// Keeps the order of keys. Looking one up is linear, so iterate over large objects and use `add_member`.
-using Json = nlohmann::ordered_json;
-
 /// Parses in linear time. Accepts a byte order mark and Python's bare NaN and Infinity; refuses repeated keys.
 Json parse_json(std::string_view text, std::string_view name);
 Json read_json(const ByteSource& bytes);
-
-/// Empties a large document. nlohmann's destructor is slower, and allocates, which ends a process that is out of
-/// memory.
-void dismantle(Json& json) noexcept;
 
 /// Compact text in which Python's bare NaN and Infinity come back as they were read, or for a `strict` parser as
 /// strings.
@@ -49,7 +42,7 @@ auto reading_json(std::string_view name, Work&& work) {
       return work();
     } catch (const Json::exception& error) {
       const std::string_view what = error.what();
-      fail("unexpected content: {}", what.substr(what.find("] ") + 2));
+      fail_invalid("unexpected content: {}", what.substr(what.find("] ") + 2));
     }
   });
 }

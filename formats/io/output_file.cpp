@@ -18,12 +18,12 @@ Path replaceable_path(const Path& path) {
   std::error_code error;
   const auto status = std::filesystem::status(path, error);
   if (!std::filesystem::exists(status)) {
-    if (!path.has_filename()) fail("the output '{}' does not name a file", path.string());
+    if (!path.has_filename()) fail_usage("the output '{}' does not name a file", path.string());
     return path;
   }
   if (!std::filesystem::is_regular_file(status)) {
-    fail("the output {} is {}, not a regular file", path.string(),
-         std::filesystem::is_directory(status) ? "a folder" : "a pipe or device");
+    fail_usage("the output {} is {}, not a regular file", path.string(),
+               std::filesystem::is_directory(status) ? "a folder" : "a pipe or device");
   }
   const Path resolved = std::filesystem::canonical(path, error);
   return error ? path : resolved;

@@ -44,7 +44,7 @@ bool looks_like_json(std::string_view start) {
 }
 
 void fail_wrong_kind(const ByteSource& file, std::string_view expected) {
-  fail("{} is not {}: {}", file.name(), expected, guess_kind(file_start(file)));
+  fail_invalid("{} is not {}: {}", file.name(), expected, guess_kind(file_start(file)));
 }
 
 }  // namespace pt2kit

@@ -69,7 +69,7 @@ class BitReader {
 
   void skip(unsigned width) {
     position_ += width;
-    if (position_ > data_.size() * 8) fail("a chunk is cut off");
+    if (position_ > data_.size() * 8) fail_damaged("a chunk is cut off");
   }
 
   std::string_view data_;

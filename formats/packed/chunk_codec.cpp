@@ -161,13 +161,13 @@ class WordCodec {
   static std::vector<uint32_t> read_positions(ByteReader& in, size_t count) {
     const auto changed = in.next<uint32_t>();
     const auto k = in.next<uint8_t>();
-    if (changed > count || k > kLargestRiceParameter) fail("a chunk's positions are malformed");
+    if (changed > count || k > kLargestRiceParameter) fail_damaged("a chunk's positions are malformed");
     std::vector<uint32_t> positions(changed);
     BitReader bits(in.rest());
     uint64_t next = 0;
     for (uint32_t& position : positions) {
       next += bits.get_rice(k) + 1;
-      if (next > count) fail("a chunk has a position past its end");
+      if (next > count) fail_damaged("a chunk has a position past its end");
       position = static_cast<uint32_t>(next - 1);
     }
     in.take(bits.bytes_used());
@@ -189,7 +189,7 @@ class WordCodec {
     for (auto left = in.next<uint32_t>(); left > 0; --left) {
       const Range run{in.next<uint32_t>(), in.next<uint32_t>()};
       if (run.end() > static_cast<int64_t>(count) || (!runs.empty() && run.first < runs.back().end()))
-        fail("a chunk's rows are malformed");
+        fail_damaged("a chunk's rows are malformed");
       runs.push_back(run);
     }
     return runs;
@@ -218,7 +218,7 @@ class WordCodec {
     for (unsigned shift = 0; shift < kBits; shift += 8) {
       for (size_t i = 0; i < steps.size(); ++i) plane.as<uint8_t>()[i] = static_cast<uint8_t>(steps[i] >> shift);
       const size_t size = ZSTD_compress2(compressor(), packed.data(), packed.size(), plane.data(), plane.size());
-      if (ZSTD_isError(size) != 0) fail("cannot compress: {}", ZSTD_getErrorName(size));
+      if (ZSTD_isError(size) != 0) fail_out_of_memory("cannot compress: {}", ZSTD_getErrorName(size));
       append(out, static_cast<uint32_t>(size));
       out.append(packed.as<char>(), size);
     }
@@ -229,7 +229,7 @@ class WordCodec {
     const std::span<T> steps = words_of(bytes);
     const auto method = in.next<uint8_t>();
     if (method != kPlanesMethod) {
-      if (method > std::min(kBits, kWidestPacked)) fail("a chunk's steps are too wide");
+      if (method > std::min(kBits, kWidestPacked)) fail_damaged("a chunk's steps are too wide");
       BitReader bits(in.rest());
       for (T& step : steps) step = static_cast<T>(bits.get(method));
       return bytes;
@@ -238,7 +238,7 @@ class WordCodec {
     for (unsigned shift = 0; shift < kBits; shift += 8) {
       const std::string_view frame = in.take(in.next<uint32_t>());
       if (ZSTD_decompressDCtx(decompressor(), plane.data(), count, frame.data(), frame.size()) != count)
-        fail("a chunk does not decompress");
+        fail_damaged("a chunk does not decompress");
       for (size_t i = 0; i < count; ++i) steps[i] |= static_cast<T>(static_cast<T>(plane.as<uint8_t>()[i]) << shift);
     }
     return bytes;

@@ -19,7 +19,7 @@ constexpr uint32_t kLargestPayload = 32 * kChunkElements;
 
 const Bytes& section(const TensorSet& set, const std::string& name) {
   const auto found = std::ranges::find(set.tensors, name, &NamedTensor::name);
-  if (found == set.tensors.end() || !found->tensor.is_row_major()) fail("the packed delta lacks {}", name);
+  if (found == set.tensors.end() || !found->tensor.is_row_major()) fail_invalid("the packed delta lacks {}", name);
   return found->tensor.pieces[0].bytes;
 }
 
@@ -29,7 +29,7 @@ PackedChunk read_chunk(ByteReader& table, uint64_t& offset) {
   const bool unchanged = chunk.mode == ChunkMode::unchanged;
   if (chunk.mode > ChunkMode::dense || chunk.size > kLargestPayload ||
       (unchanged && (chunk.size != 0 || chunk.base_hash != chunk.result_hash))) {
-    fail("the packed delta is damaged: a chunk's record is malformed");
+    fail_damaged("the packed delta is damaged: a chunk's record is malformed");
   }
   offset += chunk.size;
   return chunk;
@@ -50,7 +50,7 @@ bool is_packed_delta(const TensorSet& set) { return set.metadata.contains(kPacke
 PackedDelta read_packed_delta(const TensorSet& set) {
   return reading_json(set.name, [&] {
     if (const std::string& version = set.metadata.at(kPackedKey); version != kPackedVersion) {
-      fail("packed delta version {} is not one that this pt2kit knows; upgrade pt2kit", printable(version));
+      fail_invalid("packed delta version {} is not one that this pt2kit knows; upgrade pt2kit", printable(version));
     }
     PackedDelta delta{section(set, kPayloadsName), {}};
     const Json manifest = parse_json(section(set, kManifestName)->read_all(limits::kJsonBytes), "its manifest");
@@ -60,15 +60,15 @@ PackedDelta read_packed_delta(const TensorSet& set) {
     for (const auto& [name, record] : to_object(manifest)) {
       const auto dtype = find_dtype(&DTypeInfo::name, to_text(record.at("dtype")));
       if (!dtype)
-        fail("{} has the dtype {}, which this pt2kit does not know", printable(name),
-             printable(to_text(record.at("dtype"))));
+        fail_invalid("{} has the dtype {}, which this pt2kit does not know", printable(name),
+                     printable(to_text(record.at("dtype"))));
       PackedTensor& tensor = delta.tensors.emplace_back(PackedTensor{name, *dtype, to_integers(record.at("shape"))});
       for (const Json& other : member_or_null(record, "tied")) tensor.tied.push_back(to_text(other));
       for (int64_t left = divide_up(element_count(tensor.shape), kChunkElements); left > 0; --left)
         tensor.chunks.push_back(read_chunk(table, offset));
     }
     if (!table.rest().empty() || offset != delta.payloads->size())
-      fail("the packed delta is damaged: its tables and payloads do not add up");
+      fail_damaged("the packed delta is damaged: its tables and payloads do not add up");
     return delta;
   });
 }

@@ -16,7 +16,8 @@ void check_marks(const Container& container) {
     const auto entry = container.find(name);
     const std::string found = entry ? container.entries[*entry].read(limits::kNameBytes) : std::string(wanted);
     if (found != wanted)
-      fail("{}: its {} is '{}', and this pt2kit reads only '{}'", container.name, name, printable(found), wanted);
+      fail_invalid("{}: its {} is '{}', and this pt2kit reads only '{}'", container.name, name, printable(found),
+                   wanted);
   };
   expect("archive_format", "pt2");
   expect("archive_version", "0");
@@ -50,7 +51,7 @@ std::vector<Model> find_models(const Container& container) {
     }
   }
   if (models.empty())
-    fail("{} holds no model: it has nothing in {} or {}", container.name, kModelsFolder, kCompiledFolder);
+    fail_invalid("{} holds no model: it has nothing in {} or {}", container.name, kModelsFolder, kCompiledFolder);
   return models;
 }
 
@@ -79,7 +80,7 @@ std::vector<size_t> Archive::select_models(const std::string& model_name) const 
     names.push_back(models[i].name);
   }
   if (selected.empty())
-    fail("{} has no model '{}'; --model takes one of: {}", name(), model_name, printable(join(names, ", ")));
+    fail_not_found("{} has no model '{}'; --model takes one of: {}", name(), model_name, printable(join(names, ", ")));
   return selected;
 }
 

@@ -22,7 +22,7 @@ size_t ArchiveBuilder::storage_of_part(size_t entry, uint64_t offset, const Byte
 size_t ArchiveBuilder::storage_of_nested(size_t entry, const TorchFile& torch, const PickledTensor& tensor) {
   const Entry& nested = torch.storage_of(tensor);
   if (torch.other_entries.empty() || nested.compressed)
-    fail("{} is not a stored zip, as torch.save writes them", torch.file->name());
+    fail_invalid("{} is not a stored zip, as torch.save writes them", torch.file->name());
   return add_storage({entry, data_offset(*torch.file, nested), nested.bytes, nested});
 }
 
@@ -36,7 +36,7 @@ void ArchiveBuilder::add_home(Weight& weight, Home home) {
 }
 
 void ArchiveBuilder::reject(Weight& weight, std::string_view fault) {
-  if (options_.faults == nullptr) fail("{}: {}: {}", container().name, printable(weight.name), fault);
+  if (options_.faults == nullptr) fail_damaged("{}: {}: {}", container().name, printable(weight.name), fault);
   options_.faults->push_back(fmt::format("{}: {}", weight.name, fault));
   weight.meta.opaque = "damaged";
   weight.homes.clear();

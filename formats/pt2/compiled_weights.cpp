@@ -23,8 +23,8 @@ class PackageReader {
     read_metadata();
     const auto source_entry = find_file("wrapper.cpp");
     if (!source_entry)
-      fail("{}: the compiled model {} has no *wrapper.cpp, which describes its weights", container_.name,
-           printable(model_.name));
+      fail_invalid("{}: the compiled model {} has no *wrapper.cpp, which describes its weights", container_.name,
+                   printable(model_.name));
     const Entry& entry = container_.entries[*source_entry];
     const std::string text = entry.read(limits::kJsonBytes);
     WrapperSource source = in_context(entry.bytes->name(), [&] { return parse_wrapper_source(text); });
@@ -56,7 +56,7 @@ class PackageReader {
     for (size_t i = 0; i < container_.entries.size(); ++i) {
       const std::string& name = container_.entries[i].name;
       if (!name.starts_with(folder) || !name.ends_with(suffix)) continue;
-      if (found) fail("{}: {} holds more than one *{}", container_.name, printable(folder), suffix);
+      if (found) fail_invalid("{}: {} holds more than one *{}", container_.name, printable(folder), suffix);
       found = i;
     }
     return found;
@@ -136,8 +136,8 @@ class PackageReader {
   }
 
   [[noreturn]] void fail_sum(const ByteSource& file, uint64_t found) const {
-    fail("{}: the weights do not add up: the wrapper source lists {} bytes, and this file holds {}", file.name(),
-         total_bytes_, found);
+    fail_damaged("{}: the weights do not add up: the wrapper source lists {} bytes, and this file holds {}",
+                 file.name(), total_bytes_, found);
   }
 
   void read_blob(size_t entry) {
@@ -151,7 +151,7 @@ class PackageReader {
     const ByteSource& library = *container_.entries[entry].bytes;
     const auto symbols = find_elf_symbols(library, {kStartSymbol, kEndSymbol});
     if (symbols.size() != 2 || symbols.at(kEndSymbol) < symbols.at(kStartSymbol)) {
-      fail("{}: the symbols that mark its weights are missing", library.name());
+      fail_damaged("{}: the symbols that mark its weights are missing", library.name());
     }
     const uint64_t start = symbols.at(kStartSymbol);
     const uint64_t span = symbols.at(kEndSymbol) - start;

@@ -44,11 +44,12 @@ Container gather(std::string name, std::vector<Entry> entries, const std::string
   if (tops.empty()) {
     const bool is_checkpoint =
         std::ranges::any_of(entries, [](const Entry& e) { return e.name.ends_with("/data.pkl"); });
-    fail("{} is not a PT2 archive: {}", name,
-         is_checkpoint ? "it is a torch.save or TorchScript file; a checkpoint goes after --weights"
-                       : "it has no archive_format entry");
+    fail_invalid("{} is not a PT2 archive: {}", name,
+                 is_checkpoint ? "it is a torch.save or TorchScript file; a checkpoint goes after --weights"
+                               : "it has no archive_format entry");
   }
-  if (tops.size() > 1) fail("{} holds several archives: {}", name, printable(join({tops.begin(), tops.end()}, ", ")));
+  if (tops.size() > 1)
+    fail_invalid("{} holds several archives: {}", name, printable(join({tops.begin(), tops.end()}, ", ")));
   Container container;
   container.name = std::move(name);
   const std::string& prefix = container.zip_prefix = *tops.begin();
@@ -59,10 +60,10 @@ Container gather(std::string name, std::vector<Entry> entries, const std::string
       continue;
     }
     if (!stays_inside(entry.name))
-      fail("{}: the entry {} reaches outside the archive", container.name, printable(entry.name));
+      fail_invalid("{}: the entry {} reaches outside the archive", container.name, printable(entry.name));
     entry.name.erase(0, prefix.size());
     if (!container.index.emplace(entry.name, container.entries.size()).second) {
-      fail("{}: the entry {} appears twice", container.name, printable(entry.name));
+      fail_invalid("{}: the entry {} appears twice", container.name, printable(entry.name));
     }
     container.entries.push_back(std::move(entry));
   }
@@ -79,21 +80,21 @@ bool is_top_folder(const Path& folder) {
 
 Container open_folder(const Path& folder) {
   if (!is_archive_folder(folder))
-    fail("{} is not a PT2 archive: it is a folder with no archive_format file", folder.string());
+    fail_invalid("{} is not a PT2 archive: it is a folder with no archive_format file", folder.string());
   std::vector<Entry> entries;
   std::error_code error;
   for (fs::recursive_directory_iterator item(folder, error), end; !error && item != end; item.increment(error)) {
     std::error_code ignored;
     if (item->is_directory(ignored)) {
       if (item->is_symlink(ignored))
-        fail("{} is a link to a folder, which an archive may not hold", item->path().string());
+        fail_invalid("{} is a link to a folder, which an archive may not hold", item->path().string());
       continue;
     }
     if (entries.size() >= limits::kEntries)
-      fail("{} has more files than the limit of {}", folder.string(), limits::kEntries);
+      fail_invalid("{} has more files than the limit of {}", folder.string(), limits::kEntries);
     entries.push_back({item->path().lexically_relative(folder).string(), open_bytes_on_demand(item->path())});
   }
-  if (error) fail("cannot list {}: {}", folder.string(), error.message());
+  if (error) fail_errno("list", folder.string(), error.value());
   std::ranges::sort(entries, {}, &Entry::name);
   return gather(folder.string(), std::move(entries), fs::canonical(folder, error).filename().string());
 }
@@ -107,7 +108,7 @@ std::optional<size_t> Container::find(const std::string& entry_name) const {
 
 const Entry& Container::require(const std::string& entry_name) const {
   const auto found = find(entry_name);
-  if (!found) fail("{} lacks the entry {}", name, printable(entry_name));
+  if (!found) fail_damaged("{} lacks the entry {}", name, printable(entry_name));
   return entries[*found];
 }
 

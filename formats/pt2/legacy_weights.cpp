@@ -39,7 +39,7 @@ void read_legacy_weights(ArchiveBuilder& builder, Model& model) {
     const PickleValue& root = *torch.pickle.root;
     in_context(file->name(), [&] {
       if (!root.members_are_pairs && !root.calls("collections", "OrderedDict"))
-        fail("it holds no dictionary of tensors");
+        fail_invalid("it holds no dictionary of tensors");
       check_tensor_count(root.members.size() / 2);
       for (size_t i = 0; root.members_are_pairs && i < root.members.size(); i += 2) {
         model.weights.push_back(read_pickled_weight(builder, builder.container().index.at(path), torch,

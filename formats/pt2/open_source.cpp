@@ -39,8 +39,8 @@ TensorSet open_source(const Path& path, const SourceOptions& options) {
   const std::vector<Path> files =
       std::filesystem::is_directory(path, ignored) ? checkpoint_files(path) : std::vector<Path>{path};
   if (files.empty())
-    fail("{} holds no checkpoint: no *.index.json, *.safetensors, *.bin, *.pt or *.pth file, and no archive",
-         path.string());
+    fail_not_found("{} holds no checkpoint: no *.index.json, *.safetensors, *.bin, *.pt or *.pth file, and no archive",
+                   path.string());
   TensorSet set;
   if (files.size() > 1) {
     set = join_shards(files, options);

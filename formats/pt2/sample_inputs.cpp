@@ -45,7 +45,7 @@ void SampleInputs::set_device(size_t index, const Device& device) {
 
 void SampleInputs::set_values(size_t index, const Tensor& values) {
   if (values.byte_count() > limits::kJsonBytes)
-    fail("a sample input of {} bytes is past the limit of {}", values.byte_count(), limits::kJsonBytes);
+    fail_invalid("a sample input of {} bytes is past the limit of {}", values.byte_count(), limits::kJsonBytes);
   std::string content(values.byte_count(), '\0');
   values.read({0, values.count()}, as_writable(content).data());
   TensorMeta changed = meta(index);
@@ -58,7 +58,8 @@ void SampleInputs::set_zeros(size_t index) {
   TensorMeta changed = meta(index);
   changed.layout.offset = 0;
   const uint64_t size = static_cast<uint64_t>(changed.layout.extent()) * size_of(changed.dtype);
-  if (size > limits::kJsonBytes) fail("a sample input of {} bytes is past the limit of {}", size, limits::kJsonBytes);
+  if (size > limits::kJsonBytes)
+    fail_invalid("a sample input of {} bytes is past the limit of {}", size, limits::kJsonBytes);
   replace(index, changed, std::string(size, '\0'));
 }
 

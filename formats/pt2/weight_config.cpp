@@ -58,8 +58,8 @@ void read_xl_config(ArchiveBuilder& builder, Model& model, std::set<size_t>& use
   const Json document = read_config(entry);
   if (!member_or_null(document, "config").is_object()) return;
   if (const Json& version = member_or_null(document, "version"); !version.is_null() && version != kXlFormatVersion) {
-    fail("{}: xl layout version {} is not one that this pt2kit knows; upgrade pt2kit", entry.bytes->name(),
-         dump_json(version));
+    fail_invalid("{}: xl layout version {} is not one that this pt2kit knows; upgrade pt2kit", entry.bytes->name(),
+                 dump_json(version));
   }
   used_entries.insert(*index);
   model.has_xl_config = true;

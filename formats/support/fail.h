@@ -1,23 +1,54 @@
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
-#include <cstdint>
+#include <cerrno>
 #include <string>
-#include <utility>
+#include <string_view>
 #include <vector>
 
 #include "pt2kit/error.h"
 
 namespace pt2kit {
 
-template <typename... Args>
-[[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(fmt::format(format, std::forward<Args>(args)...));
-}
+/// Throws an Error of one kind, with a formatted message.
+struct Failure {
+  ErrorKind kind;
 
-/// Fails with `action`, `name` and the text of errno.
-[[noreturn]] void fail_errno(std::string_view action, std::string_view name);
+  template <typename... Args>
+  [[noreturn]] void operator()(fmt::format_string<Args...> format, Args&&... args) const {
+    throw Error(kind, fmt::format(format, std::forward<Args>(args)...));
+  }
+};
+
+inline constexpr Failure fail_usage{ErrorKind::usage};
+inline constexpr Failure fail_not_found{ErrorKind::not_found};
+inline constexpr Failure fail_invalid{ErrorKind::invalid};
+inline constexpr Failure fail_damaged{ErrorKind::damaged};
+inline constexpr Failure refuse{ErrorKind::refused};
+inline constexpr Failure fail_wrong_base{ErrorKind::wrong_base};
+inline constexpr Failure fail_conflict{ErrorKind::conflict};
+inline constexpr Failure fail_io{ErrorKind::io};
+inline constexpr Failure fail_device{ErrorKind::device};
+inline constexpr Failure fail_out_of_memory{ErrorKind::out_of_memory};
+inline constexpr Failure fail_cancelled{ErrorKind::cancelled};
+inline constexpr Failure fail_broken{ErrorKind::broken};
+
+/// Fails with `action`, `name` and the text of an errno, which also decides the kind.
+[[noreturn]] void fail_errno(std::string_view action, std::string_view name, int code = errno);
+
+/// The exception that is being handled, as an Error. It needs no memory to report that there is none.
+Error current_error() noexcept;
+
+/// Runs the body of a public function, so that running out of memory is an Error too.
+template <typename Work>
+decltype(auto) with_error_kinds(Work&& work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    throw current_error();
+  }
+}
 
 /// Runs `work` and puts `context` in front of the message of an Error that it throws.
 template <typename Work>
@@ -25,23 +56,29 @@ auto in_context(std::string_view context, Work&& work) {
   try {
     return work();
   } catch (const Error& error) {
-    fail("{}: {}", context, error.what());
+    throw Error(error.kind(), fmt::format("{}: {}", context, error.what()), error.faults());
   }
 }
 
 /// Collects faults, so that one refusal lists every name at fault.
 class Faults {
  public:
+  explicit Faults(ErrorKind kind = ErrorKind::refused) : kind_(kind) {}
+
   template <typename... Args>
   void add(fmt::format_string<Args...> format, Args&&... args) {
-    lines_.push_back(fmt::format(format, std::forward<Args>(args)...));
+    lines_.push_back(printable(fmt::format(format, std::forward<Args>(args)...)));
   }
+  /// Adds the reason for which `subject` failed. Unless that is a mere misfit, the refusal takes its kind.
+  void add_error(std::string_view subject, const Error& error, std::string_view source = {});
   /// Adds advice, which is printed once after the faults and is no fault itself.
   void advise(std::string advice);
+
   bool empty() const { return lines_.empty(); }
   void refuse_if_any(std::string_view headline) const;
 
  private:
+  ErrorKind kind_;
   std::vector<std::string> lines_;
   std::vector<std::string> advice_;
 };
@@ -49,14 +86,14 @@ class Faults {
 template <typename T>
 T checked_add(T a, T b) {
   T sum{};
-  if (__builtin_add_overflow(a, b, &sum)) fail("a size overflows 64 bits ({} + {})", a, b);
+  if (__builtin_add_overflow(a, b, &sum)) fail_invalid("a size overflows 64 bits ({} + {})", a, b);
   return sum;
 }
 
 template <typename T>
 T checked_multiply(T a, T b) {
   T product{};
-  if (__builtin_mul_overflow(a, b, &product)) fail("a size overflows 64 bits ({} * {})", a, b);
+  if (__builtin_mul_overflow(a, b, &product)) fail_invalid("a size overflows 64 bits ({} * {})", a, b);
   return product;
 }
 

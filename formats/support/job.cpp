@@ -25,7 +25,7 @@ Job::Job(Execution execution)
     : execution_(std::move(execution)), threads_(execution_.threads == 0 ? usable_cores() : execution_.threads) {}
 
 void Job::check_cancelled() const {
-  if (execution_.cancel != nullptr && execution_.cancel->load()) fail("interrupted; nothing was changed");
+  if (execution_.cancel != nullptr && execution_.cancel->load()) fail_cancelled("interrupted; nothing was changed");
 }
 
 void Job::advance(uint64_t bytes) {

@@ -23,7 +23,7 @@ std::optional<Device> parse_device(std::string_view text) {
 Device parse_target_device(std::string_view text) {
   const auto device = parse_device(text);
   if (!device || !(device->is_cpu() || device->is_cuda())) {
-    fail("'{}' is not a device that weights can go to: expected cpu, cuda or cuda:N", text);
+    fail_usage("'{}' is not a device that weights can go to: expected cpu, cuda or cuda:N", text);
   }
   return {device->type, device->is_cpu() ? -1 : device->ordinal()};
 }

@@ -26,14 +26,14 @@ Range intersect(Range a, Range b) {
 }
 
 int64_t element_count(const Shape& shape) {
-  if (shape.size() > limits::kRank) fail("rank {} is past the limit of {}", shape.size(), limits::kRank);
+  if (shape.size() > limits::kRank) fail_invalid("rank {} is past the limit of {}", shape.size(), limits::kRank);
   int64_t nonzero = 1;
   bool empty = false;
   for (const int64_t size : shape) {
-    if (size < 0) fail("shape {} has a negative size", shape_text(shape));
+    if (size < 0) fail_invalid("shape {} has a negative size", shape_text(shape));
     empty |= size == 0;
     if (__builtin_mul_overflow(nonzero, std::max<int64_t>(size, 1), &nonzero) || nonzero > kLargestCount) {
-      fail("the size of shape {} overflows", shape_text(shape));
+      fail_invalid("the size of shape {} overflows", shape_text(shape));
     }
   }
   return empty ? 0 : nonzero;
@@ -57,15 +57,16 @@ Layout Layout::row_major(Shape shape) {
 }
 
 int64_t Layout::extent() const {
-  if (strides.size() != shape.size()) fail("shape {} has strides {}", shape_text(shape), shape_text(strides));
-  if (offset < 0) fail("the storage offset {} is negative", offset);
+  if (strides.size() != shape.size()) fail_invalid("shape {} has strides {}", shape_text(shape), shape_text(strides));
+  if (offset < 0) fail_invalid("the storage offset {} is negative", offset);
   if (count() == 0) return 0;
   int64_t last = offset;
   for (size_t i = 0; i < shape.size(); ++i) {
-    if (strides[i] < 0) fail("strides {} are negative", shape_text(strides));
+    if (strides[i] < 0) fail_invalid("strides {} are negative", shape_text(strides));
     last = checked_add(last, checked_multiply(shape[i] - 1, strides[i]));
   }
-  if (last >= kLargestCount) fail("the reach of strides {} at offset {} overflows", shape_text(strides), offset);
+  if (last >= kLargestCount)
+    fail_invalid("the reach of strides {} at offset {} overflows", shape_text(strides), offset);
   return last + 1;
 }
 
@@ -110,12 +111,12 @@ bool Layout::same_view(const Layout& other) const {
 void Layout::check_fits(uint64_t element_bytes, uint64_t storage_bytes) const {
   const uint64_t needed = static_cast<uint64_t>(extent()) * element_bytes;
   if (needed > storage_bytes) {
-    fail("shape {} with strides {} at offset {} needs {} bytes, but its storage has {}", shape_text(shape),
-         shape_text(strides), offset, needed, storage_bytes);
+    fail_invalid("shape {} with strides {} at offset {} needs {} bytes, but its storage has {}", shape_text(shape),
+                 shape_text(strides), offset, needed, storage_bytes);
   }
   if (count() > std::max(extent(), limits::kRepeatedElements)) {
-    fail("shape {} with strides {} repeats its elements past the limit of {} in all", shape_text(shape),
-         shape_text(strides), limits::kRepeatedElements);
+    fail_invalid("shape {} with strides {} repeats its elements past the limit of {} in all", shape_text(shape),
+                 shape_text(strides), limits::kRepeatedElements);
   }
 }
 

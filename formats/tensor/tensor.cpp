@@ -143,7 +143,7 @@ void for_each_span_of(const std::vector<Box>& boxes, const Shape& memory_strides
 }  // namespace
 
 void check_tensor_count(size_t count) {
-  if (count > limits::kTensors) fail("it holds more than the limit of {} tensors", limits::kTensors);
+  if (count > limits::kTensors) fail_invalid("it holds more than the limit of {} tensors", limits::kTensors);
 }
 
 Tensor Tensor::view(DType dtype, Bytes bytes, Layout layout) {

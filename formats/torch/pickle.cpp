@@ -21,26 +21,27 @@ std::string PickleValue::global_name() const {
 }
 
 int64_t PickleValue::as_integer() const {
-  if (kind != Kind::integer && kind != Kind::boolean) fail("the pickle has no 64-bit integer where one belongs");
+  if (kind != Kind::integer && kind != Kind::boolean)
+    fail_invalid("the pickle has no 64-bit integer where one belongs");
   return integer;
 }
 
 const std::string& PickleValue::as_text() const {
-  if (kind != Kind::text) fail("the pickle has no string where one belongs");
+  if (kind != Kind::text) fail_invalid("the pickle has no string where one belongs");
   return text;
 }
 
 const std::vector<PickleValue*>& PickleValue::as_sequence(size_t at_least) const {
   const auto& sequence = kind == Kind::list ? members : items;
   if ((kind != Kind::tuple && kind != Kind::list) || sequence.size() < at_least) {
-    fail("the pickle has no tuple of {} or more values where one belongs", at_least);
+    fail_invalid("the pickle has no tuple of {} or more values where one belongs", at_least);
   }
   return sequence;
 }
 
 PickleValue* Pickle::make(PickleValue value) {
   if (values_.size() >= limits::kPickleValues)
-    fail("the pickle holds more than the limit of {} values", limits::kPickleValues);
+    fail_invalid("the pickle holds more than the limit of {} values", limits::kPickleValues);
   return &values_.emplace_back(std::move(value));
 }
 

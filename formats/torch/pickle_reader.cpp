@@ -16,8 +16,8 @@ class PickleReader {
   Pickle read(std::string_view& rest) {
     for (auto opcode = in_.next<Opcode>(); opcode != Opcode::stop; opcode = in_.next<Opcode>()) {
       if (!read_scalar(opcode) && !read_container(opcode) && !read_object(opcode) && !read_control(opcode)) {
-        fail("the pickle has the opcode 0x{:02x}, which protocols 2 to 5 do not use for data",
-             static_cast<unsigned>(opcode));
+        fail_invalid("the pickle has the opcode 0x{:02x}, which protocols 2 to 5 do not use for data",
+                     static_cast<unsigned>(opcode));
       }
     }
     pickle_.root = pop();
@@ -86,7 +86,7 @@ class PickleReader {
         for (const PickleValue* name : names) {
           const std::string& text = name->as_text();
           if (text.size() > limits::kNameBytes || text.find('\n') != std::string::npos)
-            fail("the pickle imports a malformed name");
+            fail_invalid("the pickle imports a malformed name");
         }
         return push(pickle_.global(names[0]->text, names[1]->text));
       }
@@ -108,7 +108,7 @@ class PickleReader {
       case Opcode::proto: pickle_.protocol = in_.next<uint8_t>(); break;
       case Opcode::frame: in_.next<uint64_t>(); break;
       case Opcode::mark:
-        if (marks_.size() >= limits::kPickleValues) fail("the pickle nests too deeply");
+        if (marks_.size() >= limits::kPickleValues) fail_invalid("the pickle nests too deeply");
         marks_.push_back(stack_.size());
         break;
       case Opcode::pop: pop(); break;
@@ -142,7 +142,7 @@ class PickleReader {
     if (is_object && target.members.empty()) target.members_are_pairs = pairs;
     const bool grows = is_object || target.kind == Kind::list || target.kind == Kind::dict || target.kind == Kind::set;
     if (!grows || target.members_are_pairs != pairs || (pairs && values.size() % 2 != 0)) {
-      fail("the pickle adds items to something that cannot hold them");
+      fail_invalid("the pickle adds items to something that cannot hold them");
     }
     target.members.insert(target.members.end(), values.begin(), values.end());
     return true;
@@ -156,24 +156,25 @@ class PickleReader {
 
   bool remember(uint64_t slot) {
     if (memo_.size() >= limits::kPickleValues)
-      fail("the pickle holds more than the limit of {} values", limits::kPickleValues);
+      fail_invalid("the pickle holds more than the limit of {} values", limits::kPickleValues);
     memo_[slot] = top();
     return true;
   }
   bool recall(uint64_t slot) {
     const auto found = memo_.find(slot);
-    if (found == memo_.end()) fail("the pickle refers to an object that it never made");
+    if (found == memo_.end()) fail_invalid("the pickle refers to an object that it never made");
     return push(found->second);
   }
 
   bool push(PickleValue* value) {
     if (stack_.size() >= limits::kPickleValues)
-      fail("the pickle holds more than the limit of {} values", limits::kPickleValues);
+      fail_invalid("the pickle holds more than the limit of {} values", limits::kPickleValues);
     stack_.push_back(value);
     return true;
   }
   void require(size_t count) const {
-    if (stack_.size() < count + (marks_.empty() ? 0 : marks_.back())) fail("the pickle takes more values than it made");
+    if (stack_.size() < count + (marks_.empty() ? 0 : marks_.back()))
+      fail_invalid("the pickle takes more values than it made");
   }
   PickleValue* top() const {
     require(1);
@@ -187,7 +188,7 @@ class PickleReader {
     return values;
   }
   Values pop_to_mark() {
-    if (marks_.empty()) fail("the pickle closes a group that it never opened");
+    if (marks_.empty()) fail_invalid("the pickle closes a group that it never opened");
     Values values = pop_many(stack_.size() - marks_.back());
     marks_.pop_back();
     return values;

@@ -34,7 +34,7 @@ class PickleWriter {
   }
 
   void write_value(const PickleValue& value, uint64_t depth) {
-    if (depth > limits::kNesting) fail("the pickle nests deeper than the limit of {}", limits::kNesting);
+    if (depth > limits::kNesting) fail_invalid("the pickle nests deeper than the limit of {}", limits::kNesting);
     if (const auto known = memo_.find(&value); known != memo_.end()) return emit(Opcode::long_binget, known->second);
     if (value.kind == Kind::tuple || value.kind == Kind::frozen_set) emit(Opcode::mark);
     for (const PickleValue* item : value.items) write_value(*item, depth + 1);

@@ -13,7 +13,8 @@ using Kind = PickleValue::Kind;
 
 Shape pickled_sizes(const PickleValue& value) {
   const PickleValue& sequence = value.calls("torch", "Size") ? *value.items[1]->as_sequence(1)[0] : value;
-  if (sequence.as_sequence().size() > limits::kRank) fail("a tensor's rank is past the limit of {}", limits::kRank);
+  if (sequence.as_sequence().size() > limits::kRank)
+    fail_invalid("a tensor's rank is past the limit of {}", limits::kRank);
   Shape sizes;
   for (const PickleValue* size : sequence.as_sequence()) sizes.push_back(size->as_integer());
   return sizes;
@@ -31,7 +32,7 @@ void set_dtype(TensorMeta& meta, std::string_view DTypeInfo::* column, const Pic
 PickledTensor read_stored_tensor(const PickleValue& arguments, bool names_dtype) {
   const auto& items = arguments.as_sequence(names_dtype ? 7 : 4);
   if (items[0]->kind != Kind::persistent || items[0]->items[0]->kind != Kind::tuple)
-    fail("a pickled tensor has no storage");
+    fail_invalid("a pickled tensor has no storage");
   PickledTensor tensor;
   tensor.storage_id = items[0]->items[0];
   const auto& id = tensor.storage_id->as_sequence(5);
@@ -65,7 +66,7 @@ std::optional<PickledTensor> read_rebuild(const PickleValue& callable, const Pic
     const auto& items = arguments.as_sequence(2);
     auto tensor = items[0]->kind == Kind::reduce ? read_rebuild(*items[0]->items[0], *items[0]->items[1], depth + 1)
                                                  : std::nullopt;
-    if (!tensor) fail("a pickled parameter holds no tensor");
+    if (!tensor) fail_invalid("a pickled parameter holds no tensor");
     tensor->is_parameter = true;
     tensor->meta.requires_grad = items[1]->integer != 0;
     return tensor;
@@ -106,11 +107,11 @@ class PickleWalker {
   void walk(PickleValue& value, const std::string& path) {
     // Shared objects let a small file describe a vast tree.
     if (++steps_ > most_steps_)
-      fail("the pickle shares its objects past the limit of {} uses for each", limits::kPickleSharing);
+      fail_invalid("the pickle shares its objects past the limit of {} uses for each", limits::kPickleSharing);
     if (std::ranges::find(open_, &value) != open_.end()) return;
-    if (open_.size() > limits::kNesting) fail("the pickle nests deeper than the limit of {}", limits::kNesting);
+    if (open_.size() > limits::kNesting) fail_invalid("the pickle nests deeper than the limit of {}", limits::kNesting);
     if (path.size() > limits::kNameBytes)
-      fail("a name in the pickle is longer than the limit of {} bytes", limits::kNameBytes);
+      fail_invalid("a name in the pickle is longer than the limit of {} bytes", limits::kNameBytes);
     if (!visit_(value, path)) return;
     open_.push_back(&value);
     const auto below = [&](std::string_view key) {

@@ -39,7 +39,7 @@ TorchFile read_torch_stream(const Bytes& file) {
   uint64_t offset = start.size() - rest.size();
   for (const PickleValue* key : keys.root->as_sequence()) {
     const auto id = ids.find(key->as_text());
-    if (id == ids.end()) fail("it lists the storage {}, which nothing uses", printable(key->text));
+    if (id == ids.end()) fail_invalid("it lists the storage {}, which nothing uses", printable(key->text));
     const auto count = load<uint64_t>(file->read_string(offset, sizeof(uint64_t)).data());
     const uint64_t size = checked_multiply(count, storage_element_bytes(*id->second));
     torch.storages[key->text] = {key->text, slice(file, offset + sizeof(uint64_t), size)};
@@ -52,7 +52,8 @@ TorchFile read_torch_stream(const Bytes& file) {
 
 const Entry& TorchFile::storage_of(const PickledTensor& tensor) const {
   const auto found = storages.find(tensor.storage_key());
-  if (found == storages.end()) fail("{} lacks the storage data/{}", file->name(), printable(tensor.storage_key()));
+  if (found == storages.end())
+    fail_damaged("{} lacks the storage data/{}", file->name(), printable(tensor.storage_key()));
   return found->second;
 }
 
@@ -69,13 +70,14 @@ bool is_torch_stream(std::string_view start) {
 TorchFile read_torch_file(const Bytes& file, CrcAudit* audit) {
   const std::string start = file->read_string(0, std::min<uint64_t>(file->size(), 32));
   if (looks_like_zip(start)) return read_torch_file(read_zip(file, audit));
-  if (!is_torch_stream(start)) fail("{} is not a file that torch.save wrote", file->name());
+  if (!is_torch_stream(start)) fail_invalid("{} is not a file that torch.save wrote", file->name());
   return in_context(file->name(), [&] { return read_torch_stream(file); });
 }
 
 TorchFile read_torch_file(const ZipIndex& zip) {
   const Entry* pickle_entry = find_pickle_entry(zip);
-  if (pickle_entry == nullptr) fail("{} is not a file that torch.save wrote: it has no data.pkl", zip.file->name());
+  if (pickle_entry == nullptr)
+    fail_invalid("{} is not a file that torch.save wrote: it has no data.pkl", zip.file->name());
   const std::string top = pickle_entry->name.substr(0, pickle_entry->name.find('/') + 1);
   const std::string text = pickle_entry->read(limits::kPickleBytes);
   std::string_view rest = text;
@@ -84,7 +86,7 @@ TorchFile read_torch_file(const ZipIndex& zip) {
     if (entry.name == pickle_entry->name || !entry.name.starts_with(top) || entry.name.ends_with('/')) continue;
     entry.name.erase(0, top.size());
     if (entry.name == "byteorder" && entry.read(limits::kNameBytes) != "little")
-      fail("{} was saved on a big-endian machine", zip.file->name());
+      fail_invalid("{} was saved on a big-endian machine", zip.file->name());
     if (entry.name.starts_with("data/")) {
       torch.storages[entry.name.substr(entry.name.find('/') + 1)] = entry;
     } else {
@@ -98,7 +100,8 @@ std::string write_torch_file(const TorchFile& torch) {
   std::vector<std::pair<std::string, std::string>> files{{"archive/data.pkl", write_pickle(torch.pickle)}};
   for (const auto& [key, id] : storage_ids(torch.pickle)) {
     const auto storage = torch.storages.find(key);
-    if (storage == torch.storages.end()) fail("{} lacks the storage data/{}", torch.file->name(), printable(key));
+    if (storage == torch.storages.end())
+      fail_damaged("{} lacks the storage data/{}", torch.file->name(), printable(key));
     files.emplace_back("archive/data/" + key, storage->second.read(limits::kJsonBytes));
   }
   for (const Entry& entry : torch.other_entries) {

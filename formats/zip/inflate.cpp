@@ -24,7 +24,7 @@ class ZipHandle {
     zip_source_free(source);
     const std::string cause = zip_error_strerror(&error_);
     zip_error_fini(&error_);
-    fail("{}: cannot read the zip: {}", file_->name(), cause);
+    fail_invalid("{}: cannot read the zip: {}", file_->name(), cause);
   }
   ZipHandle(const ZipHandle&) = delete;
   ZipHandle& operator=(const ZipHandle&) = delete;
@@ -35,15 +35,15 @@ class ZipHandle {
 
   void inflate(uint64_t index, const ByteSource& entry, WritableBytes& out, uint64_t out_offset) {
     const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(zip_fopen_index(archive_, index, 0), zip_fclose);
-    if (!file) fail("{}: cannot inflate: {}", entry.name(), zip_strerror(archive_));
+    if (!file) fail_invalid("{}: cannot inflate: {}", entry.name(), zip_strerror(archive_));
     const Buffer block(256 << 10);
     // libzip reports a bad CRC only on the read past the end.
     for (uint64_t done = 0;;) {
       const zip_int64_t got = zip_fread(file.get(), block.data(), block.size());
-      if (got < 0) fail("{}: damaged: {}", entry.name(), zip_file_strerror(file.get()));
+      if (got < 0) fail_damaged("{}: damaged: {}", entry.name(), zip_file_strerror(file.get()));
       const auto size = static_cast<uint64_t>(got);
       if (size > entry.size() - done || (size == 0 && done != entry.size())) {
-        fail("{}: damaged: it does not inflate to the {} bytes that it claims", entry.name(), entry.size());
+        fail_damaged("{}: damaged: it does not inflate to the {} bytes that it claims", entry.name(), entry.size());
       }
       if (size == 0) return;
       out.write(out_offset + done, block.span().first(size));

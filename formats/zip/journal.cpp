@@ -20,14 +20,15 @@ constexpr uint64_t kLargestUndoBytes = uint64_t{16} << 20;
 JournalFrame read_frame(const ByteSource& journal) {
   const std::string header = journal.read_string(0, kJournalHeaderBytes);
   ByteReader in(header, "the journal");
-  if (in.take(kJournalMagic.size()) != kJournalMagic) fail("{} is not a pt2kit journal; move it away", journal.name());
+  if (in.take(kJournalMagic.size()) != kJournalMagic)
+    fail_invalid("{} is not a pt2kit journal; move it away", journal.name());
   if (const auto version = in.next<uint32_t>(); version != kJournalVersion) {
-    fail("{} has format version {}, which this pt2kit does not know; upgrade pt2kit", journal.name(), version);
+    fail_invalid("{} has format version {}, which this pt2kit does not know; upgrade pt2kit", journal.name(), version);
   }
   const auto frame = in.next<JournalFrame>();
   const auto size = in.next<uint64_t>();
   if (in.next<uint32_t>() != crc_of(as_bytes(header).first(kJournalHeaderBytes - 4)) || size != journal.size()) {
-    fail("{} is damaged or cut off, so the update cannot be rolled back", journal.name());
+    fail_damaged("{} is damaged or cut off, so the update cannot be rolled back", journal.name());
   }
   return frame;
 }
@@ -41,7 +42,7 @@ void for_each_undo(const ByteSource& journal, uint64_t archive_size,
     const auto offset = load<uint64_t>(&record[8]);
     if (load<uint32_t>(record.data()) != crc_of(as_bytes(record).subspan(4)) || offset > archive_size ||
         size > archive_size - offset) {
-      fail("{} is damaged, so the update cannot be rolled back", journal.name());
+      fail_damaged("{} is damaged, so the update cannot be rolled back", journal.name());
     }
     visit(offset, as_bytes(record).subspan(kUndoHeaderBytes));
     at += record.size();

@@ -22,7 +22,7 @@ struct LocalHeader {
 LocalHeader read_local_header(const ByteSource& file, uint64_t offset) {
   const std::string header = file.read_string(offset, kLocalBytes);
   if (load<uint32_t>(header.data()) != kLocalSignature)
-    fail("{} is damaged: no zip entry begins at offset {}", file.name(), offset);
+    fail_damaged("{} is damaged: no zip entry begins at offset {}", file.name(), offset);
   return {load<uint16_t>(&header[6]), load<uint32_t>(&header[kLocalCrcOffset]),
           offset + kLocalBytes + load<uint16_t>(&header[26]) + load<uint16_t>(&header[28])};
 }
@@ -43,7 +43,7 @@ class StoredBytes final : public ByteSource {
   uint64_t start() const {
     if (start_ == 0) {
       const uint64_t found = read_local_header(*file_, header_offset_).data_offset;
-      if (found + size() > limit_) fail("{} is damaged: its {} bytes run into what follows it", name(), size());
+      if (found + size() > limit_) fail_damaged("{} is damaged: its {} bytes run into what follows it", name(), size());
       start_ = found;
     }
     return start_;
@@ -65,7 +65,7 @@ uint64_t find_end(const ByteSource& file) {
       const char* record = &tail[end - kEndBytes];
       const auto signature = load<uint32_t>(record);
       if (signature == kSpoiledEndSignature && end + load<uint16_t>(record + 20) == tail.size()) {
-        fail(
+        fail_damaged(
             "{} is in the middle of an in-place update that did not finish, so PyTorch will not load it. With its "
             ".pt2-journal file beside it, the next pt2 command that writes rolls the update back",
             file.name());
@@ -77,8 +77,8 @@ uint64_t find_end(const ByteSource& file) {
       if (directory_end >= kSeeZip64 || directory_end + kEnd64Bytes + kLocator64Bytes >= offset) return offset;
     }
   }
-  fail("{} is cut off or damaged: it begins as a zip, but its {} bytes do not end with a zip directory", file.name(),
-       file.size());
+  fail_damaged("{} is cut off or damaged: it begins as a zip, but its {} bytes do not end with a zip directory",
+               file.name(), file.size());
 }
 
 /// Fills in the directory's place, and returns the number of entries.
@@ -94,16 +94,17 @@ uint64_t read_end(ZipIndex& zip) {
     if (load<uint32_t>(locator.data()) == kLocator64Signature) {
       const std::string end64 = file.read_string(load<uint64_t>(&locator[8]), kEnd64Bytes);
       if (load<uint32_t>(end64.data()) != kEnd64Signature)
-        fail("{} is damaged: its ZIP64 directory is missing", file.name());
+        fail_damaged("{} is damaged: its ZIP64 directory is missing", file.name());
       count = load<uint64_t>(&end64[32]);
       zip.directory_size = load<uint64_t>(&end64[40]);
       zip.directory_offset = load<uint64_t>(&end64[48]);
     }
   }
-  if (count > limits::kEntries) fail("{} has {} entries, past the limit of {}", file.name(), count, limits::kEntries);
+  if (count > limits::kEntries)
+    fail_invalid("{} has {} entries, past the limit of {}", file.name(), count, limits::kEntries);
   if (zip.directory_size > limits::kJsonBytes || zip.directory_offset > zip.end_offset ||
       zip.directory_size > zip.end_offset - zip.directory_offset) {
-    fail("{} is cut off or damaged: its zip directory is not where its end record says", file.name());
+    fail_damaged("{} is cut off or damaged: its zip directory is not where its end record says", file.name());
   }
   return count;
 }
@@ -116,14 +117,15 @@ struct Record {
 
 Record read_record(ByteReader& reader) {
   const char* fixed = reader.take(kRecordBytes).data();
-  if (load<uint32_t>(fixed) != kRecordSignature) fail("its zip directory is damaged");
+  if (load<uint32_t>(fixed) != kRecordSignature) fail_damaged("its zip directory is damaged");
   Record record;
   Entry& entry = record.entry;
   entry.name = reader.take(load<uint16_t>(fixed + 28));
   std::ranges::replace(entry.name, '\\', '/');  // As some Windows tools write it.
   if (entry.name.size() > limits::kNameBytes)
-    fail("an entry's name is longer than the limit of {} bytes", limits::kNameBytes);
-  if ((load<uint16_t>(fixed + 8) & kEncryptedFlag) != 0) fail("the entry {} is encrypted", printable(entry.name));
+    fail_invalid("an entry's name is longer than the limit of {} bytes", limits::kNameBytes);
+  if ((load<uint16_t>(fixed + 8) & kEncryptedFlag) != 0)
+    fail_invalid("the entry {} is encrypted", printable(entry.name));
   entry.compressed = load<uint16_t>(fixed + 10) != 0;
   record.stored_size = load<uint32_t>(fixed + 20);
   record.size = load<uint32_t>(fixed + 24);
@@ -146,14 +148,16 @@ void check_sizes(const Record& record, uint64_t limit) {
   const Entry& entry = record.entry;
   if (entry.header_offset > limit || limit - entry.header_offset < kLocalBytes ||
       record.stored_size > limit - entry.header_offset - kLocalBytes) {
-    fail("the entry {} claims {} bytes, which run into what follows it", printable(entry.name), record.stored_size);
+    fail_damaged("the entry {} claims {} bytes, which run into what follows it", printable(entry.name),
+                 record.stored_size);
   }
   if (!entry.compressed && record.size != record.stored_size) {
-    fail("the stored entry {} claims both {} and {} bytes", printable(entry.name), record.size, record.stored_size);
+    fail_damaged("the stored entry {} claims both {} and {} bytes", printable(entry.name), record.size,
+                 record.stored_size);
   }
   if (record.size / limits::kInflation > record.stored_size) {
-    fail("the entry {} claims to inflate from {} to {} bytes, past the limit of {} to 1", printable(entry.name),
-         record.stored_size, record.size, limits::kInflation);
+    fail_invalid("the entry {} claims to inflate from {} to {} bytes, past the limit of {} to 1", printable(entry.name),
+                 record.stored_size, record.size, limits::kInflation);
   }
 }
 
@@ -161,7 +165,7 @@ void check_sizes(const Record& record, uint64_t limit) {
 
 std::string Entry::read(uint64_t limit) const {
   std::string content = bytes->read_all(limit);
-  if (crc && crc_of(as_bytes(content)) != *crc) fail_damaged(bytes->name());
+  if (crc && crc_of(as_bytes(content)) != *crc) fail_crc(bytes->name());
   return content;
 }
 
@@ -185,7 +189,7 @@ ZipIndex read_zip(const Bytes& file, CrcAudit* audit) {
     }
     std::ranges::sort(starts);
     if (starts.back() != zip.directory_offset || std::ranges::adjacent_find(starts) != starts.end()) {
-      fail("its zip directory is damaged: entries overlap");
+      fail_damaged("its zip directory is damaged: entries overlap");
     }
     std::shared_ptr<Inflater> inflater;
     for (Record& record : records) {

@@ -70,7 +70,7 @@ void append_end(std::string& out, uint64_t count, uint64_t offset) {
 
 const ZipLayout::Member& ZipLayout::add(std::string name, uint64_t size) {
   if (name.size() > limits::kNameBytes)
-    fail("an entry's name is longer than the limit of {} bytes", limits::kNameBytes);
+    fail_invalid("an entry's name is longer than the limit of {} bytes", limits::kNameBytes);
   // PyTorch wants 64. A large entry starts on a page, so that no two writers share one.
   const uint64_t alignment = size >= uint64_t{1} << 20 ? 4096 : 64;
   const uint64_t header_end = end_ + kLocalBytes + name.size() + zip64_extra({size, size}).size() + kExtraHeaderBytes;

@@ -13,9 +13,9 @@
 namespace pt2kit {
 namespace {
 
-constexpr char kAnswered = '\0';
+constexpr char kAnswered = '!';
 
-/// Writes `kAnswered` once it has an answer, or else why it has none.
+/// Writes `kAnswered` once it has an answer, or else the kind of its error and the message.
 [[noreturn]] void answer_and_exit(const Path& archive, const BenchmarkOptions& options, const Execution& execution,
                                   int pipe_end) {
   const auto tell = [&](std::string_view text) { return write(pipe_end, text.data(), text.size()) > 0; };
@@ -24,6 +24,8 @@ constexpr char kAnswered = '\0';
     session.run();
     tell({&kAnswered, 1});
   } catch (const std::exception& error) {
+    const auto kind = static_cast<char>(current_error().kind());
+    tell({&kind, 1});
     tell(error.what());
   }
   _exit(0);
@@ -48,8 +50,8 @@ double time_first_answer(const Path& archive, const BenchmarkOptions& options, c
   }
   waitpid(child, nullptr, 0);
   if (said.empty())
-    fail("{}: the process that ran it ended with no answer; it crashed or was killed", archive.string());
-  if (said[0] != kAnswered) throw Error(said);
+    fail_io("{}: the process that ran it ended with no answer; it crashed or was killed", archive.string());
+  if (said[0] != kAnswered) throw Error(static_cast<ErrorKind>(said[0]), said.substr(1));
   return seconds;
 }
 

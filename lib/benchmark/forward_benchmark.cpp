@@ -176,8 +176,8 @@ void time_swaps(const Path& archive, const BenchmarkOptions& options, unsigned c
 
 void check_forward_options(const Path& archive, const BenchmarkOptions& options) {
   const ForwardOptions chosen = options.forward.value_or(ForwardOptions());
-  if (options.load.shard.count != 0) fail("--forward needs whole tables, so it cannot be combined with --shard");
-  if (chosen.concurrency == 0) fail("the concurrency must be at least 1");
+  if (options.load.shard.count != 0) fail_usage("--forward needs whole tables, so it cannot be combined with --shard");
+  if (chosen.concurrency == 0) fail_usage("the concurrency must be at least 1");
   std::vector<Path> inputs{archive, options.load.inputs, chosen.expect_outputs,
                            options.gate ? options.gate->baseline : Path()};
   inputs.insert(inputs.end(), options.load.weights.begin(), options.load.weights.end());
@@ -194,7 +194,7 @@ std::vector<HostTensor> benchmark_forward(const Path& archive, const BenchmarkOp
     ForwardSession session(archive, options, execution);
     if (session.has_stand_in_inputs()) {
       if (!chosen.expect_outputs.empty())
-        fail(
+        refuse(
             "--expect-outputs needs real inputs, and these are stand-in zeros, which can hide broken weights; give "
             "--inputs FILE");
       report.warnings.emplace_back(

@@ -17,7 +17,8 @@ double seconds_of(const Json& row) {
   const std::map<std::string, double> units = {{"ns", 1e-9}, {"us", 1e-6}, {"ms", 1e-3}, {"s", 1}};
   const auto unit = units.find(to_text(row.at("time_unit")));
   const auto time = row.at("real_time").get<double>();
-  if (unit == units.end() || !(time >= 0) || !std::isfinite(time)) fail("a row has no usable real_time and time_unit");
+  if (unit == units.end() || !(time >= 0) || !std::isfinite(time))
+    fail_invalid("a row has no usable real_time and time_unit");
   return time * unit->second;
 }
 
@@ -26,10 +27,11 @@ double seconds_of(const Json& row) {
 Baseline read_baseline(const Path& path) {
   const Json document = read_json(*open_bytes(path));
   return reading_json(path.string(), [&] {
-    if (!member_or_null(document, "benchmarks").is_array()) fail("it is not the output of 'pt2 benchmark --json'");
+    if (!member_or_null(document, "benchmarks").is_array())
+      fail_invalid("it is not the output of 'pt2 benchmark --json'");
     if (const Json& version = member_or_null(document, "format_version");
         !version.is_null() && version != kBaselineFormatVersion) {
-      fail("baseline version {} is not one that this pt2kit knows; upgrade pt2kit", dump_json(version));
+      fail_invalid("baseline version {} is not one that this pt2kit knows; upgrade pt2kit", dump_json(version));
     }
     Baseline report;
     const auto context = [&](std::string_view key) {

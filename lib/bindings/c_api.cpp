@@ -6,7 +6,7 @@
 
 namespace {
 
-thread_local std::string last_error;
+thread_local std::optional<pt2kit::Error> last_error;
 thread_local std::string last_warnings;
 
 /// No exception may cross into C.
@@ -14,15 +14,15 @@ template <typename Work, typename Result = decltype(std::declval<Work>()())>
 Result or_failure(const Work& work, Result failure = {}) noexcept {
   try {
     return work();
-  } catch (const std::exception& error) {
-    last_error = error.what();
+  } catch (const std::exception&) {
+    last_error = pt2kit::current_error();
     return failure;
   }
 }
 
 template <typename T>
 T* not_null(T* argument) {
-  if (argument == nullptr) pt2kit::fail("an argument is NULL");
+  if (argument == nullptr) pt2kit::fail_usage("an argument is NULL");
   return argument;
 }
 
@@ -32,7 +32,8 @@ const pt2kit::ResidentTensor& tensor_of(const pt2kit_model* model, const char* n
 
 }  // namespace
 
-const char* pt2kit_last_error() { return last_error.c_str(); }
+const char* pt2kit_last_error() { return last_error ? last_error->what() : ""; }
+const char* pt2kit_last_error_kind() { return last_error ? name_of(last_error->kind()) : ""; }
 const char* pt2kit_last_warnings() { return last_warnings.c_str(); }
 
 pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, size_t option_count) {
@@ -61,7 +62,7 @@ size_t pt2kit_tensor_count(const pt2kit_model* model) {
 
 const char* pt2kit_tensor_name(const pt2kit_model* model, size_t index) {
   return or_failure([&] {
-    if (index >= not_null(model)->resident.tensors().size()) pt2kit::fail("there is no tensor {}", index);
+    if (index >= not_null(model)->resident.tensors().size()) pt2kit::fail_not_found("there is no tensor {}", index);
     return model->resident.tensors()[index].name.c_str();
   });
 }

@@ -9,19 +9,19 @@ namespace {
 using OptionTable = std::map<std::string_view, std::function<void(const char*)>>;
 
 std::string required(const char* value) {
-  if (value == nullptr) fail("it needs a value");
+  if (value == nullptr) fail_usage("it needs a value");
   return value;
 }
 
 std::pair<std::string, std::string> split_at_last(const std::string& text, char separator) {
   const size_t at = text.rfind(separator);
-  if (at == std::string::npos) fail("'{}' has no '{}'", text, separator);
+  if (at == std::string::npos) fail_usage("'{}' has no '{}'", text, separator);
   return {text.substr(0, at), text.substr(at + 1)};
 }
 
 int64_t whole_number(const std::string& text, int64_t least) {
   const int64_t number = parse_integer(text).value_or(-1);
-  if (number < least || number > INT32_MAX) fail("expected a whole number from {}, found '{}'", least, text);
+  if (number < least || number > INT32_MAX) fail_usage("expected a whole number from {}, found '{}'", least, text);
   return number;
 }
 
@@ -38,7 +38,7 @@ auto appends_pair(std::vector<std::pair<std::string, std::string>>& field) {
 }
 auto switches(bool& field, bool to = true) {
   return [&field, to](const char* value) {
-    if (value != nullptr) fail("it is a switch, and takes no value");
+    if (value != nullptr) fail_usage("it is a switch, and takes no value");
     field = to;
   };
 }
@@ -54,7 +54,7 @@ void read_options(std::span<const pt2kit_option> options, NameRules& names, Opti
   for (const pt2kit_option& option : options) {
     const std::string name = option.name != nullptr ? option.name : "";
     const auto known = table.find(name);
-    if (known == table.end()) fail("there is no option '{}' here", name);
+    if (known == table.end()) fail_usage("there is no option '{}' here", name);
     in_context("the option " + name, [&] { known->second(option.value); });
   }
 }

@@ -11,7 +11,7 @@ namespace pt2kit {
 LoraEdit::LoraEdit(const LoraPair& pair, bool fan_in_fan_out, DType dtype, const Shape& shape)
     : left_(pair.b), right_(pair.a), base_(pair.base), scale_(pair.scale), dtype_(dtype) {
   if (!is_floating(dtype) || dtype == DType::float64)
-    fail("it is {}, and a LoRA is merged only into floats of up to 32 bits", name_of(dtype));
+    refuse("it is {}, and a LoRA is merged only into floats of up to 32 bits", name_of(dtype));
   Shape product = pair.a.shape;
   product[0] = pair.b.shape[0];
   // PEFT corrects the flag for each layer and saves just one value, so it is trusted only where the shape cannot tell.
@@ -21,10 +21,11 @@ LoraEdit::LoraEdit(const LoraPair& pair, bool fan_in_fan_out, DType dtype, const
     left_ = pair.a.permuted({1, 0});
     right_ = pair.b.permuted({1, 0});
   } else if (shape != product || pair.is_embedding) {
-    fail("expected shape {}, but the LoRA's B {} and A {} do not give it", shape_text(shape), shape_text(pair.b.shape),
-         shape_text(pair.a.shape));
+    refuse("expected shape {}, but the LoRA's B {} and A {} do not give it", shape_text(shape),
+           shape_text(pair.b.shape), shape_text(pair.a.shape));
   }
-  if (base_ && base_->shape != shape) fail("expected shape {}, found {}", shape_text(shape), shape_text(base_->shape));
+  if (base_ && base_->shape != shape)
+    refuse("expected shape {}, found {}", shape_text(shape), shape_text(base_->shape));
 }
 
 void LoraEdit::apply(Range range, std::byte* values, EditTally& tally) const {

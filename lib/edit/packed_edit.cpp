@@ -13,8 +13,8 @@ std::span<const PackedChunk> PackedEdit::records_of(Range range) const {
                static_cast<size_t>(divide_up(range.count, kChunkElements)));
 }
 
-void PackedEdit::fail_damaged(std::string_view cause) const {
-  fail("{} is damaged: {}: {}", delta_->payloads->name(), printable(tensor_.name), cause);
+void PackedEdit::fail_decoding(std::string_view cause) const {
+  fail_damaged("{} is damaged: {}: {}", delta_->payloads->name(), printable(tensor_.name), cause);
 }
 
 DecodedChunk PackedEdit::decode(Range chunk) const {
@@ -24,12 +24,12 @@ DecodedChunk PackedEdit::decode(Range chunk) const {
   try {
     return decode_chunk(tensor_.dtype, record.mode, payload, chunk.count);
   } catch (const Error& error) {
-    fail_damaged(error.what());
+    fail_decoding(error.what());
   }
 }
 
 EditTally PackedEdit::judge(const StepTally& steps) const {
-  if (steps.wrong_results > 0) fail_damaged("a chunk does not give the result that it names");
+  if (steps.wrong_results > 0) fail_decoding("a chunk does not give the result that it names");
   return {.cast = {.nan = steps.new_nans},
           .base_chunks = steps.base_chunks,
           .result_chunks = steps.result_chunks,

@@ -13,7 +13,7 @@ namespace pt2kit {
 ScatterEdit::ScatterEdit(const Tensor& ids, int64_t id_limit, int64_t run_length, ValueReader values)
     : run_length_(run_length), values_(std::move(values)) {
   if (ids.count() > id_limit)
-    fail("{} ids are given for {} places, so some repeat or are out of range", ids.count(), id_limit);
+    refuse("{} ids are given for {} places, so some repeat or are out of range", ids.count(), id_limit);
   ids_.resize(static_cast<size_t>(ids.count()));
   CastTally exact;
   read_as(ids, {0, ids.count()}, DType::int64, reinterpret_cast<std::byte*>(ids_.data()), exact);
@@ -24,9 +24,9 @@ ScatterEdit::ScatterEdit(const Tensor& ids, int64_t id_limit, int64_t run_length
     std::ranges::sort(ids_);
   }
   if (!ids_.empty() && (ids_.front() < 0 || ids_.back() >= id_limit)) {
-    fail("the id {} is out of range: expected 0 to {}", ids_.front() < 0 ? ids_.front() : ids_.back(), id_limit - 1);
+    refuse("the id {} is out of range: expected 0 to {}", ids_.front() < 0 ? ids_.front() : ids_.back(), id_limit - 1);
   }
-  if (const auto twice = std::ranges::adjacent_find(ids_); twice != ids_.end()) fail("the id {} repeats", *twice);
+  if (const auto twice = std::ranges::adjacent_find(ids_); twice != ids_.end()) refuse("the id {} repeats", *twice);
 }
 
 std::span<const int64_t> ScatterEdit::ids_within(Range range) const {

@@ -53,9 +53,9 @@ TargetRules TargetRules::for_source(const TensorSet& source) const {
 
 void TargetRules::check_changeable(Target target) const {
   const Weight& weight = weight_at(archive_, target);
-  if (!weight.meta.opaque.empty()) fail("it is {}, so its values cannot be replaced", weight.meta.opaque);
+  if (!weight.meta.opaque.empty()) refuse("it is {}, so its values cannot be replaced", weight.meta.opaque);
   if (!weight.stale_in_code) return;
-  fail(
+  refuse(
       "the compiled code does not take it as a weight, and would keep its old values: it was inlined, folded or "
       "frozen. "
       "Compile with always_keep_tensor_constants=True and freezing off, or leave it out with --exclude");
@@ -69,8 +69,8 @@ void TargetRules::check_unscaled(Target target, DType from, std::string scale_in
   const std::string scale =
       scale_in_source.empty() ? find_scale(weight.name, (*models_)[target.model].names) : std::move(scale_in_source);
   if (scale.empty()) return;
-  fail("casting {} to {} would ignore its scale {} in the {}; give it values that are already {}", name_of(from),
-       name_of(to), scale, holder, name_of(to));
+  refuse("casting {} to {} would ignore its scale {} in the {}; give it values that are already {}", name_of(from),
+         name_of(to), scale, holder, name_of(to));
 }
 
 TableKind TargetRules::table_kind_of(Target target) const {
@@ -88,28 +88,29 @@ ValueReader TargetRules::reader_for_change(Target target, const std::string& nam
 ValueReader TargetRules::reader_for(Target target, const std::string& name, const NamedTensor& values,
                                     const Shape& shape) const {
   const Weight& weight = weight_at(archive_, target);
-  if (!values.unreadable.empty()) fail("its source {} is {}", values.name, values.unreadable);
+  if (!values.unreadable.empty()) refuse("its source {} is {}", values.name, values.unreadable);
   const Tensor& source = values.tensor;
   ValueReader reader{source, weight.meta.dtype};
   const TableKind table = table_kind_of(target);
   if (table != TableKind::plain && is_floating(source.dtype)) {
     if (table == TableKind::table_batched) {
-      fail("it is an FBGEMM table-batched buffer, which takes no float rows; give it uint8 values that FBGEMM packed");
+      refuse(
+          "it is an FBGEMM table-batched buffer, which takes no float rows; give it uint8 values that FBGEMM packed");
     }
     reader.quantized_bits = table == TableKind::rowwise_8_bit ? 8 : 4;
     if (source.shape.size() != 2 || source.shape[1] == 0 || (reader.quantized_bits == 4 && source.shape[1] % 2 != 0) ||
         shape.size() != 2) {
-      fail("it is a row-wise quantized table, which takes whole rows of floats, not shape {}",
-           shape_text(source.shape));
+      refuse("it is a row-wise quantized table, which takes whole rows of floats, not shape {}",
+             shape_text(source.shape));
     }
   } else {
     if (!can_cast(source.dtype, reader.dtype))
-      fail("expected {}, found {}; complex values are never cast", name_of(reader.dtype), name_of(source.dtype));
+      refuse("expected {}, found {}; complex values are never cast", name_of(reader.dtype), name_of(source.dtype));
     check_unscaled(target, source.dtype, values.scale.empty() ? find_scale(name, source_names_) : values.scale);
   }
   if (reader.shape() != shape) {
-    fail("expected shape {}, found {}{}", shape_text(shape), shape_text(source.shape),
-         reader.quantized_bits != 0 ? fmt::format(", which is {} once quantized", shape_text(reader.shape())) : "");
+    refuse("expected shape {}, found {}{}", shape_text(shape), shape_text(source.shape),
+           reader.quantized_bits != 0 ? fmt::format(", which is {} once quantized", shape_text(reader.shape())) : "");
   }
   return reader;
 }

@@ -14,7 +14,7 @@ namespace {
 
 HostTensor to_host(const Tensor& tensor) {
   if (tensor.byte_count() > limits::kJsonBytes)
-    fail("an input of {} bytes is past the limit of {}", tensor.byte_count(), limits::kJsonBytes);
+    fail_invalid("an input of {} bytes is past the limit of {}", tensor.byte_count(), limits::kJsonBytes);
   HostTensor host{tensor.dtype, tensor.shape, std::string(tensor.byte_count(), '\0')};
   tensor.read({0, tensor.count()}, as_writable(host.data).data());
   return host;
@@ -53,7 +53,7 @@ std::vector<size_t> match_to_ports(const SampleInputs& inputs, const Program& pr
       if (!taken[i] && parse_integer(leaf_name(inputs.path(i)))) best = i;
     }
     if (best == inputs.count()) {
-      fail(
+      refuse(
           "cannot tell which of the {} is the input {}; give --inputs a safetensors file of the flattened inputs, "
           "named 0, 1 and so on",
           counted(inputs.count(), "sample tensor"), printable(program.values[ports[position]].name));
@@ -70,7 +70,7 @@ ForwardInputs flatten(SampleInputs inputs, const Model& model) {
   std::iota(order.begin(), order.end(), 0);
   for (const size_t index : model.program ? match_to_ports(inputs, *model.program) : order) {
     if (!inputs.meta(index).opaque.empty())
-      fail("the input {} is {}", printable(inputs.path(index)), inputs.meta(index).opaque);
+      refuse("the input {} is {}", printable(inputs.path(index)), inputs.meta(index).opaque);
     if (!inputs.has_data(index)) {
       inputs.set_zeros(index);
       out.are_stand_ins = true;
@@ -81,12 +81,12 @@ ForwardInputs flatten(SampleInputs inputs, const Model& model) {
 }
 
 void tile(HostTensor& tensor, int64_t rows) {
-  if (tensor.shape.empty() || tensor.shape[0] == 0) fail("--batch-size cannot tile an input that has no rows");
+  if (tensor.shape.empty() || tensor.shape[0] == 0) refuse("--batch-size cannot tile an input that has no rows");
   const std::string once = tensor.data;
   const uint64_t size =
       checked_multiply<uint64_t>(once.size() / static_cast<uint64_t>(tensor.shape[0]), static_cast<uint64_t>(rows));
   if (size > limits::kJsonBytes)
-    fail("--batch-size would make an input of {} bytes, past the limit of {}", size, limits::kJsonBytes);
+    fail_invalid("--batch-size would make an input of {} bytes, past the limit of {}", size, limits::kJsonBytes);
   while (tensor.data.size() < size) tensor.data += once;
   tensor.data.resize(size);
   tensor.shape[0] = rows;
@@ -110,7 +110,7 @@ void set_batch_size(std::vector<HostTensor>& tensors, const Model& model, int64_
     if (sizes[0] == symbol) tile(tensors[i], rows);
   }
   if (symbol.empty())
-    fail("--batch-size needs a dynamic first dimension, and this model was exported with none; see torch.export.Dim");
+    refuse("--batch-size needs a dynamic first dimension, and this model was exported with none; see torch.export.Dim");
 }
 
 }  // namespace
@@ -120,7 +120,7 @@ ForwardInputs read_forward_inputs(const Archive& archive, const Model& model, co
   ForwardInputs inputs;
   if (replacement.empty()) {
     auto saved = saved_inputs(archive, model);
-    if (!saved) fail("{} keeps no sample inputs; give some with --inputs FILE", archive.name());
+    if (!saved) refuse("{} keeps no sample inputs; give some with --inputs FILE", archive.name());
     inputs = flatten(std::move(*saved), model);
     inputs.are_stand_ins |= archive.notes.stand_in_inputs.contains(model.name);
   } else if (const Bytes file = open_bytes(replacement); looks_like_safetensors(file_start(*file))) {
@@ -131,7 +131,7 @@ ForwardInputs read_forward_inputs(const Archive& archive, const Model& model, co
   const std::vector<size_t> ports = model.program ? values_in(model.program->user_inputs) : std::vector<size_t>();
   const size_t wanted = model.compiled && !model.program ? model.compiled->inputs.size() : ports.size();
   if (inputs.tensors.size() != wanted)
-    fail("the model takes {}, and {} were given", counted(wanted, "tensor"), inputs.tensors.size());
+    refuse("the model takes {}, and {} were given", counted(wanted, "tensor"), inputs.tensors.size());
   if (batch_size != 0) set_batch_size(inputs.tensors, model, batch_size);
   for (size_t i = 0; i < ports.size(); ++i)
     check_input(*model.program, ports[i], inputs.tensors[i].dtype, inputs.tensors[i].shape);

@@ -25,7 +25,8 @@ void keep_output(void* outputs, const ForwardTensor* output) {
 
 ForwardSession::ForwardSession(const Path& path, const BenchmarkOptions& options, const Execution& execution)
     : api_(forward_api()), options_(options), resident_(path, options.load, execution), model_(nullptr, api_.close) {
-  if (resident_.models.size() != 1) fail("{} holds several models; choose one to run with --model", path.string());
+  if (resident_.models.size() != 1)
+    fail_usage("{} holds several models; choose one to run with --model", path.string());
   const ForwardOptions forward = options.forward.value_or(ForwardOptions());
   const Job job(execution);
   check(api_.set_threads(static_cast<int32_t>(job.threads())));
@@ -46,7 +47,7 @@ ForwardSession::ForwardSession(const Path& path, const BenchmarkOptions& options
 }
 
 void ForwardSession::check(bool succeeded) const {
-  if (!succeeded) fail("cannot run {}: {}", resident_.archive.name(), api_.last_error());
+  if (!succeeded) refuse("cannot run {}: {}", resident_.archive.name(), api_.last_error());
 }
 
 std::vector<ForwardTensor> ForwardSession::weights() const {
@@ -81,7 +82,7 @@ void ForwardSession::open_package(const Path& path, const Model& model, const Co
   compiled_ = true;
   const Device device = Placement(model, resident_.load_options).of_saved({code.device});
   if (device.type != code.device)
-    fail("{}: its code was compiled for {}, and cannot be moved to {}", path.string(), code.device, device.text());
+    refuse("{}: its code was compiled for {}, and cannot be moved to {}", path.string(), code.device, device.text());
   package_gpu_ = gpu_of(device);
   model_.reset(api_.open_package(path.c_str(), model.name.c_str(), package_gpu_,
                                  static_cast<int32_t>(options_.forward.value_or(ForwardOptions()).concurrency)));

@@ -17,7 +17,7 @@ Path plugin_path() {
     return std::filesystem::absolute(chosen);
   Dl_info self{};
   if (dladdr(reinterpret_cast<void*>(&plugin_path), &self) == 0)
-    fail("cannot tell where libpt2kit is; set PT2KIT_FORWARD_PLUGIN");
+    fail_invalid("cannot tell where libpt2kit is; set PT2KIT_FORWARD_PLUGIN");
   return (parent_folder(self.dli_fname) / "libpt2kit_forward.so").lexically_normal();
 }
 
@@ -27,14 +27,15 @@ const ForwardApi& load_plugin() {
       "'man pt2-benchmark' shows";
   const Path path = plugin_path();
   if (std::error_code ignored; !std::filesystem::exists(path, ignored))
-    fail("--forward needs the libtorch plug-in, and {} is not there. {}", path.string(), kRemedy);
+    fail_not_found("--forward needs the libtorch plug-in, and {} is not there. {}", path.string(), kRemedy);
   // Global, because a compiled package expects to find libtorch's symbols already in the process.
   void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_GLOBAL);
   void* entry = library == nullptr ? nullptr : dlsym(library, "pt2kit_forward_api");
   if (entry == nullptr)
-    fail("cannot load the libtorch plug-in: {}. {}", dlerror(), kRemedy);  // NOLINT(concurrency-mt-unsafe)
+    fail_invalid("cannot load the libtorch plug-in: {}. {}", dlerror(), kRemedy);  // NOLINT(concurrency-mt-unsafe)
   const ForwardApi& api = *reinterpret_cast<const ForwardApi* (*)()>(entry)();
-  if (api.version != kForwardApiVersion) fail("{} is for another version of pt2kit. {}", path.string(), kRemedy);
+  if (api.version != kForwardApiVersion)
+    fail_invalid("{} is for another version of pt2kit. {}", path.string(), kRemedy);
   return api;
 }
 

@@ -71,8 +71,9 @@ bool NameMatcher::is_ambiguous(const std::string& name) const {
 }
 
 Target NameMatcher::require(const std::string& name) const {
-  if (!exact_.contains(name)) fail("{} has no tensor named {}", holder_, printable(name));
-  if (is_ambiguous(name)) fail("several models hold {}; write MODEL:NAME, or choose one with --model", printable(name));
+  if (!exact_.contains(name)) fail_not_found("{} has no tensor named {}", holder_, printable(name));
+  if (is_ambiguous(name))
+    fail_usage("several models hold {}; write MODEL:NAME, or choose one with --model", printable(name));
   return exact_.at(name).front()->target;
 }
 

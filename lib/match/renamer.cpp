@@ -17,7 +17,8 @@ Renamer::Renamer(Rules prefixes, const Rules& patterns) : prefixes_(std::move(pr
   std::ranges::stable_sort(prefixes_, std::greater<>(), [](const auto& rule) { return rule.first.size(); });
   for (const auto& rule : prefixes_) idle_prefixes_.insert(rule.first);
   for (auto [pattern, replacement] : patterns) {
-    if (pattern.size() > limits::kNameBytes) fail("a pattern is longer than the limit of {} bytes", limits::kNameBytes);
+    if (pattern.size() > limits::kNameBytes)
+      fail_invalid("a pattern is longer than the limit of {} bytes", limits::kNameBytes);
     // Python spells a group as \1, and ECMAScript as $1.
     for (size_t i = 0; i + 1 < replacement.size(); ++i) {
       if (replacement[i] == '\\' && std::isdigit(static_cast<unsigned char>(replacement[i + 1])) != 0)
@@ -26,7 +27,7 @@ Renamer::Renamer(Rules prefixes, const Rules& patterns) : prefixes_(std::move(pr
     try {
       patterns_.push_back({std::regex(pattern), replacement, pattern});
     } catch (const std::regex_error& error) {
-      fail("'{}' is not a regular expression: {}", printable(pattern), error.what());
+      fail_usage("'{}' is not a regular expression: {}", printable(pattern), error.what());
     }
   }
 }
@@ -42,7 +43,7 @@ std::string Renamer::operator()(std::string name) const {
   for (const Pattern& pattern : patterns_) {
     // std::regex recurses once for each character.
     if (name.size() > limits::kNameBytes)
-      fail("a tensor's name is longer than the limit of {} bytes", limits::kNameBytes);
+      fail_invalid("a tensor's name is longer than the limit of {} bytes", limits::kNameBytes);
     std::string replaced = std::regex_replace(name, pattern.expression, pattern.replacement);
     pattern.is_idle &= replaced == name;
     name = std::move(replaced);

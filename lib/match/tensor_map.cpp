@@ -38,7 +38,7 @@ std::string substitute(const std::string& pattern, Captures& captures) {
   for (const std::string_view view : split(pattern, '.')) {
     const std::string part(view);
     if (is_variable(part) && !all.contains(part))
-      fail("{} in '{}' is not in the pattern that it comes from", part, pattern);
+      fail_invalid("{} in '{}' is not in the pattern that it comes from", part, pattern);
     parts.push_back(is_variable(part) ? all.at(part) : part);
     captures.erase(part);
   }
@@ -48,7 +48,7 @@ std::string substitute(const std::string& pattern, Captures& captures) {
 size_t axis_of(const Json& dim, size_t rank) {
   const int64_t value = dim.is_null() ? 0 : to_integer(dim);
   if (value >= static_cast<int64_t>(rank) || value < -static_cast<int64_t>(rank))
-    fail("dim {} is out of range for rank {}", value, rank);
+    refuse("dim {} is out of range for rank {}", value, rank);
   return static_cast<size_t>(value < 0 ? value + static_cast<int64_t>(rank) : value);
 }
 
@@ -68,8 +68,8 @@ Tensor concatenate(std::map<int64_t, NamedTensor>& parts, const Json& dim, bool 
   Tensor whole;
   int64_t expected = 0;
   for (auto& [position, part] : parts) {
-    if (position != expected++) fail("part {} is missing", expected - 1);
-    if (!part.unreadable.empty()) fail("{} is {}", printable(part.name), part.unreadable);
+    if (position != expected++) refuse("part {} is missing", expected - 1);
+    if (!part.unreadable.empty()) refuse("{} is {}", printable(part.name), part.unreadable);
     Tensor& tensor = part.tensor;
     const size_t axis = axis_of(dim, tensor.shape.size() + (stack ? 1 : 0));
     if (stack) insert_axis(tensor, axis);
@@ -77,7 +77,7 @@ Tensor concatenate(std::map<int64_t, NamedTensor>& parts, const Json& dim, bool 
     if (position == 0) whole = {tensor.dtype, tensor.shape, {}};
     const int64_t start = axis < whole.shape.size() ? std::exchange(whole.shape[axis], 0) : 0;
     if (tensor.dtype != whole.dtype || tensor.shape != whole.shape)
-      fail("{} differs from the parts before it in dtype or shape", printable(part.name));
+      refuse("{} differs from the parts before it in dtype or shape", printable(part.name));
     whole.shape[axis] = checked_add(start, length);
     for (Piece& piece : tensor.pieces) {
       piece.origin[axis] += start;
@@ -106,17 +106,17 @@ void combine(TensorSet& set, const Json& rule, bool stack) {
     }
     const std::string name = substitute(to_text(rule.at("to")), *captures);
     if (captures->size() != (stack ? 1 : 0))
-      fail("'to' must use {} of the pattern", stack ? "all but one variable" : "every variable");
+      fail_invalid("'to' must use {} of the pattern", stack ? "all but one variable" : "every variable");
     if (stack) position = parse_integer(captures->begin()->second).value_or(-1);
     if (position < 0 || groups[name].contains(position))
-      fail("{} has no number of its own to be stacked by", printable(item.name));
+      refuse("{} has no number of its own to be stacked by", printable(item.name));
     groups[name].emplace(position, std::move(item));
   }
   set.tensors = std::move(others);
   for (auto& group : groups) {
     in_context(printable(group.first), [&] {
       if (!stack && group.second.size() != patterns.size())
-        fail("only {} of its {} parts are in the source", group.second.size(), patterns.size());
+        refuse("only {} of its {} parts are in the source", group.second.size(), patterns.size());
       NamedTensor& whole = set.tensors.emplace_back(
           NamedTensor{group.first, concatenate(group.second, member_or_null(rule, "dim"), stack)});
       for (const auto& [position, part] : group.second) {
@@ -147,13 +147,13 @@ size_t digest_of(const TensorSet& set) {
 void apply_rule(TensorSet& set, const Json& rule) {
   for (const auto& [key, value] : to_object(rule)) {
     if (!matches_any({"rename", "rename_regex", "stack", "concat", "transpose", "to", "dim", "dims", "comment"}, key))
-      fail("'{}' is no key of a rule", printable(key));
+      fail_invalid("'{}' is no key of a rule", printable(key));
   }
   if (rule.contains("stack") || rule.contains("concat")) return combine(set, rule, rule.contains("stack"));
   if (rule.contains("transpose")) return transpose(set, rule);
   const bool by_prefix = rule.contains("rename");
   if (!by_prefix && !rule.contains("rename_regex"))
-    fail("it has none of rename, rename_regex, stack, concat and transpose");
+    fail_invalid("it has none of rename, rename_regex, stack, concat and transpose");
   const Renamer::Rules pair{{to_text(rule.at(by_prefix ? "rename" : "rename_regex")), to_text(rule.at("to"))}};
   const Renamer rename(by_prefix ? pair : Renamer::Rules{}, by_prefix ? Renamer::Rules{} : pair);
   for (NamedTensor& item : set.tensors) item.name = rename(item.name);
@@ -165,7 +165,7 @@ void apply_tensor_map(const Path& map, TensorSet& set) {
   const Json document = read_json(*open_bytes(map));
   reading_json(map.string(), [&] {
     if (const Json& version = member_or_null(document, "version"); !version.is_null() && version != kMapFormatVersion) {
-      fail("map version {} is not one that this pt2kit knows; upgrade pt2kit", dump_json(version));
+      fail_invalid("map version {} is not one that this pt2kit knows; upgrade pt2kit", dump_json(version));
     }
     size_t number = 0;
     for (const Json& rule : to_array(document.at("rules"))) {

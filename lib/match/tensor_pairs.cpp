@@ -28,7 +28,7 @@ void complete_ties(std::vector<TensorPair>& pairs, Side has, Side lacks) {
 
 std::vector<TensorPair> pair_tensors(const TensorSet& old_set, TensorSet& new_set, const NameRules& rules,
                                      std::vector<std::string>& notes) {
-  if (!rules.ties.empty()) fail("a tie is known from the files here, and cannot be given");
+  if (!rules.ties.empty()) fail_usage("a tie is known from the files here, and cannot be given");
   if (!rules.map.empty()) apply_tensor_map(rules.map, new_set);
   const NameMatcher matcher(old_set, rules);
   std::vector<std::string> names;
@@ -67,7 +67,7 @@ std::vector<TensorPair> pair_tensors(const TensorSet& old_set, TensorSet& new_se
   for (size_t i = 0; i < pairs.size(); ++i) {
     if (selected[i]) kept.push_back(std::move(pairs[i]));
   }
-  if (kept.empty() && !rules.only.empty()) fail("no tensor matches {}", join(rules.only, " or "));
+  if (kept.empty() && !rules.only.empty()) fail_not_found("no tensor matches {}", join(rules.only, " or "));
   return kept;
 }
 

@@ -43,7 +43,7 @@ File open_locked(const Path& path, int flags, int lock, const Job& job) {
 File open_for_reading(const Path& path, int lock, const Job& job) {
   File file = open_locked(path, O_RDONLY, lock, job);
   if (has_journal(path) && needs_rollback(file, journal_path(path))) {
-    fail(
+    fail_damaged(
         "{}: an in-place update was interrupted, so PyTorch will not load it. Its journal is {}: the next apply-delta, "
         "materialize -o or externalize rolls the update back",
         path.string(), journal_path(path).string());
@@ -72,7 +72,7 @@ Archive open_to_rewrite(const Path& path, const Path& output, CrcAudit& audit, c
 
 File open_to_update(const Path& path, const Job& job, ChangeReport& report) {
   if (is_folder(path))
-    fail("{} is a folder, which --in-place cannot update; write a new archive with -o", path.string());
+    fail_usage("{} is a folder, which --in-place cannot update; write a new archive with -o", path.string());
   File file = open_locked(path, O_RDWR, LOCK_EX, job);
   if (has_journal(path) && recover(file, journal_path(path))) {
     report.warnings.push_back(fmt::format("rolled back an interrupted in-place update of {}", path.string()));

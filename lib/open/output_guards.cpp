@@ -16,7 +16,7 @@ bool is_same_file(const Path& a, const Path& b) {
 void spare_inputs(const Path& output, const std::vector<Path>& inputs, const Path& replaceable) {
   for (const Path& input : inputs) {
     if (is_same_file(output, input) && !is_same_file(output, replaceable))
-      fail("the output would replace {}, which it is made from; name another file", input.string());
+      fail_usage("the output would replace {}, which it is made from; name another file", input.string());
   }
 }
 
@@ -31,8 +31,8 @@ void spare_placeholder_values(const Path& output, const Archive& archive) {
   }
   for (const Target target : missing) {
     if (const std::string label = label_of(archive, target); held.contains(label))
-      fail("{} holds the values of the placeholder {}, which would be lost; name another file", output.string(),
-           printable(label));
+      refuse("{} holds the values of the placeholder {}, which would be lost; name another file", output.string(),
+             printable(label));
   }
 }
 

@@ -12,7 +12,7 @@ WeightSource open_weight_source(const Path& path, const std::string& model, cons
   WeightSource source{open_if_archive_to_read(path, audit, job), {}};
   source.set = source.archive ? tensors_of(*source.archive, model) : open_source(path, {audit, key});
   if (is_packed_delta(source.set))
-    fail("{} is a packed delta, which holds no weights by itself; 'pt2 inspect' explains it", path.string());
+    fail_usage("{} is a packed delta, which holds no weights by itself; 'pt2 inspect' explains it", path.string());
   return source;
 }
 

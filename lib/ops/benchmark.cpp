@@ -154,7 +154,7 @@ class WeightBenchmark {
 }  // namespace
 
 BenchmarkReport benchmark(const Path& archive, const BenchmarkOptions& options, const Execution& execution) {
-  if (options.repetitions == 0) fail("a benchmark needs at least one repetition");
+  if (options.repetitions == 0) fail_usage("a benchmark needs at least one repetition");
   if (options.forward) check_forward_options(archive, options);
   const Baseline baseline = options.gate ? read_baseline(options.gate->baseline) : Baseline();
   const Execution quiet{execution.threads, {}, execution.cancel};

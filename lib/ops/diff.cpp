@@ -130,7 +130,7 @@ void merge_chunks(std::span<const ChunkComparison> chunks, TensorDifference& out
 
 DiffReport diff(const Path& old_path, const Path& new_path, const DiffOptions& options, const Execution& execution) {
   if (!(options.atol.value_or(0) >= 0) || !(options.rtol.value_or(0) >= 0))
-    fail("--atol and --rtol must not be negative");
+    fail_usage("--atol and --rtol must not be negative");
   Job job(execution);
   CrcAudit audit;
   const WeightSource before = open_weight_source(old_path, options.model, options.names.key, &audit, job);

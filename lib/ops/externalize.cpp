@@ -25,7 +25,7 @@ std::vector<Target> choose_weights(const Archive& archive, const std::vector<siz
   for (const Target target : targets_of(archive, models)) {
     const Weight& weight = weight_at(archive, target);
     if (archive.models[target.model].compiled)
-      fail("{}: compiled code cannot give up its weights; choose another model with --model", archive.name());
+      refuse("{}: compiled code cannot give up its weights; choose another model with --model", archive.name());
     if (can_move(weight)) largest = std::max(largest, weight.byte_count());
     const std::string& model = archive.models[target.model].name;
     std::erase_if(unmatched, [&](const std::string& glob) { return matches_weight({glob}, model, weight.name); });
@@ -34,9 +34,9 @@ std::vector<Target> choose_weights(const Archive& archive, const std::vector<siz
     if (!weight.meta.opaque.empty())
       report.warnings.push_back(fmt::format("{} stays: it is {}", label_of(archive, target), weight.meta.opaque));
   }
-  if (largest == 0) fail("{}: no tensor to move: all are placeholders or xl weights already", archive.name());
+  if (largest == 0) refuse("{}: no tensor to move: all are placeholders or xl weights already", archive.name());
   if (storages.empty()) {
-    fail(
+    refuse(
         "{}: no tensor to move: none that has values in the archive matches --match or reaches --min-size; the largest "
         "has {} bytes",
         archive.name(), largest);
@@ -67,7 +67,7 @@ std::vector<Target> choose_weights(const Archive& archive, const std::vector<siz
 ChangeReport externalize(const Path& archive_path, const Path& output, const ExternalizeOptions& options,
                          const Execution& execution) {
   if (is_same_file(options.to, output) || is_same_file(options.to, archive_path)) {
-    fail("--to {} is the archive or the output; give the weights a file of their own", options.to.string());
+    fail_usage("--to {} is the archive or the output; give the weights a file of their own", options.to.string());
   }
   Job job(execution);
   CrcAudit audit;

@@ -28,7 +28,7 @@ std::optional<DType> chosen_dtype(std::string name) {
   for (const DTypeInfo& row : all_dtypes()) {
     if (is_floating(row.dtype)) known.emplace_back(row.name);
   }
-  fail("--dtype {} is not a floating dtype; expected one of {}", name, join(known, ", "));
+  fail_usage("--dtype {} is not a floating dtype; expected one of {}", name, join(known, ", "));
 }
 
 std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractOptions& options) {
@@ -50,7 +50,7 @@ std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractOpti
   faults.advise("--exclude GLOB leaves tensors out.");
   faults.refuse_if_any(fmt::format("cannot extract from {}", set.name));
   if (tensors.empty())
-    fail("{} has no tensor to extract{}", set.name, options.names.only.empty() ? "" : " that matches --only");
+    refuse("{} has no tensor to extract{}", set.name, options.names.only.empty() ? "" : " that matches --only");
   return tensors;
 }
 
@@ -81,7 +81,7 @@ Path output_file(const Path& output, const Shard& shard) {
     return output / (shard.count == 0 ? "model.safetensors"
                                       : fmt::format("shard-{:05}-model-00001-of-00001.safetensors", shard.rank + 1));
   }
-  if (!output.has_filename()) fail("the folder {} does not exist", output.string());
+  if (!output.has_filename()) fail_not_found("the folder {} does not exist", output.string());
   return output;
 }
 
@@ -90,8 +90,8 @@ Path index_beside(const Path& path) { return parent_folder(path) / (path.stem().
 /// Readers of a folder differ on which counts when it has both a single file and an index.
 void refuse_other_form(const Path& other) {
   if (std::error_code ignored; std::filesystem::exists(other, ignored))
-    fail("{} is there already, and would be read instead of the new weights; remove it, or choose another output",
-         other.string());
+    refuse("{} is there already, and would be read instead of the new weights; remove it, or choose another output",
+           other.string());
 }
 
 std::vector<std::span<const OutputTensor>> split_by_size(std::span<const OutputTensor> tensors, uint64_t max_bytes) {
@@ -168,8 +168,8 @@ void report_casts(const std::vector<OutputTensor>& tensors, const std::string& s
 ChangeReport extract(const Path& source, const Path& output, const ExtractOptions& options,
                      const Execution& execution) {
   const bool by_rank = asks_for_shard(options.shard);
-  if (!options.names.ties.empty()) fail("a tie is known from the files here, and cannot be given");
-  if (by_rank && options.max_shard_bytes != 0) fail("--shard and --max-shard-size cannot be combined");
+  if (!options.names.ties.empty()) fail_usage("a tie is known from the files here, and cannot be given");
+  if (by_rank && options.max_shard_bytes != 0) fail_usage("--shard and --max-shard-size cannot be combined");
   Job job(execution);
   CrcAudit audit;
   ChangeReport report;
@@ -190,7 +190,7 @@ ChangeReport extract(const Path& source, const Path& output, const ExtractOption
   for (OutputTensor& tensor : tensors) {
     is_table.push_back(tables.contains(tensor.name));
     tensor.source_name = std::exchange(tensor.name, matcher.rename(tensor.name));
-    if (!taken.insert(tensor.name).second) fail("the rules give two tensors the name {}", printable(tensor.name));
+    if (!taken.insert(tensor.name).second) refuse("the rules give two tensors the name {}", printable(tensor.name));
   }
   report.warnings = side.set.warnings;
   matcher.warn_of_idle_rules(report.warnings);

@@ -106,7 +106,7 @@ void select_and_measure(InspectReport& report, ListedValues& values, const Inspe
   if (report.delta)
     std::erase_if(report.delta->tensors, [&](const DeltaTensorInfo& tensor) { return !selected("", tensor.name); });
   if (!any && !options.only.empty() && (!report.delta || report.delta->tensors.empty()))
-    fail("no tensor matches {}", join(options.only, " or "));
+    fail_not_found("no tensor matches {}", join(options.only, " or "));
   std::vector<TensorStats> stats = compute_stats(measured, job);
   for (size_t i = 0; i < owners.size(); ++i) owners[i]->stats = std::move(stats[i]);
 }

@@ -86,14 +86,14 @@ void add_for_archive(const Archive& model, const std::string& model_name, const 
   for (size_t i = 0; i < pairs.size(); ++i) {
     const auto& target = matches[i].target;
     try {
-      if (!target) fail("{} has no such tensor; --exclude leaves it out", model.name());
+      if (!target) refuse("{} has no such tensor; --exclude leaves it out", model.name());
       const Weight& weight = weight_at(model, *target);
       const bool is_shared_name = model.models.size() > 1 && pairs[i].name.ends_with(":" + weight.name);
       draft.add(is_shared_name ? pairs[i].name : weight.name,
                 old_rules.reader_for(*target, pairs[i].old_side->name, *pairs[i].old_side, weight.meta.layout.shape),
                 new_rules.reader_for(*target, pairs[i].new_side->name, *pairs[i].new_side, weight.meta.layout.shape));
     } catch (const Error& error) {
-      faults.add("{}: {}", pairs[i].name, error.what());
+      faults.add_error(pairs[i].name, error);
     }
   }
 }

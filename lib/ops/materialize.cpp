@@ -70,8 +70,8 @@ ChangeReport materialize(const Path& archive_path, const Path& output, const Mat
   Archive archive = open_to_rewrite(archive_path, output, audit, job, report);
   const std::vector<size_t> models = archive.select_models(options.model);
   if (!options.inputs.empty() && (models.size() > 1 || !archive.models[models[0]].program)) {
-    fail("--inputs is for one exported program; {}",
-         models.size() > 1 ? "choose it with --model" : "a compiled package keeps no sample inputs");
+    fail_usage("--inputs is for one exported program; {}",
+               models.size() > 1 ? "choose it with --model" : "a compiled package keeps no sample inputs");
   }
   check_place_keys(archive, models, options);
   std::set<size_t> restructured;

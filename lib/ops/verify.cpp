@@ -91,7 +91,7 @@ VerifyReport verify(const Path& path, const VerifyOptions& options, const Execut
     try {
       check();
     } catch (const Error& error) {
-      job.check_cancelled();
+      if (error.kind() == ErrorKind::cancelled || error.kind() == ErrorKind::out_of_memory) throw;
       report.findings.push_back({true, path.string(), error.what(), std::string(kFetchAgain)});
     }
   };

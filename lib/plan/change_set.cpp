@@ -57,8 +57,9 @@ void judge_bases(const Archive& archive, const std::vector<Change>& changes, Fau
     const EditTally& tally = change.outcome->tally();
     EditTally& step = steps[change.step];
     if (tally.foreign_chunks > 0 || (tally.result_chunks > 0 && step.base_chunks > 0)) {
-      faults.add("{}: its values are not the base that {} was made from", label_of(archive, change.target),
-                 change.description.source);
+      faults.add_error(label_of(archive, change.target),
+                       {ErrorKind::wrong_base,
+                        fmt::format("its values are not the base that {} was made from", change.description.source)});
       faults.advise(
           "A packed delta applies only to the weights that make-delta was given as OLD; 'pt2 diff' shows how these "
           "differ.");

@@ -109,11 +109,11 @@ class DeltaPlanner {
       const Tensor& ids = item.ids->tensor;
       if (!item.ids->unreadable.empty() || ids.shape.size() != 1 ||
           (ids.dtype != DType::int32 && ids.dtype != DType::int64)) {
-        fail("{} must be a vector of int32 or int64, not {} {}", item.ids->name, name_of(ids.dtype),
-             shape_text(ids.shape));
+        refuse("{} must be a vector of int32 or int64, not {} {}", item.ids->name, name_of(ids.dtype),
+               shape_text(ids.shape));
       }
       const bool by_rows = item.form == "rows";
-      if (by_rows && shape.empty()) fail("it is a scalar, which has no rows");
+      if (by_rows && shape.empty()) refuse("it is a scalar, which has no rows");
       Shape expected = by_rows ? shape : Shape(1);
       expected[0] = ids.count();
       ValueReader reader = rules.reader_for_change(target, item.name, *item.values, expected);
@@ -133,8 +133,8 @@ class DeltaPlanner {
       if (changed > 0) rules.check_changeable(target);
       if (meta.dtype != tensor.dtype || meta.layout.shape != tensor.shape) {
         faults_.advise("'pt2 make-delta --like ARCHIVE' makes a delta in an archive's dtypes.");
-        fail("it is {} {}, but the delta was made for {} {}", meta.dtype_name(), shape_text(meta.layout.shape),
-             name_of(tensor.dtype), shape_text(tensor.shape));
+        fail_wrong_base("it is {} {}, but the delta was made for {} {}", meta.dtype_name(),
+                        shape_text(meta.layout.shape), name_of(tensor.dtype), shape_text(tensor.shape));
       }
       return std::make_shared<PackedEdit>(delta, tensor);
     };
@@ -198,17 +198,17 @@ class DeltaPlanner {
     try {
       auto edit = proposal.make_edit(target);
       if (weight.is_missing())
-        fail("it is a placeholder, so it has no values to change; fill it with 'pt2 materialize --weights'");
+        refuse("it is a placeholder, so it has no values to change; fill it with 'pt2 materialize --weights'");
       for (const Home& home : weight.homes) {
         if (home.dtype == weight.meta.dtype) continue;
-        fail("its xl weight is kept as {} for a graph that takes {}; run 'pt2 materialize' first", name_of(home.dtype),
-             name_of(weight.meta.dtype));
+        refuse("its xl weight is kept as {} for a graph that takes {}; run 'pt2 materialize' first",
+               name_of(home.dtype), name_of(weight.meta.dtype));
       }
       changes_.add(archive_, target, step, std::move(edit),
                    {"", "", file, proposal.name, std::string(proposal.form), std::string(name_of(proposal.dtype)), "",
                     proposal.elements});
     } catch (const Error& error) {
-      faults_.add("{}: {} (from {})", label_of(archive_, target), error.what(), file);
+      faults_.add_error(label_of(archive_, target), error, file);
     }
   }
 
@@ -238,8 +238,9 @@ void follow_lineage(const DeltaFile& delta, std::optional<std::string>& version,
   // A packed delta knows its own result by hash, and changes nothing there.
   const bool is_harmless_replay = delta.packed && next && next == version;
   if (base && version && base != version && !is_harmless_replay) {
-    fail("{} is for version {}, but the weights are at version {}: {}", delta.set.name, printable(*base),
-         printable(*version), next == version ? "it was applied before" : "a step was skipped, or is being replayed");
+    fail_wrong_base("{} is for version {}, but the weights are at version {}: {}", delta.set.name, printable(*base),
+                    printable(*version),
+                    next == version ? "it was applied before" : "a step was skipped, or is being replayed");
   }
   if (base && !version)
     report.warnings.push_back(
@@ -257,7 +258,7 @@ void follow_lineage(const DeltaFile& delta, std::optional<std::string>& version,
 ChangeSet plan_deltas(const Archive& archive, const std::vector<size_t>& models, const DeltaPaths& deltas,
                       const DeltaOptions& options, CrcAudit* audit, std::optional<std::string>& version,
                       ChangeReport& report) {
-  if (deltas.empty()) fail("no delta was given");
+  if (deltas.empty()) fail_usage("no delta was given");
   DeltaPlanner planner(archive, models, options, report);
   for (size_t step = 0; step < deltas.size(); ++step) {
     const DeltaFile delta = open_delta(deltas[step], options.names, audit);

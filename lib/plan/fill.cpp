@@ -40,7 +40,7 @@ class Filler {
 
   ChangeSet plan(CrcAudit* audit) {
     for (const Path& path : options_.weights) {
-      if (find_lora_folder(path)) fail("{} is a LoRA adapter, which 'pt2 apply-delta' merges", path.string());
+      if (find_lora_folder(path)) fail_usage("{} is a LoRA adapter, which 'pt2 apply-delta' merges", path.string());
       take_offers(open_mapped_source(path, options_.names, audit));
     }
     if (!options_.weights.empty() &&
@@ -67,7 +67,7 @@ class Filler {
   Weight& weight(size_t index) { return weight_at(archive_, targets_[index]); }
 
   void take_offers(const TensorSet& source) {
-    if (is_packed_delta(source)) fail("{} is a packed delta, which 'pt2 apply-delta' applies", source.name);
+    if (is_packed_delta(source)) fail_usage("{} is a packed delta, which 'pt2 apply-delta' applies", source.name);
     report_.warnings.insert(report_.warnings.end(), source.warnings.begin(), source.warnings.end());
     const TargetRules& rules = rules_.emplace_back(own_rules_.for_source(source));
     std::vector<std::string> names;
@@ -94,8 +94,8 @@ class Filler {
       const size_t a = index_of(matcher_.require(name));
       const size_t b = index_of(matcher_.require(other));
       if (weight(a).meta.layout.shape != weight(b).meta.layout.shape) {
-        fail("--tie {}={}: their shapes {} and {} differ", name, other, shape_text(weight(a).meta.layout.shape),
-             shape_text(weight(b).meta.layout.shape));
+        refuse("--tie {}={}: their shapes {} and {} differ", name, other, shape_text(weight(a).meta.layout.shape),
+               shape_text(weight(b).meta.layout.shape));
       }
       ties_.join(a, b);
     }
@@ -197,7 +197,7 @@ class Filler {
       changes_.add(archive_, target, offer.rank, std::make_shared<ReplaceEdit>(std::move(values)),
                    {"", "", offer.file, offer.values.name, "whole", from, "", elements});
     } catch (const Error& error) {
-      faults_.add("{}: {} (from {})", label_of(archive_, target), error.what(), offer.file);
+      faults_.add_error(label_of(archive_, target), error, offer.file);
     }
   }
 

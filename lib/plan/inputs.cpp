@@ -16,8 +16,8 @@ void check_same_nesting(const SampleInputs& saved, const SampleInputs& given, co
     return all;
   };
   if (!saved.is_plain() || paths(saved) == paths(given)) return;
-  fail("{}: expected tensors at {}, in that order; found {}", file, printable(join(paths(saved), ", ")),
-       printable(join(paths(given), ", ")));
+  refuse("{}: expected tensors at {}, in that order; found {}", file, printable(join(paths(saved), ", ")),
+         printable(join(paths(given), ", ")));
 }
 
 std::optional<SampleInputs> replaced_inputs(const Archive& archive, const Model& model, const Path& path) {
@@ -27,24 +27,24 @@ std::optional<SampleInputs> replaced_inputs(const Archive& archive, const Model&
   if (looks_like_safetensors(file_start(*file))) {
     inputs = saved_inputs(archive, model);
     if (!inputs)
-      fail("{} saved no sample inputs to take their nesting from; give --inputs a torch.save of (args, kwargs)",
-           archive.name());
+      refuse("{} saved no sample inputs to take their nesting from; give --inputs a torch.save of (args, kwargs)",
+             archive.name());
     const std::vector<Tensor> tensors = read_numbered_tensors(file);
     if (tensors.size() != inputs->count())
-      fail("{} holds {}, but the model takes {}", file->name(), counted(tensors.size(), "tensor"), inputs->count());
+      refuse("{} holds {}, but the model takes {}", file->name(), counted(tensors.size(), "tensor"), inputs->count());
     for (size_t i = 0; i < tensors.size(); ++i) inputs->set_values(i, tensors[i]);
   } else {
     inputs.emplace(file);
     if (const auto saved = saved_inputs(archive, model)) check_same_nesting(*saved, *inputs, file->name());
   }
   if (inputs->count() < ports.size())
-    fail("{} holds {}, but the model takes {}", file->name(), counted(inputs->count(), "tensor"), ports.size());
+    refuse("{} holds {}, but the model takes {}", file->name(), counted(inputs->count(), "tensor"), ports.size());
   for (size_t i = 0; i < inputs->count(); ++i) {
-    if (!inputs->has_data(i)) fail("{}: input {} has no data", file->name(), i);
+    if (!inputs->has_data(i)) refuse("{}: input {} has no data", file->name(), i);
     // A registered container may hold more tensors than it flattens to, and then positions say nothing.
     if (inputs->count() != ports.size() && !inputs->is_plain()) continue;
     if (i >= ports.size())
-      fail("{} holds {}, but the model takes {}", file->name(), counted(inputs->count(), "tensor"), ports.size());
+      refuse("{} holds {}, but the model takes {}", file->name(), counted(inputs->count(), "tensor"), ports.size());
     if (inputs->is_plain())
       in_context(file->name(),
                  [&] { check_input(*model.program, ports[i], inputs->meta(i).dtype, inputs->meta(i).layout.shape); });
@@ -90,9 +90,9 @@ std::vector<Tensor> read_numbered_tensors(const Bytes& file) {
   for (const NamedTensor& item : set.tensors) {
     const int64_t position = parse_integer(item.name).value_or(-1);
     if (position < 0 || position >= std::ssize(tensors) || std::to_string(position) != item.name) {
-      fail("{}: expected tensors named 0 to {}, found {}", file->name(), tensors.size() - 1, printable(item.name));
+      refuse("{}: expected tensors named 0 to {}, found {}", file->name(), tensors.size() - 1, printable(item.name));
     }
-    if (!item.unreadable.empty()) fail("{}: tensor {} is {}", file->name(), item.name, item.unreadable);
+    if (!item.unreadable.empty()) refuse("{}: tensor {} is {}", file->name(), item.name, item.unreadable);
     tensors[static_cast<size_t>(position)] = item.tensor;
   }
   return tensors;
@@ -103,14 +103,14 @@ void check_input(const Program& program, size_t value, DType dtype, const Shape&
   const TensorMeta meta = program.meta_of(value);
   const auto fits = [&](const std::string& size, int64_t found) {
     if (const auto largest = largest_size(program, size); largest && found > *largest) {
-      fail("input {}: the size {} is past the largest that it was exported for, {}",
-           printable(program.values[value].name), found, *largest);
+      refuse("input {}: the size {} is past the largest that it was exported for, {}",
+             printable(program.values[value].name), found, *largest);
     }
     return parse_integer(size).value_or(found) == found;
   };
   if (dtype != meta.dtype || !std::ranges::equal(sizes, shape, fits)) {
-    fail("input {}: expected {} [{}], found {} {}", printable(program.values[value].name), meta.dtype_name(),
-         join(sizes, ", "), name_of(dtype), shape_text(shape));
+    refuse("input {}: expected {} [{}], found {} {}", printable(program.values[value].name), meta.dtype_name(),
+           join(sizes, ", "), name_of(dtype), shape_text(shape));
   }
 }
 

@@ -77,7 +77,7 @@ Device Placement::of_weight(const Weight& weight) const {
 }
 
 void check_place_keys(const Archive& archive, const std::vector<size_t>& models, const MaterializeOptions& options) {
-  Faults faults;
+  Faults faults(ErrorKind::not_found);
   for (const auto& rule : options.place) {
     const std::string& key = rule.first;
     const auto saved = parse_device(key);

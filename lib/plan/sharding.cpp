@@ -23,7 +23,7 @@ std::set<std::pair<std::string_view, std::string_view>> embedding_tables(const A
 }  // namespace
 
 bool asks_for_shard(const Shard& shard) {
-  if (shard.count == 0 && !shard.tables.empty()) fail("--shard-tables needs --shard RANK/COUNT");
+  if (shard.count == 0 && !shard.tables.empty()) fail_usage("--shard-tables needs --shard RANK/COUNT");
   return shard.count != 0;
 }
 
@@ -35,7 +35,7 @@ Range shard_rows(const Shard& shard, int64_t rows) {
 
 std::set<std::string> choose_tables(const Shard& shard, const TensorSet& set, const Archive* archive) {
   if (shard.rank < 0 || shard.rank >= shard.count)
-    fail("rank {} is not among {} ranks, which count from 0", shard.rank, shard.count);
+    fail_usage("rank {} is not among {} ranks, which count from 0", shard.rank, shard.count);
   const auto looked_up =
       shard.tables.empty() && archive != nullptr ? embedding_tables(*archive) : decltype(embedding_tables(*archive))();
   std::set<std::string> chosen_values;
@@ -51,7 +51,7 @@ std::set<std::string> choose_tables(const Shard& shard, const TensorSet& set, co
   for (const NamedTensor& item : set.tensors) {
     if (chosen_values.contains(item.tensor.alias_key())) names.insert(item.name);
   }
-  if (names.empty()) fail("{} has no table to shard; name the tables with --shard-tables GLOB", set.name);
+  if (names.empty()) refuse("{} has no table to shard; name the tables with --shard-tables GLOB", set.name);
   return names;
 }
 

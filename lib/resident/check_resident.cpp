@@ -33,7 +33,7 @@ void check_resident(const ResidentState& model, const Path& path, const LoadOpti
       plan.produce(tiles[index], expected.data());
       live.read(tiles[index].offset, found.span());
       if (std::memcmp(expected.data(), found.data(), found.size()) != 0)
-        fail("the weights in memory differ from those in {}, so the timings mean nothing", path.string());
+        fail_device("the weights in memory differ from those in {}, so the timings mean nothing", path.string());
     });
   }
 }

@@ -21,7 +21,7 @@ class LiveBytes final : public ByteSource {
  private:
   void read_within(uint64_t offset, ByteSpan out) const override {
     if (offset < storage_.begin_byte || offset + out.size() > storage_.begin_byte + storage_.size)
-      fail("{}: this rank does not hold those rows", name());
+      refuse("{}: this rank does not hold those rows", name());
     storage_.space->read(storage_.memory.get() + (offset - storage_.begin_byte), out);
   }
 
@@ -143,8 +143,9 @@ void ResidentState::allocate(const std::map<size_t, std::string>& device_of) {
   }
   for (const auto& [device, total] : bytes_by_device) {
     if (const uint64_t free = spaces.at(device)->free_bytes(); total > free) {
-      fail("{} does not fit on {}: its weights need {} bytes there, and {} are free; --place and --shard spread them",
-           archive.name(), device, total, free);
+      fail_out_of_memory(
+          "{} does not fit on {}: its weights need {} bytes there, and {} are free; --place and --shard spread them",
+          archive.name(), device, total, free);
     }
   }
   std::map<std::string, Allocation> blocks;

@@ -30,7 +30,7 @@ std::unique_ptr<StagedDelta> ResidentState::prepare(const DeltaPaths& deltas, co
   staged->generation = generation_;
   staged->version = version();
   const std::vector<size_t> chosen = options.model.empty() ? models : archive.select_models(options.model);
-  if (!std::ranges::includes(models, chosen)) fail("the model {} was not loaded", options.model);
+  if (!std::ranges::includes(models, chosen)) fail_not_found("the model {} was not loaded", options.model);
   const bool is_sharded = std::ranges::any_of(tensors, &ResidentTensor::sharded);
   CrcAudit audit;
   ChangeReport& delta_report = staged->report;

@@ -22,7 +22,7 @@ const std::vector<ResidentTensor>& ResidentModel::tensors() const {
 const ResidentTensor& ResidentModel::tensor(const std::string& name) const {
   const auto found = state_->tensor_index.find(name);
   if (found == state_->tensor_index.end())
-    fail("{} has no loaded tensor named {}", state_->archive.name(), printable(name));
+    fail_not_found("{} has no loaded tensor named {}", state_->archive.name(), printable(name));
   return tensors()[found->second];
 }
 
@@ -38,7 +38,7 @@ Lease ResidentModel::lease() const {
 }
 
 Lease ResidentModel::cover(Lease lease, void* stream, int gpu) const {
-  if (lease.get() != &state_->gate) fail("the lease is not one of this model's");
+  if (lease.get() != &state_->gate) fail_usage("the lease is not one of this model's");
   struct Covered {
     Lease lease;
     std::shared_ptr<void> watch;  // Last, so that the stream is marked before a commit can begin.
@@ -51,7 +51,7 @@ PreparedDelta ResidentModel::prepare(const DeltaPaths& deltas, const DeltaOption
 }
 
 void ResidentModel::commit(PreparedDelta& delta) {
-  if (!delta.staged_) fail("the prepared delta was moved from");
+  if (!delta.staged_) fail_usage("the prepared delta was moved from");
   state_->commit(*delta.staged_);
   delta.staged_->drop_writes();
 }

@@ -35,15 +35,17 @@ void PendingWrites::finish() {
 
 void ResidentState::check_usable() const {
   if (broken_)
-    fail("a commit failed halfway, so the weights of {} are a mix of old and new; load it again", archive.name());
+    fail_broken("a commit failed halfway, so the weights of {} are a mix of old and new; load it again",
+                archive.name());
 }
 
 void ResidentState::commit(StagedDelta& delta) {
   const std::lock_guard lock(updating_);
   check_usable();
-  if (delta.owner.lock() != identity_) fail("the delta was prepared for another model");
+  if (delta.owner.lock() != identity_) fail_usage("the delta was prepared for another model");
   if (delta.generation != generation_)
-    fail("the weights have changed since this delta was prepared, or it is committed already; prepare it again");
+    fail_conflict(
+        "the weights have changed since this delta was prepared, or it is committed already; prepare it again");
   write(delta);
   ++generation_;
 }
@@ -61,9 +63,11 @@ void ResidentState::write(const StagedDelta& delta) {
   } catch (const std::exception& error) {
     for (const auto& commit : delta.commits) commit->abandon();
     broken_ = std::ranges::any_of(delta.commits, &Commit::has_written);
-    if (!broken_) fail("the commit failed before it wrote, so the weights are as they were: {}", error.what());
-    fail("the commit failed halfway, so the weights of {} are a mix of old and new; load it again: {}", archive.name(),
-         error.what());
+    if (!broken_)
+      Failure{current_error().kind()}("the commit failed before it wrote, so the weights are as they were: {}",
+                                      error.what());
+    fail_broken("the commit failed halfway, so the weights of {} are a mix of old and new; load it again: {}",
+                archive.name(), error.what());
   }
   const std::lock_guard version_lock(version_mutex_);
   archive.notes.version = std::move(next_version);
@@ -79,9 +83,10 @@ std::shared_ptr<void> ResidentState::watch(void* stream, int gpu) const {
     const bool is_named = gpu < 0 || device == Device{"cuda", gpu}.text();
     if (is_named && space->queued_reads() != nullptr) found.push_back(space->queued_reads());
   }
-  if (found.empty()) fail("{} is not loaded on {}", archive.name(), gpu < 0 ? "a GPU" : Device{"cuda", gpu}.text());
+  if (found.empty())
+    fail_usage("{} is not loaded on {}", archive.name(), gpu < 0 ? "a GPU" : Device{"cuda", gpu}.text());
   if (found.size() > 1)
-    fail("{} is loaded on several GPUs, so name the one that the stream belongs to", archive.name());
+    fail_usage("{} is loaded on several GPUs, so name the one that the stream belongs to", archive.name());
   return found[0]->watch(stream);
 }
 

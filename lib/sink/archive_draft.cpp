@@ -37,13 +37,13 @@ PartRun ArchiveDraft::edited_entry(size_t entry, const std::vector<size_t>& stor
     for (const uint64_t field : storage.nested ? crc_fields(*whole, *storage.nested) : std::vector<uint64_t>()) {
       apart &= places.emplace(field, std::pair(index, true)).second;
     }
-    if (!apart) fail("{} is damaged: its storages overlap", whole->name());
+    if (!apart) fail_damaged("{} is damaged: its storages overlap", whole->name());
   }
   PartRun run;
   std::map<size_t, size_t> part_of_storage;
   uint64_t at = 0;
   for (const auto& [offset, place] : places) {
-    if (offset < at) fail("{} is damaged: its storages overlap", whole->name());
+    if (offset < at) fail_damaged("{} is damaged: its storages overlap", whole->name());
     if (offset > at) run.parts.push_back(part_of(slice(whole, at, offset - at)));
     if (!place.second) part_of_storage[place.first] = run.parts.size();
     run.parts.push_back(place.second ? Part{nullptr, place.first}

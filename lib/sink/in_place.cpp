@@ -18,7 +18,7 @@ std::string crc_field(uint32_t crc) {
 }
 
 const ZipIndex& zip_of(const Archive& archive) {
-  if (!archive.container.zip) fail("{} is not a zip; write a new archive with -o", archive.name());
+  if (!archive.container.zip) fail_usage("{} is not a zip; write a new archive with -o", archive.name());
   return *archive.container.zip;
 }
 
@@ -50,7 +50,7 @@ InPlaceUpdate::InPlaceUpdate(const File& file, const Archive& archive, const Sto
 const Entry& InPlaceUpdate::changeable_entry(size_t index) const {
   const Entry& entry = archive_.container.entries[index];
   if (entry.compressed)
-    fail("{} is deflated, which --in-place cannot update; write a new archive with -o", entry.bytes->name());
+    refuse("{} is deflated, which --in-place cannot update; write a new archive with -o", entry.bytes->name());
   return entry;
 }
 
@@ -129,7 +129,7 @@ void InPlaceUpdate::stage_notes(const ArchiveNotes& notes) {
   const size_t index = archive_.container.index.at(kNotesEntry);
   const std::string text = notes_text(archive_.container, notes);
   if (text.size() != archive_.container.entries[index].bytes->size())
-    fail("the version is too long to record in place; write a new archive with -o");
+    refuse("the version is too long to record in place; write a new archive with -o");
   patch_entry(index, 0, text);
 }
 
@@ -188,8 +188,8 @@ uint64_t InPlaceUpdate::commit(Job& job, ChangeReport& report) {
     try {
       if (std::error_code ignored; std::filesystem::exists(journal_path_, ignored)) recover(file_, journal_path_);
     } catch (const Error& second) {
-      fail("{}. Rolling back failed too ({}): keep {}, and the next pt2 command that writes will try again",
-           cause.what(), second.what(), journal_path_.string());
+      fail_io("{}. Rolling back failed too ({}): keep {}, and the next pt2 command that writes will try again",
+              cause.what(), second.what(), journal_path_.string());
     }
     throw;
   }

@@ -34,7 +34,7 @@ class WeightFiles {
   void modernize(Model& model, ChangeReport& report) {
     for (const Weight& weight : model.weights) {
       if (weight.meta.opaque.empty()) continue;
-      fail(
+      refuse(
           "{}: {} is {}, which cannot be carried into the current layout; load and save the archive with PyTorch 2.9 "
           "or later first",
           archive_.name(), printable(weight.name), weight.meta.opaque);
@@ -149,8 +149,8 @@ class WeightFiles {
     const std::string entry = xl_config_entry(model.name);
     if (!model.has_xl_config && stored.empty()) return;
     if (!model.has_xl_config && container_.find(entry)) {
-      fail("{}: {} is in another tool's layout, and would be overwritten; use --to FILE.safetensors", archive_.name(),
-           entry);
+      refuse("{}: {} is in another tool's layout, and would be overwritten; use --to FILE.safetensors", archive_.name(),
+             entry);
     }
     std::string text = xl_config_text(container_, model, stored);
     if (text.empty()) return draft_.remove(entry);

@@ -44,7 +44,7 @@ SimulatedStream& stream_of(cudaStream_t stream) {
 /// A stream that takes work only from a thread whose current GPU is its own.
 SimulatedStream& own_stream(cudaStream_t handle) {
   SimulatedStream& stream = stream_of(handle);
-  if (&stream.device != &current_gpu()) fail("the stream is not the current device's");
+  if (&stream.device != &current_gpu()) fail_invalid("the stream is not the current device's");
   return stream;
 }
 
@@ -267,7 +267,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
 
 cudaError_t cudaMemsetAsync(void* address, int value, size_t size, cudaStream_t stream) {
   return call(__func__, [&] {
-    if (value != 0) fail("the double only clears memory");
+    if (value != 0) fail_invalid("the double only clears memory");
     own_stream(stream).zero(static_cast<std::byte*>(address), size);
   });
 }
@@ -279,7 +279,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void
 cudaError_t cudaLaunchKernel(const void* entry, dim3 grid, dim3 block, void** arguments, size_t /*shared*/,
                              cudaStream_t stream) {
   return call(__func__, [&] {
-    if (block.x != kBlockThreads) fail("a block has {} threads", block.x);
+    if (block.x != kBlockThreads) fail_invalid("a block has {} threads", block.x);
     cuda_machine().lazy_loads += load_kernel(entry) ? 1 : 0;
     own_stream(stream).launch(kernel_at(entry, arguments[0], std::make_index_sequence<std::variant_size_v<Kernel>>()),
                               grid.x);

@@ -20,7 +20,7 @@ size_t LLVMFuzzerMutate(char* data, size_t size, size_t max_size);
 int LLVMFuzzerInitialize(int* /*count*/, char*** /*arguments*/) {
   const char* name = secure_getenv("PT2KIT_FUZZ_TARGET");
   const auto found = std::ranges::find(fuzz_targets(), name != nullptr ? name : "", &FuzzTarget::name);
-  if (found == fuzz_targets().end()) fail("PT2KIT_FUZZ_TARGET names no target");
+  if (found == fuzz_targets().end()) fail_invalid("PT2KIT_FUZZ_TARGET names no target");
   chosen_target = &*found;
   if (const char* corpus = secure_getenv("PT2KIT_FUZZ_CORPUS")) {
     int number = 0;

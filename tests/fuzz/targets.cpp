@@ -157,7 +157,7 @@ bool fuzz_packed(std::string_view input) {
   // The hashes would keep nearly every payload from the decoder.
   return succeeds([&] {
     const TensorSet set = open_source(path, {});
-    if (!is_packed_delta(set)) fail("not packed");
+    if (!is_packed_delta(set)) fail_invalid("not packed");
     const PackedDelta delta = read_packed_delta(set);
     for (const PackedTensor& tensor : delta.tensors) {
       for (const PackedChunk& chunk : tensor.chunks) {

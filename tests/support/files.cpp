@@ -14,7 +14,7 @@ namespace pt2kit::test {
 
 DType dtype_named(const std::string& name) {
   const auto dtype = find_dtype(&DTypeInfo::name, name);
-  if (!dtype) fail("no dtype {}", name);
+  if (!dtype) fail_invalid("no dtype {}", name);
   return *dtype;
 }
 
@@ -167,7 +167,7 @@ std::string values_in(const Path& path, const std::string& name) {
   CrcAudit audit;
   const TensorSet set = open_source(path, {&audit});
   const auto found = std::ranges::find(set.tensors, name, &NamedTensor::name);
-  if (found == set.tensors.end()) fail("no tensor {}", name);
+  if (found == set.tensors.end()) fail_invalid("no tensor {}", name);
   std::string values(found->tensor.byte_count(), '\0');
   found->tensor.read({0, found->tensor.count()}, as_writable(values).data());
   Job job;

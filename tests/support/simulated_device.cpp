@@ -26,7 +26,7 @@ void SimulatedDevice::wait_for_all() {
 Allocation SimulatedDevice::allocate_as(size_t size, bool pinned) {
   constexpr std::align_val_t kAlignment{kAllocationAlignment};
   count_call();
-  if (size > (pinned ? pinnable_bytes() : free_bytes())) fail("the simulated device is out of memory");
+  if (size > (pinned ? pinnable_bytes() : free_bytes())) fail_device("the simulated device is out of memory");
   auto* memory = static_cast<std::byte*>(::operator new(size, kAlignment));
   std::memset(memory, 0xcd, size);
   ++counts.allocations;
@@ -53,7 +53,7 @@ uint64_t SimulatedDevice::live_objects() const {
 }
 
 void SimulatedDevice::count_call() {
-  if (calls_until_failure-- == 0) fail("an injected failure");
+  if (calls_until_failure-- == 0) fail_device("an injected failure");
 }
 
 bool SimulatedDevice::is_pinned(const std::byte* address, size_t size) const {
@@ -61,7 +61,7 @@ bool SimulatedDevice::is_pinned(const std::byte* address, size_t size) const {
   const auto after = blocks_.upper_bound(address);
   const auto block = after == blocks_.begin() ? blocks_.end() : std::prev(after);
   if (block == blocks_.end() || address + size > block->first + block->second.size)
-    fail("a copy reaches outside device and pinned memory");
+    fail_device("a copy reaches outside device and pinned memory");
   return block->second.is_pinned;
 }
 

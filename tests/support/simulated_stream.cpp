@@ -36,14 +36,14 @@ void SimulatedStream::copy(std::byte* to, const std::byte* from, size_t size) {
 
 void SimulatedStream::zero(std::byte* memory, size_t size) {
   device.count_call();
-  if (device.is_pinned(memory, size)) fail("pinned memory is cleared as if it were the device's");
+  if (device.is_pinned(memory, size)) fail_device("pinned memory is cleared as if it were the device's");
   ++device.counts.copies;
   queue->add([=] { std::memset(memory, 0, size); });
 }
 
 void SimulatedStream::launch(const Kernel& kernel, uint32_t blocks) {
   device.count_call();
-  if (blocks == 0) fail("a launch of no blocks");
+  if (blocks == 0) fail_device("a launch of no blocks");
   ++device.counts.launches;
   device.counts.uploaded += std::visit([](const auto& body) { return sizeof(body); }, kernel);
   queue->add([kernel, blocks] { run_grid(kernel, blocks); });
@@ -55,7 +55,7 @@ void SimulatedStream::follow(const Event& event) {
 }
 
 void SimulatedStream::wait() {
-  if (capture) fail("a stream is waited for while it is captured");
+  if (capture) fail_device("a stream is waited for while it is captured");
   ++device.counts.waits;
   if (!device.skips_waits) queue->run_until(queue->added());
   device.count_call();
@@ -67,8 +67,8 @@ SimulatedEvent::~SimulatedEvent() { --device_.live_events; }
 void SimulatedEvent::record(ReaderStream handle) {
   device_.count_call();
   const SimulatedStream& stream = device_.stream_of(handle);
-  if (&stream.device != &device_) fail("the stream is another device's");
-  if (stream.capture) fail("an event is recorded into a graph");
+  if (&stream.device != &device_) fail_device("the stream is another device's");
+  if (stream.capture) fail_device("an event is recorded into a graph");
   queue_ = stream.queue;
   point_ = queue_->added();
 }

@@ -12,7 +12,8 @@ namespace {
 template <typename T>
 std::vector<T> read_table(const ByteSource& file, uint64_t offset, uint64_t count) {
   constexpr uint64_t kLargestTableBytes = uint64_t{256} << 20;
-  if (count > kLargestTableBytes / sizeof(T)) fail("{} is damaged: an ELF table claims {} rows", file.name(), count);
+  if (count > kLargestTableBytes / sizeof(T))
+    fail_damaged("{} is damaged: an ELF table claims {} rows", file.name(), count);
   file.check_range(offset, count * sizeof(T));
   std::vector<T> rows(count);
   file.read(offset, std::as_writable_bytes(std::span(rows)));
@@ -25,7 +26,7 @@ std::map<std::string, uint64_t> find_elf_symbols(const ByteSource& library, cons
   const Elf64_Ehdr header = read_table<Elf64_Ehdr>(library, 0, 1).front();
   if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_ident[EI_CLASS] != ELFCLASS64 ||
       header.e_ident[EI_DATA] != ELFDATA2LSB || header.e_shentsize != sizeof(Elf64_Shdr)) {
-    fail("{} is not a 64-bit little-endian ELF library", library.name());
+    fail_invalid("{} is not a 64-bit little-endian ELF library", library.name());
   }
   const auto sections = read_table<Elf64_Shdr>(library, header.e_shoff, header.e_shnum);
   std::map<std::string, uint64_t> offsets;
@@ -46,7 +47,7 @@ std::map<std::string, uint64_t> find_elf_symbols(const ByteSource& library, cons
         const uint64_t within = symbol.st_value - section.sh_addr;
         library.check_range(section.sh_offset, section.sh_size);
         if (within > section.sh_size)
-          fail("{} is damaged: the symbol {} lies outside its section", library.name(), name);
+          fail_damaged("{} is damaged: the symbol {} lies outside its section", library.name(), name);
         offsets.emplace(name, section.sh_offset + within);
       }
     }

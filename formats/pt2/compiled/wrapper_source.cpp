@@ -26,7 +26,7 @@ std::vector<Fields> read_assignments(const std::vector<std::string_view>& lines,
     const auto row = parse_integer(line.substr(table.size(), close - table.size()));
     if (!row) continue;
     if (*row == std::ssize(rows)) rows.emplace_back();
-    if (*row != std::ssize(rows) - 1 || rows.empty()) fail("the rows of {}] are out of order", table);
+    if (*row != std::ssize(rows) - 1 || rows.empty()) fail_invalid("the rows of {}] are out of order", table);
     rows.back()[line.substr(close + 2, equals - close - 2)] = line.substr(equals + 3);
   }
   return rows;
@@ -34,13 +34,13 @@ std::vector<Fields> read_assignments(const std::vector<std::string_view>& lines,
 
 std::string_view field(const Fields& fields, std::string_view name) {
   const auto found = fields.find(name);
-  if (found == fields.end()) fail("a constant has no {}", name);
+  if (found == fields.end()) fail_invalid("a constant has no {}", name);
   return found->second;
 }
 
 int64_t cpp_integer(std::string_view text) {
   const auto value = parse_integer(trimmed(text, " L"));
-  if (!value || *value < 0) fail("'{}' is not a size", printable(text));
+  if (!value || *value < 0) fail_invalid("'{}' is not a size", printable(text));
   return *value;
 }
 

@@ -13,7 +13,7 @@ Json::object_t& mutable_object(Json& json) { return const_cast<Json::object_t&>(
 
 /// The schema's unions are objects with one key.
 Json::object_t::value_type& variant_of(Json& json) {
-  if (to_object(json).empty()) fail("an argument is empty");
+  if (to_object(json).empty()) fail_invalid("an argument is empty");
   return mutable_object(json).front();
 }
 
@@ -30,11 +30,6 @@ std::string_view innermost_module(const Json& node) {
   const std::string_view text = to_text(stack);
   const auto fields = split(text.substr(text.rfind(';') + 1), ',');
   return fields.size() < 3 ? std::string_view() : fields[fields.size() - 2];
-}
-
-void free_document(Json* document) {
-  dismantle(*document);
-  delete document;
 }
 
 class ProgramReader {
@@ -120,7 +115,7 @@ class ProgramReader {
     if (kind != "parameter" && kind != "buffer" && kind != "tensor_constant") return;
     const std::string& name = to_text(body.at(kind + "_name"));
     const auto value = index.find(to_text(body.at("arg").at("name")));
-    if (value == index.end()) fail("the graph does not describe its input {}", printable(name));
+    if (value == index.end()) fail_invalid("the graph does not describe its input {}", printable(name));
     const WeightKind weight_kind = kind == "parameter" ? WeightKind::parameter
                                    : kind == "buffer"  ? WeightKind::buffer
                                                        : WeightKind::constant;
@@ -133,13 +128,13 @@ class ProgramReader {
 }  // namespace
 
 Program::Program(std::string_view text, std::string name)
-    : name_(std::move(name)), document_(new Json(parse_json(text, name_)), &free_document) {
+    : name_(std::move(name)), document_(new Json(parse_json(text, name_)), [](Json* json) { delete json; }) {
   reading_json(name_, [&] {
     schema_major = to_integer(document_->at("schema_version").at("major"));
     schema_minor = to_integer(document_->at("schema_version").at("minor"));
     if (schema_major > kKnownSchemaMajor) {
-      fail("the graph has schema version {}.{}, and this pt2kit knows versions up to {}.x; upgrade pt2kit",
-           schema_major, schema_minor, kKnownSchemaMajor);
+      fail_invalid("the graph has schema version {}.{}, and this pt2kit knows versions up to {}.x; upgrade pt2kit",
+                   schema_major, schema_minor, kKnownSchemaMajor);
     }
     if (const Json& version = member_or_null(*document_, "torch_version"); version.is_string())
       torch_version = to_text(version);

@@ -30,6 +30,8 @@ typedef struct pt2kit_option {
 
 /* The calling thread's last failure. */
 const char* pt2kit_last_error(void);
+/* Its kind, such as "not_found" or "wrong_base". pt2(1) lists them. */
+const char* pt2kit_last_error_kind(void);
 /* The warnings of the calling thread's last load or prepare, one a line. */
 const char* pt2kit_last_warnings(void);
 

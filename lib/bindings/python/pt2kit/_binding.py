@@ -43,6 +43,6 @@ def bind(model: Any, weights: Weights, *, strict: bool = True) -> None:
             new = parameters.setdefault(id(old), torch.nn.Parameter(new, requires_grad=False))  # Ties stay one object.
         replacements.append((table, key, new))
     if faults or not replacements:
-        raise Error("cannot bind the weights:\n  " + "\n  ".join(faults or ["no name matches"]))
+        raise Error("cannot bind the weights:\n  " + "\n  ".join(faults or ["no name matches"]), kind="refused")
     for table, key, new in replacements:
         table[key] = new

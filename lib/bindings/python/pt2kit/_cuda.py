@@ -24,4 +24,7 @@ def handle_and_gpu(stream: Any) -> tuple[int, int]:
         return stream.cuda_stream, stream.device.index
     if hasattr(stream, "__cuda_stream__"):
         return stream.__cuda_stream__()[1], ANY_GPU
-    raise Error(f"{stream!r} is not a CUDA stream: give a torch.cuda.Stream, a handle, or a pair of a handle and a GPU")
+    raise Error(
+        f"{stream!r} is not a CUDA stream: give a torch.cuda.Stream, a handle, or a pair of a handle and a GPU",
+        kind="usage",
+    )

@@ -13,7 +13,14 @@ OptionValue = StrPath | bool | int | Iterable[StrPath] | Mapping[str, str] | Non
 
 
 class Error(Exception):
-    """Bad input, a refusal or a failure. The weights are as they were, unless it says that a commit failed halfway."""
+    """Bad input, a refusal or a failure. The weights are as they were, unless its kind is "broken".
+
+    `kind` is a word such as "not_found" or "wrong_base". `man pt2` lists them.
+    """
+
+    def __init__(self, *args: object, kind: str = "invalid") -> None:
+        super().__init__(*args)
+        self.kind = kind
 
 
 class Option(ctypes.Structure):
@@ -22,6 +29,7 @@ class Option(ctypes.Structure):
 
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "last_error": (c_char_p,),
+    "last_error_kind": (c_char_p,),
     "last_warnings": (c_char_p,),
     "load": (c_void_p, c_char_p, POINTER(Option), c_size_t),
     "model_free": (None, c_void_p),
@@ -61,7 +69,8 @@ _CAPSULE_NAMES = {False: b"dltensor", True: b"dltensor_versioned"}
 
 def checked(result: int | None) -> int:
     if result is None or result == -1:
-        raise Error(library.pt2kit_last_error().decode(errors="backslashreplace"))
+        message = library.pt2kit_last_error().decode(errors="backslashreplace")
+        raise Error(message, kind=library.pt2kit_last_error_kind().decode())
     return result
 
 

@@ -20,7 +20,7 @@ class Votes:
             own_store = dist.PrefixStore(f"pt2kit/votes/{store.add(f'pt2kit/loads/{rank}', 1)}", store)
             self._gloo = dist.ProcessGroupGloo(own_store, rank, group.size(), datetime.timedelta(seconds=timeout))
         except RuntimeError as error:
-            raise Error(f"a rank died or did not answer, so nothing was loaded: {error}") from error
+            raise Error(f"a rank died or did not answer, so nothing was loaded: {error}", kind="io") from error
 
     def gather(self, value: object) -> list[Any]:
         """Each rank's value, as it comes back from JSON."""
@@ -35,6 +35,6 @@ class Votes:
             self._gloo.allgather([parts], [own]).wait()
         except RuntimeError as error:
             raise Error(
-                f"a rank died or did not answer, so this rank keeps its weights as they were: {error}"
+                f"a rank died or did not answer, so this rank keeps its weights as they were: {error}", kind="io"
             ) from error
         return [part.tolist() for part in parts]

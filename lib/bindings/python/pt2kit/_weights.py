@@ -162,7 +162,7 @@ class Weights(Mapping[str, Tensor]):
 
     def _refuse_under_lease(self) -> None:
         if self._leases_held():
-            raise Error("this thread holds a lease, so an update would wait for ever")
+            raise Error("this thread holds a lease, so an update would wait for ever", kind="usage")
 
 
 def load(

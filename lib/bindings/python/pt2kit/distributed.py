@@ -63,7 +63,7 @@ class ShardedWeights:
                 f"rank {rank} has version {version} after {commits} commits"
                 for rank, (version, commits) in enumerate(states)
             )
-            raise Error(f"the ranks hold different weights: {found}; load them again")
+            raise Error(f"the ranks hold different weights: {found}; load them again", kind="conflict")
         return self.local.version
 
     def _on_all_ranks(self, action: str, work: Callable[[], T]) -> T:
@@ -71,8 +71,10 @@ class ShardedWeights:
         try:
             results.append(work())
         except Exception as error:  # Whatever it is, the other ranks must hear of it rather than wait.
-            failure = str(error)
-        failures = [f"rank {rank}: {text}" for rank, text in enumerate(self._votes.gather(failure)) if text is not None]
+            kind = "out_of_memory" if isinstance(error, MemoryError) else getattr(error, "kind", "usage")
+            failure = [kind, str(error)]
+        failures = [(rank, *found) for rank, found in enumerate(self._votes.gather(failure)) if found]
         if failures:
-            raise Error(f"not every rank could {action}, so nothing changed:\n" + "\n".join(failures))
+            lines = "\n".join(f"rank {rank}: {text}" for rank, _, text in failures)
+            raise Error(f"not every rank could {action}, so nothing changed:\n{lines}", kind=failures[0][1])
         return results[0]
