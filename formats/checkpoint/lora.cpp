@@ -1,11 +1,11 @@
 #include "formats/checkpoint/lora.h"
 
 #include <cmath>
-#include <regex>
 
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/io/json.h"
-#include "formats/support/limits.h"
+
+#include "formats/support/pattern.h"
 #include "formats/support/text.h"
 
 namespace pt2kit {
@@ -42,33 +42,25 @@ class ModuleSetting {
     const Json& patterns = member_or_null(config, patterns_key);
     if (patterns.is_null()) return;
     for (const auto& [pattern, value] : to_object(patterns)) {
-      Pattern& added = patterns_.emplace_back(Pattern{pattern, std::nullopt, value.get<double>()});
+      Exception& added = exceptions_.emplace_back(Exception{pattern, std::nullopt, value.get<double>()});
       if (pattern.find_first_of("\\^$|?*+()[]{}") == std::string::npos) continue;
-      try {
-        added.expression.emplace("(.*\\.)?(" + pattern.substr(0, limits::kNameBytes) + ")");
-      } catch (const std::regex_error&) {
-        fail_invalid("{} has the pattern '{}', which cannot be read", patterns_key, printable(pattern));
-      }
+      in_context(patterns_key, [&] { added.expression.emplace("(.*\\.)?(" + pattern + ")", fail_invalid); });
     }
   }
 
   double of(const std::string& module) const {
-    if (module.size() > limits::kNameBytes)
-      fail_invalid("a name is longer than the limit of {} bytes", limits::kNameBytes);
-    for (const Pattern& pattern : patterns_) {
-      if (pattern.matches(module)) return pattern.value;
-    }
-    return usual_;
+    const auto found = std::ranges::find_if(exceptions_, [&](const Exception& other) { return other.matches(module); });
+    return found == exceptions_.end() ? usual_ : found->value;
   }
 
  private:
-  struct Pattern {
+  struct Exception {
     std::string text;
-    std::optional<std::regex> expression;  // Most are plain names, and there may be one for every module.
+    std::optional<Pattern> expression;  // Most are plain names, and there may be one for every module.
     double value;
 
     bool matches(const std::string& module) const {
-      if (expression) return std::regex_match(module, *expression);
+      if (expression) return expression->matches_whole(module);
       return (module.size() == text.size() ||
               (module.size() > text.size() && module[module.size() - text.size() - 1] == '.')) &&
              std::equal(text.rbegin(), text.rend(), module.rbegin(),
@@ -77,7 +69,7 @@ class ModuleSetting {
   };
 
   double usual_;
-  std::vector<Pattern> patterns_;
+  std::vector<Exception> exceptions_;
 };
 
 std::string base_model_name(std::string name) {

@@ -136,11 +136,8 @@ Bytes open_bytes_on_demand(const Path& path) {
 std::shared_ptr<WritableBytes> scratch_bytes(std::string name, uint64_t size) {
   constexpr uint64_t kLargestInMemory = uint64_t{4} << 20;
   if (size <= kLargestInMemory) return memory_bytes(std::move(name), std::string(size, '\0'));
-  // /tmp is often memory, so /var/tmp comes first.
   const char* chosen = secure_getenv("TMPDIR");
-  const std::string folder = chosen != nullptr && *chosen != '\0' ? chosen
-                             : access("/var/tmp", W_OK) == 0      ? "/var/tmp"
-                                                                  : "/tmp";
+  const std::string folder = chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";  // /tmp is often memory.
   std::string pattern = folder + "/pt2kit-XXXXXX";
   File file(mkostemp(pattern.data(), O_CLOEXEC), fmt::format("a temporary file in {} (set TMPDIR to move it)", folder));
   if (file.descriptor() < 0) fail_errno("create", file.name());

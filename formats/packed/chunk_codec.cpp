@@ -2,8 +2,8 @@
 
 #include <xxhash.h>
 #include <zstd.h>
-#ifdef PT2KIT_XXH_DISPATCH
-#include <xxh_x86dispatch.h>
+#ifdef __x86_64__
+#include <xxh_x86dispatch.h>  // Makes XXH3_64bits the entry point that uses AVX2 or AVX-512.
 #endif
 
 #include <numeric>

@@ -17,5 +17,6 @@ constexpr uint64_t kRank = 64;
 constexpr int64_t kRepeatedElements = int64_t{1} << 32;  // Of a view that has more elements than its storage.
 constexpr uint64_t kInflation = 1100;                    // Deflate cannot exceed 1032 to 1.
 constexpr uint64_t kNameBytes = 4096;
+constexpr uint64_t kPatternSteps = 1'000'000;  // Of one search for a regular expression.
 
 }  // namespace pt2kit::limits

@@ -5,6 +5,7 @@
 
 #include "formats/io/bytes.h"
 #include "formats/io/crc.h"
+#include "formats/io/crc_audit.h"
 
 namespace pt2kit {
 

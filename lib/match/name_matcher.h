@@ -4,27 +4,10 @@
 #include <memory>
 
 #include "formats/support/fail.h"
+#include "lib/match/renamer.h"
 #include "lib/plan/change_set.h"
 
 namespace pt2kit {
-
-/// Applies `--rename` and `--rename-regex`.
-class Renamer {
- public:
-  using Rules = std::vector<std::pair<std::string, std::string>>;
-
-  Renamer(Rules prefixes, const Rules& patterns);
-  ~Renamer();
-  std::string operator()(std::string name) const;
-  /// The flags of the rules that no name has matched so far.
-  std::vector<std::string> idle_rules() const;
-
- private:
-  struct Pattern;
-  Rules prefixes_;
-  std::vector<Pattern> patterns_;
-  mutable std::set<std::string> idle_prefixes_;
-};
 
 /// What became of one name of a source.
 struct NameMatch {
@@ -73,7 +56,7 @@ class NameMatcher {
 
   std::string holder_;
   const NameRules& rules_;
-  Renamer rename_;
+  mutable Renamer rename_;
   std::set<std::string> other_models_;
   mutable std::set<std::string> matched_globs_;
   std::deque<Known> known_;

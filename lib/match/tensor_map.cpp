@@ -155,7 +155,7 @@ void apply_rule(TensorSet& set, const Json& rule) {
   if (!by_prefix && !rule.contains("rename_regex"))
     fail_invalid("it has none of rename, rename_regex, stack, concat and transpose");
   const Renamer::Rules pair{{to_text(rule.at(by_prefix ? "rename" : "rename_regex")), to_text(rule.at("to"))}};
-  const Renamer rename(by_prefix ? pair : Renamer::Rules{}, by_prefix ? Renamer::Rules{} : pair);
+  Renamer rename(by_prefix ? pair : Renamer::Rules{}, by_prefix ? Renamer::Rules{} : pair);
   for (NamedTensor& item : set.tensors) item.name = rename(item.name);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "formats/io/crc.h"
+#include "formats/io/crc_audit.h"
 #include "formats/io/file.h"
 #include "formats/tensor/tensor.h"
 #include "pt2kit/changes.h"

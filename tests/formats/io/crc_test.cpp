@@ -1,4 +1,5 @@
 #include "formats/io/crc.h"
+#include "formats/io/crc_audit.h"
 #include "tests/support/check.h"
 
 namespace pt2kit::test {

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include "formats/support/fail.h"
+
+struct pcre2_real_code_8;  // NOLINT(readability-identifier-naming)
+
+namespace pt2kit {
+
+/// A regular expression in ECMAScript's syntax. A search that backtracks past a limit fails, so none takes exponential
+/// time. Threads may share one.
+class Pattern {
+ public:
+  /// `malformed` is the kind of the error for a text that is no regular expression.
+  Pattern(std::string text, Failure malformed);
+
+  const std::string& text() const { return text_; }
+  bool matches_whole(std::string_view subject) const;
+  /// Replaces every match. In `replacement`, `$1` or `\1` is a group, `$&` the match, and `$$` a dollar.
+  std::string replace(std::string_view subject, std::string_view replacement) const;
+
+ private:
+  class Search;
+
+  std::string text_;
+  std::shared_ptr<pcre2_real_code_8> code_;
+};
+
+}  // namespace pt2kit
