@@ -69,8 +69,12 @@ std::string ByteSource::read_string(uint64_t offset, uint64_t size) const {
   return text;
 }
 
-std::string ByteSource::read_all(uint64_t limit) const {
+void ByteSource::check_size(uint64_t limit) const {
   if (size_ > limit) fail_invalid("{} has {} bytes, past the limit of {} for its kind", name_, size_, limit);
+}
+
+std::string ByteSource::read_all(uint64_t limit) const {
+  check_size(limit);
   return read_string(0, size_);
 }
 

@@ -40,6 +40,7 @@ class ByteSource {
   /// Reads everything, and fails if that is more than `limit` bytes.
   std::string read_all(uint64_t limit) const;
   void check_range(uint64_t offset, uint64_t size) const;
+  void check_size(uint64_t limit) const;
 
   virtual std::optional<FileExtent> extent() const { return std::nullopt; }
 

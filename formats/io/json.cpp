@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/io/json_stream.h"
+#include "formats/io/sniff.h"
 #include "formats/support/limits.h"
 
 namespace pt2kit {
@@ -61,9 +63,8 @@ class DocumentBuilder {
     const auto first_key = keys_.end() - (values_.end() - first);
     sorted_.assign(first_key, keys_.end());
     std::ranges::sort(sorted_);
-    if (const auto twice = std::ranges::adjacent_find(sorted_); twice != sorted_.end()) {
-      fail_invalid("the key '{}' appears twice", printable(*twice));
-    }
+    if (const auto twice = std::ranges::adjacent_find(sorted_); twice != sorted_.end())
+      JsonStream::fail_repeated_key(*twice);
     Json object = Json::object();
     auto& members = object.get_ref<Json::object_t&>();
     members.reserve(sorted_.size());
@@ -114,10 +115,6 @@ class DocumentBuilder {
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view name) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff") ||
-      text.substr(0, 2).find('\0') != std::string_view::npos) {
-    fail_invalid("{}: not valid JSON: it looks like UTF-16; save it as UTF-8", name);
-  }
   std::string quoted;
   if (text.find("Infinity") != std::string_view::npos || text.find("NaN") != std::string_view::npos) {
     quoted = quote_bare_words(text);
@@ -125,12 +122,14 @@ Json parse_json(std::string_view text, std::string_view name) {
   }
   return in_context(name, [&] {
     DocumentBuilder builder;
-    Json::sax_parse(text.data(), text.data() + text.size(), &builder);
+    Json::sax_parse(text.data() + json_start(text), text.data() + text.size(), &builder);
     return builder.take();
   });
 }
 
 Json read_json(const ByteSource& bytes) { return parse_json(bytes.read_all(limits::kJsonBytes), bytes.name()); }
+
+Json read_json(JsonStream& stream) { return parse_json(stream.raw(), "a value"); }
 
 std::string dump_json(const Json& json, bool strict) {
   const std::string text = json.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -173,8 +172,8 @@ int64_t to_integer(const Json& json) {
   return json.get<int64_t>();
 }
 
-Shape to_integers(const Json& json) {
-  Shape values;
+std::vector<int64_t> to_integers(const Json& json) {
+  std::vector<int64_t> values;
   for (const Json& item : to_array(json)) values.push_back(to_integer(item));
   return values;
 }

@@ -6,13 +6,16 @@
 
 #include "formats/io/bytes.h"
 #include "formats/support/fail.h"
-#include "formats/tensor/layout.h"
 
 namespace pt2kit {
+
+class JsonStream;
 
 /// Parses in linear time. Accepts a byte order mark and Python's bare NaN and Infinity; refuses repeated keys.
 Json parse_json(std::string_view text, std::string_view name);
 Json read_json(const ByteSource& bytes);
+/// The stream's next value.
+Json read_json(JsonStream& stream);
 
 /// Compact text in which Python's bare NaN and Infinity come back as they were read, or for a `strict` parser as
 /// strings.
@@ -29,7 +32,7 @@ const Json& member_or_null(const Json& json, std::string_view key);
 
 // Strict accessors: nlohmann's own would truncate 1.5, and iterate over a scalar as if it were a list.
 int64_t to_integer(const Json& json);
-Shape to_integers(const Json& json);
+std::vector<int64_t> to_integers(const Json& json);
 const std::string& to_text(const Json& json);
 const Json::array_t& to_array(const Json& json);
 const Json::object_t& to_object(const Json& json);

@@ -43,6 +43,14 @@ bool looks_like_json(std::string_view start) {
          (start[first] == '{' || start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff"));
 }
 
+size_t json_start(std::string_view text) {
+  constexpr std::string_view kUtf8Mark = "\xef\xbb\xbf";
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff") ||
+      text.substr(0, 2).find('\0') != std::string_view::npos)
+    fail_invalid("not valid JSON: it looks like UTF-16; save it as UTF-8");
+  return text.starts_with(kUtf8Mark) ? kUtf8Mark.size() : 0;
+}
+
 void fail_wrong_kind(const ByteSource& file, std::string_view expected) {
   fail_invalid("{} is not {}: {}", file.name(), expected, guess_kind(file_start(file)));
 }

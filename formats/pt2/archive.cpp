@@ -57,12 +57,12 @@ std::vector<Model> find_models(const Container& container) {
 
 void read_exported(ArchiveBuilder& builder, Model& model) {
   const Entry& graph = builder.container().require(model.graph_entry);
-  model.program = std::make_shared<Program>(graph.read(limits::kJsonBytes), graph.bytes->name());
+  model.program = read_program(*graph.bytes, graph.crc);
   (model.legacy_entries.empty() ? read_raw_weights : read_legacy_weights)(builder, model);
   for (Weight& weight : model.weights) {
     const auto input = model.program->weights.find(weight.name);
     const bool in_graph = input != model.program->weights.end();
-    weight.expected_device = in_graph ? model.program->values[input->second.value].device : weight.meta.device;
+    weight.expected_device = in_graph ? model.program->values[input->second.value].device() : weight.meta.device;
     weight.kind = in_graph              ? input->second.kind
                   : weight.in_constants ? WeightKind::constant
                   : weight.is_param     ? WeightKind::parameter

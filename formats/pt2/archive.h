@@ -66,7 +66,7 @@ struct CompiledCode {
 struct Model {
   std::string name;
   std::vector<Weight> weights;
-  std::shared_ptr<Program> program;  // Null if there is only compiled code.
+  std::shared_ptr<const Program> program;  // Null if there is only compiled code.
   std::optional<CompiledCode> compiled;
   std::string graph_entry;
   std::string inputs_entry;

@@ -1,6 +1,9 @@
 #include "formats/pt2/weight_config.h"
 
+#include <unordered_set>
+
 #include "formats/checkpoint/safetensors.h"
+#include "formats/io/json_stream.h"
 #include "formats/io/sniff.h"
 #include "formats/pt2/archive_builder.h"
 #include "formats/support/limits.h"
@@ -13,33 +16,54 @@ constexpr int64_t kXlFormatVersion = 1;
 
 Json read_config(const Entry& entry) { return parse_json(entry.read(limits::kJsonBytes), entry.bytes->name()); }
 
-Weight read_weight_record(const std::string& name, const Json& record) {
-  Weight weight;
-  weight.name = name;
-  weight.path_name = to_text(record.at("path_name"));
-  weight.is_param = record.at("is_param").get<bool>();
-  weight.is_pickled = record.at("use_pickle").get<bool>();
-  weight.is_tensor = !record.at("tensor_meta").is_null();
-  if (weight.is_tensor) weight.meta = read_tensor_meta(record.at("tensor_meta"));
-  if (weight.is_pickled || !weight.is_tensor)
-    weight.meta.opaque = weight.is_tensor ? "a tensor subclass" : "a custom object";
-  if (!weight.is_tensor) weight.meta.unknown_dtype = "object";
-  weight.meta.layout.count();
-  if (weight.meta.opaque.empty()) weight.meta.layout.extent();
-  return weight;
-}
+/// Reads a config's records in one pass. Most tensors of a model repeat another's `tensor_meta`, which is parsed once.
+class RecordReader {
+ public:
+  std::vector<Weight> read(const Entry& entry) {
+    JsonStream::read(*entry.bytes, entry.crc, [&](JsonStream& json) {
+      json.fields({"config"}, {}, [&](std::string_view /*key*/) {
+        json.members([&](std::string_view name) {
+          check_tensor_count(weights_.size() + 1);
+          Weight& weight = weights_.emplace_back();
+          weight.name = name;
+          reading_json(printable(weight.name), [&] { read_record(json, weight); });
+        });
+      });
+      std::unordered_set<std::string_view> names(weights_.size());
+      for (const Weight& weight : weights_) {
+        if (!names.insert(weight.name).second) JsonStream::fail_repeated_key(weight.name);
+      }
+    });
+    return std::move(weights_);
+  }
 
-std::vector<Weight> read_weight_records(const Json& document, std::string_view file) {
-  return reading_json(file, [&] {
-    check_tensor_count(to_object(document.at("config")).size());
-    std::vector<Weight> weights;
-    for (const auto& member : to_object(document.at("config"))) {
-      weights.push_back(
-          reading_json(printable(member.first), [&] { return read_weight_record(member.first, member.second); }));
-    }
-    return weights;
-  });
-}
+ private:
+  void read_record(JsonStream& json, Weight& weight) {
+    json.fields({"path_name", "is_param", "use_pickle", "tensor_meta"}, {}, [&](std::string_view key) {
+      if (key == "path_name") weight.path_name = json.text();
+      if (key == "is_param") weight.is_param = json.boolean();
+      if (key == "use_pickle") weight.is_pickled = json.boolean();
+      if (key != "tensor_meta") return;
+      const std::string_view text = json.raw();
+      weight.is_tensor = text != "null";
+      if (weight.is_tensor) weight.meta = meta_of(text);
+    });
+    if (weight.is_pickled || !weight.is_tensor)
+      weight.meta.opaque = weight.is_tensor ? "a tensor subclass" : "a custom object";
+    if (!weight.is_tensor) weight.meta.unknown_dtype = "object";
+    weight.meta.layout.count();
+    if (weight.meta.opaque.empty()) weight.meta.layout.extent();
+  }
+
+  const TensorMeta& meta_of(std::string_view text) {
+    const auto known = metas_.find(text);
+    if (known != metas_.end()) return known->second;
+    return metas_[std::string(text)] = read_tensor_meta(parse_json(text, "tensor_meta"));
+  }
+
+  std::vector<Weight> weights_;
+  std::map<std::string, TensorMeta, std::less<>> metas_;
+};
 
 Json weight_record(const Weight& weight) {
   return {{"path_name", weight.path_name},
@@ -67,7 +91,7 @@ void read_xl_config(ArchiveBuilder& builder, Model& model, std::set<size_t>& use
   for (Weight& weight : model.weights) {
     if (weight.placeholder && weight.meta.opaque.empty()) placeholders.emplace(weight.name, &weight);
   }
-  for (const Weight& stored : read_weight_records(document, entry.bytes->name())) {
+  for (const Weight& stored : RecordReader().read(entry)) {
     const std::string path = std::string(kXlFolder) + stored.path_name;
     const auto storage = builder.container().find(path);
     if (storage) used_entries.insert(*storage);
@@ -140,7 +164,7 @@ void read_raw_weights(ArchiveBuilder& builder, Model& model) {
   const Container& container = builder.container();
   for (const bool constants : {false, true}) {
     const Entry& config = container.require(config_entry(model.name, constants));
-    for (Weight& weight : read_weight_records(read_config(config), config.bytes->name())) {
+    for (Weight& weight : RecordReader().read(config)) {
       weight.in_constants = constants;
       const std::string path = weight.entry_name();
       const auto entry = container.find(path);

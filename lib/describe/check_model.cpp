@@ -94,7 +94,7 @@ class ModelChecker {
     const auto& values = model_.program->values;
     // A GPU model may keep some tensors on the CPU, but one that has nothing on the GPU is a CPU model.
     const bool reaches_target =
-        std::ranges::any_of(values, [&](const GraphValue& value) { return value.device == target; });
+        std::ranges::any_of(values, [&](const GraphValue& value) { return value.device() == target; });
     const auto is_wrong = [&](const Device& device) {
       return device != target && !(device.is_cpu() && reaches_target);
     };
@@ -103,7 +103,7 @@ class ModelChecker {
         add(true, weight.name, fmt::format("it is on {}, not {}", weight.meta.device.text(), target.text()), remedy);
     }
     if (const auto wrong = std::ranges::find_if(values, is_wrong, &GraphValue::device); wrong != values.end()) {
-      add(true, "the graph", fmt::format("it computes on {}, not {}", wrong->device.text(), target.text()), remedy);
+      add(true, "the graph", fmt::format("it computes on {}, not {}", wrong->device().text(), target.text()), remedy);
     }
   }
 

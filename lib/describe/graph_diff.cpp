@@ -1,6 +1,5 @@
 #include "lib/describe/graph_diff.h"
 
-#include "formats/io/json.h"
 #include "formats/support/limits.h"
 #include "formats/support/text.h"
 #include "lib/describe/model_info.h"
@@ -23,14 +22,7 @@ std::vector<std::string> all_lines(const ModelInfo& model) {
   return lines;
 }
 
-/// How inputs and outputs nest, which the flat lists do not show.
-std::string nesting_of(const Model& model) {
-  if (!model.program) return {};
-  const Json& calls = member_or_null(member_or_null(model.program->document(), "graph_module"), "module_call_graph");
-  if (!calls.is_array() || calls.empty()) return {};
-  const Json& signature = member_or_null(calls.front(), "signature");
-  return dump_json(member_or_null(signature, "in_spec")) + dump_json(member_or_null(signature, "out_spec"));
-}
+std::string nesting_of(const Model& model) { return model.program ? model.program->nesting : ""; }
 
 /// AOTInductor names its files by a hash of their code.
 std::set<std::string> compiled_files(const Archive& archive, const Model& model) {

@@ -103,14 +103,8 @@ void list_code(const Archive& archive, const std::vector<size_t>& models, bool s
   for (const size_t index : models) {
     const auto& program = archive.models[index].program;
     if (!program) continue;
-    for (const Graph& graph : program->graphs) {
-      for (const Node& node : graph.nodes) {
-        if (!node.target.starts_with("aten.")) operators.emplace(node.target);
-        for (const Argument& argument : node.inputs) {
-          if (!argument.called_operator.empty() && !argument.called_operator.starts_with("aten."))
-            operators.emplace(argument.called_operator);
-        }
-      }
+    for (const std::string_view name : program->operators) {
+      if (!name.starts_with("aten.")) operators.emplace(name);
     }
   }
   report.custom_operators.assign(operators.begin(), operators.end());

@@ -15,7 +15,7 @@ std::vector<PortInfo> describe_ports(const Program& program, const std::vector<A
       ports.push_back({std::string(argument.name), "", {}, "", argument_text(program, argument)});
     for (const size_t value : argument.values) {
       ports.push_back({std::string(program.values[value].name), program.meta_of(value).dtype_name(),
-                       symbolic_shape(program, value), program.values[value].device.text(), ""});
+                       symbolic_shape(program, value), program.values[value].device().text(), ""});
     }
   }
   return ports;
@@ -28,7 +28,7 @@ void describe_program(const Program& program, bool with_graph, ModelInfo& info) 
   info.outputs = describe_ports(program, program.user_outputs);
   info.symbols = symbol_ranges(program);
   std::set<std::string> devices;
-  for (const GraphValue& value : program.values) devices.insert(value.device.text());
+  for (const ValueType& type : program.types) devices.insert(type.device.text());
   info.devices.assign(devices.begin(), devices.end());
   for (const Graph& graph : program.graphs) {
     info.node_count += graph.nodes.size();

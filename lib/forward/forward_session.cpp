@@ -43,7 +43,7 @@ ForwardSession::ForwardSession(const Path& path, const BenchmarkOptions& options
   } else {
     open_program(model, entries.container);
   }
-  set_inputs(model, inputs.tensors);
+  set_inputs(inputs.tensors);
 }
 
 void ForwardSession::check(bool succeeded) const {
@@ -61,9 +61,10 @@ std::vector<ForwardTensor> ForwardSession::weights() const {
   return list;
 }
 
-void ForwardSession::open_program(Model& model, const Container& container) {
+void ForwardSession::open_program(const Model& model, const Container& container) {
   Faults crossings;  // The plug-in moves tensors wherever the graph has no transfer of its own.
-  place_graph(model, Placement(model, resident_.load_options), crossings);
+  const GraphRewrite graph = place_graph(model, Placement(model, resident_.load_options), crossings);
+  for (const size_t port : values_in(model.program->user_inputs)) input_gpus_.push_back(gpu_of(graph.device_of(port)));
   std::vector<ForwardTensor> list = weights();
   std::deque<std::pair<std::string, int64_t>> objects;
   for (const Weight& weight : model.weights) {
@@ -73,7 +74,7 @@ void ForwardSession::open_program(Model& model, const Container& container) {
     size = std::ssize(pickle);
     list.push_back({weight.name.c_str(), pickle.data(), 0, -1, 1, &size, &size});
   }
-  const std::string text = dump_json(model.program->document(), true);
+  const std::string text = dump_json(read_json(*graph.apply(container.require(model.graph_entry).bytes)), true);
   model_.reset(api_.open_program(text.data(), text.size(), {list.data(), list.size()}));
   check(model_ != nullptr);
 }
@@ -94,12 +95,11 @@ void ForwardSession::open_package(const Path& path, const Model& model, const Co
   check(api_.stage_constants(model_.get(), {list.data(), list.size()}) && api_.swap_constants(model_.get()));
 }
 
-void ForwardSession::set_inputs(const Model& model, std::vector<HostTensor>& inputs) {
-  const std::vector<size_t> ports = compiled_ ? std::vector<size_t>() : values_in(model.program->user_inputs);
+void ForwardSession::set_inputs(std::vector<HostTensor>& inputs) {
   std::deque<Shape> strides;
   std::vector<ForwardTensor> list;
   for (HostTensor& input : inputs) {
-    const int32_t gpu = compiled_ ? package_gpu_ : gpu_of(model.program->values[ports[list.size()]].device);
+    const int32_t gpu = compiled_ ? package_gpu_ : input_gpus_[list.size()];
     list.push_back({"", input.data.data(), info(input.dtype).schema_code, gpu, input.shape.size(), input.shape.data(),
                     strides.emplace_back(Layout::row_major(input.shape).strides).data()});
     input_shapes_ += shape_text(input.shape);

@@ -25,9 +25,9 @@ class ForwardSession {
 
  private:
   std::vector<ForwardTensor> weights() const;
-  void open_program(Model& model, const Container& container);
+  void open_program(const Model& model, const Container& container);
   void open_package(const Path& path, const Model& model, const CompiledCode& code);
-  void set_inputs(const Model& model, std::vector<HostTensor>& inputs);
+  void set_inputs(std::vector<HostTensor>& inputs);
   void check(bool succeeded) const;
 
   const ForwardApi& api_;
@@ -37,6 +37,7 @@ class ForwardSession {
   bool compiled_ = false;
   bool stand_ins_ = false;
   int32_t package_gpu_ = -1;
+  std::vector<int32_t> input_gpus_;
   std::string input_shapes_;
   TurnGate package_gate_;  // A package runs on copies, so only its swap stops readers.
 };

@@ -15,7 +15,7 @@ ReadsByModule find_reads(const Program& program, std::set<std::string_view>& use
   for (const auto& [name, weight] : program.weights) weight_of.emplace(weight.value, name);
   ReadsByModule reads;
   for (const Graph& graph : program.graphs) {
-    const auto note = [&](const std::vector<Argument>& arguments, std::vector<std::string_view>* list) {
+    const auto note = [&](std::span<const Argument> arguments, std::vector<std::string_view>* list) {
       for (const Argument& argument : arguments) {
         for (const size_t value : argument.values) {
           const auto weight = weight_of.find(value);

@@ -11,12 +11,13 @@ namespace pt2kit {
 namespace {
 
 /// Moves a model's weights and graph, and says whether that changed either.
-bool move_model(const Archive& archive, Model& model, const Placement& placement, ChangeReport& report) {
+bool move_model(const Archive& archive, Model& model, const Placement& placement, std::optional<GraphRewrite>& graph,
+                ChangeReport& report) {
   Faults faults;
   std::vector<Device> before;
   for (const Weight& weight : model.weights) before.push_back(weight.meta.device);
   place_weights(model, placement, faults);
-  place_graph(model, placement, faults);
+  if (model.program) graph.emplace(place_graph(model, placement, faults));
   if (model.compiled) {
     const Device compiled{model.compiled->device};
     const bool moves_weight = std::ranges::any_of(model.weights, [](const Weight& weight) {
@@ -43,12 +44,12 @@ bool move_model(const Archive& archive, Model& model, const Placement& placement
     if (from != weight.meta.device) moves.insert(fmt::format("from {} to {}", from.text(), weight.meta.device.text()));
   }
   for (const std::string& move : moves) report.notes.push_back(fmt::format("{}: weights move {}", model.name, move));
-  return changed || (model.program && model.program->is_changed());
+  return changed || (graph && !graph->is_empty());
 }
 
-void write_inputs(const Archive& archive, const Model& model, const Placement& placement, const Path& replacement,
-                  ArchiveDraft& draft, ChangeReport& report) {
-  const PreparedInputs prepared = prepare_inputs(archive, model, placement, replacement);
+void write_inputs(const Archive& archive, const Model& model, const Placement& placement, const GraphRewrite& graph,
+                  const Path& replacement, ArchiveDraft& draft, ChangeReport& report) {
+  const PreparedInputs prepared = prepare_inputs(archive, model, placement, graph, replacement);
   if (prepared.inputs && (prepared.inputs->is_changed() || !replacement.empty()))
     draft.put(model.inputs_entry, prepared.inputs->write());
   draft.notes.stand_in_inputs.erase(model.name);
@@ -84,10 +85,12 @@ ChangeReport materialize(const Path& archive_path, const Path& output, const Mat
   for (const size_t index : models) {
     Model& model = archive.models[index];
     const Placement placement(model, options);
-    if (move_model(archive, model, placement, report)) restructured.insert(index);
-    if (!model.program) continue;
-    if (model.program->is_changed()) draft.put(model.graph_entry, model.program->text());
-    write_inputs(archive, model, placement, options.inputs, draft, report);
+    std::optional<GraphRewrite> graph;
+    if (move_model(archive, model, placement, graph, report)) restructured.insert(index);
+    if (!graph) continue;
+    if (!graph->is_empty())
+      draft.put(model.graph_entry, {graph->apply(archive.container.require(model.graph_entry).bytes)});
+    write_inputs(archive, model, placement, *graph, options.inputs, draft, report);
   }
   lay_out_weight_files(archive, restructured, draft, report);
 

@@ -61,14 +61,14 @@ std::optional<SampleInputs> saved_inputs(const Archive& archive, const Model& mo
 }
 
 PreparedInputs prepare_inputs(const Archive& archive, const Model& model, const Placement& placement,
-                              const Path& replacement) {
+                              const GraphRewrite& graph, const Path& replacement) {
   PreparedInputs prepared{
       replacement.empty() ? saved_inputs(archive, model) : replaced_inputs(archive, model, replacement),
       replacement.empty() && archive.notes.stand_in_inputs.contains(model.name)};
   if (!prepared.inputs) return prepared;
   SampleInputs& inputs = *prepared.inputs;
   const std::vector<size_t> ports = values_in(model.program->user_inputs);
-  const auto port_device = [&](size_t port) { return model.program->values[port].device; };
+  const auto port_device = [&](size_t port) { return graph.device_of(port); };
   const bool on_one_device =
       std::ranges::all_of(ports, [&](size_t port) { return port_device(port) == port_device(ports[0]); });
   for (size_t i = 0; i < inputs.count(); ++i) {

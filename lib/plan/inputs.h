@@ -16,7 +16,7 @@ struct PreparedInputs {
 /// The sample inputs, or those of `replacement`, on the devices that the graph now expects. Those with no data become
 /// zeros.
 PreparedInputs prepare_inputs(const Archive& archive, const Model& model, const Placement& placement,
-                              const Path& replacement);
+                              const GraphRewrite& graph, const Path& replacement);
 
 /// The tensors "0", "1" and so on of a safetensors file.
 std::vector<Tensor> read_numbered_tensors(const Bytes& file);

@@ -8,7 +8,7 @@ namespace pt2kit {
 namespace {
 
 bool has_device_argument(const Node& node) {
-  return std::ranges::any_of(node.inputs, [](const Argument& argument) { return argument.device.has_value(); });
+  return std::ranges::any_of(node.inputs, [](const Argument& argument) { return argument.device() != nullptr; });
 }
 
 bool is_transfer(const Node& node) {
@@ -25,26 +25,23 @@ bool runs_on(std::string_view target, const Device& device) {
 
 class GraphPlacer {
  public:
-  GraphPlacer(Model& model, const Placement& placement, Faults& faults)
+  GraphPlacer(const Model& model, const Placement& placement, Faults& faults)
       : model_(model),
         program_(*model.program),
         placement_(placement),
         faults_(faults),
-        groups_(program_.values.size()) {
-    for (const GraphValue& value : program_.values) saved_.push_back(value.device);
-  }
+        groups_(program_.values.size()),
+        at_start_(program_.values.size()),
+        rewrite_(program_) {}
 
-  void place() {
+  GraphRewrite place() {
     for_each_node([&](const Node& node) { join(node); });
     for (const Weight& weight : model_.weights) pin_weight(weight);
-    for_each_node([&](const Node& node) {
-      const auto device = has_device_argument(node) ? placement_.of_module(node.module) : std::nullopt;
-      for (const size_t value : values_in(node.outputs)) {
-        if (device) pins_.emplace(groups_.find(value), Pin{*device, node.module});
-      }
-    });
-    for (size_t value = 0; value < saved_.size(); ++value) program_.set_device(value, device_of(value));
-    for_each_node([&](Node& node) { finish(node); });
+    for_each_node([&](const Node& node) { pin_results(node); });
+    for (size_t value = 0; value < program_.values.size(); ++value)
+      rewrite_.move_value(value, device_of(value), at_start_[value]);
+    for_each_node([&](const Node& node) { finish(node); });
+    return std::move(rewrite_);
   }
 
  private:
@@ -55,15 +52,17 @@ class GraphPlacer {
 
   template <typename Visit>
   void for_each_node(const Visit& visit) {
-    for (Graph& graph : program_.graphs) {
-      for (Node& node : graph.nodes) visit(node);
+    for (const Graph& graph : program_.graphs) {
+      for (const Node& node : graph.nodes) visit(node);
     }
   }
+
+  const Device& saved(size_t value) const { return program_.values[value].device(); }
 
   /// Joins values that were on one device. Those that were apart are of an operator that allows it.
   void join_alike(const std::vector<size_t>& values) {
     std::map<std::string, size_t> first_on;
-    for (const size_t value : values) groups_.join(value, first_on.emplace(saved_[value].text(), value).first->second);
+    for (const size_t value : values) groups_.join(value, first_on.emplace(saved(value).text(), value).first->second);
   }
 
   /// The inputs that must be where the node computes. A scalar on the CPU goes with tensors on any device.
@@ -71,7 +70,7 @@ class GraphPlacer {
     std::vector<size_t> inputs = values_in(node.inputs);
     if (is_transfer(node)) return {};
     if (node.target.starts_with("aten.copy") && inputs.size() > 1) inputs.resize(1);
-    const auto is_scalar = [&](size_t value) { return program_.values[value].rank == 0; };
+    const auto is_scalar = [&](size_t value) { return program_.values[value].type->rank == 0; };
     if (!std::ranges::all_of(inputs, is_scalar)) std::erase_if(inputs, is_scalar);
     return inputs;
   }
@@ -98,7 +97,7 @@ class GraphPlacer {
   void pin_weight(const Weight& weight) {
     const auto input = program_.weights.find(weight.name);
     if (input == program_.weights.end()) return;
-    if (weight.meta.layout.offset == 0) program_.clear_storage_offset(input->second.value);
+    at_start_[input->second.value] = weight.meta.layout.offset == 0;
     const Pin& pin =
         pins_.emplace(groups_.find(input->second.value), Pin{weight.meta.device, weight.name}).first->second;
     if (pin.device == weight.meta.device) return;
@@ -109,52 +108,60 @@ class GraphPlacer {
         "loaded.");
   }
 
-  Device device_of(size_t value) {
-    const auto pin = pins_.find(groups_.find(value));
-    return pin == pins_.end() ? placement_.of_saved(saved_[value]) : pin->second.device;
+  /// A node that names a device makes its results where its module is placed.
+  void pin_results(const Node& node) {
+    const auto device = has_device_argument(node) ? placement_.of_module(node.module) : std::nullopt;
+    if (!device) return;
+    for (const size_t value : values_in(node.outputs)) pins_.emplace(groups_.find(value), Pin{*device, node.module});
   }
 
-  void finish(Node& node) {
+  Device device_of(size_t value) {
+    const auto pin = pins_.find(groups_.find(value));
+    return pin == pins_.end() ? placement_.of_saved(saved(value)) : pin->second.device;
+  }
+
+  void finish(const Node& node) {
     std::vector<size_t> values = values_in(node.outputs);
     for (const size_t value : values_in(node.inputs)) values.push_back(value);
-    for (Argument& argument : node.inputs) {
-      if (!argument.device) continue;
+    for (const Argument& argument : node.inputs) {
+      if (argument.device() == nullptr) continue;
       // Autocast names only a type of device, and a wrong one silently changes precision.
       const auto witness =
-          std::ranges::find_if(values, [&](size_t value) { return saved_[value].type == argument.device->type; });
+          std::ranges::find_if(values, [&](size_t value) { return saved(value).type == argument.device()->type; });
       const bool is_bare_autocast = node.target.find("autocast") != std::string_view::npos && witness == values.end();
       if (is_bare_autocast && !values.empty()) continue;
-      program_.set_device(argument,
-                          witness == values.end() ? placement_.of_saved(*argument.device) : device_of(*witness));
+      rewrite_.move_argument(argument,
+                             witness == values.end() ? placement_.of_saved(*argument.device()) : device_of(*witness));
     }
     if (values.empty() || is_transfer(node) || node.target.starts_with("higher_order.")) return;
     const Device device = device_of(values.front());
-    if (device.type != saved_[values.front()].type && !runs_on(node.target, device)) {
+    if (device.type != saved(values.front()).type && !runs_on(node.target, device)) {
       faults_.add("the graph calls {}, which does not run on {}", node.target, device.text());
       faults_.advise("Export without run_decompositions(), or on the device that will run the model.");
     }
     for (const size_t value : values) {
-      const bool moved_apart = saved_[value] == saved_[values.front()] && device_of(value) != device;
-      if (moved_apart && program_.values[value].rank == 0 && !device_of(value).is_cpu()) {
+      const bool moved_apart = saved(value) == saved(values.front()) && device_of(value) != device;
+      if (moved_apart && program_.values[value].type->rank == 0 && !device_of(value).is_cpu()) {
         faults_.add("{} would get the scalar {} on {} for tensors on {}", node.target, program_.values[value].name,
                     device_of(value).text(), device.text());
       }
     }
   }
 
-  Model& model_;
-  Program& program_;
+  const Model& model_;
+  const Program& program_;
   const Placement& placement_;
   Faults& faults_;
   DisjointSets groups_;
-  std::vector<Device> saved_;
+  std::vector<bool> at_start_;  // Of each value, whether it is a weight at the start of its storage.
+  GraphRewrite rewrite_;
   std::map<size_t, Pin> pins_;
 };
 
 }  // namespace
 
-void place_graph(Model& model, const Placement& placement, Faults& faults) {
-  if (model.program) GraphPlacer(model, placement, faults).place();
+GraphRewrite place_graph(const Model& model, const Placement& placement, Faults& faults) {
+  return GraphPlacer(model, placement, faults).place();
 }
 
 }  // namespace pt2kit

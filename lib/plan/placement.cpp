@@ -25,7 +25,7 @@ bool names_module(const std::string& key, const Model& model) {
 template <typename Test>
 bool any_saved_device(const Model& model, const Test& test) {
   return std::ranges::any_of(model.weights, test, &Weight::expected_device) ||
-         (model.program && std::ranges::any_of(model.program->values, test, &GraphValue::device));
+         (model.program && std::ranges::any_of(model.program->types, test, &ValueType::device));
 }
 
 /// A GPU model, or a meta one that stands for it, keeps things on the CPU on purpose. A CPU model does not.
@@ -35,7 +35,7 @@ bool keeps_cpu_on_purpose(const Model& model) {
   bool has_cpu_input = false;
   for (const Argument& input : model.program->user_inputs) {
     for (const size_t value : input.values) {
-      if (model.program->values[value].device.is_meta()) return true;
+      if (model.program->values[value].device().is_meta()) return true;
       has_cpu_input = true;
     }
   }

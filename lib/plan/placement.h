@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/pt2/graph/rewrite.h"
 #include "formats/support/fail.h"
 #include "lib/plan/change_set.h"
 #include "pt2kit/materialize.h"
@@ -32,6 +33,6 @@ void place_weights(Model& model, const Placement& placement, Faults& faults);
 
 /// Moves every value and device argument of the graph to where its placed weights are. Adds a fault wherever PyTorch
 /// could not run the result.
-void place_graph(Model& model, const Placement& placement, Faults& faults);
+GraphRewrite place_graph(const Model& model, const Placement& placement, Faults& faults);
 
 }  // namespace pt2kit

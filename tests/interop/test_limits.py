@@ -87,12 +87,12 @@ def test_past_a_limit(limit):
     make, words = PAST[limit]
     make()
     result = run("inspect in --stats", 2, **within(1536 if limit == "pickle values" else 256))
-    assert words in result.stderr and "in" in result.stderr.split(":")[2]
+    assert words in result.stderr and result.stderr.startswith(("pt2: error: in: ", "pt2: error: in "))
 
 
 @pytest.mark.parametrize("entry", [GRAPH, CONFIG])
 def test_running_out_of_memory_below_the_limits_ends_cleanly(entry):
-    ballast = b'{"ballast": [' + b"[0]," * 4_000_000 + b"0],"
+    ballast = b'{"ballast": "' + b"x" * 100_000_000 + b'",'
     archive_with({entry: ballast + unzip(FIXTURES / "v1/old.pt2")[entry][1:]})
     for megabytes in range(64, 257, 32):
         refuse("materialize in -o out.pt2", "out of memory", **within(megabytes))

@@ -2,6 +2,7 @@
 
 // Small inputs made without PyTorch. The interop tests check the same code on files that PyTorch wrote.
 
+#include <algorithm>
 #include <random>
 
 #include "formats/io/file.h"

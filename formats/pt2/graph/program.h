@@ -1,48 +1,62 @@
 #pragma once
 
 #include <deque>
-#include <functional>
-#include <memory>
-#include <nlohmann/json_fwd.hpp>
-#include <optional>
+#include <memory_resource>
+#include <set>
 #include <unordered_map>
 
+#include "formats/io/json.h"
 #include "formats/tensor/tensor_meta.h"
 
 namespace pt2kit {
 
-// These index a program's JSON document and point into it, so that a rewrite keeps all that we do not understand.
+/// What a graph says of a tensor. Values that it describes in the same words share one.
+struct ValueType {
+  Json record;
+  size_t text_size = 0;
+  Device device;
+  size_t rank = 0;
+};
 
 /// A tensor that flows through a graph.
 struct GraphValue {
   std::string_view name;
-  Device device;
-  size_t rank = 0;
-  nlohmann::ordered_json* record = nullptr;
+  const ValueType* type = nullptr;
+  uint64_t text_offset = 0;  // Of its record in the file.
+
+  const Device& device() const { return type->device; }
+};
+
+/// An argument other than a single tensor or a graph, as it is written. Equal ones share one.
+struct Literal {
+  std::string_view kind;  // Such as "as_ints".
+  std::string_view text;
+  std::optional<Device> device;  // If it is a device, or autocast's device type.
 };
 
 struct Argument {
   std::string_view name;
+  std::span<const size_t> values;  // The tensors that it names, as indices of `Program::values`.
+  const Literal* literal = nullptr;
+  uint64_t text_offset = 0;  // Of the literal in the file.
+  std::optional<uint32_t> subgraph;
   bool is_keyword = false;
-  nlohmann::ordered_json* record = nullptr;
-  std::vector<size_t> values;    // The tensors that it names, as indices of `Program::values`.
-  std::optional<Device> device;  // If it is a device, or autocast's device type.
-  std::optional<size_t> subgraph;
-  std::string_view called_operator;  // If it is an operator, for a wrapper to call.
+
+  const Device* device() const { return literal != nullptr && literal->device ? &*literal->device : nullptr; }
 };
 
 struct Node {
   std::string_view target;  // Without "torch.ops.".
   std::string_view module;  // The path of the innermost module that it was traced in.
-  std::vector<Argument> inputs;
-  std::vector<Argument> outputs;
+  std::span<const Argument> inputs;
+  std::span<const Argument> outputs;
 };
 
 struct Graph {
   std::string_view name;
-  std::vector<Argument> inputs;
-  std::vector<Argument> outputs;
-  std::vector<Node> nodes;
+  std::span<const Argument> inputs;
+  std::span<const Argument> outputs;
+  std::deque<Node> nodes;
 };
 
 enum class WeightKind : uint8_t { parameter, buffer, constant };
@@ -52,39 +66,32 @@ struct GraphWeight {
   size_t value;
 };
 
-/// An exported program: `models/NAME.json`.
-class Program {
- public:
-  Program(std::string_view text, std::string name);
-  Program(const Program&) = delete;
-  Program& operator=(const Program&) = delete;
-  ~Program() = default;
-
-  const std::string& name() const { return name_; }
-  const nlohmann::ordered_json& document() const { return *document_; }
-  TensorMeta meta_of(size_t value) const;
-
-  void set_device(size_t value, const Device& device);
-  void set_device(Argument& argument, const Device& device);
-  void clear_storage_offset(size_t value);
-  bool is_changed() const { return changed_; }
-  std::string text() const;
-
+/// What we need of an exported program, `models/NAME.json`. The rest stays in the file, which `GraphRewrite` patches.
+struct Program {
+  std::string name;
   std::deque<Graph> graphs;  // The main graph, then every subgraph.
-  std::vector<GraphValue> values;
+  std::deque<GraphValue> values;
   std::unordered_map<std::string_view, GraphWeight> weights;
   std::vector<Argument> user_inputs;
   std::vector<Argument> user_outputs;
-  bool mutates = false;  // Whether it writes to any tensor, which could be a buffer.
+  std::set<std::string_view> operators;  // Those of the nodes, and those that wrappers call.
+  bool mutates = false;                  // Whether it writes to any tensor, which could be a buffer.
+  Json range_constraints;
+  std::string nesting;  // Of the inputs and outputs, as text to compare.
   std::string torch_version;
   int64_t schema_major = 0;
   int64_t schema_minor = 0;
 
- private:
-  std::string name_;
-  std::unique_ptr<nlohmann::ordered_json, void (*)(nlohmann::ordered_json*)> document_;
-  bool changed_ = false;
+  // What the views and pointers above refer to.
+  std::pmr::monotonic_buffer_resource arena;
+  std::deque<ValueType> types;
+  std::deque<Literal> literals;
+
+  TensorMeta meta_of(size_t value) const;
 };
+
+/// Reads it in one pass, and checks `crc` on the way.
+std::shared_ptr<const Program> read_program(const ByteSource& bytes, std::optional<uint32_t> crc);
 
 /// The tensors that some arguments name, in order.
 std::vector<size_t> values_in(std::span<const Argument> arguments);

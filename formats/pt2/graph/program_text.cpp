@@ -61,17 +61,17 @@ std::string node_text(const Program& program, const Node& node) {
 }  // namespace
 
 std::vector<std::string> symbolic_shape(const Program& program, size_t value) {
-  return reading_json(program.name(), [&] {
+  return reading_json(program.name, [&] {
     std::vector<std::string> sizes;
-    for (const Json& size : program.values[value].record->at("sizes")) sizes.push_back(size_text(size));
+    for (const Json& size : program.values[value].type->record.at("sizes")) sizes.push_back(size_text(size));
     return sizes;
   });
 }
 
 std::vector<std::string> symbol_ranges(const Program& program) {
-  return reading_json(program.name(), [&] {
+  return reading_json(program.name, [&] {
     std::vector<std::string> ranges;
-    for (const auto& [symbol, range] : to_object(program.document().at("range_constraints"))) {
+    for (const auto& [symbol, range] : to_object(program.range_constraints)) {
       const Json& low = range.at("min_val");
       const Json& high = range.at("max_val");
       ranges.push_back((low.is_null() ? "" : dump_json(low) + " <= ") + symbol +
@@ -82,13 +82,17 @@ std::vector<std::string> symbol_ranges(const Program& program) {
 }
 
 std::optional<int64_t> largest_size(const Program& program, const std::string& symbol) {
-  const Json& bound =
-      member_or_null(member_or_null(member_or_null(program.document(), "range_constraints"), symbol), "max_val");
+  const Json& bound = member_or_null(member_or_null(program.range_constraints, symbol), "max_val");
   return bound.is_number_integer() ? std::optional(bound.get<int64_t>()) : std::nullopt;
 }
 
 std::string argument_text(const Program& program, const Argument& argument) {
-  return reading_json(program.name(), [&] { return variant_text(*argument.record, ""); });
+  if (argument.subgraph) return std::string(program.graphs[*argument.subgraph].name);
+  if (argument.literal == nullptr)
+    return argument.values.empty() ? "?" : std::string(program.values[argument.values[0]].name);
+  return reading_json(program.name, [&] {
+    return variant_text(parse_json(argument.literal->text, "an argument"), argument.literal->kind);
+  });
 }
 
 std::vector<std::string> graph_listing(const Program& program, const Graph& graph) {

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+
+#include "formats/io/patched_bytes.h"
+#include "formats/pt2/graph/program.h"
+
+namespace pt2kit {
+
+/// Changes to a program. They are patches to its text, so all that we do not understand stays as it is.
+class GraphRewrite {
+ public:
+  explicit GraphRewrite(const Program& program);
+
+  const Device& device_of(size_t value) const { return changes_[value]->second; }
+  /// Once for each value. `at_start` also sets its storage offset to 0.
+  void move_value(size_t value, const Device& device, bool at_start);
+  void move_argument(const Argument& argument, const Device& device);
+
+  bool is_empty() const { return patches_.empty(); }
+  /// `original` is what the program was read from.
+  Bytes apply(Bytes original) const { return patched_bytes(std::move(original), patches_); }
+
+ private:
+  /// A new record, or null if the old one serves.
+  using Text = std::shared_ptr<const std::string>;
+
+  const Program& program_;
+  std::map<std::tuple<const ValueType*, std::string, bool>, std::pair<Text, Device>> records_;
+  std::vector<const std::pair<Text, Device>*> changes_;  // By value.
+  std::vector<BytePatch> patches_;
+};
+
+}  // namespace pt2kit
