@@ -14,7 +14,7 @@ COUNTS = ("uploaded", "downloaded", "copies", "launches", "waits", "allocations"
 
 
 def _import_beside_the_real_package() -> Any:
-    package = Path(os.environ["PT2KIT_DOUBLE"], "lib/bindings/python/pt2kit/__init__.py")
+    package = Path(os.environ["PT2KIT_DOUBLE"], "lib/python/pt2kit/__init__.py")
     spec = importlib.util.spec_from_file_location("pt2kit_on_double", package)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
