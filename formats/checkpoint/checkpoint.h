@@ -1,11 +1,19 @@
 #pragma once
 
-// The kinds of checkpoint that `open_source` chooses among.
-
-#include "formats/pt2/open_source.h"
+#include "formats/io/input_files.h"
 #include "formats/torch/torch_file.h"
 
 namespace pt2kit {
+
+struct CheckpointOptions {
+  Reading reading;
+  /// The keys, joined by dots, of the state dict inside a `torch.save` file. Needed only if it holds several.
+  std::string key = {};
+};
+
+/// Describes safetensors, a `torch.save` file, an index of shards, or a folder of these. Content decides, not the
+/// extension.
+TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options);
 
 /// The safetensors metadata in which `torch.distributed.checkpoint` says where each piece of a tensor belongs.
 inline const std::string kShardingKey = "DCP_SHARDING_INFO";
@@ -13,7 +21,7 @@ inline const std::string kShardingKey = "DCP_SHARDING_INFO";
 inline const std::string kWholeShapesKey = "pt2kit.whole_shapes";
 
 /// One safetensors or `torch.save` file.
-TensorSet open_checkpoint_file(const Bytes& file, const SourceOptions& options);
+TensorSet open_checkpoint_file(const Bytes& file, const CheckpointOptions& options);
 
 /// Finds the state dict in a `torch.save` file, which may nest it beside optimizer state.
 TensorSet read_state_dict(const TorchFile& torch, const std::string& key);
@@ -22,9 +30,9 @@ TensorSet read_state_dict(const TorchFile& torch, const std::string& key);
 std::vector<Path> checkpoint_files(const Path& folder);
 
 /// The index decides which shard holds each tensor, since others may hold stale copies.
-TensorSet read_shard_index(const Path& index, const SourceOptions& options);
+TensorSet read_shard_index(const ByteSource& index, const CheckpointOptions& options);
 
 /// Joins files that have no index. A name may repeat only as the pieces of a distributed checkpoint.
-TensorSet join_shards(const std::vector<Path>& files, const SourceOptions& options);
+TensorSet join_shards(const std::vector<Path>& files, const CheckpointOptions& options);
 
 }  // namespace pt2kit

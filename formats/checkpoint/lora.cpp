@@ -104,19 +104,17 @@ bool take_factor(const NamedTensor& item, std::map<std::string, LoraPair>& pairs
 std::optional<Path> find_lora_folder(const Path& path) {
   const bool is_part = path.filename() == kLoraConfigName || path.stem() == "adapter_model";
   const Path folder = is_part ? parent_folder(path) : path;
-  std::error_code ignored;
-  return std::filesystem::exists(folder / kLoraConfigName, ignored) ? std::optional(folder) : std::nullopt;
+  return is_present(folder / kLoraConfigName) ? std::optional(folder) : std::nullopt;
 }
 
-LoraAdapter read_lora(const Path& folder, CrcAudit* audit) {
-  const Json config = read_json(*open_bytes(folder / kLoraConfigName));
+LoraAdapter read_lora(const Path& folder, Reading reading) {
+  const Json config = read_json(*reading.files.open(folder / kLoraConfigName));
   return reading_json(folder.string(), [&] {
     refuse_unsupported(config);
-    std::error_code ignored;
-    const bool is_pickled = !std::filesystem::exists(folder / "adapter_model.safetensors", ignored) &&
-                            std::filesystem::exists(folder / "adapter_model.bin", ignored);
+    const bool is_pickled =
+        !is_present(folder / "adapter_model.safetensors") && is_present(folder / "adapter_model.bin");
     TensorSet set = open_checkpoint_file(
-        open_bytes(folder / (is_pickled ? "adapter_model.bin" : "adapter_model.safetensors")), {audit});
+        reading.files.open(folder / (is_pickled ? "adapter_model.bin" : "adapter_model.safetensors")), {reading});
     LoraAdapter adapter{{}, is_set(member_or_null(config, "fan_in_fan_out")), {folder.string(), {}, set.metadata}};
     std::map<std::string, LoraPair> pairs;
     for (NamedTensor& item : set.tensors) item.name = base_model_name(item.name);

@@ -1,8 +1,6 @@
 #pragma once
 
-#include "formats/io/crc.h"
-#include "formats/io/crc_audit.h"
-#include "formats/io/file.h"
+#include "formats/io/input_files.h"
 #include "formats/tensor/tensor.h"
 
 namespace pt2kit {
@@ -29,6 +27,6 @@ struct LoraAdapter {
 std::optional<Path> find_lora_folder(const Path& path);
 
 /// Refuses by name each feature that `base + scale * B @ A` would get wrong.
-LoraAdapter read_lora(const Path& folder, CrcAudit* audit);
+LoraAdapter read_lora(const Path& folder, Reading reading);
 
 }  // namespace pt2kit

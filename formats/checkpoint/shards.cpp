@@ -165,10 +165,10 @@ std::vector<Path> checkpoint_files(const Path& folder) {
   return {};
 }
 
-TensorSet read_shard_index(const Path& index, const SourceOptions& options) {
-  const Json document = read_json(*open_bytes(index));
+TensorSet read_shard_index(const ByteSource& index, const CheckpointOptions& options) {
+  const Json document = read_json(index);
   std::map<std::string, std::set<std::string>> names_by_shard;
-  reading_json(index.string(), [&] {
+  reading_json(index.name(), [&] {
     if (!member_or_null(document, "weight_map").is_object())
       fail_invalid("it is JSON, but no index of shards: it has no weight_map");
     for (const auto& [name, shard] : to_object(document.at("weight_map"))) {
@@ -180,26 +180,26 @@ TensorSet read_shard_index(const Path& index, const SourceOptions& options) {
   Faults faults(ErrorKind::damaged);
   ShardJoiner joiner;
   for (auto& [file, names] : names_by_shard) {
-    const Path path = parent_folder(index) / file;
-    if (std::error_code ignored; !std::filesystem::exists(path, ignored)) {
+    const Path path = parent_folder(index.name()) / file;
+    if (!is_present(path)) {
       faults.add("the shard {} is missing", file);
       continue;
     }
-    TensorSet shard = open_checkpoint_file(open_bytes_on_demand(path), options);
+    TensorSet shard = open_checkpoint_file(options.reading.files.open(path), options);
     joiner.begin(shard);
     for (NamedTensor& item : shard.tensors) {
       if (names.erase(item.name) != 0 || joiner.is_piece(item.name)) joiner.add(std::move(item), shard.name);
     }
     for (const std::string& name : names) faults.add("{} is not in {}, where the index puts it", name, file);
   }
-  faults.refuse_if_any(fmt::format("{} describes an incomplete checkpoint", index.string()));
+  faults.refuse_if_any(fmt::format("{} describes an incomplete checkpoint", index.name()));
   return joiner.finish();
 }
 
-TensorSet join_shards(const std::vector<Path>& files, const SourceOptions& options) {
+TensorSet join_shards(const std::vector<Path>& files, const CheckpointOptions& options) {
   ShardJoiner joiner;
   for (const Path& file : files) {
-    TensorSet shard = open_checkpoint_file(open_bytes_on_demand(file), options);
+    TensorSet shard = open_checkpoint_file(options.reading.files.open(file), options);
     joiner.begin(shard);
     for (NamedTensor& item : shard.tensors) joiner.add(std::move(item), shard.name);
   }

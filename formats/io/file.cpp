@@ -29,22 +29,16 @@ class FileBytes final : public WritableBytes {
 class OnDemandBytes final : public ByteSource {
  public:
   OnDemandBytes(const Path& path, const struct stat& status)
-      : ByteSource(path.string(), static_cast<uint64_t>(status.st_size)), identity_(identify(status)) {}
+      : ByteSource(path.string(), static_cast<uint64_t>(status.st_size)), stamp_(status) {}
 
  private:
-  using Identity = std::tuple<ino_t, off_t, time_t, int64_t>;
-
-  static Identity identify(const struct stat& status) {
-    return {status.st_ino, status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
-  }
-
   void read_within(uint64_t offset, ByteSpan out) const override {
     const File file = File::open(name(), O_RDONLY);
-    if (identify(file.status()) != identity_) fail_conflict("{} changed while it was being read", name());
+    if (FileStamp(file.status()) != stamp_) fail_conflict("{} changed while it was being read", name());
     file.read(offset, out);
   }
 
-  Identity identity_;
+  FileStamp stamp_;
 };
 
 }  // namespace
@@ -113,6 +107,23 @@ void File::sync() const {
   if (fsync(descriptor_) != 0) fail_errno("sync", name_);
 }
 
+bool is_folder(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored);
+}
+
+bool is_present(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored);
+}
+
+bool is_same_file(const Path& a, const Path& b) {
+  if (a.empty() || b.empty()) return false;
+  std::error_code error;
+  return std::filesystem::equivalent(a, b, error) || std::filesystem::absolute(a, error).lexically_normal() ==
+                                                         std::filesystem::absolute(b, error).lexically_normal();
+}
+
 Path parent_folder(const Path& path) { return path.has_parent_path() ? path.parent_path() : Path("."); }
 
 void sync_parent_folder(const Path& path) {
@@ -129,8 +140,8 @@ std::shared_ptr<WritableBytes> file_bytes(File file) {
 
 Bytes open_bytes(const Path& path) { return file_bytes(File::open(path, O_RDONLY)); }
 
-Bytes open_bytes_on_demand(const Path& path) {
-  return std::make_shared<OnDemandBytes>(path, File::open(path, O_RDONLY).status());
+Bytes bytes_on_demand(const Path& path, const struct stat& status) {
+  return std::make_shared<OnDemandBytes>(path, status);
 }
 
 std::shared_ptr<WritableBytes> scratch_bytes(std::string name, uint64_t size) {

@@ -38,6 +38,26 @@ class File {
   std::string name_;
 };
 
+/// Differs once a file has been written to or replaced.
+struct FileStamp {
+  explicit FileStamp(const struct stat& status)
+      : device(status.st_dev),
+        inode(status.st_ino),
+        size(status.st_size),
+        written(status.st_mtim.tv_sec, status.st_mtim.tv_nsec) {}
+  bool operator==(const FileStamp&) const = default;
+
+  dev_t device;
+  ino_t inode;
+  off_t size;
+  std::pair<time_t, int64_t> written;
+};
+
+bool is_folder(const Path& path);
+bool is_present(const Path& path);
+/// False if either is empty. Neither need exist.
+bool is_same_file(const Path& a, const Path& b);
+
 /// Makes the creation, renaming or removal of `path` durable.
 void sync_parent_folder(const Path& path);
 
@@ -47,10 +67,8 @@ Path parent_folder(const Path& path);
 std::shared_ptr<WritableBytes> file_bytes(File file);
 Bytes open_bytes(const Path& path);
 
-/// Holds no descriptor between reads, for folders with more files than a process may keep open.
-/// A read fails if the file has changed since this call.
-Bytes open_bytes_on_demand(const Path& path);
-
+/// Holds no descriptor between reads. A read fails unless the file is still as `status` describes it.
+Bytes bytes_on_demand(const Path& path, const struct stat& status);
 /// Zeroed working space that vanishes with its last reference: memory when small, else a nameless file in TMPDIR.
 std::shared_ptr<WritableBytes> scratch_bytes(std::string name, uint64_t size);
 

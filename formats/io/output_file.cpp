@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <random>
 
+#include <tuple>
 #include "formats/support/fail.h"
 
 namespace pt2kit {
@@ -99,14 +100,10 @@ void OutputFile::take_permissions(const struct stat& other) const {
   fchmod(file_.descriptor(), other.st_mode & 07777);
 }
 
-void OutputFile::sync() const {
-  if (file_.descriptor() >= 0) file_.sync();
-}
-
 void OutputFile::set_aside() {
   if (file_.descriptor() < 0) return;
   if (struct stat old{}; stat(path_.c_str(), &old) == 0) take_permissions(old);
-  sync();
+  file_.sync();
   if (temporary_.empty()) {
     const Path name = temporary_beside(path_);
     const std::string self = fmt::format("/proc/self/fd/{}", file_.descriptor());
@@ -117,11 +114,35 @@ void OutputFile::set_aside() {
   file_ = File(-1, file_.name());
 }
 
-void OutputFile::publish() {
-  set_aside();
+void OutputFile::rename_into_place() {
   if (rename(temporary_.c_str(), path_.c_str()) != 0) fail_errno("replace", file_.name());
   temporary_.clear();
+}
+
+void OutputFile::publish() {
+  set_aside();
+  rename_into_place();
   sync_parent_folder(path_);
+}
+
+void OutputFile::rename_together(std::deque<OutputFile>& files) {
+  for (OutputFile& file : files) file.set_aside();
+  // The last file needs no way back: once it is in place, all are.
+  std::vector<Path> old_names;
+  for (size_t i = 0; i + 1 < files.size(); ++i) old_names.push_back(temporary_beside(files[i].path_));
+  size_t renamed = 0;
+  try {
+    for (size_t i = 0; i < old_names.size(); ++i) {
+      if (rename(files[i].path_.c_str(), old_names[i].c_str()) != 0 && errno != ENOENT)
+        fail_errno("replace", files[i].file_.name());
+    }
+    for (; renamed < files.size(); ++renamed) files[renamed].rename_into_place();
+  } catch (const std::exception&) {
+    for (size_t i = 0; i < renamed; ++i) unlink(files[i].path_.c_str());
+    for (size_t i = 0; i < old_names.size(); ++i) std::ignore = rename(old_names[i].c_str(), files[i].path_.c_str());
+    throw;
+  }
+  for (const Path& name : old_names) unlink(name.c_str());
 }
 
 }  // namespace pt2kit

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include "formats/io/file.h"
 
 namespace pt2kit {
@@ -20,15 +21,19 @@ class OutputFile {
   bool copy(const ByteSource& from, uint64_t from_offset, uint64_t size, uint64_t offset) const;
 
   void take_permissions(const struct stat& other) const;
-  /// Makes the content durable. It is the last step likely to fail, so a command with two outputs syncs both first.
-  void sync() const;
   /// Does all of `publish` but the renaming, and closes the file. A killed process then leaves a hidden one behind.
   void set_aside();
   /// Syncs, and replaces whatever is at the path, keeping its permissions.
   void publish();
+  /// Renames the files in order, all or none. What they replace is gone before the first appears, so that a killed
+  /// process leaves no mix of old and new. The caller syncs their folders.
+  static void rename_together(std::deque<OutputFile>& files);
+
+  const Path& path() const { return path_; }
 
  private:
   void start_writeback(uint64_t offset, uint64_t size) const;
+  void rename_into_place();
 
   Path path_;
   Path temporary_;  // Empty while the file has no name.

@@ -63,30 +63,16 @@ void read_exported(ArchiveBuilder& builder, Model& model) {
     const auto input = model.program->weights.find(weight.name);
     const bool in_graph = input != model.program->weights.end();
     weight.expected_device = in_graph ? model.program->values[input->second.value].device() : weight.meta.device;
-    weight.kind = in_graph              ? input->second.kind
-                  : weight.in_constants ? WeightKind::constant
-                  : weight.is_param     ? WeightKind::parameter
-                                        : WeightKind::buffer;
+    weight.kind = in_graph ? input->second.kind : weight.listed_as;
   }
 }
 
 }  // namespace
 
-std::vector<size_t> Archive::select_models(const std::string& model_name) const {
-  std::vector<size_t> selected;
-  std::vector<std::string> names;
-  for (size_t i = 0; i < models.size(); ++i) {
-    if (model_name.empty() || models[i].name == model_name) selected.push_back(i);
-    names.push_back(models[i].name);
-  }
-  if (selected.empty())
-    fail_not_found("{} has no model '{}'; --model takes one of: {}", name(), model_name, printable(join(names, ", ")));
-  return selected;
-}
-
 Archive read_archive(Container container, const ReadOptions& options) {
   check_marks(container);
   Archive archive;
+  archive.name = container.name;
   archive.models = find_models(container);
   archive.notes = read_notes(container);
   archive.container = std::move(container);

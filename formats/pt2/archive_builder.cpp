@@ -5,6 +5,7 @@
 namespace pt2kit {
 
 size_t ArchiveBuilder::add_storage(Storage storage) {
+  storage.is_xl = container().entries[storage.entry].name.starts_with(kXlFolder);
   const auto [found, is_new] =
       known_.emplace(std::tuple(storage.entry, storage.offset, storage.bytes->size()), archive_.storages.size());
   if (is_new) archive_.storages.push_back(std::move(storage));
@@ -12,18 +13,22 @@ size_t ArchiveBuilder::add_storage(Storage storage) {
 }
 
 size_t ArchiveBuilder::storage_of_entry(size_t entry) {
-  return add_storage({entry, 0, container().entries[entry].bytes});
+  return add_storage({.bytes = container().entries[entry].bytes, .place = Storage::Place::whole_entry, .entry = entry});
 }
 
 size_t ArchiveBuilder::storage_of_part(size_t entry, uint64_t offset, const Bytes& bytes) {
-  return add_storage({entry, offset, bytes});
+  return add_storage({.bytes = bytes, .place = Storage::Place::part_of_entry, .entry = entry, .offset = offset});
 }
 
 size_t ArchiveBuilder::storage_of_nested(size_t entry, const TorchFile& torch, const PickledTensor& tensor) {
   const Entry& nested = torch.storage_of(tensor);
   if (torch.other_entries.empty() || nested.compressed)
     fail_invalid("{} is not a stored zip, as torch.save writes them", torch.file->name());
-  return add_storage({entry, data_offset(*torch.file, nested), nested.bytes, nested});
+  return add_storage({.bytes = nested.bytes,
+                      .place = Storage::Place::part_of_entry,
+                      .entry = entry,
+                      .offset = data_offset(*torch.file, nested),
+                      .nested = nested});
 }
 
 void ArchiveBuilder::add_home(Weight& weight, Home home) {

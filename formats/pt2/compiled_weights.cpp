@@ -15,6 +15,9 @@ const std::string kStartSymbol = "_binary_constants_bin_start";
 const std::string kEndSymbol = "_binary_constants_bin_end";
 
 class PackageReader {
+  using Takers = Weight::Takers;
+  using WeightHome = CompiledCode::WeightHome;
+
  public:
   PackageReader(ArchiveBuilder& builder, Model& model, CompiledCode& code)
       : builder_(builder), container_(builder.container()), model_(model), code_(code) {}
@@ -44,7 +47,8 @@ class PackageReader {
     if (library) read_library(*library);
     for (const size_t index : weight_of_constant_) {
       Weight& weight = model_.weights[index];
-      weight.placeholder |= weight.homes.empty() && weight.meta.opaque.empty() && weight.meta.layout.count() > 0;
+      if (weight.homes.empty() && weight.meta.opaque.empty() && weight.meta.layout.count() > 0)
+        weight.content = Weight::Content::placeholder;
     }
     share_homes_of_ties();
   }
@@ -83,7 +87,7 @@ class PackageReader {
     std::unordered_map<std::string, size_t> known;
     for (size_t i = 0; i < model_.weights.size(); ++i) {
       known.emplace(model_.weights[i].name, i);
-      model_.weights[i].stale_in_code = true;
+      model_.weights[i].takers = Takers::graph_only;
     }
     for (WrapperConstant& constant : constants_) {
       if (constant.meta.device.type.empty()) constant.meta.device.type = code_.device;
@@ -94,11 +98,14 @@ class PackageReader {
         const WeightKind kind = constant.type == "Parameter" ? WeightKind::parameter
                                 : constant.type == "Buffer"  ? WeightKind::buffer
                                                              : WeightKind::constant;
-        model_.weights.push_back({constant.name, kind, constant.meta, constant.meta.device});
-        model_.weights.back().only_in_code = true;
+        model_.weights.push_back({.name = constant.name,
+                                  .kind = kind,
+                                  .takers = Takers::code_only,
+                                  .meta = constant.meta,
+                                  .expected_device = constant.meta.device});
       }
       Weight& weight = model_.weights[found->second];
-      weight.stale_in_code = false;
+      if (weight.takers == Takers::graph_only) weight.takers = Takers::all;
       if (!constant.meta.opaque.empty()) weight.meta.opaque = constant.meta.opaque;
       if (weight.meta.dtype != constant.meta.dtype || weight.meta.layout.shape != constant.meta.layout.shape) {
         weight.meta.opaque = "of one dtype or shape in the exported program and of another in the compiled code";
@@ -111,21 +118,22 @@ class PackageReader {
   void share_homes_of_ties() {
     std::multimap<size_t, const Weight*> compiled;
     for (const Weight& weight : model_.weights) {
-      if (!weight.stale_in_code && weight.homes.size() > 1) compiled.emplace(weight.homes[0].storage, &weight);
+      if (weight.takers != Takers::graph_only && weight.homes.size() > 1)
+        compiled.emplace(weight.homes[0].storage, &weight);
     }
     for (Weight& weight : model_.weights) {
-      if (!weight.stale_in_code || weight.homes.empty()) continue;
+      if (weight.takers != Takers::graph_only || weight.homes.empty()) continue;
       for (auto [mate, end] = compiled.equal_range(weight.homes[0].storage); mate != end; ++mate) {
         if (!mate->second->homes[0].layout.same_view(weight.homes[0].layout)) continue;
         weight.homes = mate->second->homes;
-        weight.stale_in_code = false;
+        weight.takers = Takers::all;
       }
     }
   }
 
   /// The constants follow one another from `offset` in an entry.
-  void add_homes(std::string home, size_t entry, uint64_t offset) {
-    code_.weight_homes.push_back(std::move(home));
+  void add_homes(WeightHome home, size_t entry, uint64_t offset) {
+    code_.weight_homes.push_back(home);
     for (size_t i = 0; i < constants_.size(); offset += constants_[i++].data_bytes) {
       Weight& weight = model_.weights[weight_of_constant_[i]];
       if (!weight.meta.opaque.empty()) continue;
@@ -143,7 +151,7 @@ class PackageReader {
   void read_blob(size_t entry) {
     const ByteSource& blob = *container_.entries[entry].bytes;
     if (blob.size() != total_bytes_) fail_sum(blob, blob.size());
-    add_homes("blob", entry, 0);
+    add_homes(WeightHome::blob, entry, 0);
   }
 
   void read_library(size_t entry) {
@@ -161,14 +169,14 @@ class PackageReader {
       const auto appended = load<uint64_t>(library.read_string(start, 8).data());
       if (appended != total_bytes_ + sizeof(uint64_t) || appended > library.size())
         fail_sum(library, appended - sizeof(uint64_t));
-      return add_homes("appended", entry, library.size() - appended);
+      return add_homes(WeightHome::appended, entry, library.size() - appended);
     }
     // With no weights in it, the library holds one byte of filler or the size of the blob.
     const bool holds_blob_size = span == sizeof(uint64_t) && find_file("wrapper_weights.blob") &&
                                  load<uint64_t>(library.read_string(start, 8).data()) == total_bytes_;
     if (holds_blob_size || (span <= 1 && span != total_bytes_)) return;
     if (span != total_bytes_) fail_sum(library, span);
-    add_homes("library", entry, start);
+    add_homes(WeightHome::library, entry, start);
   }
 
   void read_pickles(const Entry& config) {
@@ -176,7 +184,7 @@ class PackageReader {
     std::unordered_map<std::string_view, Weight*> weights;
     for (const size_t index : weight_of_constant_) weights.emplace(model_.weights[index].name, &model_.weights[index]);
     reading_json(config.bytes->name(), [&] {
-      if (!to_object(document).empty()) code_.weight_homes.emplace_back("pickles");
+      if (!to_object(document).empty()) code_.weight_homes.emplace_back(WeightHome::pickles);
       for (const auto& [name, record] : to_object(document)) {
         const auto found = weights.find(name);
         if (found == weights.end() || !found->second->meta.opaque.empty()) continue;

@@ -74,29 +74,7 @@ Container gather(std::string name, std::vector<Entry> entries, const std::string
 }
 
 bool is_top_folder(const Path& folder) {
-  std::error_code ignored;
-  return std::ranges::any_of(kMarkers, [&](std::string_view marker) { return fs::exists(folder / marker, ignored); });
-}
-
-Container open_folder(const Path& folder) {
-  if (!is_archive_folder(folder))
-    fail_invalid("{} is not a PT2 archive: it is a folder with no archive_format file", folder.string());
-  std::vector<Entry> entries;
-  std::error_code error;
-  for (fs::recursive_directory_iterator item(folder, error), end; !error && item != end; item.increment(error)) {
-    std::error_code ignored;
-    if (item->is_directory(ignored)) {
-      if (item->is_symlink(ignored))
-        fail_invalid("{} is a link to a folder, which an archive may not hold", item->path().string());
-      continue;
-    }
-    if (entries.size() >= limits::kEntries)
-      fail_invalid("{} has more files than the limit of {}", folder.string(), limits::kEntries);
-    entries.push_back({item->path().lexically_relative(folder).string(), open_bytes_on_demand(item->path())});
-  }
-  if (error) fail_errno("list", folder.string(), error.value());
-  std::ranges::sort(entries, {}, &Entry::name);
-  return gather(folder.string(), std::move(entries), fs::canonical(folder, error).filename().string());
+  return std::ranges::any_of(kMarkers, [&](std::string_view marker) { return is_present(folder / marker); });
 }
 
 }  // namespace
@@ -131,9 +109,26 @@ Container container_of(ZipIndex zip) {
   return container;
 }
 
-Container open_container(const Path& path, CrcAudit* audit) {
-  if (std::error_code ignored; fs::is_directory(path, ignored)) return open_folder(path);
-  return open_container(open_bytes(path), audit);
+Container open_archive_folder(const Path& folder, InputFiles& files) {
+  if (!is_archive_folder(folder))
+    fail_invalid("{} is not a PT2 archive: it is a folder with no archive_format file", folder.string());
+  files.take_folder(folder);
+  std::vector<Entry> entries;
+  std::error_code error;
+  for (fs::recursive_directory_iterator item(folder, error), end; !error && item != end; item.increment(error)) {
+    std::error_code ignored;
+    if (item->is_directory(ignored)) {
+      if (item->is_symlink(ignored))
+        fail_invalid("{} is a link to a folder, which an archive may not hold", item->path().string());
+      continue;
+    }
+    if (entries.size() >= limits::kEntries)
+      fail_invalid("{} has more files than the limit of {}", folder.string(), limits::kEntries);
+    entries.push_back({item->path().lexically_relative(folder).string(), files.open(item->path())});
+  }
+  if (error) fail_errno("list", folder.string(), error.value());
+  std::ranges::sort(entries, {}, &Entry::name);
+  return gather(folder.string(), std::move(entries), fs::canonical(folder, error).filename().string());
 }
 
 Container open_container(const Bytes& file, CrcAudit* audit) {

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "formats/io/file.h"
+#include "formats/io/input_files.h"
 #include "formats/zip/zip_reader.h"
 
 namespace pt2kit {
@@ -37,7 +37,7 @@ bool is_archive_zip(const ZipIndex& zip);
 /// Whether a folder is an archive's top folder, or holds one.
 bool is_archive_folder(const Path& folder);
 
-Container open_container(const Path& path, CrcAudit* audit);
+Container open_archive_folder(const Path& folder, InputFiles& files);
 Container open_container(const Bytes& file, CrcAudit* audit);
 Container container_of(ZipIndex zip);
 

@@ -11,18 +11,18 @@ Weight read_pickled_weight(ArchiveBuilder& builder, size_t entry, const TorchFil
   Weight weight;
   weight.name = name;
   const auto tensor = as_tensor(value);
-  weight.is_tensor = tensor.has_value();
   if (!tensor) {
+    weight.content = Weight::Content::object;
     weight.meta.opaque = "a custom object";
     weight.meta.unknown_dtype = "object";
     return weight;
   }
   weight.meta = tensor->meta;
-  weight.is_param = tensor->is_parameter;
+  if (tensor->is_parameter) weight.listed_as = WeightKind::parameter;
   const int64_t count = weight.meta.layout.count();
   if (!weight.meta.opaque.empty()) return weight;
   weight.meta.layout.extent();
-  weight.placeholder = tensor->storage_id == nullptr && count > 0;
+  if (tensor->storage_id == nullptr && count > 0) weight.content = Weight::Content::placeholder;
   if (tensor->storage_id != nullptr) {
     builder.add_home(weight, {builder.storage_of_nested(entry, torch, *tensor), weight.meta.dtype, weight.meta.layout});
   }
@@ -44,7 +44,7 @@ void read_legacy_weights(ArchiveBuilder& builder, Model& model) {
       for (size_t i = 0; root.members_are_pairs && i < root.members.size(); i += 2) {
         model.weights.push_back(read_pickled_weight(builder, builder.container().index.at(path), torch,
                                                     root.members[i]->as_text(), *root.members[i + 1]));
-        model.weights.back().in_constants = path == model.legacy_entries.back();
+        if (path == model.legacy_entries.back()) model.weights.back().listed_as = WeightKind::constant;
       }
     });
   }

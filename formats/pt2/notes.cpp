@@ -17,20 +17,20 @@ Json notes_document(const Container& container) {
 
 }  // namespace
 
-ArchiveNotes read_notes(const Container& container) {
+Notes read_notes(const Container& container) {
   const Json document = notes_document(container);
   return reading_json(container.name + ": " + kNotesEntry, [&] {
     const int64_t format = to_integer(document.at("format_version"));
     if (format > kNotesFormatVersion)
       fail_invalid("format version {} is newer than this pt2kit knows; upgrade pt2kit", format);
-    ArchiveNotes notes;
+    Notes notes;
     if (const Json& version = member_or_null(document, "version"); !version.is_null()) notes.version = to_text(version);
     for (const Json& model : member_or_null(document, "stand_in_inputs")) notes.stand_in_inputs.insert(to_text(model));
     return notes;
   });
 }
 
-std::string notes_text(const Container& container, const ArchiveNotes& notes) {
+std::string notes_text(const Container& container, const Notes& notes) {
   Json document = notes_document(container);
   document["version"] = notes.version ? Json(*notes.version) : Json();
   document["stand_in_inputs"] = notes.stand_in_inputs;

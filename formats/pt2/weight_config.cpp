@@ -41,16 +41,16 @@ class RecordReader {
   void read_record(JsonStream& json, Weight& weight) {
     json.fields({"path_name", "is_param", "use_pickle", "tensor_meta"}, {}, [&](std::string_view key) {
       if (key == "path_name") weight.path_name = json.text();
-      if (key == "is_param") weight.is_param = json.boolean();
-      if (key == "use_pickle") weight.is_pickled = json.boolean();
+      if (key == "is_param" && json.boolean()) weight.listed_as = WeightKind::parameter;
+      if (key == "use_pickle" && json.boolean() && weight.is_tensor()) weight.content = Weight::Content::subclass;
       if (key != "tensor_meta") return;
       const std::string_view text = json.raw();
-      weight.is_tensor = text != "null";
-      if (weight.is_tensor) weight.meta = meta_of(text);
+      if (text == "null") weight.content = Weight::Content::object;
+      if (weight.is_tensor()) weight.meta = meta_of(text);
     });
-    if (weight.is_pickled || !weight.is_tensor)
-      weight.meta.opaque = weight.is_tensor ? "a tensor subclass" : "a custom object";
-    if (!weight.is_tensor) weight.meta.unknown_dtype = "object";
+    if (weight.content != Weight::Content::values)
+      weight.meta.opaque = weight.is_tensor() ? "a tensor subclass" : "a custom object";
+    if (!weight.is_tensor()) weight.meta.unknown_dtype = "object";
     weight.meta.layout.count();
     if (weight.meta.opaque.empty()) weight.meta.layout.extent();
   }
@@ -67,7 +67,7 @@ class RecordReader {
 
 Json weight_record(const Weight& weight) {
   return {{"path_name", weight.path_name},
-          {"is_param", weight.is_param},
+          {"is_param", weight.listed_as == WeightKind::parameter},
           {"use_pickle", false},
           {"tensor_meta", tensor_meta_record(weight.meta)}};
 }
@@ -89,7 +89,7 @@ void read_xl_config(ArchiveBuilder& builder, Model& model, std::set<size_t>& use
   model.has_xl_config = true;
   std::unordered_map<std::string_view, Weight*> placeholders;
   for (Weight& weight : model.weights) {
-    if (weight.placeholder && weight.meta.opaque.empty()) placeholders.emplace(weight.name, &weight);
+    if (weight.is_placeholder() && weight.meta.opaque.empty()) placeholders.emplace(weight.name, &weight);
   }
   for (const Weight& stored : RecordReader().read(entry)) {
     const std::string path = std::string(kXlFolder) + stored.path_name;
@@ -124,7 +124,7 @@ void read_xl_safetensors(ArchiveBuilder& builder, size_t entry, std::vector<Mode
   std::unordered_multimap<std::string, Weight*> placeholders;
   for (Model& model : models) {
     for (Weight& weight : model.weights) {
-      if (!weight.placeholder || !weight.meta.opaque.empty()) continue;
+      if (!weight.is_placeholder() || !weight.meta.opaque.empty()) continue;
       placeholders.emplace(weight.name, &weight);
       placeholders.emplace(model.name + ":" + weight.name, &weight);
     }
@@ -165,14 +165,15 @@ void read_raw_weights(ArchiveBuilder& builder, Model& model) {
   for (const bool constants : {false, true}) {
     const Entry& config = container.require(config_entry(model.name, constants));
     for (Weight& weight : RecordReader().read(config)) {
-      weight.in_constants = constants;
+      if (constants) weight.listed_as = WeightKind::constant;
       const std::string path = weight.entry_name();
       const auto entry = container.find(path);
       if (!entry) {
         builder.reject(weight, fmt::format("its storage {} is missing", printable(path)));
-      } else if (!weight.is_pickled) {
-        weight.placeholder = weight.meta.layout.count() > 0 && container.entries[*entry].bytes->size() == 0;
-        if (!weight.placeholder && weight.meta.opaque.empty()) {
+      } else if (weight.content == Weight::Content::values) {
+        if (weight.meta.layout.count() > 0 && container.entries[*entry].bytes->size() == 0) {
+          weight.content = Weight::Content::placeholder;
+        } else if (weight.meta.opaque.empty()) {
           builder.add_home(weight, {builder.storage_of_entry(*entry), weight.meta.dtype, weight.meta.layout});
         }
       }
@@ -202,14 +203,14 @@ std::string config_text(const Container& container, const Model& model, bool con
   bool changed = false;
   size_t position = 0;  // Weights are in the order of their records.
   for (const Weight& weight : model.weights) {
-    if (weight.in_constants != constants || weight.only_in_code) continue;
+    if (weight.in_constants() != constants || weight.takers == Weight::Takers::code_only) continue;
     if (position >= kept) {
       add_member(document.at("config"), weight.name, weight_record(weight));
       changed = true;
       continue;
     }
     Json& record = (records.begin() + static_cast<ptrdiff_t>(position++))->second;
-    if (!weight.is_tensor) continue;
+    if (!weight.is_tensor()) continue;
     const Json before = record;
     record["path_name"] = weight.path_name;
     write_device(record["tensor_meta"]["device"], weight.meta.device);

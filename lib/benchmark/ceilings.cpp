@@ -1,5 +1,6 @@
 #include "lib/benchmark/ceilings.h"
 
+#include "formats/io/input_files.h"
 #include "lib/benchmark/page_cache.h"
 #include "lib/benchmark/recorder.h"
 
@@ -28,9 +29,10 @@ std::string time_read(const std::vector<Path>& files, uint64_t bytes, bool cold,
   const auto host = make_host_space();
   bytes = affordable(*host, bytes);
   std::vector<std::tuple<Bytes, Range, uint64_t>> reads;
+  InputFiles opened;
   uint64_t total = 0;
   for (size_t i = 0; i < files.size() && total < bytes; ++i) {
-    const Bytes file = open_bytes_on_demand(files[i]);
+    const Bytes file = opened.open(files[i]);
     for (const Range range : pieces_of(std::min(file->size(), bytes - total))) {
       reads.emplace_back(file, range, total);
       total += static_cast<uint64_t>(range.count);

@@ -8,7 +8,6 @@
 #include "lib/benchmark/samples.h"
 #include "lib/forward/forward_outputs.h"
 #include "lib/forward/forward_session.h"
-#include "lib/open/output_guards.h"
 
 namespace pt2kit {
 namespace {
@@ -174,15 +173,10 @@ void time_swaps(const Path& archive, const BenchmarkOptions& options, unsigned c
 
 }  // namespace
 
-void check_forward_options(const Path& archive, const BenchmarkOptions& options) {
+void check_forward_options(const BenchmarkOptions& options) {
   const ForwardOptions chosen = options.forward.value_or(ForwardOptions());
   if (options.load.shard.count != 0) fail_usage("--forward needs whole tables, so it cannot be combined with --shard");
   if (chosen.concurrency == 0) fail_usage("the concurrency must be at least 1");
-  std::vector<Path> inputs{archive, options.load.inputs, chosen.expect_outputs,
-                           options.gate ? options.gate->baseline : Path()};
-  inputs.insert(inputs.end(), options.load.weights.begin(), options.load.weights.end());
-  inputs.insert(inputs.end(), options.deltas.begin(), options.deltas.end());
-  spare_inputs(chosen.save_outputs, inputs);
 }
 
 std::vector<HostTensor> benchmark_forward(const Path& archive, const BenchmarkOptions& options,

@@ -1,20 +1,12 @@
 #pragma once
 
 #include <algorithm>
-#include <chrono>
 
 #include "formats/support/machine.h"
+#include "formats/support/stopwatch.h"
 #include "pt2kit/benchmark.h"
 
 namespace pt2kit {
-
-class Stopwatch {
- public:
-  double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
-
- private:
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-};
 
 /// The phase of that name, which is added if it is new.
 inline Phase& phase_named(std::vector<Phase>& phases, const std::string& name) {

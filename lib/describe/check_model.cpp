@@ -14,7 +14,7 @@ class ModelChecker {
   void check_weights() {
     std::unordered_map<size_t, const Weight*> first_user;
     for (const Weight& weight : model_.weights) {
-      if (weight.is_missing() && weight.only_in_code) {
+      if (weight.is_missing() && weight.takers == Weight::Takers::code_only) {
         add(false, weight.name, "the package was compiled without its values",
             "pass them to load_constants() after loading");
       } else if (weight.is_missing()) {
@@ -22,19 +22,19 @@ class ModelChecker {
             weight.meta.device.is_meta() ? "an unfilled placeholder"
                                          : "an unfilled placeholder, which PyTorch loads as zeros",
             "fill it with 'pt2 materialize --weights'");
-      } else if (weight.placeholder) {
+      } else if (weight.is_placeholder()) {
         add(false, weight.name, "its values are xl weights, which PyTorch does not load",
             "run 'pt2 materialize' before loading it there");
       }
-      if (weight.is_tensor && !weight.meta.unknown_dtype.empty())
+      if (weight.is_tensor() && !weight.meta.unknown_dtype.empty())
         add(false, weight.name, "its values are not checked: it is " + weight.meta.opaque, "upgrade pt2kit");
-      if (weight.in_constants && weight.is_tensor && model_.legacy_entries.empty() &&
+      if (weight.in_constants() && weight.is_tensor() && model_.legacy_entries.empty() &&
           !weight.path_name.starts_with("tensor_")) {
         add(true, weight.name, "the name of its entry does not begin with tensor_, so PyTorch refuses it",
             kExportAgain);
       }
-      if (weight.homes.empty() || weight.placeholder || weight.byte_count() == 0 ||
-          !archive_.is_raw(weight.homes[0].storage) || weight.only_in_code)
+      if (weight.homes.empty() || weight.is_placeholder() || weight.byte_count() == 0 ||
+          !archive_.storages[weight.homes[0].storage].is_whole_entry() || weight.takers == Weight::Takers::code_only)
         continue;
       const Weight& first = *first_user.emplace(weight.homes[0].storage, &weight).first->second;
       if (first.meta.dtype != weight.meta.dtype) {
@@ -67,7 +67,7 @@ class ModelChecker {
                         shape_text(expected.layout.shape), weight.meta.dtype_name(),
                         shape_text(weight.meta.layout.shape)),
             kExportAgain);
-      } else if (!weight.placeholder && expected.device != weight.meta.device) {
+      } else if (!weight.is_placeholder() && expected.device != weight.meta.device) {
         add(true, weight.name,
             fmt::format("the graph expects it on {}, and the config says {}", expected.device.text(),
                         weight.meta.device.text()),
@@ -99,7 +99,7 @@ class ModelChecker {
       return device != target && !(device.is_cpu() && reaches_target);
     };
     for (const Weight& weight : model_.weights) {
-      if (weight.is_tensor && !weight.placeholder && is_wrong(weight.meta.device))
+      if (weight.is_tensor() && !weight.is_placeholder() && is_wrong(weight.meta.device))
         add(true, weight.name, fmt::format("it is on {}, not {}", weight.meta.device.text(), target.text()), remedy);
     }
     if (const auto wrong = std::ranges::find_if(values, is_wrong, &GraphValue::device); wrong != values.end()) {

@@ -60,7 +60,7 @@ void compare_pickled(const Archive& old_archive, const Model& old_model, const A
   const auto pickles = [](const Archive& archive, const Model& model) {
     std::map<std::string, const Entry*> entries;
     for (const Weight& weight : model.weights) {
-      if (weight.is_pickled) entries[weight.name] = &archive.container.require(weight.entry_name());
+      if (weight.is_pickled()) entries[weight.name] = &archive.container.require(weight.entry_name());
     }
     return entries;
   };
@@ -112,8 +112,8 @@ void compare_extra_files(const Archive& before, const Archive& after, std::vecto
 
 }  // namespace
 
-std::vector<std::string> graph_differences(const WeightSource& old_side, const WeightSource& new_side,
-                                           const std::string& model, std::vector<std::string>& warnings) {
+std::vector<std::string> graph_differences(const Source& old_side, const Source& new_side, const std::string& model,
+                                           std::vector<std::string>& warnings) {
   std::vector<std::string> out;
   if (!old_side.archive || !new_side.archive) return out;
   const Archive& before = *old_side.archive;

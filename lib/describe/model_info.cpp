@@ -12,10 +12,12 @@ std::vector<PortInfo> describe_ports(const Program& program, const std::vector<A
   std::vector<PortInfo> ports;
   for (const Argument& argument : arguments) {
     if (argument.values.empty())
-      ports.push_back({std::string(argument.name), "", {}, "", argument_text(program, argument)});
+      ports.push_back({.name = std::string(argument.name), .value = argument_text(program, argument)});
     for (const size_t value : argument.values) {
-      ports.push_back({std::string(program.values[value].name), program.meta_of(value).dtype_name(),
-                       symbolic_shape(program, value), program.values[value].device().text(), ""});
+      ports.push_back({.name = std::string(program.values[value].name),
+                       .dtype = program.meta_of(value).dtype_name(),
+                       .shape = symbolic_shape(program, value),
+                       .device = program.values[value].device().text()});
     }
   }
   return ports;
@@ -47,15 +49,18 @@ void describe_compiled(const Model& model, const CompiledCode& code, ModelInfo& 
   if (!metadata("AOTI_MACHINE").empty()) target.push_back(metadata("AOTI_MACHINE"));
   if (const std::string isa = metadata("AOTI_CPU_ISA"); !isa.empty() && code.device == "cpu")
     target.push_back(isa == "INVALID_VEC_ISA" ? "no vector extension" : isa);
-  const bool only_pickles = code.weight_homes == std::vector<std::string>{"pickles"};
-  info.compiled = {code.device, join(target, ", "),
-                   only_pickles ? "load_pt2(..., load_weights_from_disk=True)"
-                                : "torch._inductor.aoti_load_package or AOTIModelPackageLoader",
-                   code.weight_homes};
+  const bool only_pickles = !code.weight_homes.empty() && !code.loads_own_weights();
+  CompiledInfo& compiled = info.compiled.emplace(
+      CompiledInfo{.device = code.device,
+                   .target = join(target, ", "),
+                   .loader = only_pickles ? "load_pt2(..., load_weights_from_disk=True)"
+                                          : "torch._inductor.aoti_load_package or AOTIModelPackageLoader"});
+  for (const CompiledCode::WeightHome home : code.weight_homes)
+    compiled.weight_homes.emplace_back(std::array{"library", "appended", "blob", "pickles"}[static_cast<size_t>(home)]);
   if (model.program) return;
   info.devices = {code.device};
-  for (const std::string& name : code.inputs) info.inputs.push_back({name, "", {}, "", ""});
-  for (const std::string& name : code.outputs) info.outputs.push_back({name, "", {}, "", ""});
+  for (const std::string& name : code.inputs) info.inputs.push_back({.name = name});
+  for (const std::string& name : code.outputs) info.outputs.push_back({.name = name});
 }
 
 std::string state_of_inputs(const Archive& archive, const Model& model, std::vector<std::string>& warnings) {
@@ -75,8 +80,9 @@ std::string state_of_inputs(const Archive& archive, const Model& model, std::vec
 
 std::string note_on(const Weight& weight, TableKind table) {
   if (!weight.meta.opaque.empty()) return weight.meta.opaque;
-  if (weight.stale_in_code) return "not a weight of the compiled code";
-  if (weight.is_missing() && !weight.meta.device.is_meta() && !weight.only_in_code) return "PyTorch loads it as zeros";
+  if (weight.takers == Weight::Takers::graph_only) return "not a weight of the compiled code";
+  if (weight.is_missing() && !weight.meta.device.is_meta() && weight.takers != Weight::Takers::code_only)
+    return "PyTorch loads it as zeros";
   switch (table) {
     case TableKind::rowwise_8_bit: return "a row-wise quantized 8-bit table";
     case TableKind::rowwise_4_bit: return "a row-wise quantized 4-bit table";
@@ -99,7 +105,7 @@ void describe_weights(const Archive& archive, const Model& model, ModelInfo& inf
     tensor.strides = weight.meta.layout.strides;
     tensor.device = weight.meta.device.text();
     tensor.bytes = weight.meta.unknown_dtype.empty() ? weight.byte_count() : 0;
-    tensor.placeholder = weight.placeholder;
+    tensor.placeholder = weight.is_placeholder();
     tensor.note = note_on(weight, tables[weight.name]);
     for (const Home& home : weight.homes)
       tensor.entries.push_back(archive.container.entries[archive.storages[home.storage].entry].name);
@@ -108,7 +114,7 @@ void describe_weights(const Archive& archive, const Model& model, ModelInfo& inf
       continue;
     }
     const size_t storage = weight.homes[0].storage;
-    tensor.xl = archive.lies_in(storage, kXlFolder);
+    tensor.xl = archive.storages[storage].is_xl;
     const auto [first, is_first] = first_user.emplace(storage, weight.name);
     if (is_first) info.weight_bytes += archive.storages[storage].bytes->size();
     if (!is_first) tensor.shares_storage_with = first->second;

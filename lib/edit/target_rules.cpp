@@ -35,9 +35,15 @@ std::unordered_map<std::string_view, TableKind> find_quantized_tables(const Mode
   return tables;
 }
 
-TargetRules::TargetRules(const Archive& archive) : archive_(archive) {
+void check_cast(DType from, DType to, const std::string& scale, std::string_view remedy) {
+  if (!can_cast(from, to)) refuse("expected {}, found {}; complex values are never cast", name_of(to), name_of(from));
+  if (!scale.empty() && cast_needs_scale(from, to))
+    refuse("casting {} to {} would ignore its scale {}{}", name_of(from), name_of(to), scale, remedy);
+}
+
+TargetRules::TargetRules(const Target& target) : target_(target) {
   std::vector<ModelFacts> models;
-  for (const Model& model : archive.models) {
+  for (const Model& model : target.models) {
     ModelFacts& facts = models.emplace_back(
         ModelFacts{{model.unmatched_xl.begin(), model.unmatched_xl.end()}, find_quantized_tables(model)});
     for (const Weight& weight : model.weights) facts.names.insert(weight.name);
@@ -51,47 +57,45 @@ TargetRules TargetRules::for_source(const TensorSet& source) const {
   return rules;
 }
 
-void TargetRules::check_changeable(Target target) const {
-  const Weight& weight = weight_at(archive_, target);
+void TargetRules::check_changeable(WeightId id) const {
+  const Weight& weight = target_.at(id);
   if (!weight.meta.opaque.empty()) refuse("it is {}, so its values cannot be replaced", weight.meta.opaque);
-  if (!weight.stale_in_code) return;
+  if (weight.takers != Weight::Takers::graph_only) return;
   refuse(
       "the compiled code does not take it as a weight, and would keep its old values: it was inlined, folded or "
       "frozen. "
       "Compile with always_keep_tensor_constants=True and freezing off, or leave it out with --exclude");
 }
 
-void TargetRules::check_unscaled(Target target, DType from, std::string scale_in_source) const {
-  const Weight& weight = weight_at(archive_, target);
+void TargetRules::check_cast_to(WeightId id, DType from, const std::string& scale_in_source) const {
+  const Weight& weight = target_.at(id);
   const DType to = weight.meta.dtype;
-  if (!cast_needs_scale(from, to)) return;
-  const char* holder = scale_in_source.empty() ? "archive" : "source";
-  const std::string scale =
-      scale_in_source.empty() ? find_scale(weight.name, (*models_)[target.model].names) : std::move(scale_in_source);
-  if (scale.empty()) return;
-  refuse("casting {} to {} would ignore its scale {} in the {}; give it values that are already {}", name_of(from),
-         name_of(to), scale, holder, name_of(to));
+  if (!cast_needs_scale(from, to)) return check_cast(from, to, {});
+  const bool is_in_source = !scale_in_source.empty();
+  check_cast(
+      from, to, is_in_source ? scale_in_source : find_scale(weight.name, (*models_)[id.model].names),
+      fmt::format(" in the {}; give it values that are already {}", is_in_source ? "source" : "archive", name_of(to)));
 }
 
-TableKind TargetRules::table_kind_of(Target target) const {
-  const auto& tables = (*models_)[target.model].tables;
-  const auto table = tables.find(weight_at(archive_, target).name);
+TableKind TargetRules::table_kind_of(WeightId id) const {
+  const auto& tables = (*models_)[id.model].tables;
+  const auto table = tables.find(target_.at(id).name);
   return table == tables.end() ? TableKind::plain : table->second;
 }
 
-ValueReader TargetRules::reader_for_change(Target target, const std::string& name, const NamedTensor& values,
+ValueReader TargetRules::reader_for_change(WeightId id, const std::string& name, const NamedTensor& values,
                                            const Shape& shape) const {
-  check_changeable(target);
-  return reader_for(target, name, values, shape);
+  check_changeable(id);
+  return reader_for(id, name, values, shape);
 }
 
-ValueReader TargetRules::reader_for(Target target, const std::string& name, const NamedTensor& values,
+ValueReader TargetRules::reader_for(WeightId id, const std::string& name, const NamedTensor& values,
                                     const Shape& shape) const {
-  const Weight& weight = weight_at(archive_, target);
+  const Weight& weight = target_.at(id);
   if (!values.unreadable.empty()) refuse("its source {} is {}", values.name, values.unreadable);
   const Tensor& source = values.tensor;
   ValueReader reader{source, weight.meta.dtype};
-  const TableKind table = table_kind_of(target);
+  const TableKind table = table_kind_of(id);
   if (table != TableKind::plain && is_floating(source.dtype)) {
     if (table == TableKind::table_batched) {
       refuse(
@@ -104,9 +108,7 @@ ValueReader TargetRules::reader_for(Target target, const std::string& name, cons
              shape_text(source.shape));
     }
   } else {
-    if (!can_cast(source.dtype, reader.dtype))
-      refuse("expected {}, found {}; complex values are never cast", name_of(reader.dtype), name_of(source.dtype));
-    check_unscaled(target, source.dtype, values.scale.empty() ? find_scale(name, source_names_) : values.scale);
+    check_cast_to(id, source.dtype, values.scale.empty() ? find_scale(name, source_names_) : values.scale);
   }
   if (reader.shape() != shape) {
     refuse("expected shape {}, found {}{}", shape_text(shape), shape_text(source.shape),

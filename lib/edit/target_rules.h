@@ -1,8 +1,8 @@
 #pragma once
 
 #include "formats/checkpoint/scales.h"
+#include "formats/pt2/target.h"
 #include "lib/edit/value_reader.h"
-#include "lib/plan/change_set.h"
 
 namespace pt2kit {
 
@@ -17,22 +17,26 @@ enum class TableKind : uint8_t { plain, rowwise_8_bit, rowwise_4_bit, table_batc
 
 std::unordered_map<std::string_view, TableKind> find_quantized_tables(const Model& model);
 
+/// Refuses a cast that no value survives, or that would ignore the tensor's `scale`, if it has one.
+void check_cast(DType from, DType to, const std::string& scale, std::string_view remedy = {});
+
 /// Decides whether and how one source's values may become an archive's weights. Each check fails with the reason.
 class TargetRules {
  public:
-  explicit TargetRules(const Archive& archive);
+  explicit TargetRules(const Target& target);
   /// The same rules, knowing which scales a source holds.
   TargetRules for_source(const TensorSet& source) const;
 
+  const TensorMeta& meta_of(WeightId id) const { return target_.at(id).meta; }
   /// Checks that a weight can be changed at all.
-  void check_changeable(Target target) const;
-  TableKind table_kind_of(Target target) const;
-  /// Checks that a cast between these would not drop or ignore a scale.
-  void check_unscaled(Target target, DType from, std::string scale_in_source) const;
+  void check_changeable(WeightId id) const;
+  TableKind table_kind_of(WeightId id) const;
+  /// Checks a cast to the weight's dtype, with any scale that it has in the target or in the source.
+  void check_cast_to(WeightId id, DType from, const std::string& scale_in_source) const;
   /// Checks the cast, and that the values have `shape` once converted. `name` is the tensor's name in the source.
-  ValueReader reader_for(Target target, const std::string& name, const NamedTensor& values, const Shape& shape) const;
+  ValueReader reader_for(WeightId id, const std::string& name, const NamedTensor& values, const Shape& shape) const;
   /// The same for a weight that is to be changed.
-  ValueReader reader_for_change(Target target, const std::string& name, const NamedTensor& values,
+  ValueReader reader_for_change(WeightId id, const std::string& name, const NamedTensor& values,
                                 const Shape& shape) const;
 
  private:
@@ -41,7 +45,7 @@ class TargetRules {
     std::unordered_map<std::string_view, TableKind> tables;
   };
 
-  const Archive& archive_;
+  const Target& target_;
   std::shared_ptr<const std::vector<ModelFacts>> models_;
   NameSet source_names_;
 };

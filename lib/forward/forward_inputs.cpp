@@ -120,7 +120,7 @@ ForwardInputs read_forward_inputs(const Archive& archive, const Model& model, co
   ForwardInputs inputs;
   if (replacement.empty()) {
     auto saved = saved_inputs(archive, model);
-    if (!saved) refuse("{} keeps no sample inputs; give some with --inputs FILE", archive.name());
+    if (!saved) refuse("{} keeps no sample inputs; give some with --inputs FILE", archive.name);
     inputs = flatten(std::move(*saved), model);
     inputs.are_stand_ins |= archive.notes.stand_in_inputs.contains(model.name);
   } else if (const Bytes file = open_bytes(replacement); looks_like_safetensors(file_start(*file))) {

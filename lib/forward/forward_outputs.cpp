@@ -58,13 +58,12 @@ std::vector<std::string> judge_outputs(const std::vector<HostTensor>& outputs, c
   return failures;
 }
 
-void save_outputs(const std::vector<HostTensor>& outputs, const Path& path, Job& job) {
+void save_outputs(const std::vector<HostTensor>& outputs, const OutputFile& file, Job& job) {
   std::vector<OutputTensor> tensors;
   for (const HostTensor& output : outputs)
     tensors.push_back({std::to_string(tensors.size()), output.tensor(), output.dtype});
-  OutputFile file(path);
+
   write_safetensors(file, tensors, {}, job);
-  file.publish();
 }
 
 }  // namespace pt2kit

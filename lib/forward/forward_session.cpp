@@ -4,8 +4,8 @@
 
 #include "formats/io/json.h"
 #include "formats/support/limits.h"
-#include "lib/benchmark/recorder.h"
-#include "lib/open/archive_access.h"
+#include "formats/support/stopwatch.h"
+#include "lib/open/open_target.h"
 #include "lib/plan/placement.h"
 
 namespace pt2kit {
@@ -24,37 +24,35 @@ void keep_output(void* outputs, const ForwardTensor* output) {
 }  // namespace
 
 ForwardSession::ForwardSession(const Path& path, const BenchmarkOptions& options, const Execution& execution)
-    : api_(forward_api()), options_(options), resident_(path, options.load, execution), model_(nullptr, api_.close) {
-  if (resident_.models.size() != 1)
+    : api_(forward_api()), options_(options), model_(nullptr, api_.close) {
+  Operation operation(execution, on_damage_for(options.load));
+  const OpenTarget target = open_target(operation, path, {});
+  if (target.archive.select_models(options.load.model).size() != 1)
     fail_usage("{} holds several models; choose one to run with --model", path.string());
+  resident_ = std::make_unique<ResidentState>(load_weights(operation, target.archive, options.load), execution.threads);
   const ForwardOptions forward = options.forward.value_or(ForwardOptions());
-  const Job job(execution);
-  check(api_.set_threads(static_cast<int32_t>(job.threads())));
+  check(api_.set_threads(static_cast<int32_t>(operation.job().threads())));
   for (const Path& library : forward.libraries) check(api_.load_library(std::filesystem::absolute(library).c_str()));
-  // The resident model has let go of the file, and the sample inputs and custom objects are there.
-  Archive entries;
-  entries.container = open_to_read(path, nullptr, job);
-  entries.notes = resident_.archive.notes;
-  Model& model = resident_.archive.models[resident_.models[0]];
-  ForwardInputs inputs = read_forward_inputs(entries, model, options.load.inputs, forward.batch_size);
+  const Model& model = live().target.models[live().models[0]];
+  ForwardInputs inputs = read_forward_inputs(target.archive, model, options.load.inputs, forward.batch_size);
   stand_ins_ = inputs.are_stand_ins;
   if (model.compiled) {
     open_package(path, model, *model.compiled);
   } else {
-    open_program(model, entries.container);
+    open_program(model, target.archive.container);
   }
   set_inputs(inputs.tensors);
 }
 
 void ForwardSession::check(bool succeeded) const {
-  if (!succeeded) refuse("cannot run {}: {}", resident_.archive.name(), api_.last_error());
+  if (!succeeded) refuse("cannot run {}: {}", live().target.name, api_.last_error());
 }
 
 std::vector<ForwardTensor> ForwardSession::weights() const {
   std::vector<ForwardTensor> list;
-  for (size_t i = 0; i < resident_.tensors.size(); ++i) {
-    const ResidentTensor& tensor = resident_.tensors[i];
-    const Weight& weight = weight_at(resident_.archive, resident_.targets[i]);
+  for (size_t i = 0; i < live().tensors.size(); ++i) {
+    const ResidentTensor& tensor = live().tensors[i];
+    const Weight& weight = live().target.at(live().ids[i]);
     list.push_back({weight.name.c_str(), tensor.data.get(), info(weight.meta.dtype).schema_code,
                     gpu_of(weight.meta.device), tensor.shape.size(), tensor.shape.data(), tensor.strides.data()});
   }
@@ -63,12 +61,12 @@ std::vector<ForwardTensor> ForwardSession::weights() const {
 
 void ForwardSession::open_program(const Model& model, const Container& container) {
   Faults crossings;  // The plug-in moves tensors wherever the graph has no transfer of its own.
-  const GraphRewrite graph = place_graph(model, Placement(model, resident_.load_options), crossings);
+  const GraphRewrite graph = place_graph(model, Placement(model, live().options), crossings);
   for (const size_t port : values_in(model.program->user_inputs)) input_gpus_.push_back(gpu_of(graph.device_of(port)));
   std::vector<ForwardTensor> list = weights();
   std::deque<std::pair<std::string, int64_t>> objects;
   for (const Weight& weight : model.weights) {
-    if (weight.is_tensor || !weight.path_name.starts_with("custom_obj_")) continue;
+    if (weight.is_tensor() || !weight.path_name.starts_with("custom_obj_")) continue;
     auto& [pickle, size] = objects.emplace_back(
         container.require(std::string(kConstantsFolder) + weight.path_name).read(limits::kJsonBytes), 0);
     size = std::ssize(pickle);
@@ -81,16 +79,14 @@ void ForwardSession::open_program(const Model& model, const Container& container
 
 void ForwardSession::open_package(const Path& path, const Model& model, const CompiledCode& code) {
   compiled_ = true;
-  const Device device = Placement(model, resident_.load_options).of_saved({code.device});
+  const Device device = Placement(model, live().options).of_saved({code.device});
   if (device.type != code.device)
     refuse("{}: its code was compiled for {}, and cannot be moved to {}", path.string(), code.device, device.text());
   package_gpu_ = gpu_of(device);
   model_.reset(api_.open_package(path.c_str(), model.name.c_str(), package_gpu_,
                                  static_cast<int32_t>(options_.forward.value_or(ForwardOptions()).concurrency)));
   check(model_ != nullptr);
-  const bool loads_own_weights =
-      std::ranges::any_of(code.weight_homes, [](const std::string& home) { return home != "pickles"; });
-  if ((loads_own_weights && options_.load.weights.empty()) || resident_.tensors.empty()) return;
+  if ((code.loads_own_weights() && options_.load.weights.empty()) || live().tensors.empty()) return;
   const std::vector<ForwardTensor> list = weights();
   check(api_.stage_constants(model_.get(), {list.data(), list.size()}) && api_.swap_constants(model_.get()));
 }
@@ -109,8 +105,8 @@ void ForwardSession::set_inputs(std::vector<HostTensor>& inputs) {
 
 double ForwardSession::run(std::vector<HostTensor>* outputs) {
   const Stopwatch watch;
-  const std::shared_lock lease(compiled_ ? package_gate_ : resident_.gate);
-  resident_.check_usable();
+  const std::shared_lock lease(compiled_ ? package_gate_ : resident_->gate);
+  resident_->check_usable();
   const std::unique_ptr<ForwardResult, void (*)(ForwardResult*)> result(api_.run(model_.get()), api_.release);
   const double seconds = watch.seconds();
   check(result != nullptr);
@@ -120,9 +116,9 @@ double ForwardSession::run(std::vector<HostTensor>* outputs) {
 }
 
 double ForwardSession::swap_weights() {
-  const std::unique_ptr<StagedDelta> staged = resident_.prepare(options_.deltas, options_.delta);
+  const std::unique_ptr<StagedDelta> staged = resident_->prepare(options_.deltas, options_.delta);
   const Stopwatch commit;
-  resident_.commit(*staged);
+  resident_->commit(*staged);
   if (!compiled_) return commit.seconds();
   const std::vector<ForwardTensor> list = weights();
   check(api_.stage_constants(model_.get(), {list.data(), list.size()}));

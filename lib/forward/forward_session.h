@@ -24,6 +24,7 @@ class ForwardSession {
   const std::string& input_shapes() const { return input_shapes_; }
 
  private:
+  const LiveWeights& live() const { return resident_->weights; }
   std::vector<ForwardTensor> weights() const;
   void open_program(const Model& model, const Container& container);
   void open_package(const Path& path, const Model& model, const CompiledCode& code);
@@ -32,7 +33,7 @@ class ForwardSession {
 
   const ForwardApi& api_;
   const BenchmarkOptions& options_;
-  ResidentState resident_;
+  std::unique_ptr<ResidentState> resident_;
   std::unique_ptr<ForwardModel, void (*)(ForwardModel*)> model_;
   bool compiled_ = false;
   bool stand_ins_ = false;

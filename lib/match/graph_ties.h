@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/pt2/archive.h"
+#include "formats/pt2/target.h"
 
 namespace pt2kit {
 

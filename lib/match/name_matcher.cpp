@@ -26,12 +26,11 @@ std::string unwrap(std::string name) {
 
 }  // namespace
 
-NameMatcher::NameMatcher(const Archive& archive, const std::vector<size_t>& models, const NameRules& rules)
-    : holder_(archive.name()), rules_(rules), rename_(rules.rename, rules.rename_regex) {
-  for (const Model& model : archive.models) other_models_.insert(model.name);
-  for (const size_t model : models) other_models_.erase(archive.models[model].name);
-  for (const Target target : targets_of(archive, models))
-    add({target, archive.models[target.model].name, weight_at(archive, target).name});
+NameMatcher::NameMatcher(const Target& target, const std::vector<size_t>& models, const NameRules& rules)
+    : holder_(target.name), rules_(rules), rename_(rules.rename, rules.rename_regex) {
+  for (const Model& model : target.models) other_models_.insert(model.name);
+  for (const size_t model : models) other_models_.erase(target.models[model].name);
+  for (const WeightId id : target.tensor_ids(models)) add({id, target.models[id.model].name, target.at(id).name});
 }
 
 NameMatcher::NameMatcher(const TensorSet& set, const NameRules& rules)
@@ -70,11 +69,11 @@ bool NameMatcher::is_ambiguous(const std::string& name) const {
   return found != exact_.end() && found->second.size() > 1;
 }
 
-Target NameMatcher::require(const std::string& name) const {
+WeightId NameMatcher::require(const std::string& name) const {
   if (!exact_.contains(name)) fail_not_found("{} has no tensor named {}", holder_, printable(name));
   if (is_ambiguous(name))
     fail_usage("several models hold {}; write MODEL:NAME, or choose one with --model", printable(name));
-  return exact_.at(name).front()->target;
+  return exact_.at(name).front()->id;
 }
 
 // A glob may speak of either side's name.
@@ -110,67 +109,75 @@ std::string NameMatcher::drop_common_wrappers(std::vector<NameMatch>& matches) c
   return first.substr(0, best_length);
 }
 
-std::pair<const std::vector<const NameMatcher::Known*>*, size_t> NameMatcher::look_up(
-    const std::string& name, const std::string& original) const {
-  if (const auto found = exact_.find(name); found != exact_.end()) return {&found->second, 0};
+NameMatcher::Candidates NameMatcher::look_up(const std::string& name, const std::string& original) const {
+  using enum Distance::Step;
+  if (const auto found = exact_.find(name); found != exact_.end()) return {found->second};
   // The rules serve all sources, and one that needs none should not be broken by them.
-  if (const auto found = exact_.find(original); found != exact_.end()) return {&found->second, 1};
+  if (const auto found = exact_.find(original); found != exact_.end()) return {found->second, {rules_undone}};
   for (size_t length = 0; const size_t more = wrapper_length(std::string_view(name).substr(length));) {
     length += more;
-    if (const auto found = exact_.find(name.substr(length)); found != exact_.end()) return {&found->second, 2 + length};
+    if (const auto found = exact_.find(name.substr(length)); found != exact_.end())
+      return {found->second, {prefix_dropped, length}};
   }
   const auto found = unwrapped_.find(unwrap(name));
-  return {found == unwrapped_.end() ? nullptr : &found->second, SIZE_MAX};
+  return found == unwrapped_.end() ? Candidates{} : Candidates{found->second, {all_wrappers_dropped}};
+}
+
+bool NameMatcher::is_left_out(const std::string& given, const std::string& renamed) const {
+  // With --model, what a source says of the archive's other models is no mistake.
+  const size_t colon = renamed.find(':');
+  return !is_selected(given, {{}, "", renamed}) ||
+         (colon != std::string::npos && other_models_.contains(renamed.substr(0, colon)));
+}
+
+const NameMatcher::Known* NameMatcher::choose(const std::string& given, const Candidates& candidates, NameMatch& match,
+                                              Faults& faults) const {
+  const auto& weights = candidates.weights;
+  if (weights.empty()) {
+    match.skipped = is_left_out(given, match.name);
+    return nullptr;
+  }
+  if (std::ranges::none_of(weights, [&](const Known* known) { return is_selected(given, *known); })) {
+    match.skipped = true;
+    if (weights.size() == 1) match.skipped_id = weights[0]->id;
+    return nullptr;
+  }
+  if (weights.size() == 1) return weights[0];
+  const bool by_model = weights[0]->model != weights[1]->model;
+  faults.add("{}: it could be {} or {}", given, by_model ? weights[0]->label() : weights[0]->name,
+             by_model ? weights[1]->label() : weights[1]->name);
+  if (by_model) faults.advise("Choose a model with --model, or write the name as MODEL:NAME.");
+  match.skipped = true;
+  return nullptr;
 }
 
 std::vector<NameMatch> NameMatcher::match(const std::vector<std::string>& names, Faults& faults,
                                           std::vector<std::string>& notes) const {
   std::vector<NameMatch> matches;
-  for (const std::string& name : names) matches.push_back({std::nullopt, rename_(name)});
+  for (const std::string& name : names) matches.push_back({.name = rename_(name)});
   const std::string common = drop_common_wrappers(matches);
   if (!common.empty())
     notes.push_back(fmt::format("dropped the wrapper prefix {} from {}", common, counted(names.size(), "name")));
 
-  std::vector<size_t> costs(names.size());
-  std::map<Target, size_t> winners;
+  std::map<WeightId, Claim> claims;
   for (size_t i = 0; i < names.size(); ++i) {
-    NameMatch& match = matches[i];
-    const auto [candidates, cost] = look_up(match.name, common.empty() ? names[i] : match.name);
-    costs[i] = cost;
     note_globs_matching("", names[i]);
-    note_globs_matching("", match.name);
-    if (candidates == nullptr) {
-      // With --model, what a source says of the archive's other models is no mistake.
-      const size_t colon = match.name.find(':');
-      match.skipped = !is_selected(names[i], {{}, "", match.name}) ||
-                      (colon != std::string::npos && other_models_.contains(match.name.substr(0, colon)));
-      continue;
-    }
-    const Known& first = *candidates->front();
-    match.skipped =
-        std::ranges::none_of(*candidates, [&](const Known* known) { return is_selected(names[i], *known); });
-    if (match.skipped && candidates->size() == 1) match.skipped_target = first.target;
-    if (match.skipped) continue;
-    if (candidates->size() > 1) {
-      const Known& second = *(*candidates)[1];
-      const bool by_model = first.model != second.model;
-      faults.add("{}: it could be {} or {}", names[i], by_model ? first.label() : first.name,
-                 by_model ? second.label() : second.name);
-      if (by_model) faults.advise("Choose a model with --model, or write the name as MODEL:NAME.");
-      match.skipped = true;
-      continue;
-    }
-    const auto [winner, is_first] = winners.emplace(first.target, i);
-    if (!is_first && costs[winner->second] == cost) {
-      faults.add("{}: both {} and {} would fill it", first.name, names[winner->second], names[i]);
+    note_globs_matching("", matches[i].name);
+    const Candidates candidates = look_up(matches[i].name, common.empty() ? names[i] : matches[i].name);
+    const Known* weight = choose(names[i], candidates, matches[i], faults);
+    if (weight == nullptr) continue;
+    Claim& claim = claims.try_emplace(weight->id, Claim{i, candidates.distance}).first->second;
+    if (claim.name != i && claim.distance == candidates.distance) {
+      faults.add("{}: both {} and {} would fill it", weight->name, names[claim.name], names[i]);
       faults.advise("--exclude NAME leaves one of them out.");
     }
-    if (cost < costs[winner->second]) winner->second = i;
+    if (candidates.distance < claim.distance) claim = {i, candidates.distance};
   }
+
   size_t unwrapped = 0;
-  for (const auto& [target, index] : winners) {
-    matches[index].target = target;
-    unwrapped += costs[index] > 1 ? 1 : 0;
+  for (const auto& [id, claim] : claims) {
+    matches[claim.name].id = id;
+    unwrapped += claim.distance.step >= Distance::Step::prefix_dropped ? 1 : 0;
   }
   if (unwrapped > 0)
     notes.push_back(

@@ -3,24 +3,26 @@
 #include <deque>
 #include <memory>
 
+#include <span>
+#include "formats/pt2/target.h"
 #include "formats/support/fail.h"
 #include "lib/match/renamer.h"
-#include "lib/plan/change_set.h"
+#include "pt2kit/changes.h"
 
 namespace pt2kit {
 
 /// What became of one name of a source.
 struct NameMatch {
-  std::optional<Target> target;
+  std::optional<WeightId> id;
   std::string name;      // After renaming.
   bool skipped = false;  // By `--only` or `--exclude`.
-  std::optional<Target> skipped_target = {};
+  std::optional<WeightId> skipped_id = {};
 };
 
 /// Matches sources' names to the weights of some of an archive's models, or to the tensors of another source.
 class NameMatcher {
  public:
-  NameMatcher(const Archive& archive, const std::vector<size_t>& models, const NameRules& rules);
+  NameMatcher(const Target& target, const std::vector<size_t>& models, const NameRules& rules);
   /// The `weight` of a target is then an index of the set's tensors.
   NameMatcher(const TensorSet& set, const NameRules& rules);
 
@@ -28,7 +30,7 @@ class NameMatcher {
   std::vector<NameMatch> match(const std::vector<std::string>& names, Faults& faults,
                                std::vector<std::string>& notes) const;
   /// The weight that has exactly this name, or this "MODEL:NAME".
-  Target require(const std::string& name) const;
+  WeightId require(const std::string& name) const;
   /// Whether several models hold this name.
   bool is_ambiguous(const std::string& name) const;
   std::string rename(const std::string& name) const { return rename_(name); }
@@ -37,7 +39,7 @@ class NameMatcher {
 
  private:
   struct Known {
-    Target target;
+    WeightId id;
     std::string model;
     std::string name;
 
@@ -45,14 +47,35 @@ class NameMatcher {
   };
   using Index = std::unordered_map<std::string, std::vector<const Known*>>;
 
+  /// How far a name was changed to find its weight. Of two names for one weight, the nearer is taken.
+  struct Distance {
+    enum class Step : uint8_t { none, rules_undone, prefix_dropped, all_wrappers_dropped };
+
+    Step step = Step::none;
+    size_t dropped = 0;  // Characters of the prefix.
+
+    auto operator<=>(const Distance&) const = default;
+  };
+  struct Candidates {
+    std::span<const Known* const> weights;
+    Distance distance = {};
+  };
+  /// The name, by its index, that has the best right to a weight so far.
+  struct Claim {
+    size_t name;
+    Distance distance;
+  };
+
   void add(Known known);
   void note_globs_matching(std::string_view model, const std::string& name) const;
   bool is_selected(const std::string& given, const Known& known) const;
   size_t count_known(const std::vector<NameMatch>& matches, size_t dropped) const;
   std::string drop_common_wrappers(std::vector<NameMatch>& matches) const;
-  /// The candidates for a name, and the cost of finding them: 0 if it is exact, and more the more it was changed.
-  std::pair<const std::vector<const Known*>*, size_t> look_up(const std::string& name,
-                                                              const std::string& original) const;
+  Candidates look_up(const std::string& name, const std::string& original) const;
+  /// Whether a name that fits no weight is one that the user left out.
+  bool is_left_out(const std::string& given, const std::string& renamed) const;
+  /// The one weight that a name means. Null if there is none, and `match` then says whether that was wanted.
+  const Known* choose(const std::string& given, const Candidates& candidates, NameMatch& match, Faults& faults) const;
 
   std::string holder_;
   const NameRules& rules_;

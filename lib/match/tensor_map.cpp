@@ -3,8 +3,6 @@
 #include <numeric>
 
 #include "formats/io/json.h"
-#include "formats/packed/packed_delta.h"
-#include "formats/pt2/open_source.h"
 #include "formats/support/text.h"
 #include "lib/match/name_matcher.h"
 
@@ -161,8 +159,9 @@ void apply_rule(TensorSet& set, const Json& rule) {
 
 }  // namespace
 
-void apply_tensor_map(const Path& map, TensorSet& set) {
-  const Json document = read_json(*open_bytes(map));
+TensorSet mapped(TensorSet set, const Path& map, InputFiles& files) {
+  if (map.empty()) return set;
+  const Json document = read_json(*files.open(map));
   reading_json(map.string(), [&] {
     if (const Json& version = member_or_null(document, "version"); !version.is_null() && version != kMapFormatVersion) {
       fail_invalid("map version {} is not one that this pt2kit knows; upgrade pt2kit", dump_json(version));
@@ -175,11 +174,6 @@ void apply_tensor_map(const Path& map, TensorSet& set) {
         set.warnings.push_back(fmt::format("rule {} of {} changes no tensor of {}", number, map.string(), set.name));
     }
   });
-}
-
-TensorSet open_mapped_source(const Path& path, const NameRules& rules, CrcAudit* audit) {
-  TensorSet set = open_source(path, {audit, rules.key});
-  if (!rules.map.empty() && !is_packed_delta(set)) apply_tensor_map(rules.map, set);
   return set;
 }
 

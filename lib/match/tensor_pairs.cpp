@@ -2,7 +2,7 @@
 
 #include "formats/support/text.h"
 #include "lib/match/name_matcher.h"
-#include "lib/match/tensor_map.h"
+#include "lib/match/ties.h"
 
 namespace pt2kit {
 namespace {
@@ -26,10 +26,9 @@ void complete_ties(std::vector<TensorPair>& pairs, Side has, Side lacks) {
 
 }  // namespace
 
-std::vector<TensorPair> pair_tensors(const TensorSet& old_set, TensorSet& new_set, const NameRules& rules,
+std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& new_set, const NameRules& rules,
                                      std::vector<std::string>& notes) {
-  if (!rules.ties.empty()) fail_usage("a tie is known from the files here, and cannot be given");
-  if (!rules.map.empty()) apply_tensor_map(rules.map, new_set);
+  refuse_named_ties(rules);
   const NameMatcher matcher(old_set, rules);
   std::vector<std::string> names;
   for (const NamedTensor& item : new_set.tensors)
@@ -50,15 +49,15 @@ std::vector<TensorPair> pair_tensors(const TensorSet& old_set, TensorSet& new_se
   for (size_t i = 0; i < matches.size(); ++i) {
     const NameMatch& match = matches[i];
     const NamedTensor& item = new_set.tensors[i];
-    const auto& target = match.target ? match.target : match.skipped_target;
-    if (!target) {
+    const auto& id = match.id ? match.id : match.skipped_id;
+    if (!id) {
       pairs.push_back({match.name, nullptr, &item});
       selected.push_back(item.model.empty() ? !match.skipped
                                             : is_selected(item.model, item.bare_name(), rules.only, rules.exclude));
-    } else if (match.target || pairs[target->weight].new_side == nullptr) {
+    } else if (match.id || pairs[id->weight].new_side == nullptr) {
       // Even one that is left out may stand for a tied name that is not.
-      pairs[target->weight].new_side = &item;
-      selected[target->weight] = !match.skipped;
+      pairs[id->weight].new_side = &item;
+      selected[id->weight] = !match.skipped;
     }
   }
   complete_ties(pairs, &TensorPair::old_side, &TensorPair::new_side);

@@ -14,7 +14,7 @@ struct TensorPair {
 
 /// Matches the new side's names to the old, and pairs the selected tensors: the old side's in order, then those that
 /// were added.
-std::vector<TensorPair> pair_tensors(const TensorSet& old_set, TensorSet& new_set, const NameRules& rules,
+std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& new_set, const NameRules& rules,
                                      std::vector<std::string>& notes);
 
 }  // namespace pt2kit

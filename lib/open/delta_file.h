@@ -4,8 +4,7 @@
 
 #include "formats/checkpoint/lora.h"
 #include "formats/packed/packed_delta.h"
-#include "pt2kit/changes.h"
-#include "pt2kit/inspect.h"
+#include "lib/open/operation.h"
 
 namespace pt2kit {
 
@@ -18,21 +17,23 @@ struct DeltaFile {
   std::optional<std::string> note(const std::string& key) const;
 };
 
-DeltaFile open_delta(const Path& path, const NameRules& rules, CrcAudit* audit);
+DeltaFile open_delta(Operation& operation, const Path& path, const std::string& key);
+
+/// How a delta gives a weight's new values.
+enum class Form : uint8_t { whole, rows, elements, packed, lora };
+
+/// The word for it in reports.
+std::string name_of(Form form);
 
 /// What a delta's plain tensors say of one weight: all of it, or the rows or elements at `ids`.
 struct DeltaItem {
   std::string name;
-  std::string_view form;
+  Form form = Form::whole;
   const NamedTensor* values = nullptr;
   const NamedTensor* ids = nullptr;
 };
 
 /// Pairs `NAME.rows` or `NAME.indices` with `NAME.values`. Names in `exact` are weights' own, and stay whole.
 std::vector<DeltaItem> items_of(const TensorSet& set, const std::unordered_set<std::string>& exact);
-
-/// Also sets `kind` to the word for the file as a whole.
-DeltaInfo explain_delta(const DeltaFile& delta, std::string& kind);
-DeltaInfo explain_packed(const PackedDelta& packed);
 
 }  // namespace pt2kit

@@ -1,131 +1,18 @@
 #include "pt2kit/inspect.h"
 
-#include <utility>
-
-#include "formats/pt2/weight_config.h"
-#include "formats/support/fail.h"
-#include "formats/support/text.h"
-#include "lib/describe/model_info.h"
-#include "lib/describe/statistics.h"
-#include "lib/open/archive_access.h"
-#include "lib/open/delta_file.h"
+#include "lib/describe/listing.h"
+#include "lib/open/open_target.h"
 
 namespace pt2kit {
-namespace {
-
-/// The values behind each listed tensor, model by model. Absent where there are none to read.
-using ListedValues = std::vector<std::vector<std::optional<Tensor>>>;
-
-std::vector<std::string> other_entries(const Archive& archive) {
-  std::set<std::string> known;
-  for (const Storage& storage : archive.storages) known.insert(archive.container.entries[storage.entry].name);
-  for (const Model& model : archive.models) {
-    if (model.has_xl_config) known.insert(xl_config_entry(model.name));
-  }
-  std::vector<std::string> names;
-  for (const Entry& entry : archive.container.entries) {
-    if (!known.contains(entry.name) &&
-        matches_any({"extra/*", "extra_files/*", "xl_model_weights/*", "data/executorch/*"}, entry.name))
-      names.push_back(entry.name);
-  }
-  return names;
-}
-
-InspectReport describe_archive(const Archive& archive, const InspectOptions& options, ListedValues& values) {
-  InspectReport report;
-  report.kind = "archive";
-  const bool is_legacy =
-      std::ranges::any_of(archive.models, [](const Model& model) { return !model.legacy_entries.empty(); });
-  report.layout = archive.container.top.empty() ? "2.7-" : is_legacy ? "2.8" : "2.9+";
-  report.version = archive.notes.version;
-  report.other_entries = other_entries(archive);
-  for (const Entry& entry : archive.container.entries) report.bytes += entry.bytes->size();
-  if (archive.container.zip) report.bytes = archive.container.zip->file->size();
-  if (const auto& dropped = archive.container.dropped; !dropped.empty()) {
-    report.warnings.push_back(
-        fmt::format("PyTorch will refuse {} that the archive holds, such as {}; any pt2 command with -o drops them",
-                    counted(dropped.size(), "stray file"), dropped.front()));
-  }
-  for (const size_t index : archive.select_models(options.model)) {
-    const Model& model = archive.models[index];
-    report.models.push_back(describe_model(archive, model, options.graph, report.warnings));
-    auto& listed = values.emplace_back();
-    for (const Weight& weight : model.weights)
-      listed.push_back(weight.homes.empty() ? std::nullopt : std::optional(archive.values_of(weight.homes[0])));
-  }
-  return report;
-}
-
-InspectReport describe_delta(const DeltaFile& delta, ListedValues& values) {
-  InspectReport report;
-  const DeltaInfo& explained = report.delta.emplace(explain_delta(delta, report.kind));
-  ModelInfo& model = report.models.emplace_back();
-  auto& listed = values.emplace_back();
-  for (const NamedTensor& item : delta.set.tensors) {
-    TensorInfo& tensor = model.tensors.emplace_back();
-    const bool readable = item.unreadable.empty() && !item.tensor.pieces.empty();
-    tensor.name = item.name;
-    tensor.kind = "tensor";
-    tensor.dtype = item.unreadable.empty() || item.unreadable == kNoValues ? name_of(item.tensor.dtype) : "unknown";
-    tensor.shape = item.tensor.shape;
-    tensor.strides =
-        item.tensor.pieces.size() == 1 ? item.tensor.pieces[0].layout.strides : Layout::row_major(tensor.shape).strides;
-    tensor.device = "cpu";
-    tensor.bytes = readable ? item.tensor.byte_count() : 0;
-    tensor.placeholder = item.unreadable == kNoValues;
-    tensor.note = item.implied ? "tied to " + delta.set.metadata.at(item.name) : item.unreadable;
-    if (!item.implied) model.weight_bytes += tensor.bytes;
-    listed.push_back(readable ? std::optional(item.tensor) : std::nullopt);
-  }
-  for (const DeltaTensorInfo& tensor : explained.tensors) report.bytes += tensor.bytes;
-  if (!delta.packed && !delta.lora) report.bytes = model.weight_bytes;
-  return report;
-}
-
-void select_and_measure(InspectReport& report, ListedValues& values, const InspectOptions& options, Job& job) {
-  const auto selected = [&](const std::string& model, const std::string& name) {
-    return is_selected(model, name, options.only, options.exclude);
-  };
-  std::vector<Tensor> measured;
-  std::vector<TensorInfo*> owners;
-  bool any = false;
-  for (size_t index = 0; index < report.models.size(); ++index) {
-    std::vector<TensorInfo> all = std::exchange(report.models[index].tensors, {});
-    std::vector<TensorInfo>& kept = report.models[index].tensors;
-    kept.reserve(all.size());
-    for (size_t i = 0; i < all.size(); ++i) {
-      if (!selected(report.models[index].name, all[i].name)) continue;
-      any = true;
-      kept.push_back(std::move(all[i]));
-      if (auto& tensor = values[index][i]; options.stats && tensor && tensor->count() > 0) {
-        measured.push_back(std::move(*tensor));
-        owners.push_back(&kept.back());
-      }
-    }
-  }
-  if (report.delta)
-    std::erase_if(report.delta->tensors, [&](const DeltaTensorInfo& tensor) { return !selected("", tensor.name); });
-  if (!any && !options.only.empty() && (!report.delta || report.delta->tensors.empty()))
-    fail_not_found("no tensor matches {}", join(options.only, " or "));
-  std::vector<TensorStats> stats = compute_stats(measured, job);
-  for (size_t i = 0; i < owners.size(); ++i) owners[i]->stats = std::move(stats[i]);
-}
-
-}  // namespace
 
 InspectReport inspect(const Path& path, const InspectOptions& options, const Execution& execution) {
-  Job job(execution);
-  CrcAudit audit;
-  CrcAudit* watcher = options.stats ? &audit : nullptr;
-  ListedValues values;
-  NameRules rules;
-  rules.key = options.key;
-  const std::optional<Archive> archive = open_if_archive_to_read(path, watcher, job);
-  InspectReport report =
-      archive ? describe_archive(*archive, options, values) : describe_delta(open_delta(path, rules, watcher), values);
-  select_and_measure(report, values, options, job);
-  audit.finish_with_warnings(job, report.warnings);
-  return report;
+  return operate(execution, options.stats ? OnDamage::warn : OnDamage::ignore, [&](Operation& operation) {
+    const std::optional<Archive> archive = open_if_archive(operation, path);
+    InspectReport report = archive ? list_archive(*archive, options, operation.job())
+                                   : list_delta(open_delta(operation, path, options.key), options, operation.job());
+    operation.finish(report.warnings);
+    return report;
+  });
 }
 
 }  // namespace pt2kit

@@ -1,274 +1,171 @@
 #include "lib/plan/delta_plan.h"
 
-#include <functional>
-
 #include "formats/support/text.h"
-#include "lib/edit/lora_edit.h"
-#include "lib/edit/packed_edit.h"
-#include "lib/edit/replace_edit.h"
-#include "lib/edit/scatter_edit.h"
-#include "lib/edit/target_rules.h"
-#include "lib/match/name_matcher.h"
 #include "lib/match/suggestions.h"
-#include "lib/open/delta_file.h"
+#include "lib/match/tensor_map.h"
+#include "lib/match/ties.h"
+#include "lib/plan/lineage.h"
+#include "lib/plan/proposals.h"
 
 namespace pt2kit {
 namespace {
 
-/// What a delta says of one name, before we know which weight that is.
-struct Proposal {
-  std::string name;
-  std::string_view form;
-  DType dtype = DType::uint8;
-  Shape shape;
-  uint64_t elements = 0;
-  std::function<std::shared_ptr<const Edit>(Target)> make_edit;
-  bool optional = false;  // No fault if nothing has this name.
+/// One delta's proposals, sorted into those that found their weight and those that found none.
+struct Assignment {
+  std::map<WeightId, const Proposal*> matched;
+  std::vector<NameAndShape> unknown;
 };
 
 class DeltaPlanner {
  public:
-  DeltaPlanner(const Archive& archive, const std::vector<size_t>& models, const DeltaOptions& options,
-               ChangeReport& report)
-      : archive_(archive),
-        models_(models),
+  DeltaPlanner(Plan& plan, const DeltaOptions& options)
+      : plan_(plan),
+        target_(plan.result()),
         options_(options),
-        report_(report),
-        matcher_(archive, models, options.names),
-        rules_(archive),
-        is_compiled_(archive.has_compiled_code(models)) {}
-
-  void add(const DeltaFile& delta, size_t step) {
-    report_.warnings.insert(report_.warnings.end(), delta.set.warnings.begin(), delta.set.warnings.end());
-    const TargetRules rules = rules_.for_source(delta.set);
-    std::vector<Proposal> proposals;
-    for (const DeltaItem& item : items_of(delta.set, exact_names(delta.set)))
-      proposals.push_back(propose_plain(item, rules));
-    if (delta.packed) {
-      for (const PackedTensor& tensor : delta.packed->tensors) {
-        Proposal proposal = propose_packed(delta.packed, tensor, rules);
-        proposals.push_back(proposal);
-        proposal.optional = true;
-        for (const std::string& name : tensor.tied) proposals.emplace_back(proposal).name = name;
-      }
-    }
-    if (delta.lora) {
-      for (const LoraPair& pair : delta.lora->pairs)
-        proposals.push_back(propose_lora(pair, delta.lora->fan_in_fan_out, rules));
-    }
-    std::vector<std::string> names;
-    for (const Proposal& proposal : proposals) names.push_back(proposal.name);
-    const std::vector<NameMatch> matches = matcher_.match(names, faults_, report_.notes);
-    std::map<Target, const Proposal*> matched;
-    std::vector<NameAndShape> unknown;
-    for (size_t i = 0; i < matches.size(); ++i) {
-      if (const auto& target = matches[i].target) {
-        matched.emplace(*target, &proposals[i]);
-      } else if (!matches[i].skipped && !proposals[i].optional) {
-        note_unknown(proposals[i], delta.set.name);
-        unknown.push_back({matches[i].name, proposals[i].shape});
-      }
-    }
-    add_ties(matched);
-    for (const auto& [target, proposal] : matched) add_change(target, *proposal, step, delta.set.name);
-    if (matched.empty() && faults_.empty())
-      faults_.add("no name in {} matches a tensor of the archive", delta.set.name);
-    if (!faults_.empty()) suggest(std::move(unknown), matched);
+        matcher_(target_, plan.models, options.names),
+        ties_(matcher_, options.names),
+        rules_(target_) {
+    for (const Change& change : plan.changes) step_ = std::max(step_, change.step + 1);
   }
 
-  ChangeSet finish() {
-    matcher_.warn_of_idle_rules(report_.warnings);
-    faults_.refuse_if_any(fmt::format("cannot apply to {}", archive_.name()));
-    return std::move(changes_);
+  void add(const DeltaFile& delta) {
+    const std::string& file = delta.set.name;
+    std::ranges::copy(delta.set.warnings, std::back_inserter(plan_.report.warnings));
+    const std::vector<Proposal> proposals = proposals_of(delta, matcher_);
+    Assignment assignment = assign(proposals, file);
+    pass_along_ties(assignment);
+    const TargetRules rules = rules_.for_source(delta.set);
+    for (const auto& [id, proposal] : assignment.matched) add_change(id, *proposal, rules, file);
+    if (assignment.matched.empty() && faults_.empty())
+      faults_.add("no name in {} matches a tensor of the archive", file);
+    if (!faults_.empty()) suggest_flags(std::move(assignment));
+    ++step_;
+  }
+
+  void finish() {
+    matcher_.warn_of_idle_rules(plan_.report.warnings);
+    faults_.refuse_if_any(fmt::format("cannot apply to {}", target_.name));
   }
 
  private:
-  std::unordered_set<std::string> exact_names(const TensorSet& set) const {
+  Assignment assign(const std::vector<Proposal>& proposals, const std::string& file) {
     std::vector<std::string> names;
-    for (const NamedTensor& item : set.tensors) {
-      if (matches_any({"rows", "indices", "values"}, std::string(leaf_name(item.name)))) names.push_back(item.name);
-    }
-    Faults ignored;
-    std::vector<std::string> no_notes;
-    const std::vector<NameMatch> matches = matcher_.match(names, ignored, no_notes);
-    std::unordered_set<std::string> exact;
-    for (size_t i = 0; i < names.size(); ++i) {
-      if (matches[i].target) exact.insert(names[i]);
-    }
-    return exact;
-  }
-
-  const TensorMeta& meta_of(Target target) const { return weight_at(archive_, target).meta; }
-
-  Proposal propose_plain(const DeltaItem& item, const TargetRules& rules) const {
-    const Tensor& values = item.values->tensor;
-    const auto make = [this, item, &rules](Target target) -> std::shared_ptr<const Edit> {
-      const Shape& shape = meta_of(target).layout.shape;
-      if (item.ids == nullptr)
-        return std::make_shared<ReplaceEdit>(rules.reader_for_change(target, item.name, *item.values, shape));
-      const Tensor& ids = item.ids->tensor;
-      if (!item.ids->unreadable.empty() || ids.shape.size() != 1 ||
-          (ids.dtype != DType::int32 && ids.dtype != DType::int64)) {
-        refuse("{} must be a vector of int32 or int64, not {} {}", item.ids->name, name_of(ids.dtype),
-               shape_text(ids.shape));
+    for (const Proposal& proposal : proposals) names.push_back(proposal.name);
+    const std::vector<NameMatch> matches = matcher_.match(names, faults_, plan_.report.notes);
+    Assignment assignment;
+    for (size_t i = 0; i < matches.size(); ++i) {
+      if (const auto& id = matches[i].id) {
+        assignment.matched.emplace(*id, &proposals[i]);
+      } else if (!matches[i].skipped && !proposals[i].optional) {
+        note_unknown(names[i], file);
+        assignment.unknown.push_back({matches[i].name, proposals[i].shape});
       }
-      const bool by_rows = item.form == "rows";
-      if (by_rows && shape.empty()) refuse("it is a scalar, which has no rows");
-      Shape expected = by_rows ? shape : Shape(1);
-      expected[0] = ids.count();
-      ValueReader reader = rules.reader_for_change(target, item.name, *item.values, expected);
-      return std::make_shared<ScatterEdit>(ids, by_rows ? shape[0] : element_count(shape),
-                                           by_rows ? row_length_of(shape) : 1, std::move(reader));
-    };
-    return {item.name, item.form,           values.dtype, values.shape, static_cast<uint64_t>(values.count()),
-            make,      item.values->implied};
+    }
+    return assignment;
   }
 
-  Proposal propose_packed(const std::shared_ptr<const PackedDelta>& delta, const PackedTensor& tensor,
-                          const TargetRules& rules) {
-    uint64_t changed = 0;
-    for (const PackedChunk& chunk : tensor.chunks) changed += chunk.changed;
-    const auto make = [this, delta, &tensor, &rules, changed](Target target) {
-      const TensorMeta& meta = meta_of(target);
-      if (changed > 0) rules.check_changeable(target);
-      if (meta.dtype != tensor.dtype || meta.layout.shape != tensor.shape) {
-        faults_.advise("'pt2 make-delta --like ARCHIVE' makes a delta in an archive's dtypes.");
-        fail_wrong_base("it is {} {}, but the delta was made for {} {}", meta.dtype_name(),
-                        shape_text(meta.layout.shape), name_of(tensor.dtype), shape_text(tensor.shape));
-      }
-      return std::make_shared<PackedEdit>(delta, tensor);
-    };
-    // A tensor that it leaves alone may be one that the deployment does not have, such as an inlined scalar.
-    return {tensor.name, "packed", tensor.dtype, tensor.shape, changed, make, changed == 0};
-  }
-
-  Proposal propose_lora(const LoraPair& pair, bool fan_in_fan_out, const TargetRules& rules) const {
-    const auto make = [this, &pair, fan_in_fan_out, &rules](Target target) {
-      rules.check_changeable(target);
-      rules.check_unscaled(target, DType::float32, {});
-      return std::make_shared<LoraEdit>(pair, fan_in_fan_out, meta_of(target).dtype, meta_of(target).layout.shape);
-    };
-    Shape shape = pair.a.shape;
-    shape[0] = pair.b.shape[0];
-    return {pair.name, "lora", DType::float32, shape, static_cast<uint64_t>(element_count(shape)), make};
-  }
-
-  void note_unknown(const Proposal& proposal, const std::string& file) {
-    report_.unused.push_back(proposal.name);
-    if (options_.ignore_unknown && !is_compiled_) return;
-    faults_.add("{}: {} has it, and the archive has no such tensor", proposal.name, file);
-    if (matches_any({"rows", "indices", "values"}, std::string(leaf_name(proposal.name)))) {
+  void note_unknown(const std::string& name, const std::string& file) {
+    plan_.report.unused.push_back(name);
+    const bool is_compiled = target_.has_compiled_code(plan_.models);
+    if (options_.ignore_unknown && !is_compiled) return;
+    faults_.add("{}: {} has it, and the archive has no such tensor", name, file);
+    if (looks_like_half_of_pair(name))
       faults_.advise("NAME.values goes with NAME.rows or NAME.indices, and the delta lacks one of a pair.");
-    }
-    faults_.advise(is_compiled_ ? std::string(kInlinedAdvice)
-                                : "--ignore-unknown skips names that the archive lacks, and --rename changes them.");
+    faults_.advise(is_compiled ? std::string(kInlinedAdvice)
+                               : "--ignore-unknown skips names that the archive lacks, and --rename changes them.");
   }
 
-  bool are_one_tensor(Target a, Target b) const {
-    const auto& homes = weight_at(archive_, a).homes;
-    const auto& others = weight_at(archive_, b).homes;
-    return !homes.empty() && !others.empty() && archive_.values_of(homes[0]).is_alias_of(archive_.values_of(others[0]));
+  bool share_elements(WeightId a, WeightId b) const {
+    const auto& homes = target_.at(a).homes;
+    const auto& others = target_.at(b).homes;
+    return !homes.empty() && !others.empty() && target_.values_of(homes[0]).is_alias_of(target_.values_of(others[0]));
   }
 
-  /// Passes values along --tie, as far as a chain of them reaches, to names that the delta lacks.
-  void add_ties(std::map<Target, const Proposal*>& matched) const {
-    std::multimap<Target, Target> ties;
-    for (const auto& [name, other] : options_.names.ties) {
-      ties.emplace(matcher_.require(name), matcher_.require(other));
-      ties.emplace(matcher_.require(other), matcher_.require(name));
-    }
-    std::map<Target, Target> givers;
-    std::vector<Target> open;
-    for (const auto& [target, other] : ties) {
-      if (matched.contains(target) && givers.emplace(target, target).second) open.push_back(target);
-    }
-    for (size_t i = 0; i < open.size(); ++i) {
-      const Target giver = givers.at(open[i]);
-      for (auto [tie, end] = ties.equal_range(open[i]); tie != end; ++tie) {
-        if (!givers.emplace(tie->second, giver).second) continue;
-        open.push_back(tie->second);
-        if (!are_one_tensor(tie->second, giver)) matched.emplace(tie->second, matched.at(giver));
+  /// A tied name that the delta lacks takes the proposal of one that it has.
+  void pass_along_ties(Assignment& assignment) const {
+    std::map<WeightId, const Proposal*> passed;
+    std::set<WeightId> done;
+    for (const auto& [giver, proposal] : assignment.matched) {
+      if (!ties_.is_tied(giver) || !done.insert(ties_.first_of(giver)).second) continue;
+      for (const WeightId id : ties_.group_of(giver)) {
+        if (!share_elements(id, giver)) passed.emplace(id, proposal);
       }
     }
+    assignment.matched.merge(passed);
   }
 
-  void add_change(Target target, const Proposal& proposal, size_t step, const std::string& file) {
-    const Weight& weight = weight_at(archive_, target);
-    if (proposal.form == "packed" && proposal.optional && weight.homes.empty()) return;
+  static void check_has_values(const Weight& weight) {
+    if (weight.is_missing())
+      refuse("it is a placeholder, so it has no values to change; fill it with 'pt2 materialize --weights'");
+    for (const Home& home : weight.homes) {
+      if (home.dtype == weight.meta.dtype) continue;
+      refuse("its xl weight is kept as {} for a graph that takes {}; run 'pt2 materialize' first", name_of(home.dtype),
+             name_of(weight.meta.dtype));
+    }
+  }
+
+  void add_change(WeightId id, const Proposal& proposal, const TargetRules& rules, const std::string& file) {
+    if (proposal.form == Form::packed && proposal.optional && target_.at(id).homes.empty()) return;
     try {
-      auto edit = proposal.make_edit(target);
-      if (weight.is_missing())
-        refuse("it is a placeholder, so it has no values to change; fill it with 'pt2 materialize --weights'");
-      for (const Home& home : weight.homes) {
-        if (home.dtype == weight.meta.dtype) continue;
-        refuse("its xl weight is kept as {} for a graph that takes {}; run 'pt2 materialize' first",
-               name_of(home.dtype), name_of(weight.meta.dtype));
-      }
-      changes_.add(archive_, target, step, std::move(edit),
-                   {"", "", file, proposal.name, std::string(proposal.form), std::string(name_of(proposal.dtype)), "",
-                    proposal.elements});
+      auto edit = proposal.make_edit(rules, id);
+      check_has_values(target_.at(id));
+      plan_.changes.push_back({.id = id,
+                               .step = step_,
+                               .edit = std::move(edit),
+                               .form = proposal.form,
+                               .source = file,
+                               .source_name = proposal.name,
+                               .from = proposal.dtype,
+                               .elements = proposal.elements});
     } catch (const Error& error) {
-      faults_.add_error(label_of(archive_, target), error, file);
+      faults_.add_error(target_.label_of(id), error, file);
+      if (error.kind() == ErrorKind::wrong_base)
+        faults_.advise("'pt2 make-delta --like ARCHIVE' makes a delta in an archive's dtypes.");
     }
   }
 
-  void suggest(std::vector<NameAndShape> unknown, const std::map<Target, const Proposal*>& matched) {
+  void suggest_flags(Assignment assignment) {
     std::vector<NameAndShape> wanted;
-    for (const Target target : targets_of(archive_, models_)) {
-      if (!matched.contains(target)) wanted.push_back({weight_at(archive_, target).name, meta_of(target).layout.shape});
+    for (const WeightId id : target_.tensor_ids(plan_.models)) {
+      if (!assignment.matched.contains(id)) wanted.push_back({target_.at(id).name, target_.at(id).meta.layout.shape});
     }
-    const RenameSuggestion suggestion = suggest_renames(std::move(unknown), std::move(wanted));
-    advise_flags(suggestion.flags, faults_);
+    advise_flags(suggest_renames(std::move(assignment.unknown), std::move(wanted)).flags, faults_);
   }
 
-  const Archive& archive_;
-  const std::vector<size_t>& models_;
+  Plan& plan_;
+  const Target& target_;
   const DeltaOptions& options_;
-  ChangeReport& report_;
   NameMatcher matcher_;
+  Ties ties_;
   TargetRules rules_;
-  bool is_compiled_;
+  size_t step_ = 0;
   Faults faults_;
-  ChangeSet changes_;
 };
 
-void follow_lineage(const DeltaFile& delta, std::optional<std::string>& version, ChangeReport& report) {
-  const auto base = delta.note(kBaseVersionKey);
-  const auto next = delta.note(kVersionKey);
-  // A packed delta knows its own result by hash, and changes nothing there.
-  const bool is_harmless_replay = delta.packed && next && next == version;
-  if (base && version && base != version && !is_harmless_replay) {
-    fail_wrong_base("{} is for version {}, but the weights are at version {}: {}", delta.set.name, printable(*base),
-                    printable(*version),
-                    next == version ? "it was applied before" : "a step was skipped, or is being replayed");
-  }
-  if (base && !version)
+DeltaFile open_mapped_delta(Operation& operation, const Path& path, const NameRules& rules, ChangeReport& report) {
+  DeltaFile delta = open_delta(operation, path, rules.key);
+  if (!delta.packed && !delta.lora) {
+    delta.set = mapped(std::move(delta.set), rules.map, operation.inputs());
+  } else if (!rules.map.empty()) {
+    operation.inputs().open(rules.map);  // So that no output replaces it.
     report.warnings.push_back(
-        fmt::format("{} is for version {}, and no version is recorded to check that against", delta.set.name, *base));
-  if (!next && version)
-    report.warnings.push_back(fmt::format("{} names no version, so the weights change and are still called version {}",
-                                          delta.set.name, *version));
-  if (!next || next == version) return;
-  report.notes.push_back(fmt::format("the version is now {}", *next));
-  version = next;
+        fmt::format("--map does not apply to {}, which holds no plain tensors to map; --rename does", path.string()));
+  }
+  return delta;
 }
 
 }  // namespace
 
-ChangeSet plan_deltas(const Archive& archive, const std::vector<size_t>& models, const DeltaPaths& deltas,
-                      const DeltaOptions& options, CrcAudit* audit, std::optional<std::string>& version,
-                      ChangeReport& report) {
+void plan_deltas(Operation& operation, Plan& plan, const DeltaPaths& deltas, const DeltaOptions& options) {
   if (deltas.empty()) fail_usage("no delta was given");
-  DeltaPlanner planner(archive, models, options, report);
-  for (size_t step = 0; step < deltas.size(); ++step) {
-    const DeltaFile delta = open_delta(deltas[step], options.names, audit);
-    if (!options.names.map.empty() && (delta.packed || delta.lora))
-      report.warnings.push_back(fmt::format(
-          "--map does not apply to {}, which holds no plain tensors to map; --rename does", deltas[step].string()));
-    follow_lineage(delta, version, report);
-    planner.add(delta, step);
+  plan.policy = {options.saturate, !options.allow_nan};
+  DeltaPlanner planner(plan, options);
+  for (const Path& path : deltas) {
+    const DeltaFile delta = open_mapped_delta(operation, path, options.names, plan.report);
+    follow_lineage(delta, plan);
+    planner.add(delta);
   }
-  return planner.finish();
+  planner.finish();
 }
 
 }  // namespace pt2kit

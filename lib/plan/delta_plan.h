@@ -1,13 +1,11 @@
 #pragma once
 
-#include "lib/plan/change_set.h"
+#include "lib/plan/plan.h"
 #include "pt2kit/apply_delta.h"
 
 namespace pt2kit {
 
-/// Matches and validates a chain of deltas, and moves `version` along their lineage. No weight is read.
-ChangeSet plan_deltas(const Archive& archive, const std::vector<size_t>& models, const DeltaPaths& deltas,
-                      const DeltaOptions& options, CrcAudit* audit, std::optional<std::string>& version,
-                      ChangeReport& report);
+/// Adds a chain of deltas to a plan, after whatever it changes already.
+void plan_deltas(Operation& operation, Plan& plan, const DeltaPaths& deltas, const DeltaOptions& options);
 
 }  // namespace pt2kit

@@ -1,269 +1,216 @@
 #include "lib/plan/fill.h"
 
-#include <deque>
-
-#include "formats/checkpoint/lora.h"
-#include "formats/packed/packed_delta.h"
 #include "formats/support/text.h"
 #include "lib/edit/replace_edit.h"
-#include "lib/edit/target_rules.h"
-#include "lib/match/disjoint_sets.h"
 #include "lib/match/graph_ties.h"
-#include "lib/match/name_matcher.h"
-#include "lib/match/tensor_map.h"
+#include "lib/match/ties.h"
+#include "lib/plan/offers.h"
 #include "lib/plan/unfilled.h"
 
 namespace pt2kit {
 namespace {
 
-/// Values on offer for one weight.
-struct Offer {
-  size_t rank = 0;  // A later source outranks an earlier one, and any source outranks the archive itself.
-  std::string file;
-  NamedTensor values;
-  const TargetRules* rules = nullptr;
+/// Joins the names that lie over the same elements, in the target or in a source.
+void join_aliases(const Plan& plan, const Offers& offers, Ties& ties) {
+  const Target& target = plan.source();
+  std::unordered_map<std::string, WeightId> first_names;
+  const auto note = [&](WeightId id, const Tensor& values) {
+    if (!values.pieces.empty() && values.count() > 0)
+      ties.join(id, first_names.emplace(values.alias_key(), id).first->second);
+  };
+  for (const WeightId id : target.tensor_ids(plan.models)) {
+    const Weight& weight = target.at(id);
+    if (!weight.homes.empty()) note(id, target.values_of(weight.homes[0]));
+    // Two caches may well start from one tensor of zeros, and must not end up as one.
+    const auto& program = target.models[id.model].program;
+    const bool may_be_written = weight.kind != WeightKind::parameter && program && program->mutates;
+    if (const Offer* offer = offers.named(id); offer != nullptr && weight.is_missing() && !may_be_written)
+      note(id, offer->values.tensor);
+  }
+}
+
+void join_graph_ties(const Target& target, size_t model, Ties& ties) {
+  std::unordered_map<std::string_view, WeightId> missing;
+  for (const WeightId id : target.tensor_ids({model})) {
+    if (target.at(id).is_missing()) missing.emplace(target.at(id).name, id);
+  }
+  if (!target.models[model].program || missing.empty()) return;
+  for (const auto& [unused, read] : find_weight_use(*target.models[model].program).ties) {
+    if (missing.contains(unused) && missing.contains(read)) ties.join(missing[unused], missing[read]);
+  }
+}
+
+/// What becomes of one weight.
+enum class Fate : uint8_t {
+  kept,      // It has values, and no source has others.
+  replaced,  // A source has values for it.
+  adopted,   // Its xl storage becomes its own as it is.
+  copied,    // A placeholder, whose values the target has in another form or under a tied name.
+  unfilled,
 };
 
 class Filler {
  public:
-  Filler(Archive& archive, const std::vector<size_t>& models, const MaterializeOptions& options, ChangeReport& report)
-      : archive_(archive),
-        models_(models),
+  Filler(Operation& operation, Plan& plan, const MaterializeOptions& options)
+      : plan_(plan),
+        source_(plan.source()),
         options_(options),
-        report_(report),
-        matcher_(archive, models, options.names),
-        targets_(targets_of(archive, models)),
-        offers_(targets_.size()),
-        ties_(targets_.size()),
-        own_rules_(archive),
-        is_compiled_(archive.has_compiled_code(models)) {}
+        matcher_(source_, plan.models, options.names),
+        offers_(operation, plan, matcher_, options, faults_) {}
 
-  ChangeSet plan(CrcAudit* audit) {
-    for (const Path& path : options_.weights) {
-      if (find_lora_folder(path)) fail_usage("{} is a LoRA adapter, which 'pt2 apply-delta' merges", path.string());
-      take_offers(open_mapped_source(path, options_.names, audit));
+  void fill() {
+    Ties ties(matcher_, options_.names);
+    check_same_shapes(ties);
+    join_aliases(plan_, offers_, ties);
+    for (const size_t model : plan_.models) join_graph_ties(source_, model, ties);
+    for (const WeightId id : source_.tensor_ids(plan_.models)) {
+      if (ties.first_of(id) == id) fill_tensor(ties.group_of(id));
     }
-    if (!options_.weights.empty() &&
-        std::ranges::none_of(offers_, [](const auto& offer) { return offer.has_value(); })) {
-      faults_.add("no name in the sources matches a tensor of the archive");
-    }
-    matcher_.warn_of_idle_rules(report_.warnings);
-    join_ties();
-    std::map<size_t, std::vector<size_t>> groups;
-    for (size_t i = 0; i < targets_.size(); ++i) groups[ties_.find(i)].push_back(i);
-    for (const auto& [first, members] : groups) plan_group(members);
-    if (adopted_ > 0)
-      report_.notes.push_back(fmt::format("took {} from the xl weights, unchanged", counted(adopted_, "tensor")));
+    if (const size_t count = by_fate_[Fate::adopted].size(); count > 0)
+      plan_.report.notes.push_back(fmt::format("took {} from the xl weights, unchanged", counted(count, "tensor")));
     if (options_.strict) refuse_leftovers();
-    if (!faults_.empty() || !unfilled_.empty()) explain_unfilled(archive_, unfilled_, spare_, unoffered(), faults_);
-    faults_.refuse_if_any(fmt::format("cannot materialize {}", archive_.name()));
-    return std::move(changes_);
+    if (!faults_.empty() || !by_fate_[Fate::unfilled].empty())
+      explain_unfilled(source_, by_fate_[Fate::unfilled], offers_.spare(), unoffered(), faults_);
+    faults_.refuse_if_any(fmt::format("cannot materialize {}", source_.name));
   }
 
  private:
-  size_t index_of(Target target) const {
-    return static_cast<size_t>(std::ranges::lower_bound(targets_, target) - targets_.begin());
-  }
-  Weight& weight(size_t index) { return weight_at(archive_, targets_[index]); }
-
-  void take_offers(const TensorSet& source) {
-    if (is_packed_delta(source)) fail_usage("{} is a packed delta, which 'pt2 apply-delta' applies", source.name);
-    report_.warnings.insert(report_.warnings.end(), source.warnings.begin(), source.warnings.end());
-    const TargetRules& rules = rules_.emplace_back(own_rules_.for_source(source));
-    std::vector<std::string> names;
-    for (const NamedTensor& item : source.tensors) names.push_back(item.name);
-    const std::vector<NameMatch> matches = matcher_.match(names, faults_, report_.notes);
-    for (size_t i = 0; i < matches.size(); ++i) {
-      const NamedTensor& item = source.tensors[i];
-      if (item.unreadable == kNoValues || matches[i].skipped) continue;
-      if (const auto& target = matches[i].target) {
-        offers_[index_of(*target)] = Offer{rules_.size(), source.name, item, &rules};
-      } else if (!item.implied) {
-        report_.unused.push_back(item.name);
-        spare_.push_back({matches[i].name, item.tensor.shape});
-        if (is_compiled_) {
-          faults_.add("{}: the compiled package has no such weight", item.name);
-          faults_.advise(std::string(kInlinedAdvice));
-        }
-      }
+  /// `names` are all the names of one tensor.
+  void fill_tensor(const std::vector<WeightId>& names) {
+    const std::optional<Offer> best = offers_.best_for(names);
+    std::vector<WeightId> housed;
+    for (const WeightId id : names) {
+      const Fate fate = fate_of(source_.at(id), best);
+      by_fate_[fate].push_back(id);
+      if (fate == Fate::unfilled) continue;
+      if (best && (fate == Fate::replaced || fate == Fate::copied)) take_values(id, *best);
+      settle(id, housed);
     }
   }
 
-  void join_ties() {
-    for (const auto& [name, other] : options_.names.ties) {
-      const size_t a = index_of(matcher_.require(name));
-      const size_t b = index_of(matcher_.require(other));
-      if (weight(a).meta.layout.shape != weight(b).meta.layout.shape) {
-        refuse("--tie {}={}: their shapes {} and {} differ", name, other, shape_text(weight(a).meta.layout.shape),
-               shape_text(weight(b).meta.layout.shape));
-      }
-      ties_.join(a, b);
-    }
-    // Names over the same elements, in the archive or in a source.
-    std::unordered_map<std::string, size_t> seen;
-    const auto note = [&](size_t index, const Tensor& values) {
-      if (!values.pieces.empty() && values.count() > 0)
-        ties_.join(index, seen.emplace(values.alias_key(), index).first->second);
-    };
-    for (size_t i = 0; i < targets_.size(); ++i) {
-      if (!weight(i).homes.empty()) note(i, archive_.values_of(weight(i).homes[0]));
-      // Two caches may well start from one tensor of zeros, and must not end up as one.
-      const auto& program = archive_.models[targets_[i].model].program;
-      const bool may_be_written = weight(i).kind != WeightKind::parameter && program && program->mutates;
-      if (const auto& offer = offers_[i]; offer && weight(i).is_missing() && !may_be_written)
-        note(i, offer->values.tensor);
-    }
-    for (const size_t model : models_) join_graph_ties(model);
-  }
-
-  void join_graph_ties(size_t index) {
-    const Model& model = archive_.models[index];
-    if (!model.program || std::ranges::none_of(model.weights, &Weight::is_missing)) return;
-    std::unordered_map<std::string_view, size_t> missing;
-    for (size_t i = index_of({index, 0}); i < index_of({index + 1, 0}); ++i) {
-      if (weight(i).is_missing()) missing.emplace(weight(i).name, i);
-    }
-    for (const auto& [unused, read] : find_weight_use(*model.program).ties) {
-      if (missing.contains(unused) && missing.contains(read)) ties_.join(missing[unused], missing[read]);
+  void check_same_shapes(const Ties& named) const {
+    for (const WeightId id : source_.tensor_ids(plan_.models)) {
+      const Weight& first = source_.at(named.first_of(id));
+      const Weight& other = source_.at(id);
+      if (other.meta.layout.shape == first.meta.layout.shape) continue;
+      refuse("--tie {}={}: their shapes {} and {} differ", first.name, other.name, shape_text(first.meta.layout.shape),
+             shape_text(other.meta.layout.shape));
     }
   }
 
-  /// Whether a placeholder's xl storage can become its own as it is.
+  Fate fate_of(const Weight& weight, const std::optional<Offer>& best) const {
+    if (weight.is_placeholder() && (!best || !weight.meta.opaque.empty())) return Fate::unfilled;
+    if (best && best->source > 0) return Fate::replaced;
+    if (!weight.is_placeholder()) return Fate::kept;
+    return can_adopt_home(weight) ? Fate::adopted : Fate::copied;
+  }
+
   bool can_adopt_home(const Weight& weight) const {
     if (weight.homes.empty()) return false;
     const Home& home = weight.homes[0];
-    return archive_.is_raw(home.storage) && archive_.lies_in(home.storage, kXlFolder) &&
-           home.dtype == weight.meta.dtype && home.layout.same_view(weight.meta.layout);
+    const Storage& storage = source_.storages[home.storage];
+    return storage.is_whole_entry() && storage.is_xl && home.dtype == weight.meta.dtype &&
+           home.layout.same_view(weight.meta.layout);
   }
 
-  std::optional<Offer> best_offer(const std::vector<size_t>& members) {
-    std::optional<Offer> best;
-    for (const size_t member : members) {
-      if (const auto& offer = offers_[member]; offer && (!best || offer->rank > best->rank)) best = offer;
-    }
-    if (best) return best;
-    for (const size_t member : members) {
-      if (weight(member).homes.empty()) continue;
-
-      return Offer{0, archive_.name(), {weight(member).name, archive_.values_of(weight(member).homes[0])}, &own_rules_};
-    }
-    return std::nullopt;
-  }
-
-  /// Plans the names of one tensor.
-  void plan_group(const std::vector<size_t>& members) {
-    const std::optional<Offer> best = best_offer(members);
-    std::vector<size_t> housed;
-    for (const size_t member : members) {
-      Weight& filled = weight(member);
-      if (filled.placeholder && (!best || !filled.meta.opaque.empty())) {
-        unfilled_.push_back(targets_[member]);
-        continue;
-      }
-      const bool needs_home = filled.placeholder && !can_adopt_home(filled);
-      if (best && best->rank == 0 && filled.placeholder && !needs_home) ++adopted_;
-      if (best && (best->rank > 0 || needs_home)) {
-        if (best->rank > 0 && !filled.homes.empty()) forget_version();
-        const auto& own = offers_[member];
-        add_change(member, own && own->rank == best->rank ? *own : *best);
-        if (!own && best->values.name != filled.name)
-          report_.notes.push_back(fmt::format("{} is tied to {}", filled.name, best->values.name));
-      } else if (!filled.placeholder && filled.byte_count() > 0) {
-        kept_.push_back(member);
-      }
-      // An empty tensor may share its entry with placeholders, and PyTorch would give it their dtype.
-      const bool is_empty_on_meta = filled.byte_count() == 0 && filled.meta.opaque.empty() &&
-                                    (filled.meta.device.is_meta() || filled.homes.empty());
-      if (needs_home || is_empty_on_meta) give_home(member, housed);
-      if (needs_home) housed.push_back(member);
-      filled.placeholder = false;
-    }
+  /// A name keeps its own values if they are as late as the best, so that a source that contradicts a tie is noticed.
+  void take_values(WeightId id, const Offer& best) {
+    const Weight& weight = source_.at(id);
+    if (best.source > 0 && !weight.homes.empty()) forget_version();
+    const Offer* own = offers_.named(id);
+    add_change(id, own != nullptr && own->source == best.source ? *own : best);
+    if (own == nullptr && best.values.name != weight.name)
+      plan_.report.notes.push_back(fmt::format("{} is tied to {}", weight.name, best.values.name));
   }
 
   void forget_version() {
-    std::optional<std::string>& version = archive_.notes.version;
-    if (version)
-      report_.notes.push_back(fmt::format("the weights are no longer version {}, so none is recorded", *version));
-    version.reset();
+    if (const auto version = std::exchange(plan_.notes.version, std::nullopt))
+      plan_.report.notes.push_back(fmt::format("the weights are no longer version {}, so none is recorded", *version));
   }
 
-  void add_change(size_t member, const Offer& offer) {
-    const Target target = targets_[member];
+  void add_change(WeightId id, const Offer& offer) {
+    const Tensor& values = offer.values.tensor;
     try {
-      ValueReader values =
-          offer.rules->reader_for_change(target, offer.values.name, offer.values, weight(member).meta.layout.shape);
-      const auto elements = static_cast<uint64_t>(values.source.count());
-      const std::string from(name_of(values.source.dtype));
-      changes_.add(archive_, target, offer.rank, std::make_shared<ReplaceEdit>(std::move(values)),
-                   {"", "", offer.file, offer.values.name, "whole", from, "", elements});
+      ValueReader reader =
+          offer.rules->reader_for_change(id, offer.values.name, offer.values, source_.at(id).meta.layout.shape);
+      plan_.changes.push_back({.id = id,
+                               .step = offer.source,
+                               .edit = std::make_shared<ReplaceEdit>(std::move(reader)),
+                               .source = offer.file,
+                               .source_name = offer.values.name,
+                               .from = values.dtype,
+                               .elements = static_cast<uint64_t>(values.count())});
     } catch (const Error& error) {
-      faults_.add_error(label_of(archive_, target), error, offer.file);
+      faults_.add_error(source_.label_of(id), error, offer.file);
     }
+  }
+
+  /// Makes a weight an ordinary one with a home. `housed` lists the tensor's other names that got a new one.
+  void settle(WeightId id, std::vector<WeightId>& housed) {
+    const Weight& weight = source_.at(id);
+    const bool needs_home = weight.is_placeholder() && !can_adopt_home(weight);
+    // An empty tensor may share its entry with placeholders, and PyTorch would give it their dtype.
+    const bool is_empty_on_meta = weight.byte_count() == 0 && weight.meta.opaque.empty() &&
+                                  (weight.meta.device.is_meta() || weight.homes.empty());
+    if (needs_home || is_empty_on_meta) give_home(id, housed);
+    if (needs_home) housed.push_back(id);
+    if (!weight.is_placeholder()) return;
+    plan_.reshape().at(id).content = Weight::Content::values;
+    plan_.restructured.insert(id.model);
   }
 
   /// The graph was traced with the declared strides, so they stay. The offset goes, since NativeRT ignores it.
-  void give_home(size_t member, const std::vector<size_t>& housed) {
-    Weight& filled = weight(member);
-    filled.meta.layout.offset = 0;
-    Home home{archive_.storages.size(), filled.meta.dtype, filled.meta.layout};
-    const auto mate = std::ranges::find_if(housed, [&](size_t other) {
-      return targets_[other].model == targets_[member].model && weight(other).in_constants == filled.in_constants &&
-             weight(other).meta.dtype == home.dtype && weight(other).meta.layout.same_view(home.layout);
+  void give_home(WeightId id, const std::vector<WeightId>& housed) {
+    Target& result = plan_.reshape();
+    Weight& weight = result.at(id);
+    weight.meta.layout.offset = 0;
+    Home home{result.storages.size(), weight.meta.dtype, weight.meta.layout};
+    const auto mate = std::ranges::find_if(housed, [&](WeightId other_id) {
+      const Weight& other = result.at(other_id);
+      return other_id.model == id.model && other.in_constants() == weight.in_constants() &&
+             other.meta.dtype == home.dtype && other.meta.layout.same_view(home.layout);
     });
     if (mate != housed.end()) {
-      home.storage = weight(*mate).homes[0].storage;
+      home.storage = result.at(*mate).homes[0].storage;
     } else {
-      archive_.storages.push_back({Storage::kNoEntry, 0, zero_bytes(bytes_of(home.layout.extent(), home.dtype))});
+      result.storages.push_back({zero_bytes(bytes_of(home.layout.extent(), home.dtype))});
     }
-    std::erase_if(filled.homes, [&](const Home& old) {
-      return filled.byte_count() == 0 || archive_.lies_in(old.storage, kXlFolder);
-    });
-    filled.homes.insert(filled.homes.begin(), std::move(home));
+    std::erase_if(weight.homes,
+                  [&](const Home& old) { return weight.byte_count() == 0 || result.storages[old.storage].is_xl; });
+    weight.homes.insert(weight.homes.begin(), std::move(home));
   }
 
   void refuse_leftovers() {
-    for (const std::string& name : report_.unused)
+    for (const std::string& name : plan_.report.unused)
       faults_.add("{}: no tensor of the archive takes it (--strict)", name);
-    for (const size_t index : kept_) {
-      if (is_selected(archive_.models[targets_[index].model].name, weight(index).name, options_.names.only,
-                      options_.names.exclude))
-        faults_.add("{}: no source replaces it (--strict)", label_of(archive_, targets_[index]));
+    for (const WeightId id : by_fate_[Fate::kept]) {
+      const Weight& weight = source_.at(id);
+      if (weight.byte_count() > 0 &&
+          is_selected(source_.models[id.model].name, weight.name, options_.names.only, options_.names.exclude))
+        faults_.add("{}: no source replaces it (--strict)", source_.label_of(id));
     }
   }
 
-  std::vector<Target> unoffered() const {
-    std::vector<Target> targets;
-    for (size_t i = 0; i < targets_.size(); ++i) {
-      if (!offers_[i]) targets.push_back(targets_[i]);
-    }
-    return targets;
+  std::vector<WeightId> unoffered() const {
+    std::vector<WeightId> ids = source_.tensor_ids(plan_.models);
+    std::erase_if(ids, [&](WeightId id) { return offers_.named(id) != nullptr; });
+    return ids;
   }
 
-  Archive& archive_;
-  const std::vector<size_t>& models_;
+  Plan& plan_;
+  const Target& source_;
   const MaterializeOptions& options_;
-  ChangeReport& report_;
-  NameMatcher matcher_;
-  std::vector<Target> targets_;
-  std::vector<std::optional<Offer>> offers_;
-  DisjointSets ties_;
-  TargetRules own_rules_;
-  bool is_compiled_;
-  std::deque<TargetRules> rules_;  // Of each source.
-
-  std::vector<NameAndShape> spare_;
-  std::vector<Target> unfilled_;
-  std::vector<size_t> kept_;
-  uint64_t adopted_ = 0;
   Faults faults_;
-  ChangeSet changes_;
+  NameMatcher matcher_;
+  Offers offers_;
+  std::map<Fate, std::vector<WeightId>> by_fate_;
 };
 
 }  // namespace
 
-ChangeSet plan_fill(Archive& archive, const std::vector<size_t>& models, const MaterializeOptions& options,
-                    CrcAudit* audit, ChangeReport& report) {
-  return Filler(archive, models, options, report).plan(audit);
+void plan_fill(Operation& operation, Plan& plan, const MaterializeOptions& options) {
+  plan.policy = {options.saturate, false};
+  Filler(operation, plan, options).fill();
 }
 
 }  // namespace pt2kit

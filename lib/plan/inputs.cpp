@@ -20,15 +20,14 @@ void check_same_nesting(const SampleInputs& saved, const SampleInputs& given, co
          printable(join(paths(given), ", ")));
 }
 
-std::optional<SampleInputs> replaced_inputs(const Archive& archive, const Model& model, const Path& path) {
-  const Bytes file = open_bytes(path);
+std::optional<SampleInputs> replaced_inputs(const Archive& archive, const Model& model, const Bytes& file) {
   const std::vector<size_t> ports = values_in(model.program->user_inputs);
   std::optional<SampleInputs> inputs;
   if (looks_like_safetensors(file_start(*file))) {
     inputs = saved_inputs(archive, model);
     if (!inputs)
       refuse("{} saved no sample inputs to take their nesting from; give --inputs a torch.save of (args, kwargs)",
-             archive.name());
+             archive.name);
     const std::vector<Tensor> tensors = read_numbered_tensors(file);
     if (tensors.size() != inputs->count())
       refuse("{} holds {}, but the model takes {}", file->name(), counted(tensors.size(), "tensor"), inputs->count());
@@ -61,10 +60,9 @@ std::optional<SampleInputs> saved_inputs(const Archive& archive, const Model& mo
 }
 
 PreparedInputs prepare_inputs(const Archive& archive, const Model& model, const Placement& placement,
-                              const GraphRewrite& graph, const Path& replacement) {
-  PreparedInputs prepared{
-      replacement.empty() ? saved_inputs(archive, model) : replaced_inputs(archive, model, replacement),
-      replacement.empty() && archive.notes.stand_in_inputs.contains(model.name)};
+                              const GraphRewrite& graph, const Bytes& replacement) {
+  PreparedInputs prepared{!replacement ? saved_inputs(archive, model) : replaced_inputs(archive, model, replacement),
+                          !replacement && archive.notes.stand_in_inputs.contains(model.name)};
   if (!prepared.inputs) return prepared;
   SampleInputs& inputs = *prepared.inputs;
   const std::vector<size_t> ports = values_in(model.program->user_inputs);

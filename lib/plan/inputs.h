@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/pt2/archive.h"
 #include "formats/pt2/sample_inputs.h"
 #include "lib/plan/placement.h"
 
@@ -13,10 +14,10 @@ struct PreparedInputs {
   bool are_stand_ins = false;
 };
 
-/// The sample inputs, or those of `replacement`, on the devices that the graph now expects. Those with no data become
-/// zeros.
+/// The sample inputs, or those of `replacement` if there is one, on the devices that the graph now expects. Those with
+/// no data become zeros.
 PreparedInputs prepare_inputs(const Archive& archive, const Model& model, const Placement& placement,
-                              const GraphRewrite& graph, const Path& replacement);
+                              const GraphRewrite& graph, const Bytes& replacement);
 
 /// The tensors "0", "1" and so on of a safetensors file.
 std::vector<Tensor> read_numbered_tensors(const Bytes& file);

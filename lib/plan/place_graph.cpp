@@ -1,7 +1,7 @@
 // Tensors that an operator combines must be on one device. So values are joined into groups along the graph, each group
 // goes where its weights are, and a group with weights on two devices cannot run.
 
-#include "lib/match/disjoint_sets.h"
+#include "formats/support/disjoint_sets.h"
 #include "lib/plan/placement.h"
 
 namespace pt2kit {

@@ -76,20 +76,20 @@ Device Placement::of_weight(const Weight& weight) const {
   return of_module(weight.name).value_or(of_saved(weight.expected_device));
 }
 
-void check_place_keys(const Archive& archive, const std::vector<size_t>& models, const MaterializeOptions& options) {
+void check_place_keys(const Target& target, const std::vector<size_t>& models, const MaterializeOptions& options) {
   Faults faults(ErrorKind::not_found);
   for (const auto& rule : options.place) {
     const std::string& key = rule.first;
     const auto saved = parse_device(key);
     const auto knows_key = [&](size_t index) {
-      const Model& model = archive.models[index];
+      const Model& model = target.models[index];
       return key == model.name || names_module(key, model) ||
              any_saved_device(model, [&](const Device& device) { return device == saved; });
     };
     if (std::ranges::none_of(models, knows_key))
       faults.add("{}: it is not a model, a module prefix or a saved device", key);
   }
-  faults.refuse_if_any(fmt::format("--place names nothing in {}", archive.name()));
+  faults.refuse_if_any(fmt::format("--place names nothing in {}", target.name));
 }
 
 void place_weights(Model& model, const Placement& placement, Faults& faults) {
@@ -100,7 +100,7 @@ void place_weights(Model& model, const Placement& placement, Faults& faults) {
     if (device && !weight.homes.empty() && weight.byte_count() > 0) chosen.emplace(weight.homes[0].storage, *device);
   }
   for (Weight& weight : model.weights) {
-    if (!weight.is_tensor) continue;
+    if (!weight.is_tensor()) continue;
     Device device = placement.of_weight(weight);
     if (!weight.homes.empty() && weight.byte_count() > 0) {
       const Device& shared = chosen.emplace(weight.homes[0].storage, device).first->second;
@@ -111,7 +111,7 @@ void place_weights(Model& model, const Placement& placement, Faults& faults) {
       device = shared;
     }
     if (device == weight.meta.device) continue;
-    if (weight.is_pickled)
+    if (weight.is_pickled())
       faults.add("{}: it is {}, which cannot be moved to {}", weight.name, weight.meta.opaque, device.text());
     weight.meta.device = device;
   }

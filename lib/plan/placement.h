@@ -2,7 +2,7 @@
 
 #include "formats/pt2/graph/rewrite.h"
 #include "formats/support/fail.h"
-#include "lib/plan/change_set.h"
+#include "lib/plan/plan.h"
 #include "pt2kit/materialize.h"
 
 namespace pt2kit {
@@ -26,7 +26,7 @@ class Placement {
 };
 
 /// Refuses a `--place` key that names nothing in the selected models.
-void check_place_keys(const Archive& archive, const std::vector<size_t>& models, const MaterializeOptions& options);
+void check_place_keys(const Target& target, const std::vector<size_t>& models, const MaterializeOptions& options);
 
 /// Sets the device of each weight. Weights that share storage must agree.
 void place_weights(Model& model, const Placement& placement, Faults& faults);

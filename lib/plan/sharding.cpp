@@ -7,13 +7,13 @@ namespace pt2kit {
 namespace {
 
 /// Pairs of a model and a weight.
-std::set<std::pair<std::string_view, std::string_view>> embedding_tables(const Archive& archive) {
+std::set<std::pair<std::string_view, std::string_view>> embedding_tables(const Target& target) {
   const auto is_table = [](const Node& node, const Argument& argument) {
     return &argument == node.inputs.data() &&
            matches_any({"aten.*embedding*", "quantized.embedding*"}, std::string(node.target));
   };
   std::set<std::pair<std::string_view, std::string_view>> tables;
-  for (const Model& model : archive.models) {
+  for (const Model& model : target.models) {
     if (!model.program) continue;
     for (const std::string_view name : weights_feeding(*model.program, is_table)) tables.emplace(model.name, name);
   }
@@ -33,11 +33,11 @@ Range shard_rows(const Shard& shard, int64_t rows) {
   return {first, std::min(block, rows - first)};
 }
 
-std::set<std::string> choose_tables(const Shard& shard, const TensorSet& set, const Archive* archive) {
+std::set<std::string> choose_tables(const Shard& shard, const TensorSet& set, const Target* target) {
   if (shard.rank < 0 || shard.rank >= shard.count)
     fail_usage("rank {} is not among {} ranks, which count from 0", shard.rank, shard.count);
   const auto looked_up =
-      shard.tables.empty() && archive != nullptr ? embedding_tables(*archive) : decltype(embedding_tables(*archive))();
+      shard.tables.empty() && target != nullptr ? embedding_tables(*target) : decltype(embedding_tables(*target))();
   std::set<std::string> chosen_values;
   std::set<std::string> names;
   for (const NamedTensor& item : set.tensors) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/pt2/archive.h"
+#include "formats/pt2/target.h"
 #include "pt2kit/shard.h"
 
 namespace pt2kit {
@@ -16,6 +16,6 @@ Range shard_rows(const Shard& shard, int64_t rows);
 
 /// The names of the tensors to shard, with every name that is tied to one. Fails if there is none. Without an archive
 /// the globs must choose them.
-std::set<std::string> choose_tables(const Shard& shard, const TensorSet& set, const Archive* archive);
+std::set<std::string> choose_tables(const Shard& shard, const TensorSet& set, const Target* target);
 
 }  // namespace pt2kit

@@ -6,10 +6,10 @@ namespace {
 /// The bytes that the changed weights reach in each storage.
 class ChangedSpans {
  public:
-  ChangedSpans(const Archive& archive, const std::set<Target>& changed) : archive_(archive) {
-    for (const Target target : changed) {
-      for (const Home& home : weight_at(archive, target).homes) {
-        if (home.layout.count() > 0) spans_.push_back(span_of(home, target));
+  ChangedSpans(const Target& target, const std::set<WeightId>& changed) : target_(target) {
+    for (const WeightId id : changed) {
+      for (const Home& home : target.at(id).homes) {
+        if (home.layout.count() > 0) spans_.push_back(span_of(home, id));
       }
     }
     std::ranges::sort(spans_);
@@ -21,49 +21,48 @@ class ChangedSpans {
   }
 
   /// A changed weight that reaches some of the same bytes as an unchanged one.
-  std::optional<Target> overlapping(Target target) const {
-    const Weight& weight = weight_at(archive_, target);
+  std::optional<WeightId> overlapping(WeightId id) const {
+    const Weight& weight = target_.at(id);
     if (weight.homes.empty() || weight.byte_count() == 0) return std::nullopt;
-    const Span own = span_of(weight.homes[0], target);
+    const Span own = span_of(weight.homes[0], id);
     const auto after = std::ranges::lower_bound(spans_, Span{own.storage, own.end, 0, {}});
     if (after == spans_.begin()) return std::nullopt;
     const Span& other = spans_[furthest_[static_cast<size_t>(after - spans_.begin()) - 1]];
-    return other.storage == own.storage && other.end > own.begin ? std::optional(other.target) : std::nullopt;
+    return other.storage == own.storage && other.end > own.begin ? std::optional(other.id) : std::nullopt;
   }
 
  private:
   struct Span {
     size_t storage;
     uint64_t begin, end;
-    Target target;
+    WeightId id;
     auto operator<=>(const Span&) const = default;
   };
 
-  static Span span_of(const Home& home, Target target) {
-    return {home.storage, bytes_of(home.layout.offset, home.dtype), bytes_of(home.layout.extent(), home.dtype), target};
+  static Span span_of(const Home& home, WeightId id) {
+    return {home.storage, bytes_of(home.layout.offset, home.dtype), bytes_of(home.layout.extent(), home.dtype), id};
   }
 
-  const Archive& archive_;
+  const Target& target_;
   std::vector<Span> spans_;
   std::vector<size_t> furthest_;  // For each span, the one that ends last among it and those before it in its storage.
 };
 
 }  // namespace
 
-void note_side_effects(const Archive& archive, const std::vector<size_t>& models, const std::set<Target>& changed,
-                       ChangeReport& report) {
-  const ChangedSpans spans(archive, changed);
-  for (const Target target : targets_of(archive, models)) {
-    if (changed.contains(target)) continue;
-    const std::optional<Target> other = spans.overlapping(target);
+void note_side_effects(Plan& plan, const std::set<WeightId>& changed) {
+  const Target& target = plan.result();
+  const ChangedSpans spans(target, changed);
+  for (const WeightId id : target.tensor_ids(plan.models)) {
+    if (changed.contains(id) || plan.emptied.contains(id)) continue;
+    const std::optional<WeightId> other = spans.overlapping(id);
     if (!other) {
-      report.unchanged.push_back(label_of(archive, target));
+      plan.report.unchanged.push_back(target.label_of(id));
       continue;
     }
-    const bool is_tie =
-        weight_at(archive, target).homes[0].layout.same_view(weight_at(archive, *other).homes[0].layout);
-    report.notes.push_back(fmt::format("{} {} too: it shares storage with {}", label_of(archive, target),
-                                       is_tie ? "changes" : "may change", label_of(archive, *other)));
+    const bool is_tie = target.at(id).homes[0].layout.same_view(target.at(*other).homes[0].layout);
+    plan.report.notes.push_back(fmt::format("{} {} too: it shares storage with {}", target.label_of(id),
+                                            is_tie ? "changes" : "may change", target.label_of(*other)));
   }
 }
 

@@ -33,7 +33,7 @@ void advise_on(const Weight& weight, Faults& faults) {
         "A lifted_tensor_N is a torch.tensor([...]) made in forward(). An export on the meta device loses its values, "
         "and no "
         "checkpoint has them: register it as a buffer, or export with real inputs.");
-  } else if (weight.in_constants) {
+  } else if (weight.in_constants()) {
     faults.advise(
         "Checkpoints leave out non-persistent buffers and plain tensor attributes. Save them from a real model, with "
         "safetensors.torch.save_file({k: v.contiguous() for k, v in model.named_buffers()}, 'buffers.safetensors'), "
@@ -44,29 +44,29 @@ void advise_on(const Weight& weight, Faults& faults) {
 
 }  // namespace
 
-void explain_unfilled(const Archive& archive, const std::vector<Target>& unfilled,
-                      const std::vector<NameAndShape>& spare, const std::vector<Target>& unmatched, Faults& faults) {
+void explain_unfilled(const Target& target, const std::vector<WeightId>& unfilled,
+                      const std::vector<NameAndShape>& spare, const std::vector<WeightId>& unmatched, Faults& faults) {
   std::vector<NameAndShape> wanted;
-  for (const Target target : unfilled.empty() ? unmatched : unfilled) {
-    wanted.push_back({weight_at(archive, target).name, weight_at(archive, target).meta.layout.shape});
+  for (const WeightId id : unfilled.empty() ? unmatched : unfilled) {
+    wanted.push_back({target.at(id).name, target.at(id).meta.layout.shape});
   }
   RenameSuggestion suggestion = suggest_renames(spare, wanted);
   std::set<std::string> lacking;
-  for (const Target target : unfilled) lacking.insert(weight_at(archive, target).name);
+  for (const WeightId id : unfilled) lacking.insert(target.at(id).name);
   for (const std::string& name : suggestion.covered) lacking.erase(name);
 
   std::map<size_t, WeightUse> uses;
-  for (const Target target : unfilled) {
-    const Model& model = archive.models[target.model];
-    const Weight& weight = weight_at(archive, target);
-    faults.add("{}: no values for this placeholder ({} {})", label_of(archive, target), weight.meta.dtype_name(),
+  for (const WeightId id : unfilled) {
+    const Model& model = target.models[id.model];
+    const Weight& weight = target.at(id);
+    faults.add("{}: no values for this placeholder ({} {})", target.label_of(id), weight.meta.dtype_name(),
                shape_text(weight.meta.layout.shape));
     if (!lacking.contains(weight.name) || !model.program) continue;
     advise_on(weight, faults);
     constexpr size_t kMostTies = 100;  // More than this are a missing checkpoint, not ties.
     if (weight.kind != WeightKind::parameter || lacking.size() > kMostTies) continue;
-    if (!uses.contains(target.model)) uses.emplace(target.model, find_weight_use(*model.program));
-    const WeightUse& use = uses.at(target.model);
+    if (!uses.contains(id.model)) uses.emplace(id.model, find_weight_use(*model.program));
+    const WeightUse& use = uses.at(id.model);
     const bool shows_in_graph = std::ranges::any_of(
         use.ties, [&](const auto& tie) { return tie.first == weight.name || tie.second == weight.name; });
     if (const Weight* other = shows_in_graph ? nullptr : likely_tie(model, use, weight, lacking)) {

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "lib/resident/resident_state.h"
+#include "lib/resident/live_weights.h"
 
 namespace pt2kit {
 
-/// Fails unless the live weights are, byte for byte, what writing an archive from the same files would give.
-void check_resident(const ResidentState& model, const Path& path, const LoadOptions& load, const DeltaPaths& deltas,
-                    const DeltaOptions& delta, const Job& job);
+/// Fails unless the live weights are what the archive gives with the same sources and these deltas.
+void check_resident(const LiveWeights& live, const Path& path, const DeltaPaths& deltas, const DeltaOptions& options,
+                    const Execution& execution = {});
 
 }  // namespace pt2kit

@@ -12,22 +12,22 @@ PreparedDelta::~PreparedDelta() = default;
 const ChangeReport& PreparedDelta::report() const { return staged_->report; }
 
 ResidentModel::ResidentModel(const Path& archive, const LoadOptions& options, const Execution& execution)
-    : state_(std::make_shared<ResidentState>(archive, options, execution)) {}
+    : state_(with_error_kinds([&] { return std::make_shared<ResidentState>(archive, options, execution); })) {}
 
 const std::vector<ResidentTensor>& ResidentModel::tensors() const {
   state_->check_usable();
-  return state_->tensors;
+  return state_->weights.tensors;
 }
 
 const ResidentTensor& ResidentModel::tensor(const std::string& name) const {
-  const auto found = state_->tensor_index.find(name);
-  if (found == state_->tensor_index.end())
-    fail_not_found("{} has no loaded tensor named {}", state_->archive.name(), printable(name));
+  const auto found = state_->weights.tensor_index.find(name);
+  if (found == state_->weights.tensor_index.end())
+    fail_not_found("{} has no loaded tensor named {}", state_->weights.target.name, printable(name));
   return tensors()[found->second];
 }
 
-const ChangeReport& ResidentModel::load_report() const { return state_->report; }
-std::map<std::string, uint64_t> ResidentModel::bytes_by_device() const { return state_->bytes_by_device; }
+const ChangeReport& ResidentModel::load_report() const { return state_->weights.report; }
+std::map<std::string, uint64_t> ResidentModel::bytes_by_device() const { return state_->weights.bytes_by_device; }
 std::optional<std::string> ResidentModel::version() const { return state_->version(); }
 
 Lease ResidentModel::lease() const {
@@ -47,17 +47,19 @@ Lease ResidentModel::cover(Lease lease, void* stream, int gpu) const {
 }
 
 PreparedDelta ResidentModel::prepare(const DeltaPaths& deltas, const DeltaOptions& options) const {
-  return PreparedDelta(state_->prepare(deltas, options));
+  return with_error_kinds([&] { return PreparedDelta(state_->prepare(deltas, options)); });
 }
 
 void ResidentModel::commit(PreparedDelta& delta) {
   if (!delta.staged_) fail_usage("the prepared delta was moved from");
-  state_->commit(*delta.staged_);
+  with_error_kinds([&] { state_->commit(*delta.staged_); });
   delta.staged_->drop_writes();
 }
 
 void ResidentModel::release_staging() { state_->release_staging(); }
 
-std::vector<std::optional<TensorStats>> ResidentModel::stats() const { return state_->stats(); }
+std::vector<std::optional<TensorStats>> ResidentModel::stats() const {
+  return with_error_kinds([&] { return state_->stats(); });
+}
 
 }  // namespace pt2kit

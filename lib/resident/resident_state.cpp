@@ -1,42 +1,48 @@
 #include "lib/resident/resident_state.h"
 
 #include "gpu/queued_reads.h"
-#include "lib/describe/statistics.h"
+#include "lib/open/open_target.h"
+#include "lib/plan/delta_plan.h"
+#include "lib/resident/staging_sink.h"
 
 namespace pt2kit {
 
-std::vector<StoragePlan::Tile> ResidentStorage::tiles_of(const StoragePlan& plan, uint64_t tile_bytes) const {
-  std::vector<StoragePlan::Tile> tiles;
-  for (const StoragePlan::Tile& tile : plan.tiles(tile_bytes)) {
-    const Range part = intersect({static_cast<int64_t>(tile.offset), static_cast<int64_t>(tile.size)}, held_bytes);
-    if (part.count > 0)
-      tiles.push_back({static_cast<uint64_t>(part.first), static_cast<uint64_t>(part.count), tile.view});
-  }
-  return tiles;
+namespace {
+
+LiveWeights load_archive(const Path& path, const LoadOptions& options, const Execution& execution,
+                         const SpaceOpener& open) {
+  Operation operation(execution, on_damage_for(options));
+  return load_weights(operation, open_target(operation, path, {}).archive, options, open);
 }
 
-DeviceView ResidentStorage::view(DType dtype, const Layout& layout) const {
-  const uint64_t start = bytes_of(layout.offset, dtype);
-  if (!held) return {memory.get() + start, 0, dtype, {layout.shape, layout.strides}};
-  return {
-      memory.get(), static_cast<int64_t>((begin_byte - start) / size_of(dtype)), dtype, {layout.shape, layout.strides}};
-}
+}  // namespace
 
-PendingWrites::~PendingWrites() {
-  for (const auto& [device, space] : spaces_) {
-    if (!finished_) space->abandon();
-  }
-}
+ResidentState::ResidentState(LiveWeights loaded, unsigned threads)
+    : weights(std::move(loaded)), job_({.threads = threads}), version_(weights.target.notes.version) {}
 
-void PendingWrites::finish() {
-  for (const auto& [device, space] : spaces_) space->finish();
-  finished_ = true;
+ResidentState::ResidentState(const Path& path, const LoadOptions& options, const Execution& execution,
+                             const SpaceOpener& open)
+    : ResidentState(load_archive(path, options, execution, open), execution.threads) {}
+
+std::unique_ptr<StagedDelta> ResidentState::prepare(const DeltaPaths& deltas, const DeltaOptions& options) {
+  const std::lock_guard lock(updating_);
+  Plan plan(weights.target, options.model.empty() ? weights.models : weights.target.select_models(options.model));
+  plan.notes.version = version();
+  if (!std::ranges::includes(weights.models, plan.models)) fail_not_found("the model {} was not loaded", options.model);
+  Operation operation({.threads = job_.threads()},
+                      weights.options.shard.count != 0 ? OnDamage::ignore : OnDamage::fail);
+  plan_deltas(operation, plan, deltas, options);
+  auto staged = std::make_unique<StagedDelta>(
+      StagedDelta{.owner = identity_, .generation = generation_, .version = plan.notes.version});
+  StagingSink sink(weights, *staged);
+  sink.conclude(carry_out(operation, plan, sink));
+  return staged;
 }
 
 void ResidentState::check_usable() const {
   if (broken_)
     fail_broken("a commit failed halfway, so the weights of {} are a mix of old and new; load it again",
-                archive.name());
+                weights.target.name);
 }
 
 void ResidentState::commit(StagedDelta& delta) {
@@ -52,7 +58,7 @@ void ResidentState::commit(StagedDelta& delta) {
 
 void ResidentState::write(const StagedDelta& delta) {
   std::vector<QueuedReads*> reads;
-  for (const auto& [device, space] : spaces) {
+  for (const auto& [device, space] : weights.spaces) {
     if (space->queued_reads() != nullptr) reads.push_back(space->queued_reads());
   }
   std::optional<std::string> next_version = delta.version;
@@ -67,63 +73,40 @@ void ResidentState::write(const StagedDelta& delta) {
       Failure{current_error().kind()}("the commit failed before it wrote, so the weights are as they were: {}",
                                       error.what());
     fail_broken("the commit failed halfway, so the weights of {} are a mix of old and new; load it again: {}",
-                archive.name(), error.what());
+                weights.target.name, error.what());
   }
   const std::lock_guard version_lock(version_mutex_);
-  archive.notes.version = std::move(next_version);
+  version_ = std::move(next_version);
 }
 
 void ResidentState::release_staging() {
-  for (const auto& [device, space] : spaces) space->free_idle_staging();
+  for (const auto& [device, space] : weights.spaces) space->free_idle_staging();
 }
 
 std::shared_ptr<void> ResidentState::watch(void* stream, int gpu) const {
   std::vector<QueuedReads*> found;
-  for (const auto& [device, space] : spaces) {
+  for (const auto& [device, space] : weights.spaces) {
     const bool is_named = gpu < 0 || device == Device{"cuda", gpu}.text();
     if (is_named && space->queued_reads() != nullptr) found.push_back(space->queued_reads());
   }
   if (found.empty())
-    fail_usage("{} is not loaded on {}", archive.name(), gpu < 0 ? "a GPU" : Device{"cuda", gpu}.text());
+    fail_usage("{} is not loaded on {}", weights.target.name, gpu < 0 ? "a GPU" : Device{"cuda", gpu}.text());
   if (found.size() > 1)
-    fail_usage("{} is loaded on several GPUs, so name the one that the stream belongs to", archive.name());
+    fail_usage("{} is loaded on several GPUs, so name the one that the stream belongs to", weights.target.name);
   return found[0]->watch(stream);
 }
 
 std::optional<std::string> ResidentState::version() const {
   check_usable();
   const std::lock_guard lock(version_mutex_);
-  return archive.notes.version;
-}
-
-void ResidentState::plan_surveys() {
-  std::map<MemorySpace*, Survey> surveys;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const Layout layout{tensors[i].shape, tensors[i].strides};
-    if (layout.count() == 0) continue;
-    // The order of elements does not matter here, so each tensor is read in the order of its bytes.
-    const DeviceView view{.base = static_cast<std::byte*>(tensors[i].data.get()),
-                          .dtype = weight_at(archive, targets[i]).meta.dtype,
-                          .layout = layout.permuted(layout.storage_order())};
-    Survey& survey = surveys[spaces.at(tensors[i].device).get()];
-    survey.tensors.push_back(i);
-    survey.views.push_back(view.as_real());
-  }
-  surveys_ = std::move(surveys);
+  return version_;
 }
 
 std::vector<std::optional<TensorStats>> ResidentState::stats() {
   const std::lock_guard lock(updating_);
   check_usable();
-  std::vector<std::optional<TensorStats>> results(tensors.size());
-  if (surveys_.empty()) plan_surveys();
-  for (const auto& entry : surveys_) {
-    const Survey& survey = entry.second;
-    entry.first->summarize(survey.views, job_, [&](size_t view, const Summary& summary) {
-      results[survey.tensors[view]] = stats_of(summary, survey.views[view].dtype);
-    });
-  }
-  return results;
+  if (!survey_) survey_.emplace(weights);
+  return survey_->take(job_);
 }
 
 }  // namespace pt2kit

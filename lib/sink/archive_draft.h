@@ -1,42 +1,38 @@
 #pragma once
 
-#include <map>
-
-#include "formats/pt2/archive.h"
-#include "lib/sink/part_writer.h"
-#include "pt2kit/changes.h"
+#include "lib/sink/edited_entry.h"
 
 namespace pt2kit {
 
-using StorageEdits = std::map<size_t, std::vector<ViewEdit>>;
-
-/// The entries of a new archive. It starts as the old one with its storages edited where they lie.
+/// The entries of a new archive. It starts as the old one, with the plan's storages edited where they lie, and with the
+/// plan's other entries and notes.
 class ArchiveDraft {
  public:
-  ArchiveDraft(const Archive& archive, StorageEdits edits, ChangeReport& report);
+  ArchiveDraft(const Container& container, Plan& plan);
 
   bool has(const std::string& name) const { return index_.contains(name); }
   /// Replaces an entry in its place, or adds one at the end.
   void put(const std::string& name, std::string content);
   void put(const std::string& name, const std::vector<Bytes>& parts);
-  /// Makes an entry of one of the archive's storages, edits and all.
-  void put_storage(const std::string& name, size_t storage);
+  /// Makes an entry of one of the plan's storages, edits and all.
+  void put_storage(const std::string& name, size_t index);
   void rename(const std::string& from, const std::string& to);
   void remove(const std::string& name);
 
-  /// Writes the zip and returns its size. With no file it only runs the edits.
-  uint64_t write(const OutputFile* file, Job& job);
+  /// Writes the zip and returns its size.
+  uint64_t write(const OutputFile& file, Job& job);
+  /// Runs the edits in place of `write`.
+  void run_edits(Job& job);
 
   std::string top;
-  ArchiveNotes notes;
 
  private:
-  void put_run(const std::string& name, PartRun run);
-  PartRun edited_entry(size_t entry, const std::vector<size_t>& storages) const;
+  void put_content(const std::string& name, EntryContent content);
 
-  const Archive& archive_;
+  const Container& container_;
+  const Plan& plan_;
   StorageEdits edits_;
-  std::vector<std::pair<std::string, std::optional<PartRun>>> entries_;  // A removed one has no run.
+  std::vector<std::pair<std::string, std::optional<EntryContent>>> entries_;  // A removed one has no content.
   std::unordered_map<std::string, size_t> index_;
 };
 

@@ -3,10 +3,12 @@
 #include <deque>
 
 #include "formats/io/buffer.h"
+#include "formats/io/crc.h"
 #include "formats/pt2/notes.h"
 #include "formats/support/fail.h"
 #include "formats/zip/zip_format.h"
 #include "formats/zip/zip_writer.h"
+#include "lib/plan/storage_plan.h"
 
 namespace pt2kit {
 namespace {
@@ -18,7 +20,7 @@ std::string crc_field(uint32_t crc) {
 }
 
 const ZipIndex& zip_of(const Archive& archive) {
-  if (!archive.container.zip) fail_usage("{} is not a zip; write a new archive with -o", archive.name());
+  if (!archive.container.zip) fail_usage("{} is not a zip; write a new archive with -o", archive.name);
   return *archive.container.zip;
 }
 
@@ -32,15 +34,18 @@ std::pair<uint64_t, uint64_t> differing_span(ConstByteSpan a, ConstByteSpan b) {
 
 }  // namespace
 
-InPlaceUpdate::InPlaceUpdate(const File& file, const Archive& archive, const StorageEdits& edits,
-                             const ArchiveNotes& notes, Job& job)
+InPlaceUpdate::InPlaceUpdate(const File& file, const Archive& archive, const Plan& plan, Job& job)
     : file_(file),
       archive_(archive),
       zip_(zip_of(archive)),
       journal_path_(journal_path(file.name())),
       journal_(journal_path_),
-      frame_{file.size(), zip_.end_offset, file.size(), zip_.end_offset} {
-  stage_storages(edits, job);
+      frame_{.old_size = file.size(),
+             .old_end_offset = zip_.end_offset,
+             .new_size = file.size(),
+             .new_end_offset = zip_.end_offset} {
+  stage_storages(plan.edits_by_storage(), job);
+  const Notes& notes = plan.notes;
   const bool adds_notes = notes != archive.notes && !archive.container.find(kNotesEntry);
   if (notes != archive.notes && !adds_notes) stage_notes(notes);
   stage_crcs();
@@ -122,10 +127,10 @@ void InPlaceUpdate::patch_entry(size_t index, uint64_t offset, const std::string
 
 void InPlaceUpdate::patch_file(uint64_t offset, std::string content) {
   journal_.add(offset, as_bytes(zip_.file->read_string(offset, content.size())));
-  patches_.push_back({offset, content.size(), 0, std::move(content)});
+  patches_.push_back({.file_offset = offset, .size = content.size(), .content = std::move(content)});
 }
 
-void InPlaceUpdate::stage_notes(const ArchiveNotes& notes) {
+void InPlaceUpdate::stage_notes(const Notes& notes) {
   const size_t index = archive_.container.index.at(kNotesEntry);
   const std::string text = notes_text(archive_.container, notes);
   if (text.size() != archive_.container.entries[index].bytes->size())
@@ -171,13 +176,12 @@ void InPlaceUpdate::write_patches(Job& job) const {
   file_.sync();
 }
 
-uint64_t InPlaceUpdate::commit(Job& job, ChangeReport& report) {
+uint64_t InPlaceUpdate::commit(Operation& operation) {
   if (patches_.empty() && tail_.empty()) return 0;
-  job.check_cancelled();
   try {
     journal_.publish(frame_, file_);
     set_end_signature(file_, frame_.old_end_offset, false);
-    write_patches(job);
+    write_patches(operation.job());
     try {
       set_end_signature(file_, frame_.new_end_offset, true);
     } catch (const Error&) {
@@ -196,7 +200,7 @@ uint64_t InPlaceUpdate::commit(Job& job, ChangeReport& report) {
   try {
     remove_journal(journal_path_);
   } catch (const Error& error) {
-    report.warnings.push_back(fmt::format("the update is complete, but: {}", error.what()));
+    operation.warn(fmt::format("the update is complete, but: {}", error.what()));
   }
   uint64_t total = tail_.size();
   for (const Patch& patch : patches_) total += patch.size;

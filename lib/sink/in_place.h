@@ -1,7 +1,8 @@
 #pragma once
 
+#include "formats/pt2/archive.h"
 #include "formats/zip/journal.h"
-#include "lib/sink/archive_draft.h"
+#include "lib/plan/plan.h"
 
 namespace pt2kit {
 
@@ -9,11 +10,10 @@ namespace pt2kit {
 /// nothing; `commit` then makes all the changes or none.
 class InPlaceUpdate {
  public:
-  InPlaceUpdate(const File& file, const Archive& archive, const StorageEdits& edits, const ArchiveNotes& notes,
-                Job& job);
+  InPlaceUpdate(const File& file, const Archive& archive, const Plan& plan, Job& job);
 
   /// Returns the number of bytes changed.
-  uint64_t commit(Job& job, ChangeReport& report);
+  uint64_t commit(Operation& operation);
 
  private:
   struct Patch {
@@ -28,7 +28,7 @@ class InPlaceUpdate {
   /// Replaces a few bytes of an entry.
   void patch_entry(size_t entry, uint64_t offset, const std::string& content);
   void patch_file(uint64_t offset, std::string content);
-  void stage_notes(const ArchiveNotes& notes);
+  void stage_notes(const Notes& notes);
   void stage_crcs();
   void stage_new_directory(const std::string& notes_text);
   void write_patches(Job& job) const;

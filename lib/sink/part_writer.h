@@ -5,13 +5,10 @@
 
 namespace pt2kit {
 
-/// A run of bytes in an output.
+/// Some bytes of an output: a storage with its edits, or bytes that are copied.
 struct Part {
-  /// Null for the four bytes of a nested zip that repeat the CRC of part `crc_of`.
   std::shared_ptr<const StoragePlan> plan;
-  size_t crc_of = 0;
-
-  uint64_t size() const { return plan ? plan->size() : sizeof(uint32_t); }
+  uint32_t crc = 0;  // Set by `write_runs`, unless the run's is known.
 };
 
 Part part_of(Bytes base, std::vector<ViewEdit> edits = {});
@@ -26,8 +23,12 @@ struct PartRun {
   uint64_t size() const;
 };
 
-/// Produces and writes every run on all threads, in one pass, and fills in the CRCs if `with_crcs`. With no file it
-/// only runs the edits.
-void write_runs(std::vector<PartRun>& runs, const OutputFile* file, bool with_crcs, Job& job);
+enum class Checksums : uint8_t { none, crc32 };
+
+/// Produces and writes every run, in one pass on all threads.
+void write_runs(std::vector<PartRun>& runs, const OutputFile& file, Checksums checksums, Job& job);
+
+/// Produces only what the edits change, and keeps none of it.
+void rehearse_runs(std::vector<PartRun>& runs, Job& job);
 
 }  // namespace pt2kit

@@ -9,17 +9,17 @@ namespace {
 
 class WeightFiles {
  public:
-  WeightFiles(Archive& archive, ArchiveDraft& draft)
-      : archive_(archive), container_(archive.container), draft_(draft) {}
+  WeightFiles(const Container& container, Target& result, ArchiveDraft& draft)
+      : result_(result), container_(container), draft_(draft) {}
 
   void lay_out(const std::set<size_t>& models, ChangeReport& report) {
     for (const size_t index : models) {
-      if (!archive_.models[index].legacy_entries.empty()) modernize(archive_.models[index], report);
+      if (!result_.models[index].legacy_entries.empty()) modernize(result_.models[index], report);
     }
     drop_unused_entries();
     drop_spent_xl_weights();
     for (const size_t index : models) {
-      Model& model = archive_.models[index];
+      Model& model = result_.models[index];
       if (!model.program) continue;
       for (Weight& weight : model.weights) {
         if (!keeps_entry(weight)) give_entry(weight);
@@ -31,13 +31,13 @@ class WeightFiles {
   }
 
  private:
-  void modernize(Model& model, ChangeReport& report) {
+  void modernize(const Model& model, ChangeReport& report) {
     for (const Weight& weight : model.weights) {
       if (weight.meta.opaque.empty()) continue;
       refuse(
           "{}: {} is {}, which cannot be carried into the current layout; load and save the archive with PyTorch 2.9 "
           "or later first",
-          archive_.name(), printable(weight.name), weight.meta.opaque);
+          result_.name, printable(weight.name), weight.meta.opaque);
     }
     for (const std::string& entry : model.legacy_entries) draft_.remove(entry);
     report.notes.push_back(
@@ -59,21 +59,22 @@ class WeightFiles {
 
   bool keeps_entry(const Weight& weight) const {
     const auto entry = container_.find(weight.entry_name());
-    if (!weight.meta.opaque.empty() || weight.only_in_code) return true;
-    if (!entry || (weight.homes.empty() && !weight.placeholder)) return false;
-    return weight.placeholder ? container_.entries[*entry].bytes->size() == 0
-                              : archive_.storages[weight.homes.at(0).storage].entry == *entry;
+    if (!weight.meta.opaque.empty() || weight.takers == Weight::Takers::code_only) return true;
+    if (!entry || (weight.homes.empty() && !weight.is_placeholder())) return false;
+    if (weight.is_placeholder()) return container_.entries[*entry].bytes->size() == 0;
+    const Storage& storage = result_.storages[weight.homes[0].storage];
+    return storage.place != Storage::Place::nowhere && storage.entry == *entry;
   }
 
   /// Drops the raw storages that weights used and none uses now.
   void drop_unused_entries() {
     std::set<std::string> used;
-    for (const Model& model : archive_.models) {
+    for (const Model& model : result_.models) {
       for (const Weight& weight : model.weights) {
         if (keeps_entry(weight)) used.insert(weight.entry_name());
       }
     }
-    for (const Model& model : archive_.models) {
+    for (const Model& model : result_.models) {
       for (const Weight& weight : model.weights) {
         if (!weight.path_name.empty() && !used.contains(weight.entry_name())) draft_.remove(weight.entry_name());
       }
@@ -83,16 +84,16 @@ class WeightFiles {
   /// Values that stayed among the xl weights would fill a later placeholder of that name, however stale they were.
   void drop_spent_xl_weights() {
     std::set<size_t> used;
-    for (const Model& model : archive_.models) {
+    for (const Model& model : result_.models) {
       for (const Weight& weight : model.weights) {
-        if (weight.placeholder && !weight.homes.empty()) used.insert(weight.homes[0].storage);
+        if (weight.is_placeholder() && !weight.homes.empty()) used.insert(weight.homes[0].storage);
       }
     }
     std::map<size_t, std::set<uint64_t>> spent;  // Offsets in each safetensors file.
-    for (size_t index = 0; index < archive_.storages.size(); ++index) {
-      if (used.contains(index) || !archive_.lies_in(index, kXlFolder)) continue;
-      const Storage& storage = archive_.storages[index];
-      if (archive_.is_raw(index)) {
+    for (size_t index = 0; index < result_.storages.size(); ++index) {
+      if (used.contains(index) || !result_.storages[index].is_xl) continue;
+      const Storage& storage = result_.storages[index];
+      if (storage.is_whole_entry()) {
         draft_.remove(container_.entries[storage.entry].name);
       } else {
         spent[storage.entry].insert(storage.offset);
@@ -122,9 +123,9 @@ class WeightFiles {
   }
 
   void give_entry(Weight& weight) {
-    const std::string_view folder = storage_folder(weight.in_constants);
-    const std::string_view prefix = weight.in_constants ? "tensor_" : "weight_";
-    if (weight.placeholder || weight.homes.empty()) {
+    const std::string_view folder = storage_folder(weight.in_constants());
+    const std::string_view prefix = weight.in_constants() ? "tensor_" : "weight_";
+    if (weight.is_placeholder() || weight.homes.empty()) {
       // An empty entry of its own, because PyTorch gives all users of an entry the first one's dtype.
       weight.path_name = unused_name(folder, prefix);
       draft_.put(weight.entry_name(), "");
@@ -136,20 +137,24 @@ class WeightFiles {
   void write_xl_config(const Model& model) {
     std::vector<Weight> stored;
     for (const Weight& weight : model.weights) {
-      if (!weight.placeholder || weight.homes.empty()) continue;
+      if (!weight.is_placeholder() || weight.homes.empty()) continue;
       const Home& home = weight.homes[0];
-      const bool is_there = archive_.lies_in(home.storage, kXlFolder);
-      if (is_there && !archive_.is_raw(home.storage)) continue;  // A safetensors file describes itself.
+      const bool is_there = result_.storages[home.storage].is_xl;
+      if (is_there && !result_.storages[home.storage].is_whole_entry())
+        continue;  // A safetensors file describes itself.
       Weight& record = stored.emplace_back(weight);
-      record.meta = {home.dtype, home.layout, weight.expected_device, weight.meta.requires_grad};
+      record.meta = {.dtype = home.dtype,
+                     .layout = home.layout,
+                     .device = weight.expected_device,
+                     .requires_grad = weight.meta.requires_grad};
       record.path_name = is_there
-                             ? container_.entries[archive_.storages[home.storage].entry].name.substr(kXlFolder.size())
+                             ? container_.entries[result_.storages[home.storage].entry].name.substr(kXlFolder.size())
                              : entry_for(kXlFolder, "storage_", home.storage);
     }
     const std::string entry = xl_config_entry(model.name);
     if (!model.has_xl_config && stored.empty()) return;
     if (!model.has_xl_config && container_.find(entry)) {
-      refuse("{}: {} is in another tool's layout, and would be overwritten; use --to FILE.safetensors", archive_.name(),
+      refuse("{}: {} is in another tool's layout, and would be overwritten; use --to FILE.safetensors", result_.name,
              entry);
     }
     std::string text = xl_config_text(container_, model, stored);
@@ -157,7 +162,7 @@ class WeightFiles {
     draft_.put(entry, std::move(text));
   }
 
-  Archive& archive_;
+  Target& result_;
   const Container& container_;
   ArchiveDraft& draft_;
   std::map<std::pair<std::string_view, size_t>, std::string> entries_;
@@ -166,8 +171,8 @@ class WeightFiles {
 
 }  // namespace
 
-void lay_out_weight_files(Archive& archive, const std::set<size_t>& models, ArchiveDraft& draft, ChangeReport& report) {
-  if (!models.empty()) WeightFiles(archive, draft).lay_out(models, report);
+void lay_out_weight_files(const Container& container, Plan& plan, ArchiveDraft& draft) {
+  if (!plan.restructured.empty()) WeightFiles(container, plan.reshape(), draft).lay_out(plan.restructured, plan.report);
 }
 
 }  // namespace pt2kit

@@ -6,8 +6,8 @@
 
 #include <array>
 
+#include "formats/checkpoint/checkpoint.h"
 #include "formats/packed/packed_delta.h"
-#include "formats/pt2/open_source.h"
 #include "formats/pt2/sample_inputs.h"
 #include "formats/zip/journal.h"
 #include "formats/zip/zip_writer.h"
@@ -156,7 +156,8 @@ bool fuzz_packed(std::string_view input) {
   apply_to_fixture(path);
   // The hashes would keep nearly every payload from the decoder.
   return succeeds([&] {
-    const TensorSet set = open_source(path, {});
+    InputFiles files;
+    const TensorSet set = open_checkpoint(path, {{files}});
     if (!is_packed_delta(set)) fail_invalid("not packed");
     const PackedDelta delta = read_packed_delta(set);
     for (const PackedTensor& tensor : delta.tensors) {

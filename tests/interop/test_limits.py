@@ -56,8 +56,13 @@ def inflation():
     Path("in").write_bytes(content)
 
 
-def many_tensors():
-    return "{" + ",".join(f'"{i}":0' for i in range(1_000_001)) + "}"
+def many_tensors(record="0"):
+    return "{" + ",".join(f'"{i}":{record}' for i in range(1_000_001)) + "}"
+
+
+def many_weights():
+    record = '{"path_name":"w","is_param":false,"use_pickle":true,"tensor_meta":null}'
+    archive_with({CONFIG: f'{{"config": {many_tensors(record)}}}'})
 
 
 PAST = {
@@ -72,7 +77,7 @@ PAST = {
     "entries": (many_entries, "limit of 2000000"),
     "name": (lambda: archive_with({"x" * 5000: ""}), "limit of 4096"),
     "tensors of a checkpoint": (lambda: safetensors_with(many_tensors()), "limit of 1000000"),
-    "tensors of an archive": (lambda: archive_with({CONFIG: f'{{"config": {many_tensors()}}}'}), "limit of 1000000"),
+    "tensors of an archive": (many_weights, "limit of 1000000"),
     "rank": (
         lambda: safetensors_with(json.dumps({"a": {"dtype": "U8", "shape": [0] * 65, "data_offsets": [0, 0]}})),
         "limit of 64",
@@ -86,7 +91,7 @@ PAST = {
 def test_past_a_limit(limit):
     make, words = PAST[limit]
     make()
-    result = run("inspect in --stats", 2, **within(1536 if limit == "pickle values" else 256))
+    result = run("inspect in --stats", 2, **within(1536 if limit in ("pickle values", "tensors of an archive") else 256))
     assert words in result.stderr and result.stderr.startswith(("pt2: error: in: ", "pt2: error: in "))
 
 

@@ -147,7 +147,7 @@ def test_an_output_spares_what_it_is_made_from():
         refuse(f"{line} -o ./w.st", "would replace w.st")
     run("externalize in.pt2 --match table.weight --to table.st -o in.pt2")
     refuse("extract in.pt2 --only 'head.*' -o table.st", "table.weight", "would be lost")
-    refuse("apply-delta in.pt2 w.st -o --json", "looks like a flag")
+    refuse("apply-delta in.pt2 w.st -o --saturate", "looks like a flag")
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,11 @@ def test_each_command(column, kind):
         target = "plain.pt2" if column == "checkpoint" else "in.pt2"
         return run(f"apply-delta {target} packed.st -o out.pt2") and has_new_table("out.pt2")
 
+    def times_the_two_rows():
+        phases = run_json("benchmark in.pt2 --delta rows.st --repetitions 1")["phases"]
+        sizes = {phase["name"]: phase["bytes"] for phase in phases}
+        return sizes["materialize"] > table.nbytes >= sizes["delta/commit"] >= new[[4, 1]].nbytes
+
     def comes_back():
         return run("materialize out.pt2 -o out.pt2") and run("diff out.pt2 in.pt2") and program_of("out.pt2")
 
@@ -133,7 +138,7 @@ def test_each_command(column, kind):
             lambda: run_json("materialize in.pt2")["bytes_by_device"]["cpu"] > table.nbytes,
         ),
         "externalize": (f"externalize in.pt2 --match {name} -o out.pt2", comes_back),
-        "benchmark": ("benchmark in.pt2 --delta rows.st --repetitions 1", lambda: True),
+        "benchmark": ("benchmark in.pt2 --delta rows.st --repetitions 1", times_the_two_rows),
         "benchmark --forward": (
             "benchmark in.pt2 --forward --delta rows.st --inputs inputs.st --repetitions 1 --save-outputs y.st",
             lambda: answers_like_patched(),

@@ -6,9 +6,9 @@
 
 #include "formats/checkpoint/safetensors.h"
 #include "formats/numeric/cast.h"
-#include "formats/pt2/open_source.h"
 #include "formats/torch/records.h"
 #include "formats/zip/zip_writer.h"
+#include "lib/open/source.h"
 
 namespace pt2kit::test {
 
@@ -163,15 +163,17 @@ Path write_lora(const Path& folder, const std::string& module, TestTensor b, Tes
   return folder;
 }
 
+Archive archive_at(const Path& path) { return read_archive(open_container(open_bytes(path), nullptr)); }
+
 std::string values_in(const Path& path, const std::string& name) {
-  CrcAudit audit;
-  const TensorSet set = open_source(path, {&audit});
+  Operation operation({});
+  const TensorSet set = open_source(operation, path, {}, {}).set;
   const auto found = std::ranges::find(set.tensors, name, &NamedTensor::name);
   if (found == set.tensors.end()) fail_invalid("no tensor {}", name);
   std::string values(found->tensor.byte_count(), '\0');
   found->tensor.read({0, found->tensor.count()}, as_writable(values).data());
-  Job job;
-  audit.finish(job);
+  std::vector<std::string> warnings;
+  operation.finish(warnings);
   return values;
 }
 

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "formats/io/file.h"
+#include "formats/pt2/archive.h"
 #include "formats/support/fail.h"
 #include "formats/tensor/tensor.h"
 
@@ -74,6 +75,9 @@ Path write_tensors(const Path& path, const std::vector<TestTensor>& tensors,
 TestTensor random_floats(Random& random, const Shape& shape, float scale = 1);
 /// A PEFT folder that adds `0.75 * b @ a` to `MODULE.weight`.
 Path write_lora(const Path& folder, const std::string& module, TestTensor b, TestTensor a);
+
+/// It holds no lock.
+Archive archive_at(const Path& path);
 
 /// The row-major bytes of one tensor of an archive or checkpoint, after checking the CRCs of what that reads.
 std::string values_in(const Path& path, const std::string& name);

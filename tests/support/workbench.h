@@ -6,14 +6,14 @@
 
 namespace pt2kit::test {
 
-inline ResidentState::SpaceOpener always(const std::shared_ptr<MemorySpace>& space) {
+inline SpaceOpener always(const std::shared_ptr<MemorySpace>& space) {
   return [space](const Device& /*device*/, unsigned /*threads*/) { return space; };
 }
 
 inline const Execution kOneThread{.threads = 1, .on_progress = {}, .cancel = nullptr};
 
 inline std::string live_values(MemorySpace& space, const ResidentState& model, const std::string& name) {
-  const ResidentTensor& tensor = model.tensors[model.tensor_index.at(name)];
+  const ResidentTensor& tensor = model.weights.tensors[model.weights.tensor_index.at(name)];
   const DType dtype = dtype_named(tensor.dtype);
   const Layout layout{tensor.shape, tensor.strides};
   return gather(download(space, tensor.data.get(), bytes_of(layout.extent(), dtype)), dtype, layout);

@@ -10,7 +10,7 @@ TEST_CASE("an input that shrinks or changes while it is read is an error") {
   const TemporaryFolder folder;
   write_file(folder / "f", "0123456789");
   const Bytes held = open_bytes(folder / "f");
-  const Bytes reopened = open_bytes_on_demand(folder / "f");
+  const Bytes reopened = bytes_on_demand(folder / "f", File::open(folder / "f", O_RDONLY).status());
   File::open(folder / "f", O_RDWR).resize(4);
   CHECK_FAILS(held->read_all(10), "shrank");
   CHECK_FAILS(reopened->read_string(0, 2), "changed");

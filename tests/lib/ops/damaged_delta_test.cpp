@@ -34,13 +34,20 @@ TEST_CASE("a damaged packed delta is refused, or still gives the right result") 
   write_archive(folder / "b.pt2", weights, after);
   make_delta(folder / "a.pt2", folder / "b.pt2", folder / "delta");
   const std::string sound = read_file(folder / "delta");
+  std::map<std::string, int> outcomes;
   for (int round = 0; round < 600; ++round) {
     INFO("round ", round);
     write_file(folder / "delta", damage_bytes(random, sound));
-    if (error_of([&] { apply_delta(folder / "a.pt2", {folder / "delta"}, folder / "out.pt2"); }) != "no error")
-      continue;
-    CHECK(bool(read_file(folder / "out.pt2") == read_file(folder / "b.pt2")));
+    std::filesystem::remove(folder / "out.pt2");
+    const std::string outcome =
+        kind_and_error_of([&] { apply_delta(folder / "a.pt2", {folder / "delta"}, folder / "out.pt2"); });
+    ++outcomes[outcome.substr(0, outcome.find(':'))];
+    CHECK(is_present(folder / "out.pt2") == (outcome == "no error"));
+    if (outcome == "no error") CHECK(bool(read_file(folder / "out.pt2") == read_file(folder / "b.pt2")));
   }
+  // Some damage changes no byte, or only padding.
+  CHECK(outcomes["no error"] > 0);
+  CHECK(outcomes["damaged"] > 300);
 }
 
 }  // namespace

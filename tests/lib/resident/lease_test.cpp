@@ -20,9 +20,9 @@ struct QueuedReader {
   }
 
   void queue_reads() {
-    stream.copy(answer.get(), static_cast<std::byte*>(model->tensors[0].data.get()), 1);
+    stream.copy(answer.get(), static_cast<std::byte*>(model->weights.tensors[0].data.get()), 1);
     stream.wait();
-    stream.copy(answer.get() + 1, static_cast<std::byte*>(model->tensors[1].data.get()), 1);
+    stream.copy(answer.get() + 1, static_cast<std::byte*>(model->weights.tensors[1].data.get()), 1);
     device->counts.reset();
   }
 

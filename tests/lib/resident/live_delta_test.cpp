@@ -32,7 +32,7 @@ struct OneWeight {
   }
 
   Path random_packed(Random& random, const Path& base) {
-    const std::string storage = open_archive(base).storages.at(0).bytes->read_all(UINT64_MAX);
+    const std::string storage = archive_at(base).storages.at(0).bytes->read_all(UINT64_MAX);
     const double density = std::array{0.0, 0.002, 0.03, 0.2, 0.45, 1.0}[random() % 6];
     return packed_to(changed_storage(random, storage, dtype, layout, density), base);
   }
@@ -104,8 +104,8 @@ void check_random_chain(const Space& space, Random& random, DType dtype, const L
   CHECK(bool(live_values(*space, model, "w.weight") == values_in(bench.archive, "w.weight")));
   model.commit(*staged);
   // The whole storage, so that a write into a gap shows too.
-  CHECK(bool(model.archive.storages[0].bytes->read_all(UINT64_MAX) ==
-             open_archive(next).storages[0].bytes->read_all(UINT64_MAX)));
+  CHECK(bool(model.weights.target.storages[0].bytes->read_all(UINT64_MAX) ==
+             archive_at(next).storages[0].bytes->read_all(UINT64_MAX)));
 }
 
 /// Both must refuse, in the same words.

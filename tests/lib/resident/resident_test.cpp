@@ -15,8 +15,8 @@ TEST_SUITE("device") {
     on_each_device([](const std::shared_ptr<MemorySpace>& space) {
       Workbench bench;
       ResidentState model(bench.archive, {}, {}, always(space));
-      CHECK(model.tensors[0].data == model.tensors[1].data);
-      const void* address = model.tensors[0].data.get();
+      CHECK(model.weights.tensors[0].data == model.weights.tensors[1].data);
+      const void* address = model.weights.tensors[0].data.get();
       for (int step = 0; step < 4; ++step) {
         const DeltaPaths deltas =
             step == 0   ? DeltaPaths{bench.rows({9, 3}, 1), bench.rows({3, 4000}, 2)}
@@ -31,10 +31,10 @@ TEST_SUITE("device") {
         model.commit(*staged);
         CHECK_FAILS(model.commit(*staged), "committed already");
         apply_delta(bench.archive, deltas, bench.archive);
-        for (const ResidentTensor& tensor : model.tensors)
+        for (const ResidentTensor& tensor : model.weights.tensors)
           CHECK(bool(live_values(*space, model, tensor.name) == values_in(bench.archive, tensor.name)));
       }
-      CHECK(model.tensors[0].data.get() == address);
+      CHECK(model.weights.tensors[0].data.get() == address);
       CHECK(model.stats()[2].value().min ==
             inspect(bench.archive, {"", {}, {}, "", true}).models[0].tensors[2].stats.value().min);
     });
@@ -49,7 +49,7 @@ TEST_SUITE("device") {
       CHECK_FAILS(model.prepare({bench.rows({1}, 1), too_large}, {}), "600 float32 values");
       CHECK_FAILS(model.prepare({bench.rows({1}, NAN)}, {}), "100 NaNs");
       CHECK_FAILS(model.prepare({bench.rows({4001}, 1)}, {}), "out of range");
-      check_resident(model, bench.archive, {}, {}, {}, Job());
+      check_resident(model.weights, bench.archive, {}, {});
     });
   }
 
@@ -65,7 +65,7 @@ TEST_SUITE("device") {
         LoadOptions options;
         options.shard = {rank, 3, {"table.weight"}};
         ResidentState model(bench.archive, options, {}, always(space));
-        CHECK(model.tensors[1].first_row == rank * 1334);
+        CHECK(model.weights.tensors[1].first_row == rank * 1334);
         before += live_values(*space, model, "table.weight");
         for (const Path& delta : deltas) model.commit(*model.prepare({delta}, {}));
         after += live_values(*space, model, "tied");
@@ -93,7 +93,7 @@ TEST_CASE("weights are placed by module, and must fit") {
   options.device = "cuda";
   options.place = {{"tied", "cpu"}};
   const ResidentState model(bench.archive, options, kOneThread, open);
-  CHECK(model.bytes_by_device == std::map<std::string, uint64_t>{{"cpu", 800'200}, {"cuda:0", 1280 + 36}});
+  CHECK(model.weights.bytes_by_device == std::map<std::string, uint64_t>{{"cpu", 800'200}, {"cuda:0", 1280 + 36}});
   device->capacity = 2 * device->live_bytes(false) + 1000;
   options.place.clear();
   CHECK_FAILS(ResidentState(bench.archive, options, kOneThread, open), "does not fit on cuda:0");
@@ -143,7 +143,7 @@ TEST_SUITE("threads") {
                         always(make_device_space(std::make_shared<SimulatedDevice>(), 1)));
     model.commit(*model.prepare(
         {write_tensors(folder / "d", {{"a", DType::uint8, {2}, "AZ"}, {"b", DType::uint8, {1}, "b"}})}, {}));
-    CHECK(model.archive.storages[0].bytes->read_string(0, 7) == "Axxxxbx");
+    CHECK(model.weights.target.storages[0].bytes->read_string(0, 7) == "Axxxxbx");
   }
 
   TEST_CASE("many threads share the lanes") {
@@ -154,8 +154,8 @@ TEST_SUITE("threads") {
     std::jthread reader([&] { model.stats(); });
     model.commit(*model.prepare(deltas, {}));
     reader.join();
-    CHECK_FAILS(check_resident(model, bench.archive, {}, deltas, {}, Job()), "no error");
-    CHECK_FAILS(check_resident(model, bench.archive, {}, {}, {}, Job()), "differ");
+    CHECK_FAILS(check_resident(model.weights, bench.archive, deltas, {}), "no error");
+    CHECK_FAILS(check_resident(model.weights, bench.archive, {}, {}), "differ");
   }
 }
 

@@ -12,7 +12,7 @@ struct OnDevice : Workbench {
   ResidentState model{archive, {}, kOneThread, always(make_device_space(device, 1))};
 
   void check_holds(const DeltaPaths& deltas) const {
-    CHECK_FAILS(check_resident(model, archive, {}, deltas, {}, Job()), "no error");
+    CHECK_FAILS(check_resident(model.weights, archive, deltas, {}), "no error");
   }
 };
 
@@ -79,7 +79,7 @@ TEST_CASE("a model on the host and two GPUs is broken once any of them has writt
     const bool is_broken = error_of([&] { model.commit(*staged); }).find("halfway") != std::string::npos;
     broken.insert(is_broken);
     CHECK_FAILS(model.stats(), is_broken ? "load it again" : "no error");
-    CHECK_FAILS(check_resident(model, bench.archive, options, {}, {}, Job()), is_broken ? "differ" : "no error");
+    CHECK_FAILS(check_resident(model.weights, bench.archive, {}, {}), is_broken ? "differ" : "no error");
   }
   CHECK(broken == std::multiset<bool>{false, true});
 }

@@ -1,0 +1,34 @@
+#include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/safetensors.h"
+#include "formats/checkpoint/scales.h"
+#include "formats/io/sniff.h"
+#include "formats/support/fail.h"
+
+namespace pt2kit {
+
+TensorSet open_checkpoint_file(const Bytes& file, const CheckpointOptions& options) {
+  const std::string start = file_start(*file);
+  if (looks_like_zip(start) || is_torch_stream(start))
+    return read_state_dict(read_torch_file(file, options.reading.audit), options.key);
+  if (!looks_like_safetensors(start)) fail_wrong_kind(*file, "a checkpoint or an archive");
+  return read_safetensors(file);
+}
+
+TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options) {
+  const std::vector<Path> files = is_folder(path) ? checkpoint_files(path) : std::vector<Path>{path};
+  if (files.empty())
+    fail_not_found("{} holds no checkpoint: no *.index.json, *.safetensors, *.bin, *.pt or *.pth file, and no archive",
+                   path.string());
+  TensorSet set;
+  if (files.size() == 1) {
+    const Bytes file = options.reading.files.open(files.front());
+    set = looks_like_json(file_start(*file)) ? read_shard_index(*file, options) : open_checkpoint_file(file, options);
+  }
+  if (files.size() > 1 || set.metadata.contains(kShardingKey)) set = join_shards(files, options);
+  set.name = path.string();
+  note_scales(set);
+  add_tied_names(set);
+  return set;
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,66 @@
+#include "formats/io/input_files.h"
+#include <fcntl.h>
+#include "formats/support/fail.h"
+
+namespace pt2kit {
+
+Bytes InputFiles::open(const Path& path) {
+  constexpr size_t kMostOpen = 64;
+  if (inputs_.size() < kMostOpen) return take(File::open(path, O_RDONLY));
+  const struct stat status = File::open(path, O_RDONLY).status();
+  return note(bytes_on_demand(path, status), status);
+}
+
+Bytes InputFiles::take(File file) {
+  const struct stat status = file.status();
+  return note(file_bytes(std::move(file)), status);
+}
+
+Bytes InputFiles::note(Bytes bytes, const struct stat& status) {
+  by_identity_.emplace(std::pair(status.st_dev, status.st_ino), inputs_.size());
+  inputs_.push_back({bytes, FileStamp(status)});
+  return bytes;
+}
+
+void InputFiles::take_folder(const Path& folder) { folders_.push_back(folder); }
+
+std::optional<std::string> InputFiles::find(const Path& path) const {
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0) return std::nullopt;
+  const auto found = by_identity_.find({status.st_dev, status.st_ino});
+  return found == by_identity_.end() ? std::nullopt : std::optional(inputs_[found->second].bytes->name());
+}
+
+std::optional<Path> InputFiles::folder_around(const Path& path) const {
+  std::error_code ignored;
+  for (Path above = std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
+       above.has_relative_path();) {
+    above = above.parent_path();
+    for (const Path& folder : folders_) {
+      if (std::filesystem::equivalent(folder, above, ignored)) return folder;
+    }
+  }
+  return std::nullopt;
+}
+
+std::vector<Path> InputFiles::paths() const {
+  std::vector<Path> paths;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (by_identity_.at({inputs_[i].stamp.device, inputs_[i].stamp.inode}) == i)
+      paths.emplace_back(inputs_[i].bytes->name());
+  }
+  return paths;
+}
+
+// A file that was renamed over is no fault: its descriptor gave the old bytes throughout, or a read has failed already.
+void InputFiles::check_unchanged() const {
+  for (const auto& [bytes, stamp] : inputs_) {
+    struct stat now{};
+    const auto extent = bytes->extent();
+    if ((extent ? fstat(extent->descriptor, &now) : stat(bytes->name().c_str(), &now)) != 0) continue;
+    if (now.st_ino == stamp.inode && FileStamp(now) != stamp)
+      fail_conflict("{} changed while it was being read", bytes->name());
+  }
+}
+
+}  // namespace pt2kit

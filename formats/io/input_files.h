@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <vector>
+#include "formats/io/crc_audit.h"
+#include "formats/io/file.h"
+
+namespace pt2kit {
+
+/// Every file that one operation reads, as it was when it was opened. One thread opens them.
+class InputFiles {
+ public:
+  /// The first files stay open. Later ones are opened for each read, since a process may keep only so many.
+  Bytes open(const Path& path);
+  /// For a file that the caller opened.
+  Bytes take(File file);
+  /// Counts all that lies in a folder, now or later, as input.
+  void take_folder(const Path& folder);
+
+  /// The name under which the file at `path` was opened, if it was, through any link.
+  std::optional<std::string> find(const Path& path) const;
+  /// The folder that was taken and would hold `path`, if any.
+  std::optional<Path> folder_around(const Path& path) const;
+  /// In the order of their opening.
+  std::vector<Path> paths() const;
+  /// Fails if a file has been written to since it was opened.
+  void check_unchanged() const;
+
+ private:
+  struct Input {
+    Bytes bytes;
+    FileStamp stamp;
+  };
+
+  Bytes note(Bytes bytes, const struct stat& status);
+
+  std::vector<Input> inputs_;
+  std::map<std::pair<dev_t, ino_t>, size_t> by_identity_;
+  std::vector<Path> folders_;
+};
+
+/// How a reader opens what it needs: noted in `files`, and with the entries of zips watched by `audit`, if there is
+/// one.
+struct Reading {
+  InputFiles& files;
+  CrcAudit* audit = nullptr;
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,144 @@
+#pragma once
+
+#include <set>
+#include "formats/pt2/container.h"
+#include "formats/pt2/graph/program.h"
+#include "formats/tensor/tensor.h"
+
+namespace pt2kit {
+
+/// A run of bytes that tensors view.
+struct Storage {
+  enum class Place : uint8_t {
+    nowhere,        // A plan is about to add it, or it is live memory.
+    whole_entry,    // As PyTorch 2.9 and later store them.
+    part_of_entry,  // Inside a nested file or a library.
+  };
+
+  Bytes bytes;
+  Place place = Place::nowhere;
+  size_t entry = 0;
+  uint64_t offset = 0;  // In the entry.
+  bool is_xl = false;
+  /// Its record, if the entry is itself a zip. A write must then mend that zip's CRC as well.
+  std::optional<Entry> nested = {};
+
+  bool is_whole_entry() const { return place == Place::whole_entry; }
+};
+
+/// One place that holds a weight's values.
+struct Home {
+  size_t storage = 0;
+  DType dtype = DType::uint8;
+  Layout layout;
+};
+
+struct Weight {
+  /// What PyTorch finds where it looks for the weight.
+  enum class Content : uint8_t {
+    values,
+    placeholder,  // Nothing. The weight may still have a home among the xl weights.
+    subclass,     // The pickle of a tensor subclass.
+    object,       // The pickle of something that is no tensor.
+  };
+  /// Which of a model's exported program and compiled code take the weight.
+  enum class Takers : uint8_t {
+    all,
+    graph_only,  // The compiled code may hold a copy, inlined.
+    code_only,
+  };
+
+  std::string name;
+  WeightKind kind = WeightKind::buffer;       // As the graph takes it.
+  WeightKind listed_as = WeightKind::buffer;  // As its config does, where a non-persistent buffer is a constant.
+  Content content = Content::values;
+  Takers takers = Takers::all;
+  TensorMeta meta;         // As its config declares it.
+  Device expected_device;  // As the graph does.
+  /// Every home is kept equal. Reading takes the first.
+  std::vector<Home> homes = {};
+  std::string path_name = {};
+
+  bool is_tensor() const { return content != Content::object; }
+  bool is_placeholder() const { return content == Content::placeholder; }
+  bool is_missing() const { return is_placeholder() && homes.empty(); }
+  /// Whether it has an entry of its own that is a pickle.
+  bool is_pickled() const { return (content == Content::subclass || !is_tensor()) && !path_name.empty(); }
+  bool in_constants() const { return listed_as == WeightKind::constant; }
+  /// The entry that its config names.
+  std::string entry_name() const { return std::string(in_constants() ? kConstantsFolder : kWeightsFolder) + path_name; }
+  uint64_t byte_count() const { return is_tensor() ? bytes_of(meta.layout.count(), meta.dtype) : 0; }
+};
+
+/// What an AOTInductor package says of its compiled code.
+struct CompiledCode {
+  enum class WeightHome : uint8_t { library, appended, blob, pickles };
+
+  std::map<std::string, std::string> metadata;
+  std::string device;
+  std::vector<WeightHome> weight_homes;
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  bool folds_at_load = false;
+
+  /// Whether its loader finds the weights without being asked to read the pickles.
+  bool loads_own_weights() const {
+    return std::ranges::any_of(weight_homes, [](WeightHome home) { return home != WeightHome::pickles; });
+  }
+};
+
+struct Model {
+  std::string name;
+  std::vector<Weight> weights;
+  std::shared_ptr<const Program> program;  // Null if there is only compiled code.
+  std::optional<CompiledCode> compiled;
+  std::string graph_entry;
+  std::string inputs_entry;
+  /// The `torch.save` files that hold its weights and constants, in the layouts of PyTorch 2.8 and earlier.
+  std::vector<std::string> legacy_entries;
+  /// Names among the xl weights that are no placeholder of this model.
+  std::vector<std::string> unmatched_xl;
+  bool has_xl_config = false;  // In our layout.
+};
+
+/// What pt2kit itself records beside the weights.
+struct Notes {
+  std::optional<std::string> version;     // From the last delta that named one.
+  std::set<std::string> stand_in_inputs;  // Models whose sample inputs are zeros that we made up.
+
+  bool operator==(const Notes&) const = default;
+};
+
+/// One weight of a target.
+struct WeightId {
+  size_t model = 0;
+  size_t weight = 0;
+
+  auto operator<=>(const WeightId&) const = default;
+};
+
+/// Weights and their homes: what a plan is made against, whether they lie in a file or in memory.
+struct Target {
+  std::string name;
+  std::vector<Model> models;
+  std::vector<Storage> storages;
+  Notes notes;
+
+  const Weight& at(WeightId id) const { return models[id.model].weights[id.weight]; }
+  Weight& at(WeightId id) { return models[id.model].weights[id.weight]; }
+  /// The weight's name, behind its model's if there are several.
+  std::string label_of(WeightId id) const;
+  Tensor values_of(const Home& home) const {
+    return Tensor::view(home.dtype, storages[home.storage].bytes, home.layout);
+  }
+
+  /// The indices of all models, or of the one that is named.
+  std::vector<size_t> select_models(const std::string& model_name) const;
+  /// The tensors of some models, in order.
+  std::vector<WeightId> tensor_ids(const std::vector<size_t>& among) const;
+  bool has_compiled_code(const std::vector<size_t>& among) const;
+  /// The weights of all models, or of one, as a source. A name that several hold is written "MODEL:NAME".
+  TensorSet tensors(const std::string& model_name = {}) const;
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,40 @@
+#include "lib/open/operation.h"
+
+#include <set>
+
+namespace pt2kit {
+
+OutputFile& Operation::create(const Path& path) {
+  if (const auto input = inputs_.find(path); input && !is_same_file(path, target_))
+    fail_usage("the output would replace {}, which it is made from; name another file", *input);
+  if (const auto folder = inputs_.folder_around(path))
+    fail_usage("the output would land inside the archive {}, which it is made from; name a file outside it",
+               folder->string());
+  return outputs_.emplace_back(path);
+}
+
+void Operation::finish(std::vector<std::string>& warnings, const std::function<void()>& judge) {
+  // A file that is being rewritten fails its CRCs too, and that would be the wrong cause to name.
+  inputs_.check_unchanged();
+  on_damage_ == OnDamage::warn ? audit_.finish_with_warnings(job_, warnings) : audit_.finish(job_);
+  if (judge) judge();
+  job_.check_cancelled();
+  publish();
+  warnings.insert(warnings.begin(), warnings_.begin(), warnings_.end());
+}
+
+void Operation::publish() {
+  if (update_) update_();
+  OutputFile::rename_together(outputs_);
+  std::set<Path> synced;
+  for (const OutputFile& file : outputs_) {
+    try {
+      if (synced.insert(parent_folder(file.path())).second) sync_parent_folder(file.path());
+    } catch (const Error& error) {
+      // A failure would say that nothing was changed.
+      warn(fmt::format("{} is written, but may not survive a power cut: {}", file.path().string(), error.what()));
+    }
+  }
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include "formats/io/input_files.h"
+#include "formats/io/output_file.h"
+#include "formats/support/fail.h"
+
+namespace pt2kit {
+
+/// What an operation does about an input whose bytes do not match their CRC.
+enum class OnDamage : uint8_t {
+  fail,
+  warn,    // For one that writes nothing, whose answer may show where the damage lies.
+  ignore,  // For one that reads only parts of entries, or that looks for damage itself.
+};
+
+/// One run of a command. It knows every file that is read and holds back every output, so `finish` is the only place
+/// where anything becomes visible. One thread calls it.
+class Operation {
+ public:
+  explicit Operation(const Execution& execution, OnDamage on_damage = OnDamage::fail)
+      : job_(execution), on_damage_(on_damage) {}
+
+  Job& job() { return job_; }
+  InputFiles& inputs() { return inputs_; }
+  /// Null if damage is ignored.
+  CrcAudit* audit() { return on_damage_ == OnDamage::ignore ? nullptr : &audit_; }
+  Reading reading() { return {inputs_, audit()}; }
+  void warn(std::string warning) { warnings_.push_back(std::move(warning)); }
+
+  /// Names the file that is being changed. It is the one input that an output may replace.
+  void hold_target(const Path& path) { target_ = path; }
+  bool holds_target() const { return !target_.empty(); }
+
+  /// A file that `finish` will publish, after those created before it. Open all inputs first.
+  OutputFile& create(const Path& path);
+  /// A change to a file where it lies, which `finish` will make.
+  void defer(std::function<void()> update) { update_ = std::move(update); }
+
+  /// Checks that the inputs were sound and stayed the same, lets `judge` refuse the result, and publishes.
+  void finish(std::vector<std::string>& warnings, const std::function<void()>& judge = {});
+
+ private:
+  void publish();
+
+  Job job_;
+  OnDamage on_damage_;
+  CrcAudit audit_;
+  InputFiles inputs_;
+  Path target_;
+  std::deque<OutputFile> outputs_;
+  std::function<void()> update_;
+  std::vector<std::string> warnings_;
+};
+
+/// Runs the body of a public function.
+template <typename Work>
+auto operate(const Execution& execution, OnDamage on_damage, const Work& work) {
+  return with_error_kinds([&] {
+    Operation operation(execution, on_damage);
+    return work(operation);
+  });
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,40 @@
+#include "lib/open/source.h"
+
+#include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/scales.h"
+#include "formats/packed/packed_delta.h"
+#include "lib/open/open_target.h"
+
+namespace pt2kit {
+
+Source open_source(Operation& operation, const Path& path, const std::string& model, const std::string& key) {
+  Source source{open_if_archive(operation, path), {}};
+  source.set = source.archive ? source.archive->tensors(model) : open_checkpoint(path, {operation.reading(), key});
+  return source;
+}
+
+Source open_weights(Operation& operation, const Path& path, const std::string& model, const std::string& key) {
+  Source source = open_source(operation, path, model, key);
+  if (is_packed_delta(source.set))
+    fail_usage("{} is a packed delta, which holds no weights by itself; 'pt2 inspect' explains it", path.string());
+  return source;
+}
+
+void spare_placeholder_values(const Path& output, const Target& target) {
+  std::vector<WeightId> missing = target.tensor_ids(target.select_models({}));
+  std::erase_if(missing, [&](WeightId id) { return !target.at(id).is_missing(); });
+  NameSet held;
+  try {
+    InputFiles files;
+    if (!missing.empty()) held = names_in(open_checkpoint(output, {{files}}));
+  } catch (const Error&) {
+    return;  // It is not there, or holds no weights.
+  }
+  for (const WeightId id : missing) {
+    if (const std::string label = target.label_of(id); held.contains(label))
+      refuse("{} holds the values of the placeholder {}, which would be lost; name another file", output.string(),
+             printable(label));
+  }
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "formats/pt2/archive.h"
+#include "lib/open/operation.h"
+
+namespace pt2kit {
+
+/// An archive or a checkpoint that is only read.
+struct Source {
+  std::optional<Archive> archive;
+  TensorSet set;
+};
+
+/// `model` chooses within an archive, and `key` within a `torch.save` file.
+Source open_source(Operation& operation, const Path& path, const std::string& model, const std::string& key);
+
+/// The same, refusing a packed delta.
+Source open_weights(Operation& operation, const Path& path, const std::string& model, const std::string& key);
+
+/// Refuses to replace a file that holds the values of the target's placeholders, as one of `externalize --to` does.
+void spare_placeholder_values(const Path& output, const Target& target);
+
+}  // namespace pt2kit

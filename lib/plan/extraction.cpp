@@ -1,0 +1,126 @@
+#include "lib/plan/extraction.h"
+
+#include "formats/checkpoint/checkpoint.h"
+#include "formats/io/json.h"
+#include "formats/support/text.h"
+#include "lib/edit/target_rules.h"
+#include "lib/match/name_matcher.h"
+#include "lib/plan/judge.h"
+#include "lib/plan/sharding.h"
+
+namespace pt2kit {
+namespace {
+
+std::optional<DType> chosen_dtype(std::string name) {
+  if (name.empty()) return std::nullopt;
+  if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
+  const auto dtype = find_dtype(&DTypeInfo::name, name);
+  if (dtype && is_floating(*dtype)) return dtype;
+  std::vector<std::string> known;
+  for (const DTypeInfo& row : all_dtypes()) {
+    if (is_floating(row.dtype)) known.emplace_back(row.name);
+  }
+  fail_usage("--dtype {} is not a floating dtype; expected one of {}", name, join(known, ", "));
+}
+
+std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractOptions& options) {
+  const std::optional<DType> dtype = chosen_dtype(options.dtype);
+
+  std::vector<OutputTensor> tensors;
+  Faults faults;
+  for (const NamedTensor& item : set.tensors) {
+    if (!is_selected(item.model, item.bare_name(), options.names.only, options.names.exclude)) continue;
+    const DType from = item.tensor.dtype;
+    const DType to = is_floating(from) && !item.tensor.shape.empty() ? dtype.value_or(from) : from;
+    if (!item.unreadable.empty()) faults.add("{}: it is {}", item.name, item.unreadable);
+    if (info(to).safetensors_name.empty()) faults.add("{}: safetensors cannot hold {}", item.name, name_of(to));
+    try {
+      check_cast(from, to, item.scale);
+    } catch (const Error& error) {
+      faults.add_error(item.name, error);
+    }
+    tensors.push_back({item.name, item.tensor, to});
+  }
+  faults.advise("--exclude GLOB leaves tensors out.");
+  faults.refuse_if_any(fmt::format("cannot extract from {}", set.name));
+  if (tensors.empty())
+    refuse("{} has no tensor to extract{}", set.name, options.names.only.empty() ? "" : " that matches --only");
+  return tensors;
+}
+
+/// Cuts the tables down to this rank's rows, and says where each tensor of the file belongs.
+Metadata keep_own_rows(std::vector<OutputTensor>& tensors, const std::set<std::string>& tables, const Shard& shard) {
+  Json offsets = Json::object();
+  Json shapes = Json::object();
+  std::vector<OutputTensor> kept;
+  for (OutputTensor& tensor : tensors) {
+    const bool is_table = tables.contains(tensor.source_name);
+    if (!is_table && shard.rank != 0) continue;
+    Shape origin(tensor.values.shape.size());
+    add_member(shapes, tensor.name, tensor.values.shape);
+    if (is_table) {
+      const Range rows = shard_rows(shard, tensor.values.shape[0]);
+      origin[0] = rows.first;
+      tensor.values = tensor.values.rows(rows);
+    }
+    add_member(offsets, tensor.name, {{"saved_offsets", origin}});
+    kept.push_back(std::move(tensor));
+  }
+  tensors = std::move(kept);
+  return {{kShardingKey, dump_json(offsets)}, {kWholeShapesKey, dump_json(shapes)}, {"DCP_VERSION", "1.0"}};
+}
+
+void rename_tensors(Extraction& extraction, const TensorSet& set, const NameRules& rules) {
+  const NameMatcher matcher(set, rules);
+  std::unordered_set<std::string> taken;
+  for (OutputTensor& tensor : extraction.tensors) {
+    tensor.source_name = std::exchange(tensor.name, matcher.rename(tensor.name));
+    if (!taken.insert(tensor.name).second) refuse("the rules give two tensors the name {}", printable(tensor.name));
+  }
+  matcher.warn_of_idle_rules(extraction.report.warnings);
+}
+
+}  // namespace
+
+Extraction plan_extraction(const Source& source, const ExtractOptions& options) {
+  Extraction extraction{source.set.name, choose_tensors(source.set, options)};
+  extraction.report.warnings = source.set.warnings;
+  rename_tensors(extraction, source.set, options.names);
+  if (asks_for_shard(options.shard)) {
+    // A distributed checkpoint has no way to record a tie, so each name is written.
+    const auto tables = choose_tables(options.shard, source.set, source.archive ? &*source.archive : nullptr);
+    extraction.metadata = keep_own_rows(extraction.tensors, tables, options.shard);
+    extraction.report.notes.emplace_back(kPartialReadNote);
+    return extraction;
+  }
+  extraction.metadata = drop_tied(extraction.tensors);
+  for (const auto& [dropped, kept] : extraction.metadata)
+    extraction.report.notes.push_back(fmt::format("{} is tied to {}, and stored once", dropped, kept));
+  return extraction;
+}
+
+void judge(Extraction& extraction, bool saturate) {
+  Faults faults;
+  for (const OutputTensor& tensor : extraction.tensors) {
+    const EditTally& tally = tensor.outcome->tally();
+    judge_cast({.label = tensor.name,
+                .source = extraction.source,
+                .from = tensor.values.dtype,
+                .to = tensor.dtype,
+                .tally = tally},
+               saturate, faults);
+    if (tally.cast.nan > 0)
+      extraction.report.warnings.push_back(fmt::format("{} holds {}", tensor.name, counted(tally.cast.nan, "NaN")));
+    extraction.report.changes.push_back(with_tally({.name = tensor.name,
+                                                    .source = extraction.source,
+                                                    .source_name = tensor.source_name,
+                                                    .form = name_of(Form::whole),
+                                                    .from = std::string(name_of(tensor.values.dtype)),
+                                                    .to = std::string(name_of(tensor.dtype)),
+                                                    .elements = static_cast<uint64_t>(tensor.values.count())},
+                                                   tally));
+  }
+  faults.refuse_if_any(fmt::format("cannot extract from {}", extraction.source));
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,136 @@
+#include "lib/plan/judge.h"
+
+#include "formats/support/fail.h"
+#include "formats/support/text.h"
+#include "lib/plan/side_effects.h"
+
+namespace pt2kit {
+namespace {
+
+using WeightsByStorage = std::multimap<size_t, WeightId>;
+
+std::string storage_mates(const Target& target, const WeightsByStorage& changed, WeightId id) {
+  constexpr size_t kMostNames = 4;
+  std::vector<std::string> names;
+  for (auto [other, end] = changed.equal_range(target.at(id).homes[0].storage); other != end; ++other) {
+    if (names.size() == kMostNames) return join(names, ", ") + " and others";
+    if (other->second != id) names.push_back(target.label_of(other->second));
+  }
+  return names.empty() ? "its own elements" : join(names, ", ");
+}
+
+void judge_conflicts(const Target& target, const std::vector<Change>& changes, Faults& faults) {
+  WeightsByStorage changed;
+  for (const Change& change : changes) {
+    const std::vector<Home>& homes = target.at(change.id).homes;
+    if (!homes.empty()) changed.emplace(homes[0].storage, change.id);
+  }
+  for (const Change& change : changes) {
+    if (change.outcome->tally().conflicts == 0) continue;
+    faults.add("{}: it is tied to or shares storage with {}, and they are given different values for the same element",
+               target.label_of(change.id), storage_mates(target, changed, change.id));
+    faults.advise("--exclude NAME leaves one of them out.");
+  }
+}
+
+void judge_values(const Target& target, const Change& change, ValuePolicy policy, Faults& faults,
+                  ChangeReport& report) {
+  const EditTally& tally = change.outcome->tally();
+
+  const std::string label = target.label_of(change.id);
+  judge_cast({.label = label,
+              .source = change.source,
+              .from = change.from,
+              .to = target.at(change.id).meta.dtype,
+              .tally = tally},
+             policy.saturate, faults);
+  if (tally.cast.nan > 0 && policy.refuse_nan) {
+    faults.add("{}: {} would bring in {}", label, change.source, counted(tally.cast.nan, "NaN"));
+    faults.advise("--allow-nan lets NaNs in.");
+  } else if (tally.cast.nan > 0) {
+    report.warnings.push_back(fmt::format("{}: {} brings in {}", label, change.source, counted(tally.cast.nan, "NaN")));
+  }
+}
+
+/// A packed delta fits its base or its result, and nothing between them.
+void judge_bases(const Target& target, const std::vector<Change>& changes, Faults& faults, ChangeReport& report) {
+  std::map<size_t, EditTally> steps;
+  for (const Change& change : changes) steps[change.step].merge(change.outcome->tally());
+  for (const Change& change : changes) {
+    const EditTally& tally = change.outcome->tally();
+    EditTally& step = steps[change.step];
+    if (tally.foreign_chunks > 0 || (tally.result_chunks > 0 && step.base_chunks > 0)) {
+      faults.add_error(
+          target.label_of(change.id),
+          {ErrorKind::wrong_base, fmt::format("its values are not the base that {} was made from", change.source)});
+      faults.advise(
+          "A packed delta applies only to the weights that make-delta was given as OLD; 'pt2 diff' shows how these "
+          "differ.");
+    } else if (step.result_chunks > 0 && step.base_chunks == 0) {
+      report.notes.push_back(
+          fmt::format("{} changes nothing: the weights equal its result, so it was applied before, or made with OLD "
+                      "and NEW swapped",
+                      change.source));
+      step.result_chunks = 0;
+    }
+  }
+}
+
+TensorChange report_of(const Target& target, const Change& change) {
+  const Weight& weight = target.at(change.id);
+  return with_tally({.model = target.models[change.id.model].name,
+                     .name = weight.name,
+                     .source = change.source,
+                     .source_name = change.source_name,
+                     .form = name_of(change.form),
+                     .from = std::string(name_of(change.from)),
+                     .to = std::string(name_of(weight.meta.dtype)),
+                     .elements = change.elements},
+                    change.outcome->tally());
+}
+
+}  // namespace
+
+void judge_cast(const CastMet& cast, bool saturate, Faults& faults) {
+  const auto& [label, source, from, to, tally] = cast;
+  const auto values = [&cast](uint64_t count) {
+    return fmt::format("{} in {}", counted(count, fmt::format("{} value", name_of(cast.from))), cast.source);
+  };
+  if (tally.cast.overflow > 0 && !saturate) {
+    faults.add("{}: {} would overflow {}", label, values(tally.cast.overflow), name_of(to));
+    faults.advise("--saturate clamps them to the largest finite value.");
+  }
+  if (tally.cast.inexact > 0)
+    faults.add("{}: {} cannot be held exactly in {}", label, values(tally.cast.inexact), name_of(to));
+  if (tally.unquantizable > 0)
+    faults.add("{}: {} in {} cannot be quantized: a value or the range is not finite", label,
+               counted(tally.unquantizable, "row"), source);
+}
+
+TensorChange with_tally(TensorChange change, const EditTally& tally) {
+  change.max_error = tally.cast.max_error;
+  change.flushed_to_zero = tally.cast.flushed;
+  change.saturated = tally.cast.overflow;
+  change.nan = tally.cast.nan;
+  change.erased = tally.erased;
+  return change;
+}
+
+void judge(Plan& plan) {
+  const Target& target = plan.result();
+  Faults faults;
+  std::set<WeightId> changed;
+  judge_bases(target, plan.changes, faults, plan.report);
+  judge_conflicts(target, plan.changes, faults);
+  for (const Change& change : plan.changes) {
+    judge_values(target, change, plan.policy, faults, plan.report);
+    const bool only_checked = change.form == Form::packed && change.outcome->tally().base_chunks == 0;
+    if (only_checked) continue;
+    plan.report.changes.push_back(report_of(target, change));
+    changed.insert(change.id);
+  }
+  faults.refuse_if_any(fmt::format("refusing these values for {}", target.name));
+  note_side_effects(plan, changed);
+}
+
+}  // namespace pt2kit

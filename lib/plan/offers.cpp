@@ -1,0 +1,65 @@
+#include "lib/plan/offers.h"
+
+#include "lib/match/tensor_map.h"
+#include "lib/open/source.h"
+
+namespace pt2kit {
+
+Offers::Offers(Operation& operation, Plan& plan, const NameMatcher& matcher, const MaterializeOptions& options,
+               Faults& faults)
+    : plan_(plan) {
+  rules_.emplace_back(plan.source());
+  for (const Path& path : options.weights) {
+    if (find_lora_folder(path)) fail_usage("{} is a LoRA adapter, which 'pt2 apply-delta' merges", path.string());
+    TensorSet source = open_source(operation, path, {}, options.names.key).set;
+    if (is_packed_delta(source)) fail_usage("{} is a packed delta, which 'pt2 apply-delta' applies", source.name);
+    take(mapped(std::move(source), options.names.map, operation.inputs()), matcher, faults);
+  }
+  if (!options.weights.empty() && offers_.empty()) faults.add("no name in the sources matches a tensor of the archive");
+  matcher.warn_of_idle_rules(plan.report.warnings);
+}
+
+void Offers::take(const TensorSet& source, const NameMatcher& matcher, Faults& faults) {
+  std::ranges::copy(source.warnings, std::back_inserter(plan_.report.warnings));
+  const TargetRules& rules = rules_.emplace_back(rules_.front().for_source(source));
+  std::vector<std::string> names;
+  for (const NamedTensor& item : source.tensors) names.push_back(item.name);
+  const std::vector<NameMatch> matches = matcher.match(names, faults, plan_.report.notes);
+  for (size_t i = 0; i < matches.size(); ++i) {
+    const NamedTensor& item = source.tensors[i];
+    if (item.unreadable == kNoValues || matches[i].skipped) continue;
+    if (const auto& id = matches[i].id) {
+      offers_[*id] = {.source = rules_.size() - 1, .file = source.name, .values = item, .rules = &rules};
+    } else if (!item.implied) {
+      plan_.report.unused.push_back(item.name);
+      spare_.push_back({matches[i].name, item.tensor.shape});
+      if (!plan_.source().has_compiled_code(plan_.models)) continue;
+      faults.add("{}: the compiled package has no such weight", item.name);
+      faults.advise(std::string(kInlinedAdvice));
+    }
+  }
+}
+
+const Offer* Offers::named(WeightId id) const {
+  const auto found = offers_.find(id);
+  return found == offers_.end() ? nullptr : &found->second;
+}
+
+std::optional<Offer> Offers::best_for(const std::vector<WeightId>& names) const {
+  const Offer* best = nullptr;
+  for (const WeightId id : names) {
+    if (const Offer* offer = named(id); offer != nullptr && (best == nullptr || offer->source > best->source))
+      best = offer;
+  }
+  if (best != nullptr) return *best;
+  const Target& target = plan_.source();
+  for (const WeightId id : names) {
+    const Weight& weight = target.at(id);
+    if (!weight.homes.empty())
+      return Offer{
+          .file = target.name, .values = {weight.name, target.values_of(weight.homes[0])}, .rules = &rules_.front()};
+  }
+  return std::nullopt;
+}
+
+}  // namespace pt2kit

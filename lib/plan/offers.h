@@ -1,0 +1,42 @@
+#pragma once
+
+#include <deque>
+#include "lib/edit/target_rules.h"
+#include "lib/match/name_matcher.h"
+#include "lib/match/suggestions.h"
+#include "lib/plan/plan.h"
+#include "pt2kit/materialize.h"
+
+namespace pt2kit {
+
+/// Values on offer for one weight.
+struct Offer {
+  size_t source = 0;  // Counted from 1, and 0 for the target itself. A later source wins.
+  std::string file;
+  NamedTensor values;
+  const TargetRules* rules = nullptr;
+};
+
+/// What the sources of `--weights` have for the weights of a plan.
+class Offers {
+ public:
+  Offers(Operation& operation, Plan& plan, const NameMatcher& matcher, const MaterializeOptions& options,
+         Faults& faults);
+
+  /// The last source's offer under the weight's own name, if any.
+  const Offer* named(WeightId id) const;
+  /// The last source's offer for any of a tensor's names, or else the values that the target has for one.
+  std::optional<Offer> best_for(const std::vector<WeightId>& names) const;
+  /// The tensors of the sources that matched nothing.
+  const std::vector<NameAndShape>& spare() const { return spare_; }
+
+ private:
+  void take(const TensorSet& source, const NameMatcher& matcher, Faults& faults);
+
+  Plan& plan_;
+  std::deque<TargetRules> rules_;  // By `Offer::source`.
+  std::map<WeightId, Offer> offers_;
+  std::vector<NameAndShape> spare_;
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,123 @@
+#include "lib/plan/proposals.h"
+
+#include "formats/support/text.h"
+#include "lib/edit/lora_edit.h"
+#include "lib/edit/packed_edit.h"
+#include "lib/edit/replace_edit.h"
+#include "lib/edit/scatter_edit.h"
+
+namespace pt2kit {
+namespace {
+
+/// The names that look like half of a pair, and are weights of their own.
+std::unordered_set<std::string> whole_despite_name(const TensorSet& set, const NameMatcher& matcher) {
+  std::vector<std::string> names;
+  for (const NamedTensor& item : set.tensors) {
+    if (looks_like_half_of_pair(item.name)) names.push_back(item.name);
+  }
+  Faults ignored;
+  std::vector<std::string> no_notes;
+  const std::vector<NameMatch> matches = matcher.match(names, ignored, no_notes);
+  std::unordered_set<std::string> whole;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (matches[i].id) whole.insert(names[i]);
+  }
+  return whole;
+}
+
+std::shared_ptr<const Edit> scatter_edit(const DeltaItem& item, const TargetRules& rules, WeightId id) {
+  const Shape& shape = rules.meta_of(id).layout.shape;
+  const Tensor& ids = item.ids->tensor;
+  if (!item.ids->unreadable.empty() || ids.shape.size() != 1 ||
+      (ids.dtype != DType::int32 && ids.dtype != DType::int64))
+    refuse("{} must be a vector of int32 or int64, not {} {}", item.ids->name, name_of(ids.dtype),
+           shape_text(ids.shape));
+  const bool by_rows = item.form == Form::rows;
+  if (by_rows && shape.empty()) refuse("it is a scalar, which has no rows");
+  Shape expected = by_rows ? shape : Shape(1);
+  expected[0] = ids.count();
+  ValueReader reader = rules.reader_for_change(id, item.name, *item.values, expected);
+  return std::make_shared<ScatterEdit>(ids, by_rows ? shape[0] : element_count(shape),
+                                       by_rows ? row_length_of(shape) : 1, std::move(reader));
+}
+
+Proposal propose_plain(const DeltaItem& item) {
+  const auto make = [item](const TargetRules& rules, WeightId id) -> std::shared_ptr<const Edit> {
+    if (item.form != Form::whole) return scatter_edit(item, rules, id);
+    return std::make_shared<ReplaceEdit>(
+        rules.reader_for_change(id, item.name, *item.values, rules.meta_of(id).layout.shape));
+  };
+  const Tensor& values = item.values->tensor;
+  return {.name = item.name,
+          .form = item.form,
+          .dtype = values.dtype,
+          .shape = values.shape,
+          .elements = static_cast<uint64_t>(values.count()),
+          .make_edit = make,
+          .optional = item.values->implied};
+}
+
+Proposal propose_packed(const std::shared_ptr<const PackedDelta>& delta, const PackedTensor& tensor) {
+  uint64_t changed = 0;
+  for (const PackedChunk& chunk : tensor.chunks) changed += chunk.changed;
+  const auto make = [delta, &tensor, changed](const TargetRules& rules, WeightId id) {
+    const TensorMeta& meta = rules.meta_of(id);
+    if (changed > 0) rules.check_changeable(id);
+    if (meta.dtype != tensor.dtype || meta.layout.shape != tensor.shape) {
+      fail_wrong_base("it is {} {}, but the delta was made for {} {}", meta.dtype_name(), shape_text(meta.layout.shape),
+                      name_of(tensor.dtype), shape_text(tensor.shape));
+    }
+    return std::make_shared<PackedEdit>(delta, tensor);
+  };
+  // A tensor that it leaves alone may be one that the deployment does not have, such as an inlined scalar.
+  return {.name = tensor.name,
+          .form = Form::packed,
+          .dtype = tensor.dtype,
+          .shape = tensor.shape,
+          .elements = changed,
+          .make_edit = make,
+          .optional = changed == 0};
+}
+
+Proposal propose_lora(const LoraPair& pair, bool fan_in_fan_out) {
+  const auto make = [&pair, fan_in_fan_out](const TargetRules& rules, WeightId id) {
+    rules.check_changeable(id);
+    rules.check_cast_to(id, DType::float32, {});
+    return std::make_shared<LoraEdit>(pair, fan_in_fan_out, rules.meta_of(id).dtype, rules.meta_of(id).layout.shape);
+  };
+  Shape shape = pair.a.shape;
+  shape[0] = pair.b.shape[0];
+  return {.name = pair.name,
+          .form = Form::lora,
+          .dtype = DType::float32,
+          .shape = shape,
+          .elements = static_cast<uint64_t>(element_count(shape)),
+          .make_edit = make};
+}
+
+}  // namespace
+
+bool looks_like_half_of_pair(const std::string& name) {
+  const std::string_view leaf = leaf_name(name);
+  return leaf == "rows" || leaf == "indices" || leaf == "values";
+}
+
+std::vector<Proposal> proposals_of(const DeltaFile& delta, const NameMatcher& matcher) {
+  std::vector<Proposal> proposals;
+  for (const DeltaItem& item : items_of(delta.set, whole_despite_name(delta.set, matcher)))
+    proposals.push_back(propose_plain(item));
+  if (delta.packed) {
+    for (const PackedTensor& tensor : delta.packed->tensors) {
+      Proposal proposal = propose_packed(delta.packed, tensor);
+      proposals.push_back(proposal);
+      proposal.optional = true;
+      for (const std::string& name : tensor.tied) proposals.emplace_back(proposal).name = name;
+    }
+  }
+  if (delta.lora) {
+    for (const LoraPair& pair : delta.lora->pairs) proposals.push_back(propose_lora(pair, delta.lora->fan_in_fan_out));
+  }
+  return proposals;
+}
+
+}  // namespace pt2kit

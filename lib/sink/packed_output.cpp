@@ -1,0 +1,72 @@
+#include "lib/sink/packed_output.h"
+
+#include "formats/io/buffer.h"
+
+namespace pt2kit {
+namespace {
+
+struct PackTask {
+  size_t tensor;
+  Range range;
+  PackedChunk record = {};
+  std::string payload = {};
+  EditTally before_tally = {};
+  EditTally after_tally = {};
+};
+
+void pack_chunk(const Packing::Subject& subject, const PackedTensor& tensor, PackTask& task) {
+  const Buffer before(bytes_of(task.range.count, tensor.dtype));
+  const Buffer after(before.size());
+  subject.before.read(task.range, before.data(), task.before_tally);
+  const uint64_t base_hash = hash_of(before.span());
+  subject.after.read(task.range, after.data(), task.after_tally);
+  CodedChunk coded = encode_chunk(tensor.dtype, before.data(), after.data(), task.range, row_length_of(tensor.shape));
+  task.record = {.base_hash = base_hash,
+                 .result_hash = coded.changed == 0 ? base_hash : hash_of(after.span()),
+                 .changed = coded.changed,
+                 .size = static_cast<uint32_t>(coded.payload.size()),
+                 .mode = coded.mode};
+  task.payload = std::move(coded.payload);
+}
+
+/// Chunks are coded in batches on all threads and written in order, so the file does not depend on their number.
+void pack(Packing& packing, PackedWriter& writer, Job& job) {
+  constexpr uint64_t kBatchBytes = uint64_t{48} << 20;
+  std::vector<PackTask> batch;
+  uint64_t batch_bytes = 0;
+  const auto run_batch = [&] {
+    job.for_each(batch.size(), [&](size_t i) {
+      pack_chunk(packing.subjects[batch[i].tensor], packing.tensors[batch[i].tensor], batch[i]);
+    });
+    for (const PackTask& task : batch) {
+      writer.add_payload(task.payload);
+      packing.tensors[task.tensor].chunks.push_back(task.record);
+      packing.subjects[task.tensor].before_tally.merge(task.before_tally);
+      packing.subjects[task.tensor].after_tally.merge(task.after_tally);
+    }
+    job.advance(std::exchange(batch_bytes, 0));
+    batch.clear();
+  };
+  for (size_t index = 0; index < packing.tensors.size(); ++index) {
+    for (const Range range : cut({0, element_count(packing.tensors[index].shape)}, kChunkElements)) {
+      batch.push_back({index, range});
+      batch_bytes += bytes_of(range.count, packing.tensors[index].dtype);
+      if (batch_bytes >= kBatchBytes) run_batch();
+    }
+  }
+  run_batch();
+}
+
+}  // namespace
+
+uint64_t write_packed(const OutputFile& file, Packing& packing, const MakeDeltaOptions& options, Job& job) {
+  std::map<std::string, std::string> metadata;
+  if (!options.base_version.empty()) metadata[kBaseVersionKey] = options.base_version;
+  if (!options.version.empty()) metadata[kVersionKey] = options.version;
+  PackedWriter writer(file, std::move(metadata));
+  job.expect(packing.weight_bytes);
+  pack(packing, writer, job);
+  return writer.finish(packing.tensors);
+}
+
+}  // namespace pt2kit
