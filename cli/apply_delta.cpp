@@ -20,12 +20,7 @@ class ApplyDelta final : public Command {
     flags.text("-o,--output", "OUT", output_, "Write a new archive");
     flags.flag("--in-place", in_place_, "Change the archive itself, under a journal");
     flags.flag("--dry-run", dry_run_, "Check everything, and write nothing");
-    flags.saturate(options_.saturate);
-    flags.flag("--allow-nan", options_.allow_nan, "Let NaNs in");
-    flags.flag("--ignore-unknown", options_.ignore_unknown, "Skip names that the archive lacks");
-    flags.name_rules(options_.names);
-    flags.ties(options_.names);
-    flags.model(options_.model);
+    flags.delta(options_);
   }
 
   Status run(const Context& context) override {

@@ -2,7 +2,6 @@
 
 #include "cli/benchmark_report.h"
 #include "cli/command.h"
-#include "cli/load_flags.h"
 #include "cli/output.h"
 
 namespace pt2 {
@@ -45,7 +44,7 @@ class Benchmark final : public Command {
     flags.number("--rtol", rtol_, "Relative tolerance for that; by default, 1e-4");
     flags.flag("--allow-nan", options_.delta.allow_nan, "Let the delta bring in NaNs");
     flags.flag("--ignore-unknown", options_.delta.ignore_unknown, "Skip the delta's names that the archive lacks");
-    declare_load_flags(flags, options_.load);
+    flags.load_with_inputs(options_.load);
   }
 
   Status run(const Context& context) override {

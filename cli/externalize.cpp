@@ -14,7 +14,7 @@ class Externalize final : public Command {
     flags.text("ARCHIVE", "", archive_, "A .pt2 file or its folder", Flags::Times::required);
     flags.text("-o,--output", "OUT", output_, "The archive to write", Flags::Times::required);
     flags.option("--min-size", "BYTES", "Move tensors this large; with no --match, 16MiB", Flags::Times::optional,
-                 [this](const std::string& size) { options_.min_bytes = parse_size(size); });
+                 [this](const std::string& size) { options_.min_bytes = pt2kit::parse_size(size); });
     flags.list("--match", "GLOB", options_.match, "Move the tensors that match");
     flags.text("--to", "FILE", options_.to, "Move them to a safetensors file instead");
     flags.model(options_.model);

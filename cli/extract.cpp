@@ -12,9 +12,10 @@ class Extract final : public Command {
     flags.text("ARCHIVE", "", source_, "A .pt2 file or its folder, or a checkpoint", Flags::Times::required);
     flags.text("-o,--output", "OUT", output_, "The file to write, or a folder to write it in", Flags::Times::required);
     flags.text("--dtype", "DTYPE", options_.dtype, "Cast floating tensors, apart from scalars");
-    flags.option(
-        "--max-shard-size", "BYTES", "Split between tensors at this size, with an index", Flags::Times::optional,
-        [this](const std::string& size) { options_.max_shard_bytes = std::max<uint64_t>(parse_size(size), 1); });
+    flags.option("--max-shard-size", "BYTES", "Split between tensors at this size, with an index",
+                 Flags::Times::optional, [this](const std::string& size) {
+                   options_.max_shard_bytes = std::max<uint64_t>(pt2kit::parse_size(size), 1);
+                 });
     flags.saturate(options_.saturate);
     flags.name_rules(options_.names);
     flags.shard(options_.shard);

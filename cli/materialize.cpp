@@ -3,7 +3,6 @@
 #include <chrono>
 
 #include "cli/change_report.h"
-#include "cli/load_flags.h"
 #include "cli/output.h"
 
 namespace pt2 {
@@ -16,7 +15,7 @@ class Materialize final : public Command {
                    "pt2 materialize model.pt2 --weights checkpoint/ --device cuda -o ready.pt2");
     flags.text("ARCHIVE", "", archive_, "A .pt2 file or its folder", Flags::Times::required);
     flags.text("-o,--output", "OUT", output_, "Write an archive; without it, load and check the weights");
-    declare_load_flags(flags, options_);
+    flags.load_with_inputs(options_);
   }
 
   Status run(const Context& context) override {

@@ -74,6 +74,14 @@ void Flags::describe(const std::string& summary, const std::string& example) {
   app_.footer(fmt::format("Example:\n  {}\n\nThe manual: man pt2-{}", example, app_.get_name()));
 }
 
+// An unset shell variable should not pass for "no value".
+std::string Flags::checked_text(const std::string& given) const {
+  if (given.empty()) fail_usage("the value is empty");
+  if (given.starts_with("--"))
+    fail_usage("its value is missing, and {} looks like a flag; write ./{} for a file", given, given);
+  return given;
+}
+
 void Flags::flag(const std::string& name, bool& value, const std::string& help) { app_.add_flag(name, value, help); }
 
 void Flags::option(const std::string& name, const std::string& value_name, const std::string& help, Times times,
@@ -105,7 +113,7 @@ std::variant<std::unique_ptr<Command>, Status> parse_arguments(int count, char**
     Flags flags(*subcommand);
     command->declare(flags);
     flags.flag("--json", context.json, "Print one JSON document");
-    flags.count("--threads", context.execution.threads, 1, "Threads to use; by default, one for each core");
+    flags.threads(context.execution);
   }
   app.footer(
       "Example:\n  pt2 inspect model.pt2\n\nExit status: 0 done, 1 the answer is no, 2 could not do it. The manual: "

@@ -1,4 +1,4 @@
-#include "cli/flags.h"
+#include "lib/options/option_set.h"
 
 #include <algorithm>
 #include <cctype>
@@ -6,9 +6,9 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "cli/output.h"
+#include "formats/support/fail.h"
 
-namespace pt2 {
+namespace pt2kit {
 namespace {
 
 template <typename T>
@@ -21,7 +21,7 @@ T parse_number(std::string_view text, std::string_view expected) {
 }
 
 /// The rank and the count that torchrun, Open MPI, MPICH and Slurm give their processes.
-void shard_from_environment(pt2kit::Shard& shard) {
+void shard_from_environment(Shard& shard) {
   for (const auto& [rank, count] :
        {std::pair("RANK", "WORLD_SIZE"), std::pair("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
         std::pair("PMI_RANK", "PMI_SIZE"), std::pair("SLURM_PROCID", "SLURM_NTASKS")}) {
@@ -37,15 +37,8 @@ void shard_from_environment(pt2kit::Shard& shard) {
 
 }  // namespace
 
-std::string Flags::not_empty(const std::string& given) {
-  if (given.empty()) fail_usage("the value is empty");
-  if (given.starts_with("--"))
-    fail_usage("its value is missing, and {} looks like a flag; write ./{} for a file", given, given);
-  return given;
-}
-
-void Flags::pairs(const std::string& name, const std::string& value_name, Pairs& values, const std::string& help,
-                  const char* separators) {
+void OptionSet::pairs(const std::string& name, const std::string& value_name, Pairs& values, const std::string& help,
+                      const char* separators) {
   option(name, value_name, help, Times::any, [&values, value_name, separators](const std::string& given) {
     const size_t at = given.find_last_of(separators);
     if (at == std::string::npos) fail_usage("expected {}, found '{}'", value_name, given);
@@ -53,20 +46,20 @@ void Flags::pairs(const std::string& name, const std::string& value_name, Pairs&
   });
 }
 
-void Flags::number(const std::string& name, std::optional<double>& value, const std::string& help) {
+void OptionSet::number(const std::string& name, std::optional<double>& value, const std::string& help) {
   option(name, "X", help, Times::optional, [&value](std::string_view given) {
     value = parse_number<double>(given, "a number that is not negative, such as 0.01 or 1e-5");
   });
 }
 
-void Flags::percent(const std::string& name, std::optional<double>& value, const std::string& help) {
+void OptionSet::percent(const std::string& name, std::optional<double>& value, const std::string& help) {
   option(name, "PERCENT", help, Times::optional, [&value](std::string_view given) {
     if (given.ends_with('%')) given.remove_suffix(1);
     value = parse_number<double>(given, "a number that is not negative");
   });
 }
 
-void Flags::count(const std::string& name, unsigned& value, unsigned least, const std::string& help) {
+void OptionSet::count(const std::string& name, unsigned& value, unsigned least, const std::string& help) {
   option(name, "N", help, Times::optional, [&value, least](const std::string& given) {
     constexpr unsigned kMost = 1'000'000;
     value = parse_number<unsigned>(given, "a whole number");
@@ -74,18 +67,20 @@ void Flags::count(const std::string& name, unsigned& value, unsigned least, cons
   });
 }
 
-void Flags::model(std::string& name) { text("--model", "NAME", name, "One model of an archive that holds several"); }
+void OptionSet::model(std::string& name) {
+  text("--model", "NAME", name, "One model of an archive that holds several");
+}
 
-void Flags::selection(std::vector<std::string>& only, std::vector<std::string>& exclude) {
+void OptionSet::selection(std::vector<std::string>& only, std::vector<std::string>& exclude) {
   list("--only", "GLOB", only, "Take only the tensors that match");
   list("--exclude", "GLOB", exclude, "Leave out the tensors that match");
 }
 
-void Flags::key(std::string& key) {
+void OptionSet::key(std::string& key) {
   text("--key", "KEY", key, "The state dict in a torch.save file that holds several");
 }
 
-void Flags::name_rules(pt2kit::NameRules& rules) {
+void OptionSet::name_rules(NameRules& rules) {
   pairs("--rename", "OLD=NEW", rules.rename, "Replace a prefix of source names");
   pairs("--rename-regex", "OLD=NEW", rules.rename_regex, "Replace any part of source names");
   text("--map", "FILE", rules.map, "Rules that rename, stack, concatenate and transpose");
@@ -93,13 +88,13 @@ void Flags::name_rules(pt2kit::NameRules& rules) {
   key(rules.key);
 }
 
-void Flags::ties(pt2kit::NameRules& rules) {
+void OptionSet::ties(NameRules& rules) {
   pairs("--tie", "NAME=OTHER", rules.ties, "Two of the archive's names are one tensor");
 }
 
-void Flags::saturate(bool& value) { flag("--saturate", value, "Clamp values that overflow, instead of refusing"); }
+void OptionSet::saturate(bool& value) { flag("--saturate", value, "Clamp values that overflow, instead of refusing"); }
 
-void Flags::shard(pt2kit::Shard& shard) {
+void OptionSet::shard(Shard& shard) {
   option("--shard", "RANK/COUNT", "Take one rank's rows of the tables; or auto", Times::optional,
          [&shard](std::string_view given) {
            const size_t slash = given.find('/');
@@ -113,6 +108,31 @@ void Flags::shard(pt2kit::Shard& shard) {
              fail_usage("expected auto, or RANK/COUNT with RANK from 0 to COUNT - 1; found '{}'", given);
          });
   list("--shard-tables", "GLOB", shard.tables, "The tables to shard; by default, the embeddings");
+}
+
+void OptionSet::load(LoadOptions& options) {
+  list("--weights", "SOURCE", options.weights, "A checkpoint or an archive; the later wins");
+  text("--device", "DEV", options.device, "cpu, cuda or cuda:N");
+  pairs("--place", "KEY=DEV", options.place, "A device for a model, a module or a saved device", "=|");
+  flag("--strict", options.strict, "Refuse unused source tensors and unreplaced weights");
+  saturate(options.saturate);
+  name_rules(options.names);
+  ties(options.names);
+  shard(options.shard);
+  model(options.model);
+}
+
+void OptionSet::delta(DeltaOptions& options) {
+  saturate(options.saturate);
+  flag("--allow-nan", options.allow_nan, "Let NaNs in");
+  flag("--ignore-unknown", options.ignore_unknown, "Skip names that the archive lacks");
+  name_rules(options.names);
+  ties(options.names);
+  model(options.model);
+}
+
+void OptionSet::threads(Execution& execution) {
+  count("--threads", execution.threads, 1, "Threads to use; by default, one for each core");
 }
 
 uint64_t parse_size(const std::string& text) {
@@ -132,4 +152,4 @@ uint64_t parse_size(const std::string& text) {
   return static_cast<uint64_t>(size);
 }
 
-}  // namespace pt2
+}  // namespace pt2kit
