@@ -108,7 +108,7 @@ TEST_SUITE("double") {
     });
     in_new_thread([&] { ResidentModel(bench.archive, on("cuda:1")).stats(); });
     CHECK(cuda_machine().contexts == 0b10);
-    CHECK(open_archive(bench.folder / "out.pt2").models[0].weights[0].meta.device.text() == "cuda:0");
+    CHECK(archive_at(bench.folder / "out.pt2").models[0].weights[0].meta.device.text() == "cuda:0");
     in_new_thread([&] {
       cudaSetDevice(1);
       const ResidentModel model(bench.archive, on("cuda:0"));
