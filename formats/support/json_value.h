@@ -1,5 +1,7 @@
 #pragma once
 
+// A value whose allocation failed is safe to destroy, but would trip an assertion in a debug build.
+#define JSON_ASSERT(condition)
 #include <nlohmann/json.hpp>
 
 // nlohmann allocates a stack to destroy a value, so running out of memory would end the embedding program. Recursion

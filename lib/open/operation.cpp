@@ -19,21 +19,16 @@ void Operation::finish(std::vector<std::string>& warnings, const std::function<v
   on_damage_ == OnDamage::warn ? audit_.finish_with_warnings(job_, warnings) : audit_.finish(job_);
   if (judge) judge();
   job_.check_cancelled();
-  publish();
-  warnings.insert(warnings.begin(), warnings_.begin(), warnings_.end());
-}
-
-void Operation::publish() {
   if (update_) update_();
   OutputFile::rename_together(outputs_);
+  try_afterwards("the output is written, but may not survive a power cut", [&] { sync_folders(); });
+  try_afterwards("", [&] { warnings.insert(warnings.begin(), warnings_.begin(), warnings_.end()); });
+}
+
+void Operation::sync_folders() const {
   std::set<Path> synced;
   for (const OutputFile& file : outputs_) {
-    try {
-      if (synced.insert(parent_folder(file.path())).second) sync_parent_folder(file.path());
-    } catch (const Error& error) {
-      // A failure would say that nothing was changed.
-      warn(fmt::format("{} is written, but may not survive a power cut: {}", file.path().string(), error.what()));
-    }
+    if (synced.insert(parent_folder(file.path())).second) sync_parent_folder(file.path());
   }
 }
 

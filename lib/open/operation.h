@@ -41,8 +41,22 @@ class Operation {
   /// Checks that the inputs were sound and stayed the same, lets `judge` refuse the result, and publishes.
   void finish(std::vector<std::string>& warnings, const std::function<void()>& judge = {});
 
+  /// Runs a step that follows the point of no return. An error would say that nothing was changed, so a failure is
+  /// only a warning.
+  template <typename Step>
+  void try_afterwards(std::string_view context, const Step& step) noexcept {
+    try {
+      try {
+        step();
+      } catch (const Error& error) {
+        warn(fmt::format("{}: {}", context, error.what()));
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is no memory even for the warning.
+    }
+  }
+
  private:
-  void publish();
+  void sync_folders() const;
 
   Job job_;
   OnDamage on_damage_;

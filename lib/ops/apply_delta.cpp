@@ -20,7 +20,7 @@ ChangeReport apply_to(const Destination& destination, const Path& archive, const
 
 ChangeReport apply_delta(const Path& archive, const DeltaPaths& deltas, const Path& output, const DeltaOptions& options,
                          const Execution& execution) {
-  return apply_to(Destination::file(output), archive, deltas, options, execution);
+  return with_error_kinds([&] { return apply_to(Destination::file(output), archive, deltas, options, execution); });
 }
 
 ChangeReport apply_delta_in_place(const Path& archive, const DeltaPaths& deltas, const DeltaOptions& options,

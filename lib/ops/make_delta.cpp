@@ -17,12 +17,14 @@ MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Pat
     Packing packing = plan_packing(operation, before, after,
                                    graph_differences(before, after, options.model, report.warnings), options);
     report.bytes_written = write_packed(operation.create(output), packing, options, operation.job());
-    operation.finish(packing.warnings, [&] { judge(packing, options.saturate); });
-    report.warnings.insert(report.warnings.begin(), packing.warnings.begin(), packing.warnings.end());
-    report.weight_bytes = packing.weight_bytes;
-    report.delta = explain_packed({nullptr, std::move(packing.tensors)});
-    report.delta.base_version = options.base_version;
-    report.delta.version = options.version;
+    operation.finish(report.warnings, [&] {
+      judge(packing, options.saturate);
+      report.warnings.insert(report.warnings.begin(), packing.warnings.begin(), packing.warnings.end());
+      report.weight_bytes = packing.weight_bytes;
+      report.delta = explain_packed({nullptr, std::move(packing.tensors)});
+      report.delta.base_version = options.base_version;
+      report.delta.version = options.version;
+    });
     return report;
   });
 }

@@ -197,11 +197,7 @@ uint64_t InPlaceUpdate::commit(Operation& operation) {
     }
     throw;
   }
-  try {
-    remove_journal(journal_path_);
-  } catch (const Error& error) {
-    operation.warn(fmt::format("the update is complete, but: {}", error.what()));
-  }
+  operation.try_afterwards("the update is complete, but", [&] { remove_journal(journal_path_); });
   uint64_t total = tail_.size();
   for (const Patch& patch : patches_) total += patch.size;
   return total;
