@@ -1,9 +1,11 @@
 import os
 import pty
 import subprocess
+from pathlib import Path
 
 import pytest
-from harness import FIXTURES, refuse, run
+import torch
+from harness import FIXTURES, Scorer, archive, checkpoint, refuse, run, run_json
 
 
 @pytest.mark.parametrize(
@@ -42,3 +44,25 @@ def test_long_lines_are_wrapped_on_a_terminal_alone(line):
             shown += os.read(terminal, 65536)
     assert shown.split() == piped.split()
     assert max(map(len, shown.decode().splitlines())) <= 100 < max(map(len, piped.splitlines()))
+
+
+def test_each_failure_has_its_kind():
+    model = archive(Scorer())
+    checkpoint({"head.bias": model.head.bias}, "same.st", version="1")
+    checkpoint({"head.bias": model.head.bias}, "late.st", base_version="5")
+    checkpoint({f"other.{i}": torch.ones(1) for i in range(100)}, "other.st")
+    Path("cut.pt2").write_bytes(Path("in.pt2").read_bytes()[:-100])
+    Path("notes").write_text("some notes")
+    kinds = {
+        "apply-delta in.pt2 same.st": "usage",
+        "inspect in.pt2 --nonsense": "usage",
+        "verify in.pt2 --model absent": "not_found",
+        "verify notes": "invalid",
+        "extract cut.pt2 -o out": "damaged",
+        "apply-delta in.pt2 other.st --dry-run": "refused",
+        "apply-delta in.pt2 same.st late.st --dry-run": "wrong_base",
+        "materialize in.pt2 --device cuda:99": "device",
+    }
+    assert {line: run_json(line, 2)["error"]["kind"] for line in kinds} == kinds
+    assert len(run_json("apply-delta in.pt2 other.st --dry-run", 2)["error"]["faults"]) == 100
+    assert len(refuse("apply-delta in.pt2 other.st --dry-run").splitlines()) <= 30
