@@ -40,7 +40,7 @@ OpenTarget open_target(Operation& operation, const Path& path, const Destination
                           : OpenTarget{destination.kind == new_file ? open_to_rewrite(operation, path, destination.path)
                                                                     : open_archive(operation, path),
                                        destination};
-  operation.hold_target(path);
+  operation.hold_target(path, destination.path);
   return target;
 }
 

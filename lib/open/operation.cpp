@@ -5,7 +5,7 @@
 namespace pt2kit {
 
 OutputFile& Operation::create(const Path& path) {
-  if (const auto input = inputs_.find(path); input && !is_same_file(path, target_))
+  if (const auto input = inputs_.find(path); input && path != replaced_target_)
     fail_usage("the output would replace {}, which it is made from; name another file", *input);
   if (const auto folder = inputs_.folder_around(path))
     fail_usage("the output would land inside the archive {}, which it is made from; name a file outside it",

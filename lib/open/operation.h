@@ -29,9 +29,12 @@ class Operation {
   Reading reading() { return {inputs_, audit()}; }
   void warn(std::string warning) { warnings_.push_back(std::move(warning)); }
 
-  /// Names the file that is being changed. It is the one input that an output may replace.
-  void hold_target(const Path& path) { target_ = path; }
-  bool holds_target() const { return !target_.empty(); }
+  /// Says that the target is open and locked. Its new version goes to `output`, if anywhere.
+  void hold_target(const Path& target, const Path& output) {
+    holds_target_ = true;
+    if (is_same_file(target, output)) replaced_target_ = output;
+  }
+  bool holds_target() const { return holds_target_; }
 
   /// A file that `finish` will publish, after those created before it. Open all inputs first.
   OutputFile& create(const Path& path);
@@ -62,7 +65,8 @@ class Operation {
   OnDamage on_damage_;
   CrcAudit audit_;
   InputFiles inputs_;
-  Path target_;
+  bool holds_target_ = false;
+  Path replaced_target_;  // The one input that an output may replace.
   std::deque<OutputFile> outputs_;
   std::function<void()> update_;
   std::vector<std::string> warnings_;

@@ -108,8 +108,8 @@ def test_each_command(column, kind):
         return run(f"apply-delta {target} packed.st -o out.pt2") and has_new_table("out.pt2")
 
     def times_the_two_rows():
-        phases = run_json("benchmark in.pt2 --delta rows.st --repetitions 1")["phases"]
-        sizes = {phase["name"]: phase["bytes"] for phase in phases}
+        rows = run_json("benchmark in.pt2 --delta rows.st --repetitions 1")["benchmarks"]
+        sizes = {row["name"]: round(row.get("bytes_per_second", 0) * row["real_time"] / 1000) for row in rows}
         return sizes["materialize"] > table.nbytes >= sizes["delta/commit"] >= new[[4, 1]].nbytes
 
     def comes_back():

@@ -30,7 +30,9 @@ TEST_CASE_FIXTURE(Running, "an output replaces no input but the target, under an
   std::filesystem::create_symlink("in", folder / "soft");
   std::filesystem::create_hard_link(folder / "in", folder / "hard");
   for (const char* name : {"in", "soft", "hard"}) CHECK_FAILS_AS(create(name), usage, "would replace");
-  operation.hold_target(folder / "in");
+  operation.hold_target(folder / "in", {});
+  CHECK_FAILS_AS(create("in"), usage, "would replace");
+  operation.hold_target(folder / "in", folder / "in");
   create("in");
   CHECK(read_file(folder / "in") == "input");
   operation.finish(warnings);
