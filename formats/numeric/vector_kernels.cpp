@@ -298,8 +298,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace pt2kit {
 
-// Highway's own dispatch lives in its shared library, which in version 1.0 calibrates a timer for 8 ms when it is
-// loaded. That is longer than inspecting an archive takes.
+// Highway's own dispatch lives in its shared library, which in version 1.0 calibrates a timer when it is loaded. With
+// it a small `inspect` takes 19 ms, and without it 13.
 std::vector<VectorKernels> supported_kernels() {
   std::vector<VectorKernels> all;
 #if HWY_ARCH_X86_64

@@ -58,11 +58,11 @@ class Pickle {
   ~Pickle() = default;
 
   PickleValue* make(PickleValue value);
-  PickleValue* integer(int64_t value) { return make({PickleValue::Kind::integer, false, value}); }
-  PickleValue* boolean(bool value) { return make({PickleValue::Kind::boolean, false, value ? 1 : 0}); }
-  PickleValue* text(std::string value) { return make({PickleValue::Kind::text, false, 0, std::move(value)}); }
+  PickleValue* integer(int64_t value) { return make({.kind = PickleValue::Kind::integer, .integer = value}); }
+  PickleValue* boolean(bool value) { return make({.kind = PickleValue::Kind::boolean, .integer = value ? 1 : 0}); }
+  PickleValue* text(std::string value) { return make({.kind = PickleValue::Kind::text, .text = std::move(value)}); }
   PickleValue* compound(PickleValue::Kind kind, std::vector<PickleValue*> items) {
-    return make({kind, false, 0, {}, std::move(items)});
+    return make({.kind = kind, .items = std::move(items)});
   }
   PickleValue* tuple(std::vector<PickleValue*> items) { return compound(PickleValue::Kind::tuple, std::move(items)); }
   PickleValue* global(std::string_view module, std::string_view name);

@@ -126,11 +126,12 @@ class PickleReader {
 
   template <typename Length>
   bool push_string(Kind kind) {
-    return push(pickle_.make({kind, false, 0, std::string(in_.take(in_.next<Length>()))}));
+    return push(pickle_.make({.kind = kind, .text = std::string(in_.take(in_.next<Length>()))}));
   }
 
   bool push_long(std::string_view digits) {
-    if (digits.size() > sizeof(int64_t)) return push(pickle_.make({Kind::big_integer, false, 0, std::string(digits)}));
+    if (digits.size() > sizeof(int64_t))
+      return push(pickle_.make({.kind = Kind::big_integer, .text = std::string(digits)}));
     int64_t value = !digits.empty() && static_cast<uint8_t>(digits.back()) >= 0x80 ? -1 : 0;
     if (!digits.empty()) std::memcpy(&value, digits.data(), digits.size());
     return push(pickle_.integer(value));

@@ -74,7 +74,8 @@ const ZipLayout::Member& ZipLayout::add(std::string name, uint64_t size) {
   // PyTorch wants 64. A large entry starts on a page, so that no two writers share one.
   const uint64_t alignment = size >= uint64_t{1} << 20 ? 4096 : 64;
   const uint64_t header_end = end_ + kLocalBytes + name.size() + zip64_extra({size, size}).size() + kExtraHeaderBytes;
-  members_.push_back({std::move(name), size, end_, round_up(header_end, alignment)});
+  members_.push_back(
+      {.name = std::move(name), .size = size, .header_offset = end_, .data_offset = round_up(header_end, alignment)});
   end_ = checked_add(members_.back().data_offset, size);
   return members_.back();
 }

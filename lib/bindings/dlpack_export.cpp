@@ -33,16 +33,16 @@ Managed* export_as(const ResidentTensor& tensor) {
   const DType dtype = find_dtype(&DTypeInfo::name, tensor.dtype).value_or(DType::uint8);
   const auto [type, index] = dlpack_device(tensor);
   auto* holder = new Holder{tensor};
-  holder->managed.dl_tensor = {element_count(tensor.shape) == 0 ? nullptr : tensor.data.get(),
-                               type,
-                               index,
-                               static_cast<int32_t>(tensor.shape.size()),
-                               dlpack_type_code(dtype),
-                               static_cast<uint8_t>(size_of(dtype) * 8),
-                               1,
-                               holder->tensor.shape.data(),
-                               holder->tensor.strides.data(),
-                               0};
+  holder->managed.dl_tensor = {.data = element_count(tensor.shape) == 0 ? nullptr : tensor.data.get(),
+                               .device_type = type,
+                               .device_id = index,
+                               .ndim = static_cast<int32_t>(tensor.shape.size()),
+                               .type_code = dlpack_type_code(dtype),
+                               .bits = static_cast<uint8_t>(size_of(dtype) * 8),
+                               .lanes = 1,
+                               .shape = holder->tensor.shape.data(),
+                               .strides = holder->tensor.strides.data(),
+                               .byte_offset = 0};
   holder->managed.manager_ctx = holder;
   holder->managed.deleter = [](Managed* self) { delete static_cast<Holder*>(self->manager_ctx); };
   return &holder->managed;

@@ -70,7 +70,13 @@ void ForwardSession::open_program(const Model& model, const Container& container
     auto& [pickle, size] = objects.emplace_back(
         container.require(std::string(kConstantsFolder) + weight.path_name).read(limits::kJsonBytes), 0);
     size = std::ssize(pickle);
-    list.push_back({weight.name.c_str(), pickle.data(), 0, -1, 1, &size, &size});
+    list.push_back({.name = weight.name.c_str(),
+                    .data = pickle.data(),
+                    .dtype = 0,
+                    .gpu = -1,
+                    .rank = 1,
+                    .shape = &size,
+                    .strides = &size});
   }
   const std::string text = dump_json(read_json(*graph.apply(container.require(model.graph_entry).bytes)), true);
   model_.reset(api_.open_program(text.data(), text.size(), {list.data(), list.size()}));
