@@ -6,7 +6,6 @@
 #include <rapidjson/error/en.h>
 #include <rapidjson/reader.h>
 
-#include <numeric>
 #include <utility>
 
 #include "formats/io/crc.h"
@@ -20,6 +19,13 @@ namespace {
 constexpr size_t kPadding = 32;
 // A value that the window cuts off is reported no further back than the longest token: a pair of \u escapes.
 constexpr size_t kLongestToken = 16;
+
+bool is_ascii(std::string_view text) {
+  uint64_t bits = 0;
+  for (; text.size() >= sizeof(bits); text.remove_prefix(sizeof(bits))) bits |= load<uint64_t>(text.data());
+  for (const char letter : text) bits |= static_cast<uint8_t>(letter);
+  return (bits & 0x8080808080808080) == 0;
+}
 
 void enter(uint64_t& depth) {
   if (++depth > limits::kNesting) fail_invalid("JSON nests deeper than the limit of {}", limits::kNesting);
@@ -88,13 +94,13 @@ bool JsonStream::refill() {
                         std::min<uint64_t>(window_.size() - kPadding - end_, bytes_.size() - bytes_read_));
   bytes_.read(bytes_read_, std::as_writable_bytes(fresh));
   crc_ = extend_crc(crc_, std::as_bytes(fresh));
-  is_ascii_ &= (std::reduce(fresh.begin(), fresh.end(), char{}, std::bit_or<char>()) & 0x80) == 0;
+  is_ascii_ &= is_ascii({fresh.data(), fresh.size()});
   bytes_read_ += fresh.size();
   window_[end_ += fresh.size()] = '\0';
   return true;
 }
 
-char JsonStream::peek() {
+char JsonStream::peek_past_space() {
   do {
     while (window_[at_] == ' ' || window_[at_] == '\n' || window_[at_] == '\r' || window_[at_] == '\t') ++at_;
   } while (at_ == end_ && refill());
@@ -126,6 +132,14 @@ std::string_view JsonStream::raw() {
 
 std::string_view JsonStream::text() {
   if (peek() != '"') fail_expecting("a string");
+  // Nearly every text is a short name that stands for itself, and starting the reader would take longer than this.
+  const char* first = &window_[at_ + 1];
+  const char* last = first;
+  while (static_cast<signed char>(*last) >= ' ' && *last != '"' && *last != '\\') ++last;
+  if (last[0] == '"' && last[1] > ' ') {  // Looking at what follows will not move the window.
+    at_ += static_cast<size_t>(last - first) + 2;
+    return {first, last};
+  }
   raw();
   return parser_.last_text;
 }

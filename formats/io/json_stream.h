@@ -22,7 +22,10 @@ class JsonStream {
                    size_t window_bytes = kWindowBytes);
 
   /// The first character of the next value, which stays.
-  char peek();
+  char peek() {
+    at_ += window_[at_] == ' ' ? 1 : 0;  // As Python writes after each comma and colon.
+    return window_[at_] > ' ' ? window_[at_] : peek_past_space();
+  }
   /// Where the next value begins in the bytes.
   uint64_t offset();
 
@@ -72,6 +75,7 @@ class JsonStream {
 
   /// Moves the window on, and widens it if it holds one unfinished value. False at the end of the bytes.
   bool refill();
+  char peek_past_space();
   bool open(char opening, char closing);
   bool go_on(char closing);
   std::string_view key();

@@ -39,7 +39,10 @@ void read_schema_version(JsonStream& json, Program& program) {
 struct Scope {
   std::pmr::monotonic_buffer_resource memory;
   std::pmr::unordered_map<std::string_view, size_t> numbers{&memory};
-  std::vector<size_t> values;  // By number.
+  // By number.
+  std::vector<std::string_view> names;
+  std::vector<size_t> values;
+  size_t last_mentioned = 0;
 
   void resolve(std::span<const Argument> arguments) const {
     for (const Argument& argument : arguments) {
@@ -96,10 +99,16 @@ class ProgramReader {
     return known != texts_.end() ? *known : *texts_.insert(keep(text)).first;
   }
 
-  const std::pair<const std::string_view, size_t>& mention(std::string_view name, Scope& scope) {
-    if (const auto known = scope.numbers.find(name); known != scope.numbers.end()) return *known;
+  size_t mention(std::string_view name, Scope& scope) {
+    // A node mostly reads the result before it, and values are described in order. A large table is slow to search.
+    for (const size_t guess : {scope.last_mentioned, scope.last_mentioned + 1, scope.names.size() - 1}) {
+      if (guess < scope.names.size() && scope.names[guess] == name) return scope.last_mentioned = guess;
+    }
+    if (const auto known = scope.numbers.find(name); known != scope.numbers.end())
+      return scope.last_mentioned = known->second;
     scope.values.push_back(kUndescribed);
-    return *scope.numbers.emplace(keep(name), scope.numbers.size()).first;
+    scope.numbers.emplace(scope.names.emplace_back(keep(name)), scope.numbers.size());
+    return scope.last_mentioned = scope.names.size() - 1;
   }
 
   void read_module() {
@@ -140,7 +149,8 @@ class ProgramReader {
   }
 
   void read_value(std::string_view given_name, Scope& scope) {
-    const auto& [name, number] = mention(given_name, scope);
+    const size_t number = mention(given_name, scope);
+    const std::string_view name = scope.names[number];
     if (std::exchange(scope.values[number], program_.values.size()) != kUndescribed)
       JsonStream::fail_repeated_key(name);
     const uint64_t offset = json_.offset();
@@ -235,7 +245,7 @@ class ProgramReader {
 
   size_t read_tensor_name(Scope& scope) {
     size_t number = 0;
-    json_.fields({"name"}, {}, [&](std::string_view /*key*/) { number = mention(json_.text(), scope).second; });
+    json_.fields({"name"}, {}, [&](std::string_view /*key*/) { number = mention(json_.text(), scope); });
     return number;
   }
 
@@ -270,7 +280,7 @@ class ProgramReader {
   /// Lists and optionals nest in several ways, and a tensor is always {"name": ...} at the bottom.
   void collect_tensors(const Json& json, Scope& scope, std::vector<size_t>& numbers) {
     if (const Json& name = member_or_null(json, "name"); name.is_string()) {
-      numbers.push_back(mention(to_text(name), scope).second);
+      numbers.push_back(mention(to_text(name), scope));
     } else if (json.is_structured()) {
       for (const Json& item : json) collect_tensors(item, scope, numbers);
     }
