@@ -104,13 +104,10 @@ class Inspect final : public Command {
       print_inspection(path_, report, {tensors_ || (filtered && !options_.stats), options_.stats, options_.graph});
       return Status::done;
     }
-    Json body = {{"kind", report.kind},
-                 {"layout", report.layout},
-                 {"bytes", report.bytes},
-                 {"version", report.version ? Json(*report.version) : Json()},
-                 {"other_entries", report.other_entries},
-                 {"warnings", report.warnings},
-                 {"delta", report.delta ? json_delta(*report.delta) : Json()},
+    Json body = {{"kind", report.kind},         {"layout", report.layout},
+                 {"bytes", report.bytes},       {"version", report.version ? Json(*report.version) : Json()},
+                 {"modified", report.modified}, {"other_entries", report.other_entries},
+                 {"warnings", report.warnings}, {"delta", report.delta ? json_delta(*report.delta) : Json()},
                  {"models", Json::array()}};
     for (const pt2kit::ModelInfo& model : report.models) body["models"].push_back(json_model(model, options_));
     print_json("inspect", std::move(body));

@@ -190,7 +190,7 @@ void print_inspection(const std::filesystem::path& path, const pt2kit::InspectRe
                            : report.kind == "lora" ? "PEFT LoRA adapter"
                                                    : report.kind;
   say("{}: {}, {}{}{}", path.string(), kind, bytes_text(report.bytes), layout,
-      report.version ? ", version " + *report.version : "");
+      report.version ? ", version " + *report.version + (report.modified ? " but modified" : "") : "");
   if (!report.other_entries.empty())
     field("also", listed(report.other_entries, sections.tensors ? SIZE_MAX : kNamesShown));
   const bool is_delta = report.delta && report.kind != "checkpoint";

@@ -59,7 +59,7 @@ class Verify final : public Command {
     flags.describe("Check an archive before a deployment; exit 1 on a fault",
                    "pt2 verify model.pt2 --strict --device cuda");
     flags.text("ARCHIVE", "", archive_, "A .pt2 file or its folder", Flags::Times::required);
-    flags.flag("--strict", options_.strict, "Fail if a pickle imports more than plain tensors need");
+    flags.flag("--strict", options_.strict, "Fail on unusual imports, and on infinity in a parameter");
     flags.text("--device", "DEV", options_.device, "Check that the archive suits this device");
     flags.model(options_.model);
   }

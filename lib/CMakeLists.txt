@@ -19,6 +19,8 @@ target_include_directories(pt2kit INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/formats/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_options(pt2kit PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--as-needed)
+# Threads that have used it call into it as they end.
+target_link_options(pt2kit PRIVATE LINKER:-z,nodelete)
 set_target_properties(pt2kit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 1 LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 add_subdirectory(forward/plugin)

@@ -1,6 +1,5 @@
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/checkpoint/safetensors.h"
-#include "formats/checkpoint/scales.h"
 #include "formats/io/sniff.h"
 #include "formats/support/fail.h"
 
@@ -15,7 +14,9 @@ TensorSet open_checkpoint_file(const Bytes& file, const CheckpointOptions& optio
 }
 
 TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options) {
-  const std::vector<Path> files = is_folder(path) ? checkpoint_files(path) : std::vector<Path>{path};
+  std::vector<std::string> warnings;
+  const std::vector<Path> files =
+      is_folder(path) ? choose_checkpoint_files(path, options.reading.files, warnings) : std::vector<Path>{path};
   if (files.empty())
     fail_not_found("{} holds no checkpoint: no *.index.json, *.safetensors, *.bin, *.pt or *.pth file, and no archive",
                    path.string());
@@ -26,7 +27,8 @@ TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options) {
   }
   if (files.size() > 1 || set.metadata.contains(kShardingKey)) set = join_shards(files, options);
   set.name = path.string();
-  note_scales(set);
+  set.warnings.insert(set.warnings.end(), warnings.begin(), warnings.end());
+
   add_tied_names(set);
   return set;
 }

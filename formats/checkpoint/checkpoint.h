@@ -20,15 +20,25 @@ inline const std::string kShardingKey = "DCP_SHARDING_INFO";
 /// Ours beside it, with each tensor's whole shape, so that a missing last shard is noticed.
 inline const std::string kWholeShapesKey = "pt2kit.whole_shapes";
 
+/// The lineage that a delta of any form may carry.
+inline const std::string kVersionKey = "pt2kit.version";
+inline const std::string kBaseVersionKey = "pt2kit.base_version";
+/// What the ranks of one `extract --shard` have in common, and those of another do not.
+inline const std::string kSourceKey = "pt2kit.source";
+/// The version of the archive that `externalize --to` took the values from.
+inline const std::string kTakenFromVersionKey = "pt2kit.taken_from_version";
+
 /// One safetensors or `torch.save` file.
 TensorSet open_checkpoint_file(const Bytes& file, const CheckpointOptions& options);
 
 /// Finds the state dict in a `torch.save` file, which may nest it beside optimizer state.
 TensorSet read_state_dict(const TorchFile& torch, const std::string& key);
 
-/// What to read of a checkpoint's folder: its index, or else its weight files. Empty if it has neither.
+/// What to read of a checkpoint's folder: one file, an index, or all its weight files. Empty if it has neither.
 std::vector<Path> checkpoint_files(const Path& folder);
 
+/// The same, minding the folder's config.json, and warning of weights that are passed over.
+std::vector<Path> choose_checkpoint_files(const Path& folder, InputFiles& inputs, std::vector<std::string>& warnings);
 /// The index decides which shard holds each tensor, since others may hold stale copies.
 TensorSet read_shard_index(const ByteSource& index, const CheckpointOptions& options);
 

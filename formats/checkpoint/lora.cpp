@@ -5,72 +5,13 @@
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/io/json.h"
 
-#include "formats/support/pattern.h"
+#include "formats/checkpoint/lora_config.h"
 #include "formats/support/text.h"
 
 namespace pt2kit {
 namespace {
 
 constexpr std::string_view kLoraConfigName = "adapter_config.json";
-
-bool is_set(const Json& value) {
-  return !value.is_null() && value != false && !(value.is_structured() && value.empty());
-}
-
-void refuse_unsupported(const Json& config) {
-  if (const Json& type = config.at("peft_type"); type != "LORA")
-    refuse("peft_type is {}, and only LORA can be merged", dump_json(type));
-  if (is_set(member_or_null(config, "use_dora")))
-    refuse("it is a DoRA adapter (use_dora), which is not supported; merge it with PEFT");
-  for (const char* key :
-       {"lora_bias", "use_qalora", "alora_invocation_tokens", "layer_replication", "trainable_token_indices",
-        "target_parameters", "arrow_config", "use_bdlora", "megatron_config"}) {
-    if (is_set(member_or_null(config, key)))
-      refuse("{} is set, which is not supported; merge the adapter with PEFT", key);
-  }
-  const Json& start = member_or_null(config, "init_lora_weights");
-  if (start.is_string() && matches_any({"pissa*", "olora", "loftq", "corda", "lora_ga"}, to_text(start))) {
-    refuse("init_lora_weights is {}, so the adapter belongs to a modified base; convert it to a plain LoRA with PEFT",
-           to_text(start));
-  }
-}
-
-/// A setting that may differ by module. The first pattern that matches the end of the module's name wins.
-class ModuleSetting {
- public:
-  ModuleSetting(const Json& config, const char* key, const char* patterns_key) : usual_(config.at(key).get<double>()) {
-    const Json& patterns = member_or_null(config, patterns_key);
-    if (patterns.is_null()) return;
-    for (const auto& [pattern, value] : to_object(patterns)) {
-      Exception& added = exceptions_.emplace_back(Exception{pattern, std::nullopt, value.get<double>()});
-      if (pattern.find_first_of("\\^$|?*+()[]{}") == std::string::npos) continue;
-      in_context(patterns_key, [&] { added.expression.emplace("(.*\\.)?(" + pattern + ")", fail_invalid); });
-    }
-  }
-
-  double of(const std::string& module) const {
-    const auto found = std::ranges::find_if(exceptions_, [&](const Exception& other) { return other.matches(module); });
-    return found == exceptions_.end() ? usual_ : found->value;
-  }
-
- private:
-  struct Exception {
-    std::string text;
-    std::optional<Pattern> expression;  // Most are plain names, and there may be one for every module.
-    double value;
-
-    bool matches(const std::string& module) const {
-      if (expression) return expression->matches_whole(module);
-      return (module.size() == text.size() ||
-              (module.size() > text.size() && module[module.size() - text.size() - 1] == '.')) &&
-             std::equal(text.rbegin(), text.rend(), module.rbegin(),
-                        [](char wanted, char found) { return wanted == found || wanted == '.'; });
-    }
-  };
-
-  double usual_;
-  std::vector<Exception> exceptions_;
-};
 
 std::string base_model_name(std::string name) {
   if (constexpr std::string_view kPrefix = "base_model.model."; name.starts_with(kPrefix))
@@ -99,23 +40,39 @@ bool take_factor(const NamedTensor& item, std::map<std::string, LoraPair>& pairs
   return false;
 }
 
-}  // namespace
-
-std::optional<Path> find_lora_folder(const Path& path) {
-  const bool is_part = path.filename() == kLoraConfigName || path.stem() == "adapter_model";
-  const Path folder = is_part ? parent_folder(path) : path;
-  return is_present(folder / kLoraConfigName) ? std::optional(folder) : std::nullopt;
+Path folder_of(const Path& path) {
+  const bool is_part =
+      !is_folder(path) && (path.filename() == kLoraConfigName || path.filename().string().starts_with("adapter_model"));
+  return is_part ? parent_folder(path) : path;
 }
 
-LoraAdapter read_lora(const Path& folder, Reading reading) {
+/// The one that is named, or else the one that PEFT would load.
+Path weights_file(const Path& path) {
+  if (!is_folder(path) && path.filename() != kLoraConfigName) return path;
+  const Path usual = folder_of(path) / "adapter_model.safetensors";
+  const Path pickled = folder_of(path) / "adapter_model.bin";
+  return !is_present(usual) && is_present(pickled) ? pickled : usual;
+}
+
+}  // namespace
+
+bool is_lora(const Path& path) { return is_present(folder_of(path) / kLoraConfigName); }
+
+LoraAdapter read_lora(const Path& path, Reading reading) {
+  const Path folder = folder_of(path);
   const Json config = read_json(*reading.files.open(folder / kLoraConfigName));
   return reading_json(folder.string(), [&] {
-    refuse_unsupported(config);
-    const bool is_pickled =
-        !is_present(folder / "adapter_model.safetensors") && is_present(folder / "adapter_model.bin");
-    TensorSet set = open_checkpoint_file(
-        reading.files.open(folder / (is_pickled ? "adapter_model.bin" : "adapter_model.safetensors")), {reading});
-    LoraAdapter adapter{{}, is_set(member_or_null(config, "fan_in_fan_out")), {folder.string(), {}, set.metadata}};
+    const std::vector<std::string> unknown = check_lora_settings(config);
+    TensorSet set = open_checkpoint_file(reading.files.open(weights_file(path)), {reading});
+    LoraAdapter adapter{
+        .fan_in_fan_out = is_set(config, "fan_in_fan_out"),
+        .keeps_ties = is_set(config, "ensure_weight_tying"),
+        .whole = {.name = folder.string(), .tensors = {}, .metadata = set.metadata, .warnings = set.warnings}};
+    if (!unknown.empty()) {
+      adapter.whole.warnings.push_back(
+          fmt::format("{}: this pt2kit does not know {}, so the result is wrong if that changes the sum or the base",
+                      (folder / kLoraConfigName).string(), join(unknown, ", ")));
+    }
     std::map<std::string, LoraPair> pairs;
     for (NamedTensor& item : set.tensors) item.name = base_model_name(item.name);
     // With its embedding layers, PEFT saves a replaced module a second time, and the module that it replaced.
@@ -145,8 +102,7 @@ LoraAdapter read_lora(const Path& folder, Reading reading) {
                      shape_text(pair.a.shape), shape_text(pair.b.shape));
       }
       pair.name = module + ".weight";
-      pair.scale = static_cast<float>(alphas.of(module) /
-                                      (is_set(member_or_null(config, "use_rslora")) ? std::sqrt(rank) : rank));
+      pair.scale = static_cast<float>(alphas.of(module) / (is_set(config, "use_rslora") ? std::sqrt(rank) : rank));
       adapter.pairs.push_back(std::move(pair));
     }
     return adapter;

@@ -18,15 +18,17 @@ struct LoraPair {
 
 struct LoraAdapter {
   std::vector<LoraPair> pairs;
+  /// Of the last layer that PEFT wrapped, which says little about the others.
   bool fan_in_fan_out = false;
+  /// Whether what it does to one name of a tie is meant for all.
+  bool keeps_ties = false;
   /// Tensors that it replaces whole, such as those of `modules_to_save`, under the base model's names.
   TensorSet whole;
 };
 
-/// The folder of a PEFT adapter, if `path` is one or is its config or weights file.
-std::optional<Path> find_lora_folder(const Path& path);
-
+/// Whether `path` is the folder of a PEFT adapter, or its config or weights file.
+bool is_lora(const Path& path);
 /// Refuses by name each feature that `base + scale * B @ A` would get wrong.
-LoraAdapter read_lora(const Path& folder, Reading reading);
+LoraAdapter read_lora(const Path& path, Reading reading);
 
 }  // namespace pt2kit

@@ -31,10 +31,13 @@ NamedTensor read_item(const std::string& name, const Json& record, const Bytes& 
   const Layout layout = Layout::row_major(to_integers(record.at("shape")));
   const std::string& dtype_name = to_text(record.at("dtype"));
   const auto dtype = find_dtype(&DTypeInfo::safetensors_name, dtype_name);
-  if (!dtype)
-    return {name,
-            {DType::uint8, layout.shape, {}},
-            fmt::format("of dtype {}, which this pt2kit does not know", dtype_name)};
+  if (!dtype) {
+    return {.name = name,
+            .tensor = {DType::uint8, layout.shape, {}},
+            .unreadable = fmt::format("of dtype {}, which this pt2kit does not know", dtype_name),
+            .raw = {slice(file, data_start + span.begin, span.end - span.begin)},
+            .unknown_dtype = dtype_name};
+  }
   const uint64_t needed = static_cast<uint64_t>(layout.count()) * size_of(*dtype);
   if (needed != span.end - span.begin) {
     fail_invalid("{} {} needs {} bytes, but its data_offsets span {}", name_of(*dtype), shape_text(layout.shape),

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <map>
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/io/json.h"
 #include "formats/support/text.h"
@@ -61,7 +62,9 @@ class ShardJoiner {
   void begin(const TensorSet& shard) {
     origins_ = read_shapes(shard, kShardingKey, "saved_offsets");
     whole_shapes_ = read_shapes(shard, kWholeShapesKey, nullptr);
+    check_same_run(shard);
     set_.metadata.insert(shard.metadata.begin(), shard.metadata.end());
+    set_.warnings.insert(set_.warnings.end(), shard.warnings.begin(), shard.warnings.end());
   }
 
   bool is_piece(const std::string& name) const { return origins_.contains(name); }
@@ -101,6 +104,25 @@ class ShardJoiner {
   }
 
  private:
+  void check_same_run(const TensorSet& shard) {
+    const auto agrees = [&](const std::string& key, const std::string& value) {
+      return marks_.try_emplace(key, value, shard.name).first->second.first == value;
+    };
+    for (const std::string& key : {kVersionKey, kBaseVersionKey}) {
+      const auto version = shard.metadata.find(key);
+      if (version == shard.metadata.end() || agrees(key, version->second)) continue;
+      fail_wrong_base(
+          "{} and {} name different versions, so they are not one checkpoint; give deltas one by one, in order",
+          marks_.at(key).second, shard.name);
+    }
+    if (shard.metadata.contains(kShardingKey) &&
+        !agrees(kSourceKey, shard.metadata.contains(kSourceKey) ? shard.metadata.at(kSourceKey) : ""))
+      fail_damaged(
+          "{} and {} were extracted from different weights or for different numbers of ranks; empty the folder and run "
+          "every rank again",
+          marks_.at(kSourceKey).second, shard.name);
+  }
+
   /// Moves a piece to its place, in a tensor that reaches at least as far.
   void place(NamedTensor& item) const {
     Tensor& tensor = item.tensor;
@@ -117,6 +139,7 @@ class ShardJoiner {
   }
 
   TensorSet set_;
+  std::map<std::string, std::pair<std::string, std::string>> marks_;  // By key, the first value and its file.
   std::vector<std::string> files_;
   std::unordered_map<std::string, size_t> index_;
   std::set<size_t> split_;
@@ -124,46 +147,7 @@ class ShardJoiner {
   std::unordered_map<std::string, Shape> whole_shapes_;
 };
 
-/// Names such as "model-00002-of-00005.safetensors" say how many shards there should be.
-void check_none_missing(const std::vector<Path>& files) {
-  for (const Path& file : files) {
-    const std::string stem = file.stem().string();
-    const size_t of = stem.rfind("-of-");
-    const auto total = of == std::string::npos ? std::nullopt : parse_integer(stem.substr(of + 4));
-    if (total && *total > std::ssize(files) && !stem.starts_with("shard-")) {
-      fail_damaged("{} is one of {} shards, but its folder holds {}; a shard is missing", file.string(), *total,
-                   files.size());
-    }
-  }
-}
-
 }  // namespace
-
-std::vector<Path> checkpoint_files(const Path& folder) {
-  std::vector<Path> all;
-  std::error_code error;
-  for (std::filesystem::directory_iterator item(folder, error), end; !error && item != end; item.increment(error)) {
-    const std::string name = item->path().filename().string();
-    // Trainers keep these beside the weights.
-    if (!matches_any({".*", "training_args.bin", "optimizer*", "scheduler*", "scaler*", "rng_state*"}, name))
-      all.push_back(item->path());
-  }
-  if (error) fail_errno("list", folder.string(), error.value());
-  std::ranges::sort(all);
-  // In order of preference: a repository often has the same weights in several formats.
-  for (const std::string glob : {"model.safetensors.index.json", "model.safetensors", "*.safetensors.index.json",
-                                 "*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.ckpt"}) {
-    std::vector<Path> files;
-    std::ranges::copy_if(all, std::back_inserter(files),
-                         [&](const Path& path) { return matches_any({glob}, path.filename().string()); });
-    if (files.empty()) continue;
-    if (files.size() > 1 && glob.ends_with(".json"))
-      fail_usage("{} holds several indexes; pass one, such as {}", folder.string(), files[0].string());
-    if (!glob.ends_with(".json")) check_none_missing(files);
-    return files;
-  }
-  return {};
-}
 
 TensorSet read_shard_index(const ByteSource& index, const CheckpointOptions& options) {
   const Json document = read_json(index);

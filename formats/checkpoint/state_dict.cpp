@@ -1,17 +1,20 @@
 #include <algorithm>
 #include <set>
 
+#include <functional>
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
+#include "formats/torch/raw_values.h"
 
 namespace pt2kit {
 namespace {
 
 struct StateDictCandidate {
   std::string path;
-  const PickleValue* dict;
-  bool only_tensors;
+  const PickleValue* dict = nullptr;
+  bool only_tensors = true;
+  uint64_t weight_elements = 0;  // Leaving out scalars and vectors of bytes, which are losses and random states.
 };
 
 bool is_optimizer_state(const PickleValue& dict) {
@@ -21,6 +24,11 @@ bool is_optimizer_state(const PickleValue& dict) {
   return false;
 }
 
+bool could_be_weight(const TensorMeta& meta) {
+  return !meta.opaque.empty() ||
+         (meta.layout.count() > 1 && (meta.dtype != DType::uint8 || meta.layout.shape.size() > 1));
+}
+
 /// Dictionaries that map names straight to tensors.
 std::vector<StateDictCandidate> find_candidates(const Pickle& pickle, bool skip_optimizers) {
   std::vector<StateDictCandidate> candidates;
@@ -28,23 +36,41 @@ std::vector<StateDictCandidate> find_candidates(const Pickle& pickle, bool skip_
     if (as_tensor(value)) return false;
     if (!value.members_are_pairs) return true;
     if (skip_optimizers && is_optimizer_state(value)) return false;
-    size_t tensors = 0;
-    size_t others = 0;
+    StateDictCandidate found{path, &value};
+    bool has_tensor = false;
     for (size_t i = 0; i < value.members.size(); i += 2) {
-      const std::string& name = value.members[i]->text;
-      if (value.members[i]->kind == PickleValue::Kind::text && as_tensor(*value.members[i + 1])) {
-        ++tensors;
-      } else if (!name.ends_with("_extra_state")) {
-        ++others;
-      }
+      const auto tensor =
+          value.members[i]->kind == PickleValue::Kind::text ? as_tensor(*value.members[i + 1]) : std::nullopt;
+      has_tensor |= tensor.has_value();
+      found.only_tensors &= tensor || value.members[i]->text.ends_with("_extra_state");
+      if (tensor && could_be_weight(tensor->meta))
+        found.weight_elements += static_cast<uint64_t>(tensor->meta.layout.count());
     }
-    if (tensors > 0) candidates.push_back({path, &value, others == 0});
+    if (has_tensor) candidates.push_back(std::move(found));
     return true;
   });
   return candidates;
 }
 
-const PickleValue& choose_state_dict(const Pickle& pickle, const std::string& key) {
+/// Drops the candidates that are a trainer's notes. A plain value among tensors does not make them that.
+void drop_bookkeeping(std::vector<StateDictCandidate>& candidates, std::vector<std::string>& warnings) {
+  const auto has_weights = [](const StateDictCandidate& candidate) { return candidate.weight_elements > 0; };
+  if (std::ranges::any_of(candidates, has_weights)) {
+    std::erase_if(candidates, std::not_fn(has_weights));
+  } else if (std::ranges::any_of(candidates, &StateDictCandidate::only_tensors)) {
+    std::erase_if(candidates, std::not_fn(&StateDictCandidate::only_tensors));
+  }
+  if (candidates.size() != 2) return;
+  // Such as class weights beside the epoch, around the state dict.
+  const StateDictCandidate& outer = candidates[0];
+  const StateDictCandidate& inner = candidates[1];
+  if (!is_within(inner.path, outer.path) || outer.weight_elements >= inner.weight_elements) return;
+  warnings.push_back(fmt::format("the state dict at '{}' is taken, and not the tensors beside it; --key {} takes those",
+                                 inner.path, outer.path.empty() ? "." : outer.path));
+  candidates.erase(candidates.begin());
+}
+
+const PickleValue& choose_state_dict(const Pickle& pickle, const std::string& key, std::vector<std::string>& warnings) {
   const PickleValue& root = *pickle.root;
   std::vector<StateDictCandidate> candidates = find_candidates(pickle, key.empty());
   if (const auto named = std::ranges::find(candidates, key == "." ? "" : key, &StateDictCandidate::path);
@@ -54,10 +80,7 @@ const PickleValue& choose_state_dict(const Pickle& pickle, const std::string& ke
   // One --key serves all sources, so a plain state dict among them is taken as it is.
   if (candidates.size() == 1 && candidates[0].path.empty() && candidates[0].only_tensors) return *candidates[0].dict;
   if (key.empty()) {
-    // A loss or a random state beside the epoch does not make its dictionary a state dict.
-    if (std::ranges::any_of(candidates, &StateDictCandidate::only_tensors)) {
-      std::erase_if(candidates, [](const StateDictCandidate& candidate) { return !candidate.only_tensors; });
-    }
+    drop_bookkeeping(candidates, warnings);
     if (candidates.size() == 1 && root.kind != PickleValue::Kind::new_object) return *candidates[0].dict;
   }
   if (root.kind == PickleValue::Kind::new_object) {
@@ -73,25 +96,53 @@ const PickleValue& choose_state_dict(const Pickle& pickle, const std::string& ke
       printable(join(paths, ", ")));
 }
 
+/// Nothing if the value is no tensor and no sequence that holds one.
+std::optional<NamedTensor> read_member(const TorchFile& torch, const std::string& name, const PickleValue& value,
+                                       RawValues& raw) {
+  if (const auto tensor = as_tensor(value)) {
+    NamedTensor item{.name = name,
+                     .tensor = {tensor->meta.dtype, tensor->meta.layout.shape, {}},
+                     .unreadable = tensor->meta.opaque,
+                     .unknown_dtype = tensor->meta.unknown_dtype};
+    if (!item.unreadable.empty()) {
+      item.raw = raw.of(value);
+    } else if (tensor->storage_id != nullptr) {
+      item.tensor = torch.values_of(*tensor);
+    } else if (item.tensor.count() > 0) {
+      item.unreadable = kNoValues;
+    }
+    return item;
+  }
+  if (value.kind != PickleValue::Kind::tuple && value.kind != PickleValue::Kind::list) return std::nullopt;
+  std::vector<Bytes> parts = raw.of(value);
+  if (parts.size() == 1) return std::nullopt;
+  return NamedTensor{.name = name,
+                     .tensor = {},
+                     .unreadable = "a tuple or list of tensors",
+                     .raw = std::move(parts),
+                     .unknown_dtype = "object"};
+}
+
 }  // namespace
 
 TensorSet read_state_dict(const TorchFile& torch, const std::string& key) {
   return in_context(torch.file->name(), [&] {
-    const PickleValue& dict = choose_state_dict(torch.pickle, key);
-    check_tensor_count(dict.members.size() / 2);
     TensorSet set{torch.file->name(), {}};
+    const PickleValue& dict = choose_state_dict(torch.pickle, key, set.warnings);
+    check_tensor_count(dict.members.size() / 2);
+    RawValues raw(torch);
     std::set<std::string_view> seen;
+    std::vector<std::string> others;
     for (size_t i = 0; i < dict.members.size(); i += 2) {
-      const auto tensor = as_tensor(*dict.members[i + 1]);
-      if (!tensor || dict.members[i]->kind != PickleValue::Kind::text) continue;
-      const std::string& name = dict.members[i]->text;
-      if (!seen.insert(name).second) fail_invalid("the name {} appears twice", printable(name));
-      NamedTensor item{name, {tensor->meta.dtype, tensor->meta.layout.shape, {}}, tensor->meta.opaque};
-      if (item.tensor.count() > 0 && item.unreadable.empty() && tensor->storage_id == nullptr)
-        item.unreadable = kNoValues;
-      if (item.unreadable.empty() && tensor->storage_id != nullptr) item.tensor = torch.values_of(*tensor);
-      set.tensors.push_back(std::move(item));
+      const PickleValue& name = *dict.members[i];
+      const bool is_named = name.kind == PickleValue::Kind::text;
+      auto item = is_named ? read_member(torch, name.text, *dict.members[i + 1], raw) : std::nullopt;
+      if (item && !seen.insert(name.text).second) fail_invalid("the name {} appears twice", printable(name.text));
+      if (item) set.tensors.push_back(std::move(*item));
+      if (!item) others.push_back(is_named ? name.text : std::to_string(name.integer));
     }
+    if (!others.empty()) set.warnings.push_back("left out what is no named tensor: " + first_few(std::move(others)));
+    for (std::string& warning : set.warnings) warning.insert(0, set.name + ": ");
     return set;
   });
 }

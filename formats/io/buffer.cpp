@@ -2,6 +2,7 @@
 
 #include <array>
 #include <new>
+#include "formats/support/per_thread.h"
 
 namespace pt2kit {
 namespace {
@@ -14,13 +15,13 @@ struct BufferPool {
   std::array<Buffer::Block, 12> blocks;
   size_t depth = 0;
 };
-thread_local BufferPool pool;
 
 }  // namespace
 
 void Buffer::Block::Free::operator()(std::byte* bytes) const { ::operator delete(bytes, kCacheLine); }
 
 Buffer::Buffer(size_t size) : size_(size) {
+  auto& pool = per_thread<BufferPool>();
   if (pool.depth < pool.blocks.size()) block_ = std::move(pool.blocks[pool.depth]);
   if (!block_.memory || block_.capacity < size) {
     block_.memory.reset();
@@ -30,7 +31,8 @@ Buffer::Buffer(size_t size) : size_(size) {
   ++pool.depth;
 }
 
-Buffer::~Buffer() {
+Buffer::~Buffer() {  // NOLINT(bugprone-exception-escape): the constructor has made the pool.
+  auto& pool = per_thread<BufferPool>();
   if (--pool.depth < pool.blocks.size() && block_.capacity <= kLargestPooled)
     pool.blocks[pool.depth] = std::move(block_);
 }

@@ -1,5 +1,6 @@
 #include "formats/io/bytes.h"
 
+#include <algorithm>
 #include "formats/support/fail.h"
 
 namespace pt2kit {
@@ -94,6 +95,22 @@ std::string_view ByteReader::take(uint64_t size) {
   const std::string_view taken = rest_.substr(0, size);
   rest_.remove_prefix(size);
   return taken;
+}
+
+uint64_t total_size(const std::vector<Bytes>& parts) {
+  uint64_t total = 0;
+  for (const Bytes& part : parts) total += part->size();
+  return total;
+}
+
+bool same_bytes(const Bytes& a, const Bytes& b) {
+  constexpr uint64_t kBlockBytes = 256 << 10;
+  if (a->size() != b->size()) return false;
+  for (uint64_t at = 0; at < a->size(); at += kBlockBytes) {
+    const uint64_t size = std::min(kBlockBytes, a->size() - at);
+    if (a->read_string(at, size) != b->read_string(at, size)) return false;
+  }
+  return true;
 }
 
 }  // namespace pt2kit

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace pt2kit {
 
@@ -63,6 +64,10 @@ class WritableBytes : public ByteSource {
 std::shared_ptr<WritableBytes> memory_bytes(std::string name, std::string content);
 Bytes zero_bytes(uint64_t size);
 Bytes slice(Bytes whole, uint64_t offset, uint64_t size);
+
+uint64_t total_size(const std::vector<Bytes>& parts);
+/// Compares in blocks.
+bool same_bytes(const Bytes& a, const Bytes& b);
 
 inline ConstByteSpan as_bytes(std::string_view text) { return std::as_bytes(std::span(text.data(), text.size())); }
 inline ByteSpan as_writable(std::string& text) { return std::as_writable_bytes(std::span(text.data(), text.size())); }

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <utility>
 
+#include <sys/file.h>
 #include "formats/support/fail.h"
 
 namespace pt2kit {
@@ -43,15 +44,24 @@ class OnDemandBytes final : public ByteSource {
 
 }  // namespace
 
-File::File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)), name_(std::move(other.name_)) {}
+File::File(File&& other) noexcept
+    : descriptor_(std::exchange(other.descriptor_, -1)),
+      name_(std::move(other.name_)),
+      is_locked_(std::exchange(other.is_locked_, false)),
+      after_fork_(std::move(other.after_fork_)) {}
 
 File& File::operator=(File&& other) noexcept {
   std::swap(descriptor_, other.descriptor_);
   std::swap(name_, other.name_);
+  std::swap(is_locked_, other.is_locked_);
+  std::swap(after_fork_, other.after_fork_);
   return *this;
 }
 
 File::~File() {
+  // Closing would leave it to a child that was forked between the opening and the locking.
+  if (is_locked_) flock(descriptor_, LOCK_UN);
+  after_fork_.reset();
   if (descriptor_ >= 0) close(descriptor_);
 }
 
@@ -69,7 +79,23 @@ File File::open(const Path& path, int flags, mode_t mode) {
 File File::duplicate() const {
   File copy(fcntl(descriptor_, F_DUPFD_CLOEXEC, 0), name_);
   if (copy.descriptor() < 0) fail_errno("open", name_);
+  if (after_fork_) copy.keep_from_children();
   return copy;
+}
+
+int File::try_lock(int operation) {
+  keep_from_children();
+  is_locked_ = flock(descriptor_, operation | LOCK_NB) == 0;
+  return is_locked_ ? 0 : errno;
+}
+
+// The number stays taken, since the child has a copy of this object.
+void File::keep_from_children() {
+  after_fork_ = std::make_unique<AfterFork>([descriptor = descriptor_] {
+    const int nothing = ::open("/dev/null", O_RDONLY | O_CLOEXEC);
+    dup3(nothing, descriptor, O_CLOEXEC);
+    close(nothing);
+  });
 }
 
 struct stat File::status() const {

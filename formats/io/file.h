@@ -5,7 +5,9 @@
 #include <filesystem>
 #include <string>
 
+#include <memory>
 #include "formats/io/bytes.h"
+#include "formats/support/after_fork.h"
 
 namespace pt2kit {
 
@@ -23,6 +25,8 @@ class File {
   static File open(const Path& path, int flags, mode_t mode = 0);
 
   File duplicate() const;
+  /// flock(2) without waiting. Returns 0 or the errno. The lock ends with this object, and no forked child inherits it.
+  int try_lock(int operation);
   int descriptor() const { return descriptor_; }
   const std::string& name() const { return name_; }
   struct stat status() const;
@@ -34,8 +38,12 @@ class File {
   void sync() const;
 
  private:
+  void keep_from_children();
+
   int descriptor_;
   std::string name_;
+  bool is_locked_ = false;
+  std::unique_ptr<AfterFork> after_fork_;
 };
 
 /// Differs once a file has been written to or replaced.

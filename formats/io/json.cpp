@@ -108,6 +108,8 @@ class DocumentBuilder {
 
 [[noreturn]] void fail_type(const Json& json, std::string_view expected) {
   constexpr size_t kLongestQuote = 60;
+  if (json.is_string() && Json::parse(json.get_ref<const std::string&>(), nullptr, false).is_number())
+    fail_invalid("expected {}, found {} in quotes", expected, dump_json(json).substr(0, kLongestQuote));
   fail_invalid("expected {}, found {}", expected,
                json.is_structured() ? json.type_name() : dump_json(json).substr(0, kLongestQuote));
 }
@@ -176,6 +178,16 @@ std::vector<int64_t> to_integers(const Json& json) {
   std::vector<int64_t> values;
   for (const Json& item : to_array(json)) values.push_back(to_integer(item));
   return values;
+}
+
+int64_t integer_at(const Json& object, const std::string& key) {
+  return in_context(printable(key), [&] { return to_integer(object.at(key)); });
+}
+
+double number_at(const Json& object, const std::string& key) {
+  const Json& json = object.at(key);
+  if (!json.is_number()) in_context(printable(key), [&] { fail_type(json, "a number"); });
+  return json.get<double>();
 }
 
 const std::string& to_text(const Json& json) {

@@ -34,6 +34,9 @@ const Json& member_or_null(const Json& json, std::string_view key);
 int64_t to_integer(const Json& json);
 std::vector<int64_t> to_integers(const Json& json);
 const std::string& to_text(const Json& json);
+// These name the key in their errors.
+int64_t integer_at(const Json& object, const std::string& key);
+double number_at(const Json& object, const std::string& key);
 const Json::array_t& to_array(const Json& json);
 const Json::object_t& to_object(const Json& json);
 

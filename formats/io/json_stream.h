@@ -28,6 +28,8 @@ class JsonStream {
   }
   /// Where the next value begins in the bytes.
   uint64_t offset();
+  /// Where the last value ended.
+  uint64_t position() const { return bytes_read_ - (end_ - at_); }
 
   std::string_view text();
   bool boolean();

@@ -8,6 +8,12 @@
 namespace pt2kit {
 namespace {
 
+void tally_copied(DType dtype, const std::byte* values, size_t count, CastTally& tally) {
+  const NonFinite found = count_non_finite(dtype, values, count);
+  tally.nan += found.nan;
+  tally.infinite += found.infinite;
+}
+
 bool has_vector_cast(DType dtype) {
   return is_floating(dtype) && dtype != DType::float64 && dtype != DType::float8_e8m0fnu;
 }
@@ -18,7 +24,7 @@ void cast(DType from, const std::byte* in, DType to, std::byte* out, size_t coun
   if (count == 0) return;
   if (from == to) {
     std::memcpy(out, in, count * size_of(to));
-    tally.nan += count_nan(to, out, count);
+    tally_copied(to, out, count, tally);
     return;
   }
   const NumberFormat source = info(from).format;
@@ -32,9 +38,9 @@ void cast(DType from, const std::byte* in, DType to, std::byte* out, size_t coun
   tally.merge(local);
 }
 
-uint64_t count_nan(DType dtype, const std::byte* values, size_t count) {
-  if (is_complex(dtype)) return count_nan(component_of(dtype), values, count * 2);
-  return is_floating(dtype) ? vector_kernels().count_nan(info(dtype).format, values, count) : 0;
+NonFinite count_non_finite(DType dtype, const std::byte* values, size_t count) {
+  if (is_complex(dtype)) return count_non_finite(component_of(dtype), values, count * 2);
+  return is_floating(dtype) ? vector_kernels().count_non_finite(info(dtype).format, values, count) : NonFinite();
 }
 
 void read_as(const Tensor& tensor, Range range, DType to, std::byte* out, CastTally& tally) {
@@ -46,7 +52,7 @@ void read_as(const Tensor& tensor, Range range, DType to, std::byte* out, CastTa
     std::byte* target = out + static_cast<size_t>(done) * size_of(to);
     if (tensor.dtype == to) {
       tensor.read(part, target);
-      tally.nan += count_nan(to, target, static_cast<size_t>(part.count));
+      tally_copied(to, target, static_cast<size_t>(part.count), tally);
     } else {
       tensor.read(part, raw.data());
       cast(tensor.dtype, raw.data(), to, target, static_cast<size_t>(part.count), tally);

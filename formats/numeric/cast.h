@@ -11,8 +11,8 @@ inline bool can_cast(DType from, DType to) { return from == to || (!is_complex(f
 /// Casts `count` elements between arrays that do not overlap. The same dtype is copied, and its NaNs are counted.
 void cast(DType from, const std::byte* in, DType to, std::byte* out, size_t count, CastTally& tally);
 
-/// Counts NaNs; a complex number has two parts that may each be one.
-uint64_t count_nan(DType dtype, const std::byte* values, size_t count);
+/// A complex number has two parts that may each count.
+NonFinite count_non_finite(DType dtype, const std::byte* values, size_t count);
 
 /// Reads a range of a tensor as `to`, in blocks that stay in cache between the read and the cast.
 void read_as(const Tensor& tensor, Range range, DType to, std::byte* out, CastTally& tally);

@@ -7,6 +7,28 @@
 #include "formats/numeric/vector_kernels.h"
 
 namespace pt2kit {
+namespace {
+
+constexpr int64_t kRunElements = 2048;
+
+void add_run(DType dtype, float scale, std::span<const float> products, const float* exact, std::byte* values,
+             MergeTally& tally) {
+  const size_t count = products.size();
+  const Buffer before(count * size_of(dtype));
+  const Buffer sums(products.size_bytes());
+  std::memcpy(before.data(), values, before.size());
+  if (CastTally widening; exact == nullptr) {
+    cast(dtype, values, DType::float32, sums.data(), count, widening);
+  } else {
+    std::copy_n(exact, count, sums.as<float>());
+  }
+  tally.cast.overflow += vector_kernels().add_products(sums.as<float>(), scale, products.data(), count);
+  cast(DType::float32, sums.data(), dtype, values, count, tally.cast);
+  tally.erased +=
+      vector_kernels().count_erased(products.data(), sums.as<float>(), size_of(dtype), before.data(), values, count);
+}
+
+}  // namespace
 
 LowRankMerge low_rank_merge(const Tensor& right, float scale, Range range) {
   const int64_t columns = row_length_of(right.shape);
@@ -22,35 +44,21 @@ Range left_factors(const LowRankMerge& merge, Range range) {
 }
 
 void merge_low_rank(DType dtype, const LowRankMerge& merge, const float* exact, MergeTally& tally) {
-  const Buffer sum_row(bytes_of(merge.columns, DType::float32));
-  const Buffer product_row(sum_row.size());
-  const Buffer before(bytes_of(merge.columns, dtype));
-  auto* sums = sum_row.as<float>();
-  auto* products = product_row.as<float>();
-  const uint64_t width = size_of(dtype);
-  for (int64_t row = 0; row < merge.rows(); ++row) {
-    const Range part = intersect({merge.first_column, merge.count}, {row * merge.columns, merge.columns});
-    const auto count = static_cast<size_t>(part.count);
-    std::byte* out = merge.values + bytes_of(part.first - merge.first_column, dtype);
-    std::memcpy(before.data(), out, count * width);
-    if (CastTally widening; exact == nullptr) {
-      cast(dtype, out, DType::float32, sum_row.data(), count, widening);
-    } else {
-      std::copy_n(exact + (part.first - merge.first_column), count, sums);
+  constexpr int64_t kBlockElements = 1 << 17;  // Of the product, which then stays in the second cache.
+  const int64_t block_rows = std::min(std::max<int64_t>(kBlockElements / merge.columns, 16), merge.rows());
+  const Buffer products(bytes_of(block_rows * merge.columns, DType::float32));
+  for (const Range rows : cut({0, merge.rows()}, block_rows)) {
+    vector_kernels().multiply(merge.left + rows.first * merge.rank, merge.right, products.as<float>(),
+                              {.rows = static_cast<size_t>(rows.count),
+                               .rank = static_cast<size_t>(merge.rank),
+                               .columns = static_cast<size_t>(merge.columns)});
+    const int64_t start = rows.first * merge.columns;
+    for (const Range part :
+         cut(intersect({merge.first_column, merge.count}, {start, rows.count * merge.columns}), kRunElements)) {
+      const int64_t done = part.first - merge.first_column;
+      add_run(dtype, merge.scale, {products.as<float>() + (part.first - start), static_cast<size_t>(part.count)},
+              exact == nullptr ? nullptr : exact + done, merge.values + bytes_of(done, dtype), tally);
     }
-    vector_kernels().row_times_matrix(merge.left + row * merge.rank, static_cast<size_t>(merge.rank),
-                                      merge.right + (part.first - row * merge.columns),
-                                      static_cast<size_t>(merge.columns), products, count);
-    uint64_t overflows = 0;
-    for (size_t i = 0; i < count; ++i) sums[i] = add_scaled(sums[i], merge.scale, products[i], overflows);
-    tally.cast.overflow += overflows;
-    cast(DType::float32, sum_row.data(), dtype, out, count, tally.cast);
-    uint64_t erased = 0;
-    for (size_t i = 0; i < count; ++i) {
-      erased +=
-          is_erased(products[i], sums[i], load_element(before.data(), i, width), load_element(out, i, width)) ? 1 : 0;
-    }
-    tally.erased += erased;
   }
 }
 

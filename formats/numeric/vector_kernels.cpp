@@ -1,7 +1,11 @@
 #include "formats/numeric/vector_kernels.h"
 
+#include "formats/numeric/low_rank.h"
+
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <cstring>
 
 #ifndef HWY_DISABLED_TARGETS
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_AVX3_DL)  // Never chosen below.
@@ -147,7 +151,7 @@ void cast_floats_for_target(NumberFormat from, const std::byte* in, NumberFormat
 }
 
 template <typename T>
-uint64_t count_nan_of(NumberFormat format, const std::byte* values, size_t count) {
+NonFinite count_non_finite_of(NumberFormat format, const std::byte* values, size_t count) {
   const hn::ScalableTag<T> tag;
   // A format without infinity has one NaN, apart from its sign.
   const bool single = format.encoding == Encoding::unsigned_zero || format.encoding == Encoding::exponent_only;
@@ -158,46 +162,134 @@ uint64_t count_nan_of(NumberFormat format, const std::byte* values, size_t count
       hn::Set(tag, static_cast<T>(largest_code(format) + (format.encoding == Encoding::ieee ? 1 : 0)));
   const auto at = [&](size_t i) HWY_ATTR { return hn::LoadU(tag, reinterpret_cast<const T*>(values) + i); };
   const size_t lanes = hn::Lanes(tag);
-  uint64_t found = 0;
+  const auto last_finite = hn::Set(tag, static_cast<T>(largest_code(format)));
+  NonFinite found;
   size_t i = 0;
   // Nearly always there is none, and the largest magnitude shows that faster than a count does.
   for (constexpr size_t kVectors = 16; !single && i + kVectors * lanes <= count; i += kVectors * lanes) {
     auto largest = hn::Zero(tag);
     for (size_t k = 0; k < kVectors; ++k) largest = hn::Max(largest, hn::And(at(i + k * lanes), magnitude_mask));
-    if (!hn::AllFalse(tag, hn::Gt(largest, last_number))) break;
+    if (!hn::AllFalse(tag, hn::Gt(largest, last_finite))) break;
   }
-  for (; i + lanes <= count; i += lanes)
-    found += hn::CountTrue(tag, single ? hn::Eq(at(i), only_nan) : hn::Gt(hn::And(at(i), magnitude_mask), last_number));
-  for (; i < count; ++i) found += is_nan(to_double(load_element(values, i, sizeof(T)), format)) ? 1 : 0;
+  for (; i + lanes <= count; i += lanes) {
+    const auto magnitude = hn::And(at(i), magnitude_mask);
+    found.nan += hn::CountTrue(tag, single ? hn::Eq(at(i), only_nan) : hn::Gt(magnitude, last_number));
+    if (format.encoding == Encoding::ieee) found.infinite += hn::CountTrue(tag, hn::Eq(magnitude, last_number));
+  }
+  for (; i < count; ++i) {
+    const double value = to_double(load_element(values, i, sizeof(T)), format);
+    if (!is_finite(value)) ++(is_nan(value) ? found.nan : found.infinite);
+  }
   return found;
 }
 
-uint64_t count_nan_for_target(NumberFormat format, const std::byte* values, size_t count) {
+NonFinite count_non_finite_for_target(NumberFormat format, const std::byte* values, size_t count) {
   switch (format.bytes) {
-    case 1: return count_nan_of<int8_t>(format, values, count);
-    case 2: return count_nan_of<int16_t>(format, values, count);
-    case 4: return count_nan_of<int32_t>(format, values, count);
-    default: return count_nan_of<int64_t>(format, values, count);
+    case 1: return count_non_finite_of<int8_t>(format, values, count);
+    case 2: return count_non_finite_of<int16_t>(format, values, count);
+    case 4: return count_non_finite_of<int32_t>(format, values, count);
+    default: return count_non_finite_of<int64_t>(format, values, count);
   }
 }
 
-void product_for_target(const float* row, size_t rank, const float* matrix, size_t stride, float* out, size_t count) {
-  const size_t lanes = hn::Lanes(Floats());
-  size_t j = 0;
-  for (; j + 2 * lanes <= count; j += 2 * lanes) {
-    auto first = hn::Zero(Floats());
-    auto second = first;
-    for (size_t k = 0; k < rank; ++k) {
-      const auto factor = hn::Set(Floats(), row[k]);
-      first = hn::Add(first, hn::Mul(factor, hn::LoadU(Floats(), matrix + k * stride + j)));
-      second = hn::Add(second, hn::Mul(factor, hn::LoadU(Floats(), matrix + k * stride + j + lanes)));
-    }
-    hn::StoreU(first, Floats(), out + j);
-    hn::StoreU(second, Floats(), out + j + lanes);
+/// Adds to two vectors' width of `kRows` rows. `panel` holds that width of each row of the right matrix.
+template <size_t kRows>
+HWY_INLINE void multiply_block(const float* left, const float* panel, size_t depth, float* out, MatrixSizes sizes,
+                               bool starts) {
+  const Floats tag;
+  const size_t lanes = hn::Lanes(tag);
+  const auto start = [&](size_t row, size_t half) HWY_ATTR {
+    return starts || row >= kRows ? hn::Zero(tag) : hn::LoadU(tag, out + row * sizes.columns + half * lanes);
+  };
+  // Named one by one, since a vector's size may be unknown to the compiler.
+  auto a0 = start(0, 0), a1 = start(0, 1), b0 = start(1, 0),
+       b1 = start(1, 1);  // NOLINT(readability-isolate-declaration)
+  auto c0 = start(2, 0), c1 = start(2, 1), d0 = start(3, 0),
+       d1 = start(3, 1);  // NOLINT(readability-isolate-declaration)
+  for (size_t k = 0; k < depth; ++k) {
+    const auto first = hn::Load(tag, panel + 2 * k * lanes);
+    const auto second = hn::Load(tag, panel + (2 * k + 1) * lanes);
+    const auto add = [&](size_t row, auto& low, auto& high) HWY_ATTR {
+      if (row >= kRows) return;
+      const auto factor = hn::Set(tag, left[row * sizes.rank + k]);
+      low = hn::Add(low, hn::Mul(factor, first));
+      high = hn::Add(high, hn::Mul(factor, second));
+    };
+    add(0, a0, a1), add(1, b0, b1), add(2, c0, c1), add(3, d0, d1);
   }
-  for (; j < count; ++j) {
-    out[j] = 0;
-    for (size_t k = 0; k < rank; ++k) out[j] += row[k] * matrix[k * stride + j];
+  const auto store = [&](size_t row, auto low, auto high) HWY_ATTR {
+    if (row >= kRows) return;
+    hn::StoreU(low, tag, out + row * sizes.columns);
+    hn::StoreU(high, tag, out + row * sizes.columns + lanes);
+  };
+  store(0, a0, a1), store(1, b0, b1), store(2, c0, c1), store(3, d0, d1);
+}
+
+void multiply_for_target(const float* left, const float* right, float* out, MatrixSizes sizes) {
+  // Rows of the right matrix lie a power of two apart, and would push each other out of the first cache.
+  HWY_ALIGN_MAX std::array<float, 4096> panel;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  const size_t width = 2 * hn::Lanes(Floats());
+  size_t j = 0;
+  for (; j + width <= sizes.columns; j += width) {
+    for (size_t done = 0; done < sizes.rank; done += panel.size() / width) {
+      const size_t depth = std::min(panel.size() / width, sizes.rank - done);
+      for (size_t k = 0; k < depth; ++k)
+        std::memcpy(&panel[k * width], right + (done + k) * sizes.columns + j, width * sizeof(float));
+      size_t row = 0;
+      for (; row + 4 <= sizes.rows; row += 4)
+        multiply_block<4>(left + row * sizes.rank + done, panel.data(), depth, out + row * sizes.columns + j, sizes,
+                          done == 0);
+      for (; row < sizes.rows; ++row)
+        multiply_block<1>(left + row * sizes.rank + done, panel.data(), depth, out + row * sizes.columns + j, sizes,
+                          done == 0);
+    }
+  }
+  for (size_t row = 0; row < sizes.rows; ++row) {
+    for (size_t column = j; column < sizes.columns; ++column) {
+      float sum = 0;
+      for (size_t k = 0; k < sizes.rank; ++k) sum += left[row * sizes.rank + k] * right[k * sizes.columns + column];
+      out[row * sizes.columns + column] = sum;
+    }
+  }
+}
+
+uint64_t add_products_for_target(float* sums, float scale, const float* products, size_t count) {
+  const Floats tag;
+  uint64_t overflows = 0;
+  size_t i = 0;
+  for (; i + hn::Lanes(tag) <= count; i += hn::Lanes(tag)) {
+    const auto sum = hn::Add(hn::LoadU(tag, sums + i), hn::Mul(hn::Set(tag, scale), hn::LoadU(tag, products + i)));
+    if (!hn::AllTrue(tag, hn::Lt(hn::Abs(sum), as_floats(words(kFloatInfinity))))) break;
+    hn::StoreU(sum, tag, sums + i);
+  }
+  for (; i < count; ++i) sums[i] = add_scaled(sums[i], scale, products[i], overflows);
+  return overflows;
+}
+
+template <typename T>
+uint64_t count_erased_of(const float* products, const float* sums, const std::byte* before, const std::byte* after,
+                         size_t count) {
+  const Floats tag;
+  uint64_t erased = 0;
+  size_t i = 0;
+  for (; i + hn::Lanes(tag) <= count; i += hn::Lanes(tag)) {
+    const auto sum = hn::LoadU(tag, sums + i);
+    const auto changes = hn::AndNot(hn::Eq(hn::LoadU(tag, products + i), hn::Zero(tag)), hn::Eq(sum, sum));
+    const auto stays = hn::Eq(load_codes<T>(before + i * sizeof(T)), load_codes<T>(after + i * sizeof(T)));
+    erased += hn::CountTrue(tag, hn::And(changes, hn::RebindMask(tag, stays)));
+  }
+  for (; i < count; ++i)
+    erased +=
+        is_erased(products[i], sums[i], load_element(before, i, sizeof(T)), load_element(after, i, sizeof(T))) ? 1 : 0;
+  return erased;
+}
+
+uint64_t count_erased_for_target(const float* products, const float* sums, size_t width, const std::byte* before,
+                                 const std::byte* after, size_t count) {
+  switch (width) {
+    case 1: return count_erased_of<uint8_t>(products, sums, before, after, count);
+    case 2: return count_erased_of<uint16_t>(products, sums, before, after, count);
+    default: return count_erased_of<uint32_t>(products, sums, before, after, count);
   }
 }
 
@@ -288,8 +380,14 @@ size_t differences_for_target(size_t width, const std::byte* a, const std::byte*
 }
 
 VectorKernels kernels_for_target() {
-  return {hwy::TargetName(HWY_TARGET), cast_floats_for_target, count_nan_for_target,
-          moments_for_target,          product_for_target,     differences_for_target};
+  return {.target = hwy::TargetName(HWY_TARGET),
+          .cast_floats = cast_floats_for_target,
+          .count_non_finite = count_non_finite_for_target,
+          .moments = moments_for_target,
+          .multiply = multiply_for_target,
+          .add_products = add_products_for_target,
+          .count_erased = count_erased_for_target,
+          .find_differences = differences_for_target};
 }
 
 }  // namespace pt2kit::HWY_NAMESPACE

@@ -14,6 +14,7 @@
 #include "formats/numeric/vector_kernels.h"
 #include "formats/packed/bit_stream.h"
 #include "formats/packed/steps.h"
+#include "formats/support/per_thread.h"
 
 namespace pt2kit {
 namespace {
@@ -22,8 +23,14 @@ constexpr uint8_t kPlanesMethod = 0;  // Any other first byte of a block of step
 constexpr unsigned kWidestPacked = 32;
 constexpr unsigned kLargestRiceParameter = 20;
 
+struct ZstdContexts {
+  std::unique_ptr<ZSTD_CCtx, size_t (*)(ZSTD_CCtx*)> compressing{nullptr, ZSTD_freeCCtx};
+  std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> decompressing{nullptr, ZSTD_freeDCtx};
+};
+
 ZSTD_CCtx* compressor() {
-  thread_local const std::unique_ptr<ZSTD_CCtx, size_t (*)(ZSTD_CCtx*)> context(ZSTD_createCCtx(), ZSTD_freeCCtx);
+  auto& context = per_thread<ZstdContexts>().compressing;
+  if (!context) context.reset(ZSTD_createCCtx());
   if (!context) throw std::bad_alloc();
   ZSTD_CCtx_setParameter(context.get(), ZSTD_c_compressionLevel, 1);
   // Steps are close to noise: the entropy coder gains, and short matches only cost.
@@ -33,7 +40,8 @@ ZSTD_CCtx* compressor() {
 }
 
 ZSTD_DCtx* decompressor() {
-  thread_local const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> context(ZSTD_createDCtx(), ZSTD_freeDCtx);
+  auto& context = per_thread<ZstdContexts>().decompressing;
+  if (!context) context.reset(ZSTD_createDCtx());
   if (!context) throw std::bad_alloc();
   return context.get();
 }

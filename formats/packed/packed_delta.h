@@ -1,13 +1,11 @@
 #pragma once
 
+#include "formats/checkpoint/checkpoint.h"
 #include "formats/io/output_file.h"
 #include "formats/packed/chunk_codec.h"
 #include "formats/tensor/tensor.h"
 
 namespace pt2kit {
-
-inline const std::string kVersionKey = "pt2kit.version";
-inline const std::string kBaseVersionKey = "pt2kit.base_version";
 
 struct PackedChunk {
   uint64_t base_hash = 0;

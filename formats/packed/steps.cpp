@@ -13,7 +13,7 @@ void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally) {
   if (found != chunk.base_hash) ++(found == chunk.result_hash ? tally.result_chunks : tally.foreign_chunks);
   if (found != chunk.base_hash || !chunk.changes_values()) return;
   ++tally.base_chunks;
-  const uint64_t nans_before = count_nan(word, chunk.values, chunk.word_count);
+  const NonFinite before = count_non_finite(word, chunk.values, chunk.word_count);
   with_word(size_of(word), [chunk, floating = is_floating(word)]<typename T>(T) {
     for (size_t i = 0; i < chunk.step_count; ++i) {
       std::byte* place = chunk.values + chunk.word_of(i) * sizeof(T);
@@ -22,7 +22,9 @@ void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally) {
     }
   });
   if (hash_of(values) != chunk.result_hash) ++tally.wrong_results;
-  tally.new_nans += std::max(count_nan(word, chunk.values, chunk.word_count), nans_before) - nans_before;
+  const NonFinite after = count_non_finite(word, chunk.values, chunk.word_count);
+  tally.new_nans += std::max(after.nan, before.nan) - before.nan;
+  tally.new_infinities += std::max(after.infinite, before.infinite) - before.infinite;
 }
 
 }  // namespace pt2kit

@@ -136,8 +136,11 @@ class PackageReader {
     code_.weight_homes.push_back(home);
     for (size_t i = 0; i < constants_.size(); offset += constants_[i++].data_bytes) {
       Weight& weight = model_.weights[weight_of_constant_[i]];
-      if (!weight.meta.opaque.empty()) continue;
       const Bytes bytes = slice(container_.entries[entry].bytes, offset, constants_[i].data_bytes);
+      if (!weight.meta.opaque.empty()) {
+        weight.raw.push_back(bytes);
+        continue;
+      }
       builder_.add_home(weight,
                         {builder_.storage_of_part(entry, offset, bytes), weight.meta.dtype, constants_[i].meta.layout});
     }
@@ -187,9 +190,13 @@ class PackageReader {
       if (!to_object(document).empty()) code_.weight_homes.emplace_back(WeightHome::pickles);
       for (const auto& [name, record] : to_object(document)) {
         const auto found = weights.find(name);
-        if (found == weights.end() || !found->second->meta.opaque.empty()) continue;
+        if (found == weights.end()) continue;
         Weight& weight = *found->second;
         const std::string path = std::string(kWeightsFolder) + to_text(record.at(0));
+        if (!weight.meta.opaque.empty()) {
+          weight.raw.push_back(container_.require(path).bytes);
+          continue;
+        }
         const TorchFile torch = read_torch_file(container_.require(path).bytes, builder_.audit());
         const auto tensor = as_tensor(*torch.pickle.root);
         Layout layout{to_integers(record.at(1)), to_integers(record.at(2)), to_integer(record.at(3))};

@@ -2,6 +2,7 @@
 
 #include "formats/pt2/archive_builder.h"
 #include "formats/support/fail.h"
+#include "formats/torch/raw_values.h"
 
 namespace pt2kit {
 namespace {
@@ -41,10 +42,13 @@ void read_legacy_weights(ArchiveBuilder& builder, Model& model) {
       if (!root.members_are_pairs && !root.calls("collections", "OrderedDict"))
         fail_invalid("it holds no dictionary of tensors");
       check_tensor_count(root.members.size() / 2);
+      RawValues raw(torch);
       for (size_t i = 0; root.members_are_pairs && i < root.members.size(); i += 2) {
         model.weights.push_back(read_pickled_weight(builder, builder.container().index.at(path), torch,
                                                     root.members[i]->as_text(), *root.members[i + 1]));
-        if (path == model.legacy_entries.back()) model.weights.back().listed_as = WeightKind::constant;
+        Weight& weight = model.weights.back();
+        if (path == model.legacy_entries.back()) weight.listed_as = WeightKind::constant;
+        if (!weight.meta.opaque.empty()) weight.raw = raw.of(*root.members[i + 1]);
       }
     });
   }

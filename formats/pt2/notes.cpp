@@ -1,6 +1,10 @@
 #include "formats/pt2/notes.h"
 
+#include <array>
+#include "formats/io/buffer.h"
+#include "formats/io/crc.h"
 #include "formats/io/json.h"
+#include "formats/packed/chunk_codec.h"
 #include "formats/support/limits.h"
 
 namespace pt2kit {
@@ -17,23 +21,72 @@ Json notes_document(const Container& container) {
 
 }  // namespace
 
+bool WeightsDigest::covers(std::string_view entry_name) {
+  constexpr std::array<std::string_view, 6> kPlaces{
+      kWeightsFolder, kConstantsFolder,           kCompiledFolder,
+      kXlFolder,      "serialized_state_dict.pt", "serialized_constants.pt"};
+  return std::ranges::any_of(kPlaces, [&](std::string_view place) { return entry_name.starts_with(place); });
+}
+
+void WeightsDigest::add(std::string_view entry_name, uint32_t crc) {
+  if (!covers(entry_name)) return;
+  std::string record(entry_name);
+  append(record, crc);
+  sum_ += hash_of(as_bytes(record));
+}
+
+std::string WeightsDigest::text() const { return fmt::format("{:016x}", sum_); }
+
+WeightsDigest digest_of(const Container& container) {
+  WeightsDigest digest;
+  for (const Entry& entry : container.entries) digest.add(entry.name, entry.crc.value_or(0));
+  return digest;
+}
+
+void check_folder_digest(const Container& container, Notes& notes, const Job& job) {
+  if (container.zip || notes.weights_digest.empty() || notes.is_modified) return;
+  std::vector<uint32_t> crcs(container.entries.size());
+  job.for_each(crcs.size(), [&](size_t index) {
+    const Entry& entry = container.entries[index];
+    const Buffer block(256 << 10);
+    for (uint64_t at = 0; WeightsDigest::covers(entry.name) && at < entry.bytes->size(); at += block.size()) {
+      job.check_cancelled();
+      const ByteSpan part = block.span().first(std::min<uint64_t>(block.size(), entry.bytes->size() - at));
+      entry.bytes->read(at, part);
+      crcs[index] = extend_crc(crcs[index], part);
+    }
+  });
+  WeightsDigest digest;
+  for (size_t i = 0; i < crcs.size(); ++i) digest.add(container.entries[i].name, crcs[i]);
+  notes.is_modified = digest.text() != notes.weights_digest;
+}
+
 Notes read_notes(const Container& container) {
   const Json document = notes_document(container);
   return reading_json(container.name + ": " + kNotesEntry, [&] {
-    const int64_t format = to_integer(document.at("format_version"));
+    const int64_t format = integer_at(document, "format_version");
     if (format > kNotesFormatVersion)
       fail_invalid("format version {} is newer than this pt2kit knows; upgrade pt2kit", format);
     Notes notes;
     if (const Json& version = member_or_null(document, "version"); !version.is_null()) notes.version = to_text(version);
     for (const Json& model : member_or_null(document, "stand_in_inputs")) notes.stand_in_inputs.insert(to_text(model));
+    if (!notes.version) return notes;
+    if (const Json& digest = member_or_null(document, "weights_digest"); !digest.is_null())
+      notes.weights_digest = to_text(digest);
+    notes.is_modified =
+        member_or_null(document, "modified") == true ||
+        (container.zip && !notes.weights_digest.empty() && digest_of(container).text() != notes.weights_digest);
     return notes;
   });
 }
 
-std::string notes_text(const Container& container, const Notes& notes) {
+std::string notes_text(const Container& container, const Notes& notes, const WeightsDigest& digest) {
   Json document = notes_document(container);
   document["version"] = notes.version ? Json(*notes.version) : Json();
   document["stand_in_inputs"] = notes.stand_in_inputs;
+  document.erase("modified");
+  document.erase("weights_digest");
+  if (notes.version) document.update({{"modified", notes.is_modified}, {"weights_digest", digest.text()}});
   std::string text = dump_json(document);
   const auto present = container.find(kNotesEntry);
   text.resize(

@@ -1,5 +1,4 @@
 #include "formats/pt2/target.h"
-#include "formats/checkpoint/scales.h"
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
 
@@ -52,9 +51,11 @@ TensorSet Target::tensors(const std::string& model_name) const {
       item.tensor = weight.homes.empty() ? Tensor{weight.meta.dtype, weight.meta.layout.shape, {}}
                                          : values_of(weight.homes.front());
       item.unreadable = weight.is_missing() ? std::string(kNoValues) : weight.meta.opaque;
+      item.raw = weight.raw;
+      item.unknown_dtype = weight.meta.unknown_dtype;
     }
   }
-  note_scales(set);
+
   return set;
 }
 

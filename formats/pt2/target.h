@@ -58,6 +58,8 @@ struct Weight {
   /// Every home is kept equal. Reading takes the first.
   std::vector<Home> homes = {};
   std::string path_name = {};
+  /// If it is opaque, the bytes that stand for it; see `NamedTensor::raw`.
+  std::vector<Bytes> raw = {};
 
   bool is_tensor() const { return content != Content::object; }
   bool is_placeholder() const { return content == Content::placeholder; }
@@ -104,6 +106,8 @@ struct Model {
 /// What pt2kit itself records beside the weights.
 struct Notes {
   std::optional<std::string> version;     // From the last delta that named one.
+  bool is_modified = false;               // The weights have changed in a way that the version does not name.
+  std::string weights_digest;             // As it was recorded with the version, if it was.
   std::set<std::string> stand_in_inputs;  // Models whose sample inputs are zeros that we made up.
 
   bool operator==(const Notes&) const = default;

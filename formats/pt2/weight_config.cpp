@@ -81,10 +81,11 @@ void read_xl_config(ArchiveBuilder& builder, Model& model, std::set<size_t>& use
   if (!looks_like_json(file_start(*entry.bytes))) return;
   const Json document = read_config(entry);
   if (!member_or_null(document, "config").is_object()) return;
-  if (const Json& version = member_or_null(document, "version"); !version.is_null() && version != kXlFormatVersion) {
-    fail_invalid("{}: xl layout version {} is not one that this pt2kit knows; upgrade pt2kit", entry.bytes->name(),
-                 dump_json(version));
-  }
+  reading_json(entry.bytes->name(), [&] {
+    if (document.contains("version") && integer_at(document, "version") != kXlFormatVersion)
+      fail_invalid("xl layout version {} is not one that this pt2kit knows; upgrade pt2kit",
+                   integer_at(document, "version"));
+  });
   used_entries.insert(*index);
   model.has_xl_config = true;
   std::unordered_map<std::string_view, Weight*> placeholders;
@@ -177,6 +178,7 @@ void read_raw_weights(ArchiveBuilder& builder, Model& model) {
           builder.add_home(weight, {builder.storage_of_entry(*entry), weight.meta.dtype, weight.meta.layout});
         }
       }
+      if (entry && !weight.meta.opaque.empty()) weight.raw = {container.entries[*entry].bytes};
       model.weights.push_back(std::move(weight));
     }
   }

@@ -8,7 +8,9 @@
 #include <thread>
 #include <vector>
 
+#include <cstdlib>
 #include "formats/support/fail.h"
+#include "formats/support/text.h"
 
 namespace pt2kit {
 namespace {
@@ -19,12 +21,34 @@ unsigned usable_cores() {
   return std::max(std::thread::hardware_concurrency(), 1U);
 }
 
+/// A thread's first exception takes memory from the loader, which aborts if there is none. This takes it early, and is
+/// false if there is none now.
+bool prepare_to_throw() {
+  void* volatile probe = std::malloc(4096);
+  const bool has_memory = probe != nullptr;
+  std::free(probe);
+  const volatile int thrown = has_memory ? std::uncaught_exceptions() : 0;
+  return has_memory && thrown >= 0;
+}
+
+/// Of OpenMP's list, the first number is for the outermost level.
+unsigned default_threads() {
+  const char* list = secure_getenv("OMP_NUM_THREADS");
+  const int64_t asked = parse_integer(split(list != nullptr ? list : "", ',').front()).value_or(0);
+  return asked > 0 ? static_cast<unsigned>(std::min<int64_t>(asked, usable_cores())) : usable_cores();
+}
+
 }  // namespace
 
-Job::Job(Execution execution)
-    : execution_(std::move(execution)), threads_(execution_.threads == 0 ? usable_cores() : execution_.threads) {}
+Job::Job(Execution execution, Interrupt* interrupt)
+    : execution_(std::move(execution)),
+      interrupt_(interrupt),
+      threads_(execution_.threads == 0 ? default_threads() : execution_.threads) {
+  prepare_to_throw();
+}
 
 void Job::check_cancelled() const {
+  if (interrupt_ != nullptr) interrupt_->poll();
   if (execution_.cancel != nullptr && execution_.cancel->load()) fail_cancelled("interrupted; nothing was changed");
 }
 
@@ -56,12 +80,25 @@ void Job::for_each(size_t count, const std::function<void(size_t)>& task) const 
     }
   };
   {
+    // No work begins until every helper is ready, or it could take the memory that one has just found.
+    std::atomic<size_t> ready = 0;
+    std::atomic<bool> has_begun = false;
+    const auto help = [&] {
+      const bool can_work = prepare_to_throw();
+      ++ready;
+      ready.notify_one();
+      has_begun.wait(false);
+      if (can_work) work();
+    };
     std::vector<std::jthread> helpers;
     try {
-      while (helpers.size() + 1 < std::min<size_t>(threads_, count)) helpers.emplace_back(work);
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
+      while (helpers.size() + 1 < std::min<size_t>(threads_, count)) helpers.emplace_back(help);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The system has no more threads to give, and those that started do all the work.
     }
+    for (size_t seen = 0; (seen = ready) < helpers.size();) ready.wait(seen);
+    has_begun = true;
+    has_begun.notify_all();
     work();
   }
   if (failure) std::rethrow_exception(failure);

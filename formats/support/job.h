@@ -4,6 +4,7 @@
 #include <functional>
 #include <mutex>
 
+#include "formats/support/interrupt.h"
 #include "pt2kit/execution.h"
 
 namespace pt2kit {
@@ -11,7 +12,8 @@ namespace pt2kit {
 /// The threads, progress and cancellation of one operation.
 class Job {
  public:
-  explicit Job(Execution execution = {});
+  /// With an `interrupt`, the job must not outlive the thread that it belongs to.
+  explicit Job(Execution execution = {}, Interrupt* interrupt = nullptr);
 
   unsigned threads() const { return threads_; }
   void check_cancelled() const;
@@ -24,6 +26,7 @@ class Job {
 
  private:
   Execution execution_;
+  Interrupt* interrupt_;
   unsigned threads_;
   std::atomic<uint64_t> done_bytes_ = 0;
   std::atomic<uint64_t> total_bytes_ = 0;

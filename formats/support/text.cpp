@@ -106,6 +106,15 @@ bool is_within(std::string_view name, std::string_view prefix) {
   return name.starts_with(prefix) && (prefix.empty() || name.size() == prefix.size() || name[prefix.size()] == '.');
 }
 
+bool is_word_of(std::string_view list, std::string_view word) { return std::ranges::count(split(list, ' '), word) > 0; }
+
+std::string first_few(std::vector<std::string> names) {
+  constexpr size_t kMostShown = 5;
+  const size_t count = names.size();
+  names.resize(std::min(count, kMostShown));
+  return join(names, ", ") + (count > kMostShown ? fmt::format(" and {} more", count - kMostShown) : "");
+}
+
 bool stays_inside(std::string_view path) {
   const auto parts = split(path, '/');
   return !path.starts_with('/') && path.find('\0') == std::string_view::npos &&

@@ -31,9 +31,14 @@ std::string_view leaf_name(std::string_view name);
 /// Whether `name` is `prefix` or lies below it: "a.b" is within "a", and "ab" is not.
 bool is_within(std::string_view name, std::string_view prefix);
 
+/// Whether `word` is in a list that is separated by spaces.
+bool is_word_of(std::string_view list, std::string_view word);
+
 /// Whether a relative path stays inside the folder that it starts from.
 bool stays_inside(std::string_view path);
 
+/// "a, b, c and 2 more".
+std::string first_few(std::vector<std::string> names);
 /// "1 tensor", "2 tensors".
 std::string counted(uint64_t count, std::string_view noun);
 

@@ -142,6 +142,16 @@ void for_each_span_of(const std::vector<Box>& boxes, const Shape& memory_strides
 
 }  // namespace
 
+std::string Tensor::read_string(Range range) const {
+  std::string bytes(bytes_of(range.count, dtype), '\0');
+  read(range, as_writable(bytes).data());
+  return bytes;
+}
+
+bool same_raw_bytes(const std::vector<Bytes>& a, const std::vector<Bytes>& b) {
+  return !a.empty() && std::ranges::equal(a, b, same_bytes);
+}
+
 void check_tensor_count(size_t count) {
   if (count > limits::kTensors) fail_invalid("it holds more than the limit of {} tensors", limits::kTensors);
 }

@@ -40,6 +40,7 @@ struct Tensor {
 
   /// Reads a range of elements in row-major order, whatever the layout.
   void read(Range range, std::byte* out) const;
+  std::string read_string(Range range) const;
 };
 
 /// The mirror of `Tensor::read`. It rewrites the gaps between elements too, so one thread at a time may call it.
@@ -56,16 +57,24 @@ struct NamedTensor {
   std::string unreadable = {};
   /// Set for a name that the file records only as a tie to another.
   bool implied = false;
-  /// The tensor that its file holds as its scale, if any. It is found before any renaming can hide it.
-  std::string scale = {};
+  /// If it is unreadable, all the bytes that describe and hold it, so that two can be compared. Empty if unknown.
+  std::vector<Bytes> raw = {};
+  /// The file's word for a dtype that we do not know.
+  std::string unknown_dtype = {};
+  /// If a map was applied, the names in the file that it is made from.
+  std::vector<std::string> stored_as = {};
   /// Its model, if it is an archive's.
   std::string model = {};
 
+  std::string dtype_name() const { return unknown_dtype.empty() ? std::string(name_of(tensor.dtype)) : unknown_dtype; }
   /// The name without the "MODEL:" that it has if several models hold it.
   std::string bare_name() const {
     return !model.empty() && name.starts_with(model + ":") ? name.substr(model.size() + 1) : name;
   }
 };
+
+/// Whether two unreadable tensors are known to be equal.
+bool same_raw_bytes(const std::vector<Bytes>& a, const std::vector<Bytes>& b);
 
 /// The named tensors of one file or checkpoint.
 struct TensorSet {
@@ -73,6 +82,8 @@ struct TensorSet {
   std::vector<NamedTensor> tensors;
   std::map<std::string, std::string> metadata = {};
   std::vector<std::string> warnings = {};  // For the report of whatever reads it.
+  /// The tensors as they were before a map, if one was applied.
+  std::shared_ptr<const std::vector<NamedTensor>> unmapped = {};
 };
 
 /// Fails past the limit for one archive or checkpoint.

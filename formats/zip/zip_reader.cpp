@@ -86,6 +86,7 @@ uint64_t read_end(ZipIndex& zip) {
   const ByteSource& file = *zip.file;
   zip.end_offset = find_end(file);
   const std::string end = file.read_string(zip.end_offset, kEndBytes);
+  zip.comment = file.read_string(zip.end_offset + kEndBytes, load<uint16_t>(&end[20]));
   uint64_t count = load<uint16_t>(&end[10]);
   zip.directory_size = load<uint32_t>(&end[12]);
   zip.directory_offset = load<uint32_t>(&end[16]);

@@ -29,6 +29,7 @@ struct ZipIndex {
   uint64_t directory_offset = 0;
   uint64_t directory_size = 0;
   uint64_t end_offset = 0;  // Of the end-of-central-directory signature.
+  std::string comment = {};
 };
 
 bool looks_like_zip(std::string_view start);

@@ -45,6 +45,7 @@ void append_description(std::string& out, const ZipLayout::Member& member, uint6
   append(out, static_cast<uint16_t>(extra_bytes));
 }
 
+/// All but the comment and its size.
 void append_end(std::string& out, uint64_t count, uint64_t offset) {
   const uint64_t size = out.size();
   if (count >= 0xffff || size >= kSeeZip64 || offset >= kSeeZip64) {
@@ -63,7 +64,6 @@ void append_end(std::string& out, uint64_t count, uint64_t offset) {
   for (int twice = 0; twice < 2; ++twice) append(out, static_cast<uint16_t>(std::min<uint64_t>(count, 0xffff)));
   append(out, field32(size));
   append(out, field32(offset));
-  append<uint16_t>(out, 0);
 }
 
 }  // namespace
@@ -104,7 +104,8 @@ std::string ZipLayout::directory(std::string earlier_records, uint64_t earlier_c
     out += member.name + extra;
   }
   append_end(out, earlier_count + members_.size(), end_);
-  return out;
+  append(out, static_cast<uint16_t>(comment.size()));
+  return out + comment;
 }
 
 std::string build_zip(const std::vector<std::pair<std::string, std::string>>& files) {

@@ -32,6 +32,8 @@ class ZipLayout {
   /// The central directory and the end records, after `earlier_count` records that are kept as they were.
   std::string directory(std::string earlier_records = {}, uint64_t earlier_count = 0) const;
 
+  std::string comment;  // Of the whole zip, at most 65,535 bytes.
+
  private:
   std::vector<Member> members_;
   uint64_t end_;

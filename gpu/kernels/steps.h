@@ -13,6 +13,7 @@ struct StepsKernel {
   struct Shared {
     BlockHasher hasher;
     uint32_t nans_before, nans_after;
+    uint32_t infinities_before, infinities_after;
   };
 
   ChunkSteps chunks[kMostChunks];
@@ -28,7 +29,7 @@ struct StepsKernel {
     const uint64_t found = shared.hasher.hash(block, chunk.values, size);
     block.each([&](uint32_t thread) {
       if (thread != 0) return;
-      shared.nans_before = shared.nans_after = 0;
+      shared.nans_before = shared.nans_after = shared.infinities_before = shared.infinities_after = 0;
       if (found != chunk.base_hash)
         atomic_add(found == chunk.result_hash ? &tally->result_chunks : &tally->foreign_chunks, uint64_t{1});
     });
@@ -43,6 +44,8 @@ struct StepsKernel {
       if (result != chunk.result_hash) atomic_add(&tally->wrong_results, uint64_t{1});
       if (shared.nans_after > shared.nans_before)
         atomic_add(&tally->new_nans, uint64_t{shared.nans_after - shared.nans_before});
+      if (shared.infinities_after > shared.infinities_before)
+        atomic_add(&tally->new_infinities, uint64_t{shared.infinities_after - shared.infinities_before});
     });
   }
 
@@ -54,8 +57,10 @@ struct StepsKernel {
       const T before = *place;
       const T after = after_step(before, reinterpret_cast<const T*>(chunk.steps)[i], is_float_format(format));
       *place = after;
-      if (is_nan(to_double(before, format))) atomic_add(&shared.nans_before, 1U);
-      if (is_nan(to_double(after, format))) atomic_add(&shared.nans_after, 1U);
+      if (const double value = to_double(before, format); !is_finite(value))
+        atomic_add(is_nan(value) ? &shared.nans_before : &shared.infinities_before, 1U);
+      if (const double value = to_double(after, format); !is_finite(value))
+        atomic_add(is_nan(value) ? &shared.nans_after : &shared.infinities_after, 1U);
     }
   }
 };

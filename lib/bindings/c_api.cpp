@@ -1,4 +1,6 @@
+#include <tuple>
 #include "formats/support/fail.h"
+#include "formats/support/interrupt.h"
 #include "formats/support/text.h"
 #include "lib/bindings/c_options.h"
 #include "lib/bindings/dlpack_export.h"
@@ -13,6 +15,7 @@ thread_local std::string last_warnings;
 template <typename Work, typename Result = decltype(std::declval<Work>()())>
 Result or_failure(const Work& work, Result failure = {}) noexcept {
   try {
+    std::ignore = last_error.has_value();  // The first use on a thread needs memory, which the work may use up.
     return work();
   } catch (const std::exception&) {
     last_error = pt2kit::current_error();
@@ -36,6 +39,10 @@ const char* pt2kit_last_error() { return last_error ? last_error->what() : ""; }
 const char* pt2kit_last_error_kind() { return last_error ? name_of(last_error->kind()) : ""; }
 const char* pt2kit_last_warnings() { return last_warnings.c_str(); }
 
+void pt2kit_set_interrupt(int (*is_interrupted)()) {
+  or_failure([&] { return pt2kit::thread_interrupt()->set(is_interrupted), true; });
+}
+
 pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, size_t option_count) {
   return or_failure([&] {
     pt2kit::Execution execution;
@@ -54,6 +61,10 @@ const char* pt2kit_model_version(const pt2kit_model* model) {
     version = not_null(model)->resident.version();
     return version ? version->c_str() : nullptr;
   });
+}
+
+int pt2kit_model_modified(const pt2kit_model* model) {
+  return or_failure([&] { return not_null(model)->resident.modified() ? 1 : 0; }, -1);
 }
 
 size_t pt2kit_tensor_count(const pt2kit_model* model) {
@@ -95,6 +106,14 @@ int pt2kit_tensor_shard(const pt2kit_model* model, const char* name, int64_t* fi
 
 pt2kit_lease* pt2kit_lease_take(const pt2kit_model* model) {
   return or_failure([&] { return new pt2kit_lease{not_null(model)->resident, model->resident.lease()}; });
+}
+
+pt2kit_lease* pt2kit_lease_try(const pt2kit_model* model) {
+  return or_failure([&] {
+    pt2kit::Lease held = not_null(model)->resident.try_lease();
+    if (!held) pt2kit::fail_conflict("a commit has its turn");
+    return new pt2kit_lease{model->resident, std::move(held)};
+  });
 }
 
 int pt2kit_lease_cover(pt2kit_lease* lease, void* stream, int32_t gpu) {

@@ -6,11 +6,12 @@
 
 namespace pt2kit {
 
-void find_nans(const Archive& archive, const std::vector<size_t>& models, Job& job, VerifyReport& report) {
+void find_non_finite(const Archive& archive, const std::vector<size_t>& models, bool strict, Job& job,
+                     VerifyReport& report) {
   struct Task {
     size_t tensor;
     Range range;
-    uint64_t nan = 0;
+    CastTally met = {};
   };
   std::vector<std::pair<WeightId, Tensor>> tensors;
   std::vector<Task> tasks;
@@ -26,17 +27,17 @@ void find_nans(const Archive& archive, const std::vector<size_t>& models, Job& j
     const Tensor& values = tensors[tasks[index].tensor].second;
     const Buffer block(128 << 10);
     for (const Range range : cut(tasks[index].range, static_cast<int64_t>(block.size() / size_of(values.dtype)))) {
-      values.read(range, block.data());
-      tasks[index].nan += count_nan(values.dtype, block.data(), static_cast<size_t>(range.count));
+      read_as(values, range, values.dtype, block.data(), tasks[index].met);
     }
     job.advance(bytes_of(tasks[index].range.count, values.dtype));
   });
-  std::map<size_t, uint64_t> totals;
-  for (const Task& task : tasks) totals[task.tensor] += task.nan;
-  for (const auto& [tensor, count] : totals) {
-    if (count > 0)
-      report.findings.push_back({true, archive.label_of(tensors[tensor].first), "it holds " + counted(count, "NaN"),
-                                 "replace it with 'pt2 apply-delta'"});
+  std::map<WeightId, CastTally> totals;
+  for (const Task& task : tasks) totals[tensors[task.tensor].first].merge(task.met);
+  for (const auto& [id, met] : totals) {
+    const std::string remedy = "replace it with 'pt2 apply-delta'";
+    if (met.nan > 0) add_fault(report, archive.label_of(id), "it holds " + counted(met.nan, "NaN"), remedy);
+    if (met.infinite > 0 && archive.at(id).kind == WeightKind::parameter)
+      add_finding(report, strict, archive.label_of(id), "it holds " + counted(met.infinite, "infinite value"), remedy);
   }
 }
 
@@ -49,25 +50,25 @@ void report_damage(const std::vector<std::string>& damaged, const Archive* archi
   }
   for (const std::string& name : damaged) {
     const std::vector<std::string>& tensors = tensors_in[name];
-    report.findings.push_back({true, tensors.empty() ? name : join(tensors, ", "),
-                               tensors.empty() ? "damaged: its bytes do not match their CRC"
-                                               : fmt::format("damaged: the bytes of {} do not match their CRC", name),
-                               std::string(kFetchAgain)});
+    add_fault(report, tensors.empty() ? name : join(tensors, ", "),
+              tensors.empty() ? "damaged: its bytes do not match their CRC"
+                              : fmt::format("damaged: the bytes of {} do not match their CRC", name),
+              kFetchAgain);
   }
 }
 
 void check_container(const Container& container, VerifyReport& report) {
   for (const std::string& name : container.dropped)
-    report.findings.push_back({true, name, "a stray file, which PyTorch refuses", "any pt2 command with -o drops it"});
+    add_fault(report, name, "a stray file, which PyTorch refuses", "any pt2 command with -o drops it");
   uint64_t unchecked = 0;
   for (const Entry& entry : container.entries) {
     report.bytes_checked += entry.bytes->size();
     unchecked += entry.crc ? 0 : 1;
   }
   if (unchecked > 0)
-    report.findings.push_back({false, container.name,
-                               fmt::format("{} with no CRC, so damage would not show", counted(unchecked, "file")),
-                               "verify the zip that it came from"});
+    add_finding(report, false, container.name,
+                fmt::format("{} with no CRC, so damage would not show", counted(unchecked, "file")),
+                "verify the zip that it came from");
 }
 
 }  // namespace pt2kit

@@ -109,8 +109,8 @@ class ModelChecker {
 
  private:
   void add(bool is_fault, const std::string& subject, std::string problem, std::string_view remedy) {
-    report_.findings.push_back({is_fault, archive_.models.size() > 1 ? model_.name + ":" + subject : subject,
-                                std::move(problem), std::string(remedy)});
+    add_finding(report_, is_fault, archive_.models.size() > 1 ? model_.name + ":" + subject : subject,
+                std::move(problem), remedy);
   }
 
   const Archive& archive_;

@@ -7,11 +7,24 @@ namespace pt2kit {
 
 constexpr std::string_view kFetchAgain = "fetch or export the archive again";
 
+inline void add_fault(VerifyReport& report, std::string subject, std::string problem, std::string_view remedy) {
+  report.findings.push_back(
+      {.subject = std::move(subject), .problem = std::move(problem), .remedy = std::string(remedy)});
+}
+
+/// A warning, unless `is_fault`.
+inline void add_finding(VerifyReport& report, bool is_fault, std::string subject, std::string problem,
+                        std::string_view remedy) {
+  add_fault(report, std::move(subject), std::move(problem), remedy);
+  report.findings.back().is_fault = is_fault;
+}
+
 /// Finds stray files, and files that have no CRC.
 void check_container(const Container& container, VerifyReport& report);
 
 /// Reads each floating weight once. An audit takes the CRCs of the same reads.
-void find_nans(const Archive& archive, const std::vector<size_t>& models, Job& job, VerifyReport& report);
+void find_non_finite(const Archive& archive, const std::vector<size_t>& models, bool strict, Job& job,
+                     VerifyReport& report);
 
 /// Names the tensors in each damaged entry, if the archive could be read.
 void report_damage(const std::vector<std::string>& damaged, const Archive* archive, VerifyReport& report);

@@ -1,6 +1,7 @@
 #include "lib/describe/graph_diff.h"
 
-#include "formats/support/limits.h"
+#include <array>
+#include "formats/pt2/graph/repair.h"
 #include "formats/support/text.h"
 #include "lib/describe/model_info.h"
 
@@ -22,6 +23,17 @@ std::vector<std::string> all_lines(const ModelInfo& model) {
   return lines;
 }
 
+/// Moving a model may put one of these operators in the place of another, and both give the same values.
+bool is_same_node(const std::string& a, const std::string& b) {
+  const auto plain = [](std::string line) {
+    for (const auto& [from, to] : kPortableOperators) {
+      if (const size_t at = line.find(from); at != std::string::npos) line.replace(at, from.size(), to);
+    }
+    return line;
+  };
+  return a == b || plain(a) == plain(b);
+}
+
 std::string nesting_of(const Model& model) { return model.program ? model.program->nesting : ""; }
 
 /// AOTInductor names its files by a hash of their code.
@@ -39,7 +51,7 @@ void compare_listings(const std::string& model, const ModelInfo& before, const M
                       std::vector<std::string>& out) {
   const std::vector<std::string> old_lines = all_lines(before);
   const std::vector<std::string> new_lines = all_lines(after);
-  const auto [old_line, new_line] = std::ranges::mismatch(old_lines, new_lines);
+  const auto [old_line, new_line] = std::ranges::mismatch(old_lines, new_lines, is_same_node);
   if (old_line == old_lines.end() && new_line == new_lines.end()) return;
   out.push_back(fmt::format("{}: the graph changed ({} nodes to {}), first at line {}", model, before.node_count,
                             after.node_count, old_line - old_lines.begin() + 1));
@@ -54,22 +66,17 @@ void compare_listings(const std::string& model, const ModelInfo& before, const M
   }
 }
 
-/// Subclasses and custom objects cannot be compared by value, so their pickles are.
-void compare_pickled(const Archive& old_archive, const Model& old_model, const Archive& new_archive,
-                     const Model& new_model, std::vector<std::string>& out) {
-  const auto pickles = [](const Archive& archive, const Model& model) {
-    std::map<std::string, const Entry*> entries;
-    for (const Weight& weight : model.weights) {
-      if (weight.is_pickled()) entries[weight.name] = &archive.container.require(weight.entry_name());
+/// Custom objects cannot be compared by value, so their pickles are.
+void compare_objects(const Model& old_model, const Model& new_model, std::vector<std::string>& out) {
+  std::map<std::string_view, std::array<std::vector<Bytes>, 2>> objects;
+  for (const size_t side : {0U, 1U}) {
+    for (const Weight& weight : (side == 0 ? old_model : new_model).weights) {
+      if (!weight.is_tensor()) objects[weight.name][side] = weight.raw;
     }
-    return entries;
-  };
-  const auto after = pickles(new_archive, new_model);
-  for (const auto& [name, entry] : pickles(old_archive, old_model)) {
-    const auto other = after.find(name);
-    if (other == after.end() || entry->read(limits::kJsonBytes) != other->second->read(limits::kJsonBytes)) {
+  }
+  for (const auto& [name, sides] : objects) {
+    if (!same_raw_bytes(sides[0], sides[1]))
       out.push_back(fmt::format("{}: the pickled object {} changed", old_model.name, name));
-    }
   }
 }
 
@@ -90,7 +97,7 @@ void compare_models(const Archive& old_archive, const Model& old_model, const Ar
   compare_listings(old_model.name, before, after, out);
   if (compiled_files(old_archive, old_model) != compiled_files(new_archive, new_model))
     out.push_back(old_model.name + ": the compiled code changed");
-  compare_pickled(old_archive, old_model, new_archive, new_model, out);
+  compare_objects(old_model, new_model, out);
 }
 
 void compare_extra_files(const Archive& before, const Archive& after, std::vector<std::string>& warnings) {
@@ -104,8 +111,7 @@ void compare_extra_files(const Archive& before, const Archive& after, std::vecto
   }
   for (const auto& [name, sides] : files) {
     const auto& [old_file, new_file] = sides;
-    if (old_file == nullptr || new_file == nullptr ||
-        old_file->read(limits::kJsonBytes) != new_file->read(limits::kJsonBytes))
+    if (old_file == nullptr || new_file == nullptr || !same_bytes(old_file->bytes, new_file->bytes))
       warnings.push_back(fmt::format("the extra file {} differs, which counts as no change to the model", name));
   }
 }

@@ -80,12 +80,12 @@ void list_imports(const Entry& entry, bool strict, VerifyReport& report) {
     for (const std::string& name : imports_of(entry)) {
       const bool plain = report.imports.emplace_back(PickleImport{entry.name, name, is_plain_import(name)}).is_plain;
       if (!plain)
-        report.findings.push_back({strict, entry.name, fmt::format("loading it would import and may call {}", name),
-                                   "load it only if you trust its source"});
+        add_finding(report, strict, entry.name, fmt::format("loading it would import and may call {}", name),
+                    "load it only if you trust its source");
     }
   } catch (const Error& error) {
-    report.findings.push_back({true, entry.name, fmt::format("its pickle cannot be checked: {}", error.what()),
-                               "do not load it; export the model again"});
+    add_fault(report, entry.name, fmt::format("its pickle cannot be checked: {}", error.what()),
+              "do not load it; export the model again");
   }
 }
 

@@ -34,6 +34,7 @@ InspectReport describe_archive(const Archive& archive, const InspectOptions& opt
       std::ranges::any_of(archive.models, [](const Model& model) { return !model.legacy_entries.empty(); });
   report.layout = archive.container.top.empty() ? "2.7-" : is_legacy ? "2.8" : "2.9+";
   report.version = archive.notes.version;
+  report.modified = archive.notes.is_modified;
   report.other_entries = other_entries(archive);
   for (const Entry& entry : archive.container.entries) report.bytes += entry.bytes->size();
   if (archive.container.zip) report.bytes = archive.container.zip->file->size();
@@ -42,9 +43,11 @@ InspectReport describe_archive(const Archive& archive, const InspectOptions& opt
         fmt::format("PyTorch will refuse {} that the archive holds, such as {}; any pt2 command with -o drops them",
                     counted(dropped.size(), "stray file"), dropped.front()));
   }
+  const LogicalWeights logical(archive);
   for (const size_t index : archive.select_models(options.model)) {
     const Model& model = archive.models[index];
     report.models.push_back(describe_model(archive, model, options.graph, report.warnings));
+    describe_weights(archive, logical, index, report.models.back());
     auto& listed = values.emplace_back();
     for (const Weight& weight : model.weights)
       listed.push_back(weight.homes.empty() ? std::nullopt : std::optional(archive.values_of(weight.homes[0])));
@@ -56,6 +59,7 @@ InspectReport describe_delta(const DeltaFile& delta, ListedValues& values) {
   InspectReport report;
   const DeltaInfo& explained = report.delta.emplace(explain_delta(delta));
   report.kind = kind_of(delta);
+  report.warnings = delta.set.warnings;
   ModelInfo& model = report.models.emplace_back();
   auto& listed = values.emplace_back();
   for (const NamedTensor& item : delta.set.tensors) {
@@ -63,12 +67,12 @@ InspectReport describe_delta(const DeltaFile& delta, ListedValues& values) {
     const bool readable = item.unreadable.empty() && !item.tensor.pieces.empty();
     tensor.name = item.name;
     tensor.kind = "tensor";
-    tensor.dtype = item.unreadable.empty() || item.unreadable == kNoValues ? name_of(item.tensor.dtype) : "unknown";
+    tensor.dtype = item.dtype_name();
     tensor.shape = item.tensor.shape;
     tensor.strides =
         item.tensor.pieces.size() == 1 ? item.tensor.pieces[0].layout.strides : Layout::row_major(tensor.shape).strides;
     tensor.device = "cpu";
-    tensor.bytes = readable ? item.tensor.byte_count() : 0;
+    tensor.bytes = readable ? item.tensor.byte_count() : total_size(item.raw);
     tensor.placeholder = item.unreadable == kNoValues;
     tensor.note = item.implied ? "tied to " + delta.set.metadata.at(item.name) : item.unreadable;
     if (!item.implied) model.weight_bytes += tensor.bytes;

@@ -2,7 +2,6 @@
 
 #include "formats/pt2/graph/program_text.h"
 #include "formats/support/text.h"
-#include "lib/edit/target_rules.h"
 #include "lib/plan/inputs.h"
 
 namespace pt2kit {
@@ -78,21 +77,27 @@ std::string state_of_inputs(const Archive& archive, const Model& model, std::vec
   }
 }
 
-std::string note_on(const Weight& weight, TableKind table) {
+std::string note_on(const LogicalWeights& logical, WeightId id) {
+  const Weight& weight = logical.target().at(id);
   if (!weight.meta.opaque.empty()) return weight.meta.opaque;
   if (weight.takers == Weight::Takers::graph_only) return "not a weight of the compiled code";
   if (weight.is_missing() && !weight.meta.device.is_meta() && weight.takers != Weight::Takers::code_only)
     return "PyTorch loads it as zeros";
-  switch (table) {
-    case TableKind::rowwise_8_bit: return "a row-wise quantized 8-bit table";
-    case TableKind::rowwise_4_bit: return "a row-wise quantized 4-bit table";
-    case TableKind::table_batched: return "an FBGEMM table-batched buffer";
-    default: return "";
+  switch (logical.scheme_of(id)) {
+    case Scheme::rowwise_8_bit: return "a row-wise quantized 8-bit table";
+    case Scheme::rowwise_4_bit: return "a row-wise quantized 4-bit table";
+    case Scheme::table_batched: return "an FBGEMM table-batched buffer";
+    case Scheme::plain: break;
   }
+  if (const std::string scale = is_narrow(weight.meta.dtype) ? logical.scale_of(id) : ""; !scale.empty())
+    return "codes for the scale " + scale;
+  return logical.use_of(id) == Use::unread && !weight.is_missing() ? "the graph never reads it" : "";
 }
 
-void describe_weights(const Archive& archive, const Model& model, ModelInfo& info) {
-  auto tables = find_quantized_tables(model);
+}  // namespace
+
+void describe_weights(const Archive& archive, const LogicalWeights& logical, size_t index, ModelInfo& info) {
+  const Model& model = archive.models[index];
   std::unordered_map<size_t, std::string_view> first_user;
   for (const Weight& weight : model.weights) {
     TensorInfo& tensor = info.tensors.emplace_back();
@@ -104,9 +109,9 @@ void describe_weights(const Archive& archive, const Model& model, ModelInfo& inf
     tensor.shape = weight.meta.layout.shape;
     tensor.strides = weight.meta.layout.strides;
     tensor.device = weight.meta.device.text();
-    tensor.bytes = weight.meta.unknown_dtype.empty() ? weight.byte_count() : 0;
+    tensor.bytes = weight.meta.unknown_dtype.empty() ? weight.byte_count() : total_size(weight.raw);
     tensor.placeholder = weight.is_placeholder();
-    tensor.note = note_on(weight, tables[weight.name]);
+    tensor.note = note_on(logical, {index, info.tensors.size() - 1});
     for (const Home& home : weight.homes)
       tensor.entries.push_back(archive.container.entries[archive.storages[home.storage].entry].name);
     if (weight.homes.empty() || tensor.bytes == 0) {
@@ -121,8 +126,6 @@ void describe_weights(const Archive& archive, const Model& model, ModelInfo& inf
   }
 }
 
-}  // namespace
-
 ModelInfo describe_model(const Archive& archive, const Model& model, bool with_graph,
                          std::vector<std::string>& warnings) {
   ModelInfo info;
@@ -130,7 +133,7 @@ ModelInfo describe_model(const Archive& archive, const Model& model, bool with_g
   info.sample_inputs = state_of_inputs(archive, model, warnings);
   if (model.program) describe_program(*model.program, with_graph, info);
   if (model.compiled) describe_compiled(model, *model.compiled, info);
-  describe_weights(archive, model, info);
+
   for (const std::string& name : model.unmatched_xl)
     warnings.push_back(fmt::format("the xl weight {} matches no placeholder", name));
   return info;

@@ -81,11 +81,9 @@ TensorDifference compare_descriptions(const TensorPair& pair, std::vector<std::s
   TensorDifference out;
   out.name = pair.name;
   if (pair.old_side != nullptr)
-    std::tie(out.old_dtype, out.old_shape) =
-        std::pair(name_of(pair.old_side->tensor.dtype), pair.old_side->tensor.shape);
+    std::tie(out.old_dtype, out.old_shape) = std::pair(pair.old_side->dtype_name(), pair.old_side->tensor.shape);
   if (pair.new_side != nullptr)
-    std::tie(out.new_dtype, out.new_shape) =
-        std::pair(name_of(pair.new_side->tensor.dtype), pair.new_side->tensor.shape);
+    std::tie(out.new_dtype, out.new_shape) = std::pair(pair.new_side->dtype_name(), pair.new_side->tensor.shape);
   if (pair.old_side == nullptr || pair.new_side == nullptr) {
     out.change = pair.old_side == nullptr ? "added" : "removed";
     return out;
@@ -96,8 +94,12 @@ TensorDifference compare_descriptions(const TensorPair& pair, std::vector<std::s
   if (out.old_shape != out.new_shape) out.change = "reshaped";
   if (out.change.empty() && old_reason != new_reason)
     out.change = old_reason == kNoValues ? "filled" : new_reason == kNoValues ? "emptied" : "retyped";
-  if (out.change.empty() && !old_reason.empty() && old_reason != kNoValues)
-    warnings.push_back(fmt::format("the values of {} are not compared: it is {}", pair.name, old_reason));
+  if (out.change.empty() && !old_reason.empty() && old_reason != kNoValues &&
+      !same_raw_bytes(pair.old_side->raw, pair.new_side->raw)) {
+    out.change = "opaque";
+    warnings.push_back(fmt::format("the values of {} cannot be compared, since it is {}, and its bytes {}", pair.name,
+                                   old_reason, pair.old_side->raw.empty() ? "are unknown" : "differ"));
+  }
   if (old_reason.empty() && new_reason.empty() && out.old_shape == out.new_shape &&
       is_complex(pair.old_side->tensor.dtype) == is_complex(pair.new_side->tensor.dtype)) {
     out.elements = static_cast<uint64_t>(element_count(out.old_shape));

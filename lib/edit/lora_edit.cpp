@@ -8,16 +8,15 @@
 
 namespace pt2kit {
 
-LoraEdit::LoraEdit(const LoraPair& pair, bool fan_in_fan_out, DType dtype, const Shape& shape)
+LoraEdit::LoraEdit(const LoraPair& pair, bool is_square_transposed, DType dtype, const Shape& shape)
     : left_(pair.b), right_(pair.a), base_(pair.base), scale_(pair.scale), dtype_(dtype) {
   if (!is_floating(dtype) || dtype == DType::float64)
     refuse("it is {}, and a LoRA is merged only into floats of up to 32 bits", name_of(dtype));
   Shape product = pair.a.shape;
   product[0] = pair.b.shape[0];
-  // PEFT corrects the flag for each layer and saves just one value, so it is trusted only where the shape cannot tell.
   const bool fits_transposed =
       product.size() == 2 && pair.b.shape.size() == 2 && shape == Shape{product[1], product[0]};
-  if (fits_transposed && (pair.is_embedding || fan_in_fan_out || shape != product)) {
+  if (fits_transposed && (pair.is_embedding || is_square_transposed || shape != product)) {
     left_ = pair.a.permuted({1, 0});
     right_ = pair.b.permuted({1, 0});
   } else if (shape != product || pair.is_embedding) {

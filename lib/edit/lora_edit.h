@@ -8,13 +8,14 @@ namespace pt2kit {
 /// Adds a low-rank product in float32, and rounds once.
 class LoraEdit final : public Edit {
  public:
-  /// Fails unless the product has the weight's shape.
-  LoraEdit(const LoraPair& pair, bool fan_in_fan_out, DType dtype, const Shape& shape);
+  /// Fails unless the product has the weight's shape, or its transpose has. Only for a square one does the shape not
+  /// say which.
+  LoraEdit(const LoraPair& pair, bool is_square_transposed, DType dtype, const Shape& shape);
 
   void apply(Range range, std::byte* values, EditTally& tally) const override;
   void apply_to(Draft& draft, Range range, Outcome& outcome) const override;
   bool overwrites_all() const override { return base_.has_value(); }
-  bool is_repeatable() const override { return false; }
+  bool is_repeatable() const override { return base_.has_value(); }
 
  private:
   Tensor left_;   // A row of it for each row of the weight.

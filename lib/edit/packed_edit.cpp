@@ -30,7 +30,7 @@ DecodedChunk PackedEdit::decode(Range chunk) const {
 
 EditTally PackedEdit::judge(const StepTally& steps) const {
   if (steps.wrong_results > 0) fail_decoding("a chunk does not give the result that it names");
-  return {.cast = {.nan = steps.new_nans},
+  return {.cast = {.nan = steps.new_nans, .infinite = steps.new_infinities},
           .base_chunks = steps.base_chunks,
           .result_chunks = steps.result_chunks,
           .foreign_chunks = steps.foreign_chunks};

@@ -1,8 +1,9 @@
 #pragma once
 
-#include "formats/checkpoint/scales.h"
-#include "formats/pt2/target.h"
+#include <string>
+#include <string_view>
 #include "lib/edit/value_reader.h"
+#include "lib/logical/logical_weights.h"
 
 namespace pt2kit {
 
@@ -12,42 +13,32 @@ constexpr std::string_view kInlinedAdvice =
     "keeps one name of a tie. To patch such a weight, compile with always_keep_tensor_constants=True and freezing off. "
     "--exclude NAME leaves it as it is.";
 
-/// How a graph reads a table of bytes. Nothing but the graph shows it.
-enum class TableKind : uint8_t { plain, rowwise_8_bit, rowwise_4_bit, table_batched };
-
-std::unordered_map<std::string_view, TableKind> find_quantized_tables(const Model& model);
-
 /// Refuses a cast that no value survives, or that would ignore the tensor's `scale`, if it has one.
 void check_cast(DType from, DType to, const std::string& scale, std::string_view remedy = {});
 
-/// Decides whether and how one source's values may become an archive's weights. Each check fails with the reason.
+/// Decides whether and how one source's values may become a target's weights. Each check fails with the reason.
 class TargetRules {
  public:
-  explicit TargetRules(const Target& target);
-  /// The same rules, knowing which scales a source holds.
-  TargetRules for_source(const TensorSet& source) const;
+  /// `scales` are those of the source, or null if the values are the target's own. Both must outlive the rules.
+  explicit TargetRules(const LogicalWeights& logical, const ScaleFinder* scales = nullptr)
+      : logical_(logical), scales_(scales) {}
 
-  const TensorMeta& meta_of(WeightId id) const { return target_.at(id).meta; }
+  const LogicalWeights& logical() const { return logical_; }
+  const TensorMeta& meta_of(WeightId id) const { return logical_.target().at(id).meta; }
   /// Checks that a weight can be changed at all.
   void check_changeable(WeightId id) const;
-  TableKind table_kind_of(WeightId id) const;
-  /// Checks a cast to the weight's dtype, with any scale that it has in the target or in the source.
-  void check_cast_to(WeightId id, DType from, const std::string& scale_in_source) const;
-  /// Checks the cast, and that the values have `shape` once converted. `name` is the tensor's name in the source.
-  ValueReader reader_for(WeightId id, const std::string& name, const NamedTensor& values, const Shape& shape) const;
+  /// Checks a cast to the weight's dtype against any scale that it has in the target.
+  void check_cast_to(WeightId id, DType from) const;
+  /// Checks the cast, the scales on both sides, and that the values have `shape` once converted.
+  ValueReader reader_for(WeightId id, const NamedTensor& values, const Shape& shape) const;
   /// The same for a weight that is to be changed.
-  ValueReader reader_for_change(WeightId id, const std::string& name, const NamedTensor& values,
-                                const Shape& shape) const;
+  ValueReader reader_for_change(WeightId id, const NamedTensor& values, const Shape& shape) const;
 
  private:
-  struct ModelFacts {
-    NameSet names;
-    std::unordered_map<std::string_view, TableKind> tables;
-  };
+  void check_source_scale(WeightId id, const NamedTensor& values) const;
 
-  const Target& target_;
-  std::shared_ptr<const std::vector<ModelFacts>> models_;
-  NameSet source_names_;
+  const LogicalWeights& logical_;
+  const ScaleFinder* scales_;
 };
 
 }  // namespace pt2kit

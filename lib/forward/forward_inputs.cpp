@@ -7,6 +7,7 @@
 #include "formats/pt2/graph/program_text.h"
 #include "formats/support/limits.h"
 #include "formats/support/text.h"
+#include "lib/forward/batch_size.h"
 #include "lib/plan/inputs.h"
 
 namespace pt2kit {
@@ -78,39 +79,6 @@ ForwardInputs flatten(SampleInputs inputs, const Model& model) {
     out.tensors.push_back(to_host(inputs.values(index)));
   }
   return out;
-}
-
-void tile(HostTensor& tensor, int64_t rows) {
-  if (tensor.shape.empty() || tensor.shape[0] == 0) refuse("--batch-size cannot tile an input that has no rows");
-  const std::string once = tensor.data;
-  const uint64_t size =
-      checked_multiply<uint64_t>(once.size() / static_cast<uint64_t>(tensor.shape[0]), static_cast<uint64_t>(rows));
-  if (size > limits::kJsonBytes)
-    fail_invalid("--batch-size would make an input of {} bytes, past the limit of {}", size, limits::kJsonBytes);
-  while (tensor.data.size() < size) tensor.data += once;
-  tensor.data.resize(size);
-  tensor.shape[0] = rows;
-}
-
-void set_batch_size(std::vector<HostTensor>& tensors, const Model& model, int64_t rows) {
-  if (!model.program) {
-    // A package does not say which sizes are dynamic, so the batch is taken to be the first input's first dimension.
-    const Shape first = tensors.empty() ? Shape() : tensors[0].shape;
-    for (HostTensor& tensor : tensors) {
-      if (!first.empty() && !tensor.shape.empty() && tensor.shape[0] == first[0]) tile(tensor, rows);
-    }
-    return;
-  }
-  const std::vector<size_t> ports = values_in(model.program->user_inputs);
-  std::string symbol;
-  for (size_t i = 0; i < ports.size(); ++i) {
-    const std::vector<std::string> sizes = symbolic_shape(*model.program, ports[i]);
-    if (sizes.empty() || parse_integer(sizes[0])) continue;
-    if (symbol.empty()) symbol = sizes[0];
-    if (sizes[0] == symbol) tile(tensors[i], rows);
-  }
-  if (symbol.empty())
-    refuse("--batch-size needs a dynamic first dimension, and this model was exported with none; see torch.export.Dim");
 }
 
 }  // namespace

@@ -42,8 +42,9 @@ std::string difference(const HostTensor& found, const Tensor& expected, const Fo
 std::vector<std::string> judge_outputs(const std::vector<HostTensor>& outputs, const ForwardOptions& options) {
   std::vector<std::string> failures;
   for (size_t i = 0; i < outputs.size(); ++i) {
-    const uint64_t nan = count_nan(outputs[i].dtype, as_bytes(outputs[i].data).data(),
-                                   static_cast<size_t>(element_count(outputs[i].shape)));
+    const uint64_t nan = count_non_finite(outputs[i].dtype, as_bytes(outputs[i].data).data(),
+                                          static_cast<size_t>(element_count(outputs[i].shape)))
+                             .nan;
     if (nan > 0) failures.push_back(fmt::format("output {} holds {}", i, counted(nan, "NaN")));
   }
   if (options.expect_outputs.empty()) return failures;

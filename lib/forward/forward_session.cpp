@@ -1,7 +1,5 @@
 #include "lib/forward/forward_session.h"
 
-#include <shared_mutex>
-
 #include "formats/io/json.h"
 #include "formats/support/limits.h"
 #include "formats/support/stopwatch.h"
@@ -111,7 +109,7 @@ void ForwardSession::set_inputs(std::vector<HostTensor>& inputs) {
 
 double ForwardSession::run(std::vector<HostTensor>* outputs) {
   const Stopwatch watch;
-  const std::shared_lock lease(compiled_ ? package_gate_ : resident_->gate);
+  const TurnGate::Reader lease(compiled_ ? package_gate_ : resident_->gate);
   resident_->check_usable();
   const std::unique_ptr<ForwardResult, void (*)(ForwardResult*)> result(api_.run(model_.get()), api_.release);
   const double seconds = watch.seconds();

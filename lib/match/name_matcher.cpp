@@ -185,4 +185,10 @@ std::vector<NameMatch> NameMatcher::match(const std::vector<std::string>& names,
   return matches;
 }
 
+std::vector<NameMatch> NameMatcher::match_quietly(const std::vector<std::string>& names) const {
+  Faults ignored;
+  std::vector<std::string> no_notes;
+  return match(names, ignored, no_notes);
+}
+
 }  // namespace pt2kit

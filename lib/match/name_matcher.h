@@ -29,8 +29,12 @@ class NameMatcher {
   /// One result for each name, no two with the same target. Ambiguities go to `faults`.
   std::vector<NameMatch> match(const std::vector<std::string>& names, Faults& faults,
                                std::vector<std::string>& notes) const;
+  /// The same, for a look ahead at names that `match` will be given.
+  std::vector<NameMatch> match_quietly(const std::vector<std::string>& names) const;
   /// The weight that has exactly this name, or this "MODEL:NAME".
   WeightId require(const std::string& name) const;
+  bool knows(const std::string& name) const { return exact_.contains(name); }
+  bool has_renames() const { return !rules_.rename.empty() || !rules_.rename_regex.empty(); }
   /// Whether several models hold this name.
   bool is_ambiguous(const std::string& name) const;
   std::string rename(const std::string& name) const { return rename_(name); }

@@ -9,6 +9,7 @@
 
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
+#include "lib/logical/scales.h"
 
 namespace pt2kit {
 namespace {
@@ -23,19 +24,18 @@ struct RenameGuess {
 
   auto operator<=>(const RenameGuess&) const = default;
 
-  std::optional<std::string> apply(std::string name) const {
-    const size_t at = where == Where::start ? 0 : where == Where::middle ? name.find(from) : name.size() - from.size();
-    if (at > name.size() || name.compare(at, from.size(), from) != 0) return std::nullopt;
-    return name.replace(at, from.size(), to);
+  std::string pattern() const {
+    std::string text = where == Where::start ? "^" : "";
+    for (const char c : from)
+      text +=
+          std::string_view(".[]()*+?^$|{}\\").find(c) == std::string_view::npos ? std::string{c} : std::string{'\\', c};
+    return where == Where::end ? text + "$" : text;
   }
 
-  std::string flag() const {
-    if (where == Where::start) return "--rename " + shell_quoted(from + "=" + to);
-    std::string pattern;
-    for (const char c : from)
-      pattern +=
-          std::string_view(".[]()*+?^$|{}\\").find(c) == std::string_view::npos ? std::string{c} : std::string{'\\', c};
-    return "--rename-regex " + shell_quoted(pattern + (where == Where::end ? "$=" : "=") + to);
+  /// Only one prefix rule applies to a name, and before every pattern, so only a first rule can be one.
+  std::string flag(bool is_first) const {
+    return where == Where::start && is_first ? "--rename " + shell_quoted(from + "=" + to)
+                                             : "--rename-regex " + shell_quoted(pattern() + "=" + to);
   }
 };
 
@@ -46,6 +46,8 @@ std::optional<RenameGuess> guess_between(const Parts& from, const Parts& to) {
   size_t head = 0;
   while (head + tail < shortest && from[head] == to[head]) ++head;
   if (head + tail == 0) return std::nullopt;
+  // A part that is only inserted needs a neighbour, or the rule would match every dot.
+  if (head > 0 && tail > 0 && head + tail == from.size()) --tail;
   const auto differing = [&](const Parts& parts) { return std::span(parts).subspan(head, parts.size() - head - tail); };
   const auto text = [&](const Parts& parts) {
     std::string out = head > 0 && tail > 0 ? "." : "";
@@ -85,55 +87,118 @@ double unlikeliness(const RenameGuess& guess) {
   return dissimilarity(guess.from, guess.to);
 }
 
-std::optional<RenameGuess> best_guess(const std::vector<NameAndShape>& spare, const std::vector<NameAndShape>& wanted) {
-  constexpr size_t kMostPairs = 300'000;
+/// Codes are only offered to codes of the same dtype, since a cast could lose a scale.
+std::pair<Shape, DType> kind_of(const NameAndShape& item) {
+  return {item.shape, is_narrow(item.dtype) ? item.dtype : DType::float32};
+}
+
+/// The few rules that turn the most spare names into wanted ones, likeliest first.
+std::vector<RenameGuess> best_guesses(const std::vector<NameAndShape>& spare, const std::vector<NameAndShape>& wanted) {
+  constexpr size_t kMostPairs = 100'000;
+  constexpr size_t kMostCompared = 1000;
+  constexpr size_t kMostTried = 5;
   constexpr size_t kLongestName = 256;
-  std::map<Shape, std::vector<Parts>> spare_by_shape;
+  std::map<std::pair<Shape, DType>, std::vector<Parts>> spare_by_kind;
   for (const NameAndShape& item : spare) {
-    if (item.name.size() <= kLongestName) spare_by_shape[item.shape].push_back(split(item.name, '.'));
+    if (item.name.size() <= kLongestName) spare_by_kind[kind_of(item)].push_back(split(item.name, '.'));
   }
   std::map<RenameGuess, size_t> votes;
   size_t pairs = 0;
   for (const NameAndShape& item : wanted) {
-    if (pairs > kMostPairs || item.name.size() > kLongestName) continue;
+    // A flag could not say these.
+    if (pairs > kMostPairs || item.name.size() > kLongestName || item.name.find_first_of("=$\\") != std::string::npos)
+      continue;
     const Parts parts = split(item.name, '.');
-    for (const Parts& candidate : spare_by_shape[item.shape]) {
+    for (const Parts& candidate : spare_by_kind[kind_of(item)]) {
       if (const auto guess = guess_between(candidate, parts)) ++votes[*guess];
       ++pairs;
     }
   }
-  const auto best = std::ranges::min_element(votes, [](const auto& a, const auto& b) {
-    return a.second != b.second ? a.second > b.second : unlikeliness(a.first) < unlikeliness(b.first);
-  });
-  return best == votes.end() ? std::nullopt : std::optional(best->first);
+  std::vector<std::pair<double, const RenameGuess*>> ranked;
+  for (const auto& [guess, count] : votes) ranked.emplace_back(-static_cast<double>(count), &guess);
+  const auto keep_best = [&](size_t count) {
+    std::ranges::stable_sort(ranked, {}, [](const auto& entry) { return entry.first; });
+    ranked.resize(std::min(ranked.size(), count));
+  };
+  keep_best(kMostCompared);
+  for (auto& [rank, guess] : ranked) rank += unlikeliness(*guess) / 2;
+  keep_best(kMostTried);
+  std::vector<RenameGuess> guesses;
+  for (const auto& [rank, guess] : ranked) guesses.push_back(*guess);
+  return guesses;
 }
+
+/// Tries rules on the names, one after another, as the flags would be applied.
+class RenameSearch {
+ public:
+  RenameSearch(const NameMatcher& matcher, SourceNames source, std::vector<NameAndShape> wanted)
+      : matcher_(matcher), spare_(std::move(source.spare)), wanted_(std::move(wanted)) {
+    for (NameAndShape& item : spare_) item.name = matcher.rename(item.name);
+    for (const std::string& name : source.settled) settled_.push_back({matcher.rename(name), matcher.knows(name)});
+  }
+
+  RenameSuggestion run() {
+    constexpr size_t kMostRules = 10;
+    while (suggestion_.flags.size() < kMostRules &&
+           std::ranges::any_of(best_guesses(spare_, wanted_), [&](const RenameGuess& guess) { return adopt(guess); })) {
+    }
+    return std::move(suggestion_);
+  }
+
+ private:
+  struct Settled {
+    std::string name;
+    bool matches_as_written;  // It then falls back to that, unless a rule makes it another weight's.
+  };
+
+  bool breaks_a_match(Renamer& rename) const {
+    return std::ranges::any_of(settled_, [&](const Settled& settled) {
+      const std::string name = rename(settled.name);
+      return name != settled.name && (!settled.matches_as_written || matcher_.knows(name));
+    });
+  }
+
+  bool adopt(const RenameGuess& guess) {
+    constexpr size_t kLeastShare = 50;  // A rule for fewer than one name in so many is a coincidence.
+    Renamer rename({}, {{guess.pattern(), guess.to}});
+    std::unordered_map<std::string, const NameAndShape*> open;
+    for (const NameAndShape& item : wanted_) open.emplace(item.name, &item);
+    std::vector<NameAndShape> left;
+    std::vector<std::string> covered;
+    for (NameAndShape item : spare_) {
+      item.name = rename(item.name);
+      if (!matcher_.knows(item.name)) {
+        left.push_back(std::move(item));
+        continue;
+      }
+      const auto found = open.extract(item.name);
+      if (found.empty() || kind_of(*found.mapped()) != kind_of(item)) return false;
+      covered.push_back(item.name);
+    }
+    if (covered.empty() || covered.size() * kLeastShare < std::min(spare_.size(), wanted_.size()) ||
+        breaks_a_match(rename))
+      return false;
+    std::erase_if(wanted_, [&](const NameAndShape& item) { return !open.contains(item.name); });
+    spare_ = std::move(left);
+    for (Settled& settled : settled_) settled.name = rename(settled.name);
+    for (const std::string& name : covered) settled_.push_back({name, false});
+    suggestion_.covered.insert(suggestion_.covered.end(), covered.begin(), covered.end());
+    suggestion_.flags.push_back(guess.flag(suggestion_.flags.empty() && !matcher_.has_renames()));
+    return true;
+  }
+
+  const NameMatcher& matcher_;
+  std::vector<NameAndShape> spare_;
+  std::vector<NameAndShape> wanted_;
+  std::vector<Settled> settled_;
+  RenameSuggestion suggestion_;
+};
 
 }  // namespace
 
-RenameSuggestion suggest_renames(std::vector<NameAndShape> spare, std::vector<NameAndShape> wanted) {
-  constexpr size_t kMostRules = 10;
-  RenameSuggestion suggestion;
-  while (suggestion.flags.size() < kMostRules) {
-    const auto guess = best_guess(spare, wanted);
-    if (!guess) break;
-    std::unordered_map<std::string, Shape> open;
-    for (const NameAndShape& item : wanted) open.emplace(item.name, item.shape);
-    std::vector<NameAndShape> left;
-    for (NameAndShape& item : spare) {
-      item.name = guess->apply(item.name).value_or(item.name);
-      const auto found = open.find(item.name);
-      if (found != open.end() && found->second == item.shape) {
-        suggestion.covered.push_back(item.name);
-        open.erase(found);
-      } else {
-        left.push_back(std::move(item));
-      }
-    }
-    spare = std::move(left);
-    if (std::erase_if(wanted, [&](const NameAndShape& item) { return !open.contains(item.name); }) == 0) break;
-    suggestion.flags.push_back(guess->flag());
-  }
-  return suggestion;
+RenameSuggestion suggest_renames(const NameMatcher& matcher, SourceNames source, std::vector<NameAndShape> wanted) {
+  if (source.spare.empty()) return {};
+  return RenameSearch(matcher, std::move(source), std::move(wanted)).run();
 }
 
 void advise_flags(const std::vector<std::string>& flags, Faults& faults) {

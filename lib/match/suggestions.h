@@ -2,15 +2,23 @@
 
 #include <string>
 #include <vector>
-
 #include "formats/support/fail.h"
+#include "formats/tensor/dtype.h"
 #include "formats/tensor/layout.h"
+#include "lib/match/name_matcher.h"
 
 namespace pt2kit {
 
 struct NameAndShape {
   std::string name;
   Shape shape;
+  DType dtype = DType::float32;
+};
+
+/// The names of some sources, as they are written there.
+struct SourceNames {
+  std::vector<NameAndShape> spare;   // Those that matched nothing.
+  std::vector<std::string> settled;  // Those that did, and must go on matching what they do.
 };
 
 struct RenameSuggestion {
@@ -18,9 +26,8 @@ struct RenameSuggestion {
   std::vector<std::string> covered;  // The wanted names that the flags would fill.
 };
 
-/// Finds the few renames that turn names left over in a source into names that the archive wants.
-RenameSuggestion suggest_renames(std::vector<NameAndShape> spare, std::vector<NameAndShape> wanted);
-
+/// Finds the few renames that, after the matcher's own, turn spare names into names that the target wants.
+RenameSuggestion suggest_renames(const NameMatcher& matcher, SourceNames source, std::vector<NameAndShape> wanted);
 void advise_flags(const std::vector<std::string>& flags, Faults& faults);
 std::string shell_quoted(const std::string& word);
 

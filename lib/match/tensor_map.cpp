@@ -117,9 +117,8 @@ void combine(TensorSet& set, const Json& rule, bool stack) {
         refuse("only {} of its {} parts are in the source", group.second.size(), patterns.size());
       NamedTensor& whole = set.tensors.emplace_back(
           NamedTensor{group.first, concatenate(group.second, member_or_null(rule, "dim"), stack)});
-      for (const auto& [position, part] : group.second) {
-        if (whole.scale.empty()) whole.scale = part.scale;
-      }
+      for (const auto& [position, part] : group.second)
+        whole.stored_as.insert(whole.stored_as.end(), part.stored_as.begin(), part.stored_as.end());
     });
   }
 }
@@ -162,10 +161,11 @@ void apply_rule(TensorSet& set, const Json& rule) {
 TensorSet mapped(TensorSet set, const Path& map, InputFiles& files) {
   if (map.empty()) return set;
   const Json document = read_json(*files.open(map));
+  set.unmapped = std::make_shared<const std::vector<NamedTensor>>(set.tensors);
+  for (NamedTensor& item : set.tensors) item.stored_as = {item.name};
   reading_json(map.string(), [&] {
-    if (const Json& version = member_or_null(document, "version"); !version.is_null() && version != kMapFormatVersion) {
-      fail_invalid("map version {} is not one that this pt2kit knows; upgrade pt2kit", dump_json(version));
-    }
+    if (document.contains("version") && integer_at(document, "version") != kMapFormatVersion)
+      fail_invalid("map version {} is not one that this pt2kit knows; upgrade pt2kit", integer_at(document, "version"));
     size_t number = 0;
     for (const Json& rule : to_array(document.at("rules"))) {
       const size_t before = digest_of(set);

@@ -37,7 +37,8 @@ std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& 
   const std::vector<NameMatch> matches = matcher.match(names, faults, notes);
   faults.refuse_if_any(fmt::format("cannot match the names of {} to {}", new_set.name, old_set.name));
 
-  notes.insert(notes.end(), new_set.warnings.begin(), new_set.warnings.end());
+  for (const TensorSet* set : {&old_set, &new_set})
+    notes.insert(notes.end(), set->warnings.begin(), set->warnings.end());
   matcher.warn_of_idle_rules(notes);
 
   std::vector<TensorPair> pairs;

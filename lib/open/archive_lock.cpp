@@ -14,11 +14,15 @@ File open_locked(const Path& path, int flags, int lock, const Job& job) {
   for (;; std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
     job.check_cancelled();
     File file = File::open(path, flags);
-    if (flock(file.descriptor(), lock | LOCK_NB) != 0) {
-      if (errno == EWOULDBLOCK || errno == EINTR) continue;
-      if (flags == O_RDWR) fail_errno("lock", path.string());
-      return file;  // Where nothing can be locked, nothing is updated in place either.
+    const int failure = file.try_lock(lock);
+    if (failure == EWOULDBLOCK || failure == EINTR) continue;
+    if (failure == EBADF && flags == O_RDONLY && lock == LOCK_EX) {
+      flags = O_RDWR;  // NFS gives an exclusive lock only to a writer.
+      continue;
     }
+    if (failure != 0 && flags == O_RDWR) fail_errno("lock", path.string(), failure);
+    if (failure != 0) return file;  // Where nothing can be locked, nothing is updated in place either.
+
     // The writer that we waited for may have put a new file at this path.
     struct stat now{};
     if (stat(path.c_str(), &now) == 0 && now.st_ino == file.status().st_ino) return file;

@@ -20,8 +20,8 @@ std::string name_of(Form form) {
 
 DeltaFile open_delta(Operation& operation, const Path& path, const std::string& key) {
   DeltaFile delta;
-  if (const auto folder = find_lora_folder(path)) {
-    delta.lora = read_lora(*folder, operation.reading());
+  if (is_lora(path)) {
+    delta.lora = read_lora(path, operation.reading());
     delta.set = std::move(delta.lora->whole);
     return delta;
   }

@@ -2,6 +2,7 @@
 
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/io/sniff.h"
+#include "formats/pt2/notes.h"
 #include "formats/zip/journal.h"
 #include "lib/open/archive_lock.h"
 
@@ -26,6 +27,9 @@ OpenTarget open_in_place(Operation& operation, const Path& path) {
   if (is_folder(path))
     fail_usage("{} is a folder, which --in-place cannot update; write a new archive with -o", path.string());
   File file = open_to_update(operation, path);
+  operation.warn_of_link(path);
+  if (const auto names = file.status().st_nlink; names > 1)
+    operation.warn(fmt::format("{} is a hard link, so it changes under all its {} names", path.string(), names));
   // An audit would read whole entries. Their CRCs are adjusted and not made afresh, so damage still shows later.
   Archive archive = read_archive(open_container(operation.inputs().take(file.duplicate()), nullptr));
   return {std::move(archive), Destination::in_place(), std::move(file)};
@@ -41,6 +45,8 @@ OpenTarget open_target(Operation& operation, const Path& path, const Destination
                                                                     : open_archive(operation, path),
                                        destination};
   operation.hold_target(path, destination.path);
+  if (operation.audit() != nullptr)
+    check_folder_digest(target.archive.container, target.archive.notes, operation.job());
   return target;
 }
 

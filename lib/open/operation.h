@@ -20,7 +20,7 @@ enum class OnDamage : uint8_t {
 class Operation {
  public:
   explicit Operation(const Execution& execution, OnDamage on_damage = OnDamage::fail)
-      : job_(execution), on_damage_(on_damage) {}
+      : job_(execution, thread_interrupt()), on_damage_(on_damage) {}
 
   Job& job() { return job_; }
   InputFiles& inputs() { return inputs_; }
@@ -28,6 +28,9 @@ class Operation {
   CrcAudit* audit() { return on_damage_ == OnDamage::ignore ? nullptr : &audit_; }
   Reading reading() { return {inputs_, audit()}; }
   void warn(std::string warning) { warnings_.push_back(std::move(warning)); }
+
+  /// Says which file changes if `path` is a symbolic link, since other links may lead to it too.
+  void warn_of_link(const Path& path);
 
   /// Says that the target is open and locked. Its new version goes to `output`, if anywhere.
   void hold_target(const Path& target, const Path& output) {

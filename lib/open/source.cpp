@@ -1,7 +1,7 @@
 #include "lib/open/source.h"
 
+#include <unordered_set>
 #include "formats/checkpoint/checkpoint.h"
-#include "formats/checkpoint/scales.h"
 #include "formats/packed/packed_delta.h"
 #include "lib/open/open_target.h"
 
@@ -23,10 +23,11 @@ Source open_weights(Operation& operation, const Path& path, const std::string& m
 void spare_placeholder_values(const Path& output, const Target& target) {
   std::vector<WeightId> missing = target.tensor_ids(target.select_models({}));
   std::erase_if(missing, [&](WeightId id) { return !target.at(id).is_missing(); });
-  NameSet held;
+  std::unordered_set<std::string> held;
   try {
     InputFiles files;
-    if (!missing.empty()) held = names_in(open_checkpoint(output, {{files}}));
+    if (missing.empty()) return;
+    for (const NamedTensor& item : open_checkpoint(output, {{files}}).tensors) held.insert(item.name);
   } catch (const Error&) {
     return;  // It is not there, or holds no weights.
   }

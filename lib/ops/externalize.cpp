@@ -1,5 +1,6 @@
 #include "pt2kit/externalize.h"
 
+#include "formats/checkpoint/checkpoint.h"
 #include "lib/open/source.h"
 #include "lib/plan/externalize_plan.h"
 #include "lib/sink/safetensors_output.h"
@@ -18,9 +19,10 @@ ChangeReport externalize(const Path& archive, const Path& output, const External
     std::vector<OutputTensor> leaving = plan_externalize(plan, options);
     if (!options.to.empty()) {
       // The weights are created, and so published, first: the output may replace the only archive that has them.
-      Metadata ties = drop_tied(leaving);
+      Metadata metadata = drop_tied(leaving);
+      if (plan.notes.version) metadata[kTakenFromVersionKey] = *plan.notes.version;
       plan.report.bytes_written =
-          write_safetensors(operation.create(options.to), leaving, std::move(ties), operation.job());
+          write_safetensors(operation.create(options.to), leaving, std::move(metadata), operation.job());
     }
     return carry_out(operation, plan, *sink_for(target));
   });

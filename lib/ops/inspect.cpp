@@ -1,5 +1,6 @@
 #include "pt2kit/inspect.h"
 
+#include "formats/pt2/notes.h"
 #include "lib/describe/listing.h"
 #include "lib/open/open_target.h"
 
@@ -7,7 +8,8 @@ namespace pt2kit {
 
 InspectReport inspect(const Path& path, const InspectOptions& options, const Execution& execution) {
   return operate(execution, options.stats ? OnDamage::warn : OnDamage::ignore, [&](Operation& operation) {
-    const std::optional<Archive> archive = open_if_archive(operation, path);
+    std::optional<Archive> archive = open_if_archive(operation, path);
+    if (archive) check_folder_digest(archive->container, archive->notes, operation.job());
     InspectReport report = archive ? list_archive(*archive, options, operation.job())
                                    : list_delta(open_delta(operation, path, options.key), options, operation.job());
     operation.finish(report.warnings);

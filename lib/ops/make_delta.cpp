@@ -2,7 +2,6 @@
 
 #include "lib/describe/delta_info.h"
 #include "lib/describe/graph_diff.h"
-#include "lib/match/tensor_map.h"
 #include "lib/sink/packed_output.h"
 
 namespace pt2kit {
@@ -10,9 +9,9 @@ namespace pt2kit {
 MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Path& output,
                            const MakeDeltaOptions& options, const Execution& execution) {
   return operate(execution, OnDamage::fail, [&](Operation& operation) {
-    const Source before = open_weights(operation, old_path, options.model, options.names.key);
+    Source before = open_weights(operation, old_path, options.model, options.names.key);
     Source after = open_weights(operation, new_path, options.model, options.names.key);
-    after.set = mapped(std::move(after.set), options.names.map, operation.inputs());
+    map_sides(operation, before, after, options);
     MakeDeltaReport report;
     Packing packing = plan_packing(operation, before, after,
                                    graph_differences(before, after, options.model, report.warnings), options);
@@ -21,7 +20,7 @@ MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Pat
       judge(packing, options.saturate);
       report.warnings.insert(report.warnings.begin(), packing.warnings.begin(), packing.warnings.end());
       report.weight_bytes = packing.weight_bytes;
-      report.delta = explain_packed({nullptr, std::move(packing.tensors)});
+      report.delta = explain_packed({nullptr, packing.listed_tensors()});
       report.delta.base_version = options.base_version;
       report.delta.version = options.version;
     });

@@ -13,7 +13,7 @@ void as_finding(const Path& path, VerifyReport& report, const Check& check) {
     check();
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::cancelled || error.kind() == ErrorKind::out_of_memory) throw;
-    report.findings.push_back({true, path.string(), error.what(), std::string(kFetchAgain)});
+    add_fault(report, path.string(), error.what(), kFetchAgain);
   }
 }
 
@@ -31,14 +31,13 @@ VerifyReport verify(const Path& path, const VerifyOptions& options, const Execut
       archive = std::make_unique<Archive>(read_archive(std::move(container), {operation.audit(), &faults}));
     });
     for (const std::string& fault : faults)
-      report.findings.push_back(
-          {true, fault.substr(0, fault.find(": ")), fault.substr(fault.find(": ") + 2), std::string(kFetchAgain)});
+      add_fault(report, fault.substr(0, fault.find(": ")), fault.substr(fault.find(": ") + 2), kFetchAgain);
     if (archive) {
       const std::vector<size_t> models = archive->select_models(options.model);
       for (const size_t index : models)
         as_finding(path, report, [&] { check_model(*archive, archive->models[index], options, report); });
       list_code(*archive, models, options.strict, report);
-      as_finding(path, report, [&] { find_nans(*archive, models, operation.job(), report); });
+      as_finding(path, report, [&] { find_non_finite(*archive, models, options.strict, operation.job(), report); });
     }
     as_finding(path, report,
                [&] { report_damage(operation.audit()->find_damage(operation.job()), archive.get(), report); });

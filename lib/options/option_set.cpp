@@ -94,6 +94,10 @@ void OptionSet::ties(NameRules& rules) {
 
 void OptionSet::saturate(bool& value) { flag("--saturate", value, "Clamp values that overflow, instead of refusing"); }
 
+void OptionSet::new_version(std::string& version) {
+  text("--new-version", "TEXT", version, "The version to record for the result");
+}
+
 void OptionSet::shard(Shard& shard) {
   option("--shard", "RANK/COUNT", "Take one rank's rows of the tables; or auto", Times::optional,
          [&shard](std::string_view given) {
@@ -114,7 +118,9 @@ void OptionSet::load(LoadOptions& options) {
   list("--weights", "SOURCE", options.weights, "A checkpoint or an archive; the later wins");
   text("--device", "DEV", options.device, "cpu, cuda or cuda:N");
   pairs("--place", "KEY=DEV", options.place, "A device for a model, a module or a saved device", "=|");
-  flag("--strict", options.strict, "Refuse unused source tensors and unreplaced weights");
+  list("--zeros", "GLOB", options.zeros, "Fill the placeholders that match with zeros");
+  flag("--strict", options.strict, "Refuse unused or unreplaced tensors, and infinity");
+  new_version(options.version);
   saturate(options.saturate);
   name_rules(options.names);
   ties(options.names);
@@ -125,6 +131,8 @@ void OptionSet::load(LoadOptions& options) {
 void OptionSet::delta(DeltaOptions& options) {
   saturate(options.saturate);
   flag("--allow-nan", options.allow_nan, "Let NaNs in");
+  flag("--strict", options.strict, "Refuse an infinity in a parameter");
+  new_version(options.version);
   flag("--ignore-unknown", options.ignore_unknown, "Skip names that the archive lacks");
   name_rules(options.names);
   ties(options.names);
@@ -132,7 +140,7 @@ void OptionSet::delta(DeltaOptions& options) {
 }
 
 void OptionSet::threads(Execution& execution) {
-  count("--threads", execution.threads, 1, "Threads to use; by default, one for each core");
+  count("--threads", execution.threads, 1, "Threads to use; by default OMP_NUM_THREADS, or every core");
 }
 
 uint64_t parse_size(const std::string& text) {

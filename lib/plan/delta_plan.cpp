@@ -1,11 +1,14 @@
 #include "lib/plan/delta_plan.h"
 
+#include <span>
+#include <unordered_map>
 #include "formats/support/text.h"
 #include "lib/match/suggestions.h"
 #include "lib/match/tensor_map.h"
 #include "lib/match/ties.h"
 #include "lib/plan/lineage.h"
 #include "lib/plan/proposals.h"
+#include "lib/plan/reach.h"
 
 namespace pt2kit {
 namespace {
@@ -13,7 +16,9 @@ namespace {
 /// One delta's proposals, sorted into those that found their weight and those that found none.
 struct Assignment {
   std::map<WeightId, const Proposal*> matched;
-  std::vector<NameAndShape> unknown;
+  SourceNames names;
+  std::vector<const NamedTensor*> taken;
+  bool leaves_part_out = false;
 };
 
 class DeltaPlanner {
@@ -24,26 +29,35 @@ class DeltaPlanner {
         options_(options),
         matcher_(target_, plan.models, options.names),
         ties_(matcher_, options.names),
-        rules_(target_) {
+        logical_(target_),
+        first_change_(plan.changes.size()) {
     for (const Change& change : plan.changes) step_ = std::max(step_, change.step + 1);
   }
 
-  void add(const DeltaFile& delta) {
+  Coverage add(const DeltaFile& delta) {
     const std::string& file = delta.set.name;
     std::ranges::copy(delta.set.warnings, std::back_inserter(plan_.report.warnings));
-    const std::vector<Proposal> proposals = proposals_of(delta, matcher_);
+    const std::vector<Proposal> proposals = proposals_of(delta, logical_, matcher_);
     Assignment assignment = assign(proposals, file);
     pass_along_ties(assignment);
-    const TargetRules rules = rules_.for_source(delta.set);
-    for (const auto& [id, proposal] : assignment.matched) add_change(id, *proposal, rules, file);
+    if (delta.lora && !delta.lora->keeps_ties) check_no_tie_is_split(assignment);
+    const ScaleFinder scales(delta.set, assignment.taken);
+    for (const auto& [id, proposal] : assignment.matched)
+      add_change(id, *proposal, TargetRules(logical_, &scales), file);
     if (assignment.matched.empty() && faults_.empty())
       faults_.add("no name in {} matches a tensor of the archive", file);
-    if (!faults_.empty()) suggest_flags(std::move(assignment));
+    if (!faults_.empty()) suggest_flags(assignment);
     ++step_;
+    return coverage_of(assignment);
   }
 
   void finish() {
     matcher_.warn_of_idle_rules(plan_.report.warnings);
+    std::vector<WeightId> replaced;
+    for (const Change& change : std::span(plan_.changes).subspan(first_change_)) {
+      if (change.elements > 0) replaced.push_back(change.id);
+    }
+    check_reach(plan_, logical_, replaced, faults_);
     faults_.refuse_if_any(fmt::format("cannot apply to {}", target_.name));
   }
 
@@ -54,25 +68,75 @@ class DeltaPlanner {
     const std::vector<NameMatch> matches = matcher_.match(names, faults_, plan_.report.notes);
     Assignment assignment;
     for (size_t i = 0; i < matches.size(); ++i) {
+      const Proposal& proposal = proposals[i];
       if (const auto& id = matches[i].id) {
-        assignment.matched.emplace(*id, &proposals[i]);
-      } else if (!matches[i].skipped && !proposals[i].optional) {
-        note_unknown(names[i], file);
-        assignment.unknown.push_back({matches[i].name, proposals[i].shape});
+        assignment.matched.emplace(*id, &proposal);
+        assignment.names.settled.push_back(names[i]);
+        if (proposal.values != nullptr) assignment.taken.push_back(proposal.values);
+      } else if (proposal.optional) {
+        continue;
+      } else if (matches[i].skipped) {
+        assignment.leaves_part_out |= matches[i].skipped_id || may_hide_weights();
+      } else {
+        assignment.names.spare.push_back({names[i], proposal.shape, proposal.dtype});
       }
     }
+    for (const NameAndShape& unknown : assignment.names.spare)
+      note_unknown(unknown.name, file, !assignment.matched.empty());
     return assignment;
   }
 
-  void note_unknown(const std::string& name, const std::string& file) {
+  /// Whether a name that matches nothing may still be a weight: an inlined one, or another model's.
+  bool may_hide_weights() const { return target_.has_compiled_code(plan_.models) || !plan_.bystanders.empty(); }
+
+  void note_unknown(const std::string& name, const std::string& file, bool do_others_match) {
     plan_.report.unused.push_back(name);
     const bool is_compiled = target_.has_compiled_code(plan_.models);
     if (options_.ignore_unknown && !is_compiled) return;
     faults_.add("{}: {} has it, and the archive has no such tensor", name, file);
     if (looks_like_half_of_pair(name))
       faults_.advise("NAME.values goes with NAME.rows or NAME.indices, and the delta lacks one of a pair.");
-    faults_.advise(is_compiled ? std::string(kInlinedAdvice)
-                               : "--ignore-unknown skips names that the archive lacks, and --rename changes them.");
+    if (is_compiled) return faults_.advise(std::string(kInlinedAdvice));
+    faults_.advise(do_others_match ? "--ignore-unknown skips names that the archive lacks, and --rename changes them."
+                                   : "--rename, --rename-regex and --map change names.");
+  }
+
+  /// PEFT adapts or copies one module, and leaves the others of a tie as they were. One tensor cannot be both.
+  void check_no_tie_is_split(const Assignment& assignment) {
+    std::unordered_map<std::string, WeightId> adapted;
+    for (const auto& [id, proposal] : assignment.matched) {
+      const Weight& weight = target_.at(id);
+      if (!weight.homes.empty() && weight.byte_count() > 0) adapted.emplace(place_of(weight.homes[0]), id);
+    }
+    for (const WeightId id : target_.tensor_ids(plan_.models)) {
+      const Weight& weight = target_.at(id);
+      if (weight.homes.empty() || assignment.matched.contains(id)) continue;
+      const auto other = adapted.find(place_of(weight.homes[0]));
+      if (other == adapted.end() || ties_.first_of(id) == ties_.first_of(other->second)) continue;
+      faults_.add("{}: the adapter changes it and not {}, but they are one tensor in the archive",
+                  target_.label_of(other->second), target_.label_of(id));
+      faults_.advise(kUntieAdvice);
+    }
+  }
+
+  /// Equal for a tie, transposed or not.
+  static std::string place_of(const Home& home) {
+    return fmt::format("{} {} {}", home.storage, home.layout.offset, home.layout.extent());
+  }
+
+  Coverage coverage_of(const Assignment& assignment) const {
+    if (assignment.leaves_part_out) return Coverage::part_of_delta;
+    if (!plan_.notes.is_modified) return Coverage::whole_delta;
+    std::set<std::string> settled;
+    for (const auto& [id, proposal] : assignment.matched) {
+      const bool is_whole = proposal->form == Form::whole || proposal->form == Form::packed;
+      if (is_whole && !target_.at(id).homes.empty()) settled.insert(place_of(target_.at(id).homes[0]));
+    }
+    const bool settles_all = std::ranges::all_of(target_.tensor_ids(target_.select_models({})), [&](WeightId id) {
+      const Weight& weight = target_.at(id);
+      return weight.in_constants() || weight.homes.empty() || settled.contains(place_of(weight.homes[0]));
+    });
+    return settles_all ? Coverage::whole_model : Coverage::whole_delta;
   }
 
   bool share_elements(WeightId a, WeightId b) const {
@@ -106,6 +170,7 @@ class DeltaPlanner {
 
   void add_change(WeightId id, const Proposal& proposal, const TargetRules& rules, const std::string& file) {
     if (proposal.form == Form::packed && proposal.optional && target_.at(id).homes.empty()) return;
+    if (proposal.form == Form::packed && proposal.elements == 0 && logical_.is_cache(id)) return;
     try {
       auto edit = proposal.make_edit(rules, id);
       check_has_values(target_.at(id));
@@ -124,12 +189,13 @@ class DeltaPlanner {
     }
   }
 
-  void suggest_flags(Assignment assignment) {
+  void suggest_flags(const Assignment& assignment) {
     std::vector<NameAndShape> wanted;
     for (const WeightId id : target_.tensor_ids(plan_.models)) {
-      if (!assignment.matched.contains(id)) wanted.push_back({target_.at(id).name, target_.at(id).meta.layout.shape});
+      if (!assignment.matched.contains(id))
+        wanted.push_back({target_.at(id).name, target_.at(id).meta.layout.shape, target_.at(id).meta.dtype});
     }
-    advise_flags(suggest_renames(std::move(assignment.unknown), std::move(wanted)).flags, faults_);
+    advise_flags(suggest_renames(matcher_, assignment.names, std::move(wanted)).flags, faults_);
   }
 
   Plan& plan_;
@@ -137,7 +203,8 @@ class DeltaPlanner {
   const DeltaOptions& options_;
   NameMatcher matcher_;
   Ties ties_;
-  TargetRules rules_;
+  LogicalWeights logical_;
+  size_t first_change_;
   size_t step_ = 0;
   Faults faults_;
 };
@@ -158,12 +225,14 @@ DeltaFile open_mapped_delta(Operation& operation, const Path& path, const NameRu
 
 void plan_deltas(Operation& operation, Plan& plan, const DeltaPaths& deltas, const DeltaOptions& options) {
   if (deltas.empty()) fail_usage("no delta was given");
-  plan.policy = {options.saturate, !options.allow_nan};
+  plan.policy = {.saturate = options.saturate, .refuse_nan = !options.allow_nan, .refuse_infinity = options.strict};
   DeltaPlanner planner(plan, options);
   for (const Path& path : deltas) {
     const DeltaFile delta = open_mapped_delta(operation, path, options.names, plan.report);
-    follow_lineage(delta, plan);
-    planner.add(delta);
+    check_base_version(delta, plan);
+    const Coverage coverage = planner.add(delta);
+    const bool is_named_by_user = !options.version.empty() && &path == &deltas.back();
+    is_named_by_user ? record_version(plan, options.version) : record_step(delta, coverage, plan);
   }
   planner.finish();
 }

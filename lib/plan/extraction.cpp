@@ -4,6 +4,7 @@
 #include "formats/io/json.h"
 #include "formats/support/text.h"
 #include "lib/edit/target_rules.h"
+#include "lib/logical/scales.h"
 #include "lib/match/name_matcher.h"
 #include "lib/plan/judge.h"
 #include "lib/plan/sharding.h"
@@ -14,7 +15,10 @@ namespace {
 std::optional<DType> chosen_dtype(std::string name) {
   if (name.empty()) return std::nullopt;
   if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
-  const auto dtype = find_dtype(&DTypeInfo::name, name);
+  const std::map<std::string_view, std::string_view> aliases{
+      {"bf16", "bfloat16"}, {"fp16", "float16"}, {"half", "float16"},  {"fp32", "float32"},
+      {"float", "float32"}, {"fp64", "float64"}, {"double", "float64"}};
+  const auto dtype = find_dtype(&DTypeInfo::name, aliases.contains(name) ? aliases.at(name) : name);
   if (dtype && is_floating(*dtype)) return dtype;
   std::vector<std::string> known;
   for (const DTypeInfo& row : all_dtypes()) {
@@ -26,6 +30,7 @@ std::optional<DType> chosen_dtype(std::string name) {
 std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractOptions& options) {
   const std::optional<DType> dtype = chosen_dtype(options.dtype);
 
+  const ScaleFinder scales(set);
   std::vector<OutputTensor> tensors;
   Faults faults;
   for (const NamedTensor& item : set.tensors) {
@@ -35,7 +40,7 @@ std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractOpti
     if (!item.unreadable.empty()) faults.add("{}: it is {}", item.name, item.unreadable);
     if (info(to).safetensors_name.empty()) faults.add("{}: safetensors cannot hold {}", item.name, name_of(to));
     try {
-      check_cast(from, to, item.scale);
+      check_cast(from, to, cast_needs_scale(from, to) ? scales.scale_of(item) : "");
     } catch (const Error& error) {
       faults.add_error(item.name, error);
     }
@@ -70,6 +75,22 @@ Metadata keep_own_rows(std::vector<OutputTensor>& tensors, const std::set<std::s
   return {{kShardingKey, dump_json(offsets)}, {kWholeShapesKey, dump_json(shapes)}, {"DCP_VERSION", "1.0"}};
 }
 
+void warn_of_constants(const Archive& archive, Extraction& extraction) {
+  std::unordered_set<std::string> constants;
+  for (const WeightId id : archive.tensor_ids(archive.select_models({}))) {
+    if (archive.at(id).in_constants()) constants.insert({archive.at(id).name, archive.label_of(id)});
+  }
+  std::vector<std::string> written;
+  for (const OutputTensor& tensor : extraction.tensors) {
+    if (constants.contains(tensor.name)) written.push_back(tensor.name);
+  }
+  if (written.empty()) return;
+  extraction.report.warnings.push_back(
+      fmt::format("no state dict has {}, so load_model and load_state_dict need strict=False; --exclude leaves "
+                  "non-persistent buffers and constants out",
+                  first_few(std::move(written))));
+}
+
 void rename_tensors(Extraction& extraction, const TensorSet& set, const NameRules& rules) {
   const NameMatcher matcher(set, rules);
   std::unordered_set<std::string> taken;
@@ -85,11 +106,13 @@ void rename_tensors(Extraction& extraction, const TensorSet& set, const NameRule
 Extraction plan_extraction(const Source& source, const ExtractOptions& options) {
   Extraction extraction{source.set.name, choose_tensors(source.set, options)};
   extraction.report.warnings = source.set.warnings;
+  if (source.archive) warn_of_constants(*source.archive, extraction);
   rename_tensors(extraction, source.set, options.names);
   if (asks_for_shard(options.shard)) {
     // A distributed checkpoint has no way to record a tie, so each name is written.
     const auto tables = choose_tables(options.shard, source.set, source.archive ? &*source.archive : nullptr);
     extraction.metadata = keep_own_rows(extraction.tensors, tables, options.shard);
+    extraction.metadata[kSourceKey] = source_mark(source, tables, options.shard);
     extraction.report.notes.emplace_back(kPartialReadNote);
     return extraction;
   }

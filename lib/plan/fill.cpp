@@ -2,16 +2,17 @@
 
 #include "formats/support/text.h"
 #include "lib/edit/replace_edit.h"
-#include "lib/match/graph_ties.h"
 #include "lib/match/ties.h"
+#include "lib/plan/lineage.h"
 #include "lib/plan/offers.h"
+#include "lib/plan/reach.h"
 #include "lib/plan/unfilled.h"
 
 namespace pt2kit {
 namespace {
 
 /// Joins the names that lie over the same elements, in the target or in a source.
-void join_aliases(const Plan& plan, const Offers& offers, Ties& ties) {
+void join_aliases(const Plan& plan, const LogicalWeights& logical, const Offers& offers, Ties& ties) {
   const Target& target = plan.source();
   std::unordered_map<std::string, WeightId> first_names;
   const auto note = [&](WeightId id, const Tensor& values) {
@@ -22,21 +23,17 @@ void join_aliases(const Plan& plan, const Offers& offers, Ties& ties) {
     const Weight& weight = target.at(id);
     if (!weight.homes.empty()) note(id, target.values_of(weight.homes[0]));
     // Two caches may well start from one tensor of zeros, and must not end up as one.
-    const auto& program = target.models[id.model].program;
-    const bool may_be_written = weight.kind != WeightKind::parameter && program && program->mutates;
+    const bool may_be_written = logical.use_of(id) == Use::written;
     if (const Offer* offer = offers.named(id); offer != nullptr && weight.is_missing() && !may_be_written)
       note(id, offer->values.tensor);
   }
 }
 
-void join_graph_ties(const Target& target, size_t model, Ties& ties) {
-  std::unordered_map<std::string_view, WeightId> missing;
-  for (const WeightId id : target.tensor_ids({model})) {
-    if (target.at(id).is_missing()) missing.emplace(target.at(id).name, id);
-  }
-  if (!target.models[model].program || missing.empty()) return;
-  for (const auto& [unused, read] : find_weight_use(*target.models[model].program).ties) {
-    if (missing.contains(unused) && missing.contains(read)) ties.join(missing[unused], missing[read]);
+void join_traced_ties(const Plan& plan, const LogicalWeights& logical, Ties& ties) {
+  const Target& target = plan.source();
+  for (const WeightId id : target.tensor_ids(plan.models)) {
+    const auto other = target.at(id).is_missing() ? logical.traced_tie_of(id) : std::nullopt;
+    if (other && target.at(*other).is_missing()) ties.join(id, *other);
   }
 }
 
@@ -46,6 +43,7 @@ enum class Fate : uint8_t {
   replaced,  // A source has values for it.
   adopted,   // Its xl storage becomes its own as it is.
   copied,    // A placeholder, whose values the target has in another form or under a tied name.
+  zeroed,
   unfilled,
 };
 
@@ -55,22 +53,26 @@ class Filler {
       : plan_(plan),
         source_(plan.source()),
         options_(options),
+        logical_(source_),
         matcher_(source_, plan.models, options.names),
         offers_(operation, plan, matcher_, options, faults_) {}
 
   void fill() {
     Ties ties(matcher_, options_.names);
     check_same_shapes(ties);
-    join_aliases(plan_, offers_, ties);
-    for (const size_t model : plan_.models) join_graph_ties(source_, model, ties);
+    join_aliases(plan_, logical_, offers_, ties);
+    join_traced_ties(plan_, logical_, ties);
     for (const WeightId id : source_.tensor_ids(plan_.models)) {
       if (ties.first_of(id) == id) fill_tensor(ties.group_of(id));
     }
     if (const size_t count = by_fate_[Fate::adopted].size(); count > 0)
       plan_.report.notes.push_back(fmt::format("took {} from the xl weights, unchanged", counted(count, "tensor")));
+    report_zeros();
+    settle_version();
+    check_reach(plan_, logical_, overwritten_, faults_);
     if (options_.strict) refuse_leftovers();
     if (!faults_.empty() || !by_fate_[Fate::unfilled].empty())
-      explain_unfilled(source_, by_fate_[Fate::unfilled], offers_.spare(), unoffered(), faults_);
+      explain_unfilled(logical_, matcher_, by_fate_[Fate::unfilled], offers_.names(), unoffered(), faults_);
     faults_.refuse_if_any(fmt::format("cannot materialize {}", source_.name));
   }
 
@@ -80,11 +82,38 @@ class Filler {
     const std::optional<Offer> best = offers_.best_for(names);
     std::vector<WeightId> housed;
     for (const WeightId id : names) {
-      const Fate fate = fate_of(source_.at(id), best);
+      const Fate fate = !best && takes_zeros(names) ? Fate::zeroed : fate_of(source_.at(id), best);
       by_fate_[fate].push_back(id);
       if (fate == Fate::unfilled) continue;
       if (best && (fate == Fate::replaced || fate == Fate::copied)) take_values(id, *best);
       settle(id, housed);
+    }
+  }
+
+  bool takes_zeros(const std::vector<WeightId>& names) const {
+    const auto can = [&](WeightId id) { return source_.at(id).is_missing() && source_.at(id).meta.opaque.empty(); };
+    const auto is_asked = [&](WeightId id) { return logical_.is_idle_counter(id) || matches(options_.zeros, id); };
+    return std::ranges::all_of(names, can) && std::ranges::any_of(names, is_asked);
+  }
+
+  bool matches(const std::vector<std::string>& globs, WeightId id) const {
+    return matches_weight(globs, source_.models[id.model].name, source_.at(id).name);
+  }
+
+  void report_zeros() {
+    const std::vector<WeightId>& zeroed = by_fate_[Fate::zeroed];
+    std::vector<std::string> names;
+    std::vector<std::string> parameters;
+    for (const WeightId id : zeroed) {
+      (source_.at(id).kind == WeightKind::parameter ? parameters : names).push_back(source_.label_of(id));
+      keeps_to_version_ &= logical_.is_idle_counter(id) || logical_.is_cache(id);
+    }
+    if (!names.empty()) plan_.report.notes.push_back("zeros fill " + first_few(std::move(names)));
+    if (!parameters.empty())
+      plan_.report.warnings.push_back("zeros fill the parameters " + first_few(std::move(parameters)));
+    for (const std::string& glob : options_.zeros) {
+      if (std::ranges::none_of(zeroed, [&](WeightId id) { return matches({glob}, id); }))
+        plan_.report.warnings.push_back(fmt::format("--zeros {} matches no placeholder that is left unfilled", glob));
     }
   }
 
@@ -116,23 +145,32 @@ class Filler {
   /// A name keeps its own values if they are as late as the best, so that a source that contradicts a tie is noticed.
   void take_values(WeightId id, const Offer& best) {
     const Weight& weight = source_.at(id);
-    if (best.source > 0 && !weight.homes.empty()) forget_version();
+    if (best.source > 0 && !weight.homes.empty()) overwritten_.push_back(id);
+    keeps_to_version_ &= best.source == 0 || best.version == plan_.notes.version;
     const Offer* own = offers_.named(id);
     add_change(id, own != nullptr && own->source == best.source ? *own : best);
     if (own == nullptr && best.values.name != weight.name)
       plan_.report.notes.push_back(fmt::format("{} is tied to {}", weight.name, best.values.name));
   }
 
-  void forget_version() {
-    if (const auto version = std::exchange(plan_.notes.version, std::nullopt))
-      plan_.report.notes.push_back(fmt::format("the weights are no longer version {}, so none is recorded", *version));
+  void settle_version() {
+    if (!options_.version.empty()) return record_version(plan_, options_.version);
+    if (!plan_.notes.version) return;
+    if (!overwritten_.empty()) {
+      plan_.report.notes.push_back(
+          fmt::format("the weights are no longer version {}, so none is recorded", *plan_.notes.version));
+      plan_.notes.version.reset();
+      plan_.notes.is_modified = false;
+    } else if (!keeps_to_version_) {
+      mark_modified(plan_, "the placeholders get values that were not taken from this archive");
+    }
   }
 
   void add_change(WeightId id, const Offer& offer) {
     const Tensor& values = offer.values.tensor;
     try {
       ValueReader reader =
-          offer.rules->reader_for_change(id, offer.values.name, offer.values, source_.at(id).meta.layout.shape);
+          TargetRules(logical_, offer.scales).reader_for_change(id, offer.values, source_.at(id).meta.layout.shape);
       plan_.changes.push_back({.id = id,
                                .step = offer.source,
                                .edit = std::make_shared<ReplaceEdit>(std::move(reader)),
@@ -185,7 +223,7 @@ class Filler {
       faults_.add("{}: no tensor of the archive takes it (--strict)", name);
     for (const WeightId id : by_fate_[Fate::kept]) {
       const Weight& weight = source_.at(id);
-      if (weight.byte_count() > 0 &&
+      if (weight.byte_count() > 0 && !logical_.is_idle_counter(id) &&
           is_selected(source_.models[id.model].name, weight.name, options_.names.only, options_.names.exclude))
         faults_.add("{}: no source replaces it (--strict)", source_.label_of(id));
     }
@@ -200,16 +238,19 @@ class Filler {
   Plan& plan_;
   const Target& source_;
   const MaterializeOptions& options_;
+  LogicalWeights logical_;
   Faults faults_;
   NameMatcher matcher_;
   Offers offers_;
   std::map<Fate, std::vector<WeightId>> by_fate_;
+  std::vector<WeightId> overwritten_;  // Had values, and takes a source's.
+  bool keeps_to_version_ = true;
 };
 
 }  // namespace
 
 void plan_fill(Operation& operation, Plan& plan, const MaterializeOptions& options) {
-  plan.policy = {options.saturate, false};
+  plan.policy = {.saturate = options.saturate, .refuse_infinity = options.strict};
   Filler(operation, plan, options).fill();
 }
 

@@ -2,6 +2,7 @@
 
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
+#include "lib/plan/reach.h"
 #include "lib/plan/side_effects.h"
 
 namespace pt2kit {
@@ -21,7 +22,9 @@ std::string storage_mates(const Target& target, const WeightsByStorage& changed,
 
 void judge_conflicts(const Target& target, const std::vector<Change>& changes, Faults& faults) {
   WeightsByStorage changed;
+  std::set<size_t> adapter_steps;
   for (const Change& change : changes) {
+    if (change.form == Form::lora) adapter_steps.insert(change.step);
     const std::vector<Home>& homes = target.at(change.id).homes;
     if (!homes.empty()) changed.emplace(homes[0].storage, change.id);
   }
@@ -29,7 +32,7 @@ void judge_conflicts(const Target& target, const std::vector<Change>& changes, F
     if (change.outcome->tally().conflicts == 0) continue;
     faults.add("{}: it is tied to or shares storage with {}, and they are given different values for the same element",
                target.label_of(change.id), storage_mates(target, changed, change.id));
-    faults.advise("--exclude NAME leaves one of them out.");
+    faults.advise(adapter_steps.contains(change.step) ? kUntieAdvice : "--exclude NAME leaves one of them out.");
   }
 }
 
@@ -50,6 +53,12 @@ void judge_values(const Target& target, const Change& change, ValuePolicy policy
   } else if (tally.cast.nan > 0) {
     report.warnings.push_back(fmt::format("{}: {} brings in {}", label, change.source, counted(tally.cast.nan, "NaN")));
   }
+  // A buffer may well hold one, as a mask or a running minimum does.
+  if (tally.cast.infinite == 0 || target.at(change.id).kind != WeightKind::parameter) return;
+  const std::string infinities = counted(tally.cast.infinite, "infinite value");
+  if (policy.refuse_infinity)
+    return faults.add("{}: {} would bring in {} (--strict)", label, change.source, infinities);
+  report.warnings.push_back(fmt::format("{}: {} brings in {}", label, change.source, infinities));
 }
 
 /// A packed delta fits its base or its result, and nothing between them.

@@ -1,5 +1,6 @@
 #include "lib/plan/offers.h"
 
+#include "formats/checkpoint/checkpoint.h"
 #include "lib/match/tensor_map.h"
 #include "lib/open/source.h"
 
@@ -8,12 +9,11 @@ namespace pt2kit {
 Offers::Offers(Operation& operation, Plan& plan, const NameMatcher& matcher, const MaterializeOptions& options,
                Faults& faults)
     : plan_(plan) {
-  rules_.emplace_back(plan.source());
   for (const Path& path : options.weights) {
-    if (find_lora_folder(path)) fail_usage("{} is a LoRA adapter, which 'pt2 apply-delta' merges", path.string());
+    if (is_lora(path)) fail_usage("{} is a LoRA adapter, which 'pt2 apply-delta' merges", path.string());
     TensorSet source = open_source(operation, path, {}, options.names.key).set;
     if (is_packed_delta(source)) fail_usage("{} is a packed delta, which 'pt2 apply-delta' applies", source.name);
-    take(mapped(std::move(source), options.names.map, operation.inputs()), matcher, faults);
+    take(sources_.emplace_back(mapped(std::move(source), options.names.map, operation.inputs())), matcher, faults);
   }
   if (!options.weights.empty() && offers_.empty()) faults.add("no name in the sources matches a tensor of the archive");
   matcher.warn_of_idle_rules(plan.report.warnings);
@@ -21,18 +21,27 @@ Offers::Offers(Operation& operation, Plan& plan, const NameMatcher& matcher, con
 
 void Offers::take(const TensorSet& source, const NameMatcher& matcher, Faults& faults) {
   std::ranges::copy(source.warnings, std::back_inserter(plan_.report.warnings));
-  const TargetRules& rules = rules_.emplace_back(rules_.front().for_source(source));
+
   std::vector<std::string> names;
   for (const NamedTensor& item : source.tensors) names.push_back(item.name);
   const std::vector<NameMatch> matches = matcher.match(names, faults, plan_.report.notes);
+  std::vector<const NamedTensor*> taken;
+  for (size_t i = 0; i < matches.size(); ++i) {
+    if (matches[i].id) taken.push_back(&source.tensors[i]);
+  }
+  const ScaleFinder& scales = scales_.emplace_back(source, std::move(taken));
+  const auto noted = source.metadata.find(kTakenFromVersionKey);
+  const auto version = noted == source.metadata.end() ? std::nullopt : std::optional(noted->second);
   for (size_t i = 0; i < matches.size(); ++i) {
     const NamedTensor& item = source.tensors[i];
     if (item.unreadable == kNoValues || matches[i].skipped) continue;
     if (const auto& id = matches[i].id) {
-      offers_[*id] = {.source = rules_.size() - 1, .file = source.name, .values = item, .rules = &rules};
+      offers_[*id] = {
+          .source = sources_.size(), .file = source.name, .values = item, .scales = &scales, .version = version};
+      names_.settled.push_back(item.name);
     } else if (!item.implied) {
       plan_.report.unused.push_back(item.name);
-      spare_.push_back({matches[i].name, item.tensor.shape});
+      names_.spare.push_back({item.name, item.tensor.shape, item.tensor.dtype});
       if (!plan_.source().has_compiled_code(plan_.models)) continue;
       faults.add("{}: the compiled package has no such weight", item.name);
       faults.advise(std::string(kInlinedAdvice));
@@ -56,8 +65,7 @@ std::optional<Offer> Offers::best_for(const std::vector<WeightId>& names) const 
   for (const WeightId id : names) {
     const Weight& weight = target.at(id);
     if (!weight.homes.empty())
-      return Offer{
-          .file = target.name, .values = {weight.name, target.values_of(weight.homes[0])}, .rules = &rules_.front()};
+      return Offer{.file = target.name, .values = {weight.name, target.values_of(weight.homes[0])}};
   }
   return std::nullopt;
 }

@@ -14,7 +14,9 @@ struct Offer {
   size_t source = 0;  // Counted from 1, and 0 for the target itself. A later source wins.
   std::string file;
   NamedTensor values;
-  const TargetRules* rules = nullptr;
+  const ScaleFinder* scales = nullptr;
+  /// The version of the archive that its file was taken from, if it says.
+  std::optional<std::string> version = {};
 };
 
 /// What the sources of `--weights` have for the weights of a plan.
@@ -27,16 +29,16 @@ class Offers {
   const Offer* named(WeightId id) const;
   /// The last source's offer for any of a tensor's names, or else the values that the target has for one.
   std::optional<Offer> best_for(const std::vector<WeightId>& names) const;
-  /// The tensors of the sources that matched nothing.
-  const std::vector<NameAndShape>& spare() const { return spare_; }
+  const SourceNames& names() const { return names_; }
 
  private:
   void take(const TensorSet& source, const NameMatcher& matcher, Faults& faults);
 
   Plan& plan_;
-  std::deque<TargetRules> rules_;  // By `Offer::source`.
+  std::deque<TensorSet> sources_;
+  std::deque<ScaleFinder> scales_;  // Of each source.
   std::map<WeightId, Offer> offers_;
-  std::vector<NameAndShape> spare_;
+  SourceNames names_;
 };
 
 }  // namespace pt2kit

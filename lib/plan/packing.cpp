@@ -1,21 +1,24 @@
 #include "lib/plan/packing.h"
 
+#include <map>
+#include <optional>
 #include "formats/support/text.h"
 #include "lib/edit/target_rules.h"
 #include "lib/match/name_matcher.h"
+#include "lib/match/tensor_map.h"
 #include "lib/open/open_target.h"
 #include "lib/plan/judge.h"
 
 namespace pt2kit {
 namespace {
 
-/// A checkpoint lacks an archive's constants as a matter of course.
+/// A checkpoint lacks an archive's constants as a matter of course, and may lack the counters that it never reads.
 void drop_constants(const Archive& archive, std::vector<TensorPair>& pairs) {
+  const LogicalWeights logical(archive);
   std::set<std::pair<std::string_view, std::string_view>> constants;
-  for (const Model& model : archive.models) {
-    for (const Weight& weight : model.weights) {
-      if (weight.in_constants()) constants.emplace(model.name, weight.name);
-    }
+  for (const WeightId id : archive.tensor_ids(archive.select_models({}))) {
+    if (archive.at(id).in_constants() || logical.is_idle_counter(id))
+      constants.emplace(archive.models[id.model].name, archive.at(id).name);
   }
   std::erase_if(pairs, [&](const TensorPair& pair) {
     return pair.new_side == nullptr && constants.contains({pair.old_side->model, pair.old_side->bare_name()});
@@ -23,7 +26,7 @@ void drop_constants(const Archive& archive, std::vector<TensorPair>& pairs) {
 }
 
 /// Whether a delta can carry a pair, or has no need to. Adds a fault if neither.
-bool is_carried(const TensorPair& pair, Faults& faults, std::vector<std::string>& warnings) {
+bool is_carried(const TensorPair& pair, Faults& faults) {
   if (pair.old_side == nullptr || pair.new_side == nullptr) {
     faults.add("{}: it was {}", pair.name, pair.old_side == nullptr ? "added" : "removed");
     faults.advise("--only and --exclude choose the tensors, and --rename changes the new side's names.");
@@ -31,21 +34,68 @@ bool is_carried(const TensorPair& pair, Faults& faults, std::vector<std::string>
   }
   const std::string& reason = pair.old_side->unreadable.empty() ? pair.new_side->unreadable : pair.old_side->unreadable;
   if (reason.empty()) return true;
-  if (pair.old_side->unreadable != pair.new_side->unreadable) faults.add("{}: on one side it is {}", pair.name, reason);
-  if (reason != kNoValues) warnings.push_back(fmt::format("{} is left out: it is {}", pair.name, reason));
+  if (pair.old_side->unreadable != pair.new_side->unreadable) {
+    faults.add("{}: on one side it is {}", pair.name, reason);
+  } else if (reason != kNoValues && !same_raw_bytes(pair.old_side->raw, pair.new_side->raw)) {
+    faults.add("{}: it is {}, and {}", pair.name, reason,
+               pair.old_side->raw.empty() ? "may have changed" : "its bytes changed");
+  }
   return false;
 }
 
+/// The tensors of one side that the delta carries.
+std::vector<const NamedTensor*> carried(const std::vector<TensorPair>& pairs, const NamedTensor* TensorPair::* side) {
+  std::vector<const NamedTensor*> tensors;
+  for (const TensorPair& pair : pairs) tensors.push_back(pair.*side);
+  return tensors;
+}
+
+/// Whether both list the same names and shapes, as two checkpoints of one trainer do.
+bool are_saved_alike(const TensorSet& a, const TensorSet& b) {
+  const auto shapes = [](const TensorSet& set) {
+    std::map<std::string_view, const Shape&> by_name;
+    for (const NamedTensor& item : set.tensors) by_name.emplace(item.name, item.tensor.shape);
+    return by_name;
+  };
+  return shapes(a) == shapes(b);
+}
+
+/// Otherwise the old side has the archive's names already.
+bool renames_both_sides(const Source& before, const Source& after, const MakeDeltaOptions& options) {
+  return !options.like.empty() && !before.archive && are_saved_alike(before.set, after.set);
+}
+
+/// Gives the pairs the archive's names, and drops those that are not selected.
+void rename_for(const Archive& like, const MakeDeltaOptions& options, std::vector<TensorPair>& pairs, Faults& faults,
+                std::vector<std::string>& warnings) {
+  std::vector<std::string> names;
+  for (const TensorPair& pair : pairs) names.push_back(pair.name);
+  const NameMatcher matcher(like, like.select_models(options.model), options.names);
+  const std::vector<NameMatch> matches = matcher.match(names, faults, warnings);
+  matcher.warn_of_idle_rules(warnings);
+  std::vector<TensorPair> kept;
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    if (const auto& id = matches[i].id)
+      pairs[i].name = matcher.is_ambiguous(like.at(*id).name) ? like.label_of(*id) : like.at(*id).name;
+    if (!matches[i].skipped) kept.push_back(std::move(pairs[i]));
+  }
+  pairs = std::move(kept);
+}
+
 /// Converts both sides as `apply-delta` would for the weights of `model`.
-void add_for_archive(const Archive& model, const std::string& model_name, const std::vector<TensorPair>& pairs,
+void add_for_archive(const Archive& model, const MakeDeltaOptions& options, const std::vector<TensorPair>& pairs,
                      const Source& before, const Source& after, Packing& packing, Faults& faults) {
+  const bool is_old_side = options.like.empty();
   const NameRules no_rules;
   std::vector<std::string> names;
   for (const TensorPair& pair : pairs) names.push_back(pair.name);
   const std::vector<NameMatch> matches =
-      NameMatcher(model, model.select_models(model_name), no_rules).match(names, faults, packing.warnings);
-  const TargetRules old_rules = TargetRules(model).for_source(before.set);
-  const TargetRules new_rules = old_rules.for_source(after.set);
+      NameMatcher(model, model.select_models(options.model), no_rules).match(names, faults, packing.warnings);
+  const LogicalWeights logical(model);
+  const ScaleFinder old_scales(before.set, carried(pairs, &TensorPair::old_side));
+  const ScaleFinder new_scales(after.set, carried(pairs, &TensorPair::new_side));
+  const TargetRules old_rules(logical, is_old_side ? nullptr : &old_scales);
+  const TargetRules new_rules(logical, &new_scales);
   for (size_t i = 0; i < pairs.size(); ++i) {
     const auto& id = matches[i].id;
     try {
@@ -53,15 +103,19 @@ void add_for_archive(const Archive& model, const std::string& model_name, const 
       const Weight& weight = model.at(*id);
       const bool is_shared_name = model.models.size() > 1 && pairs[i].name.ends_with(":" + weight.name);
       packing.add(is_shared_name ? pairs[i].name : weight.name,
-                  old_rules.reader_for(*id, pairs[i].old_side->name, *pairs[i].old_side, weight.meta.layout.shape),
-                  new_rules.reader_for(*id, pairs[i].new_side->name, *pairs[i].new_side, weight.meta.layout.shape));
+                  {.before = old_rules.reader_for(*id, *pairs[i].old_side, weight.meta.layout.shape),
+                   .after = new_rules.reader_for(*id, *pairs[i].new_side, weight.meta.layout.shape),
+                   .is_cache = logical.is_cache(*id)});
     } catch (const Error& error) {
       faults.add_error(pairs[i].name, error);
     }
   }
 }
 
-void add_for_checkpoint(const std::vector<TensorPair>& pairs, Packing& packing, Faults& faults) {
+void add_for_checkpoint(const std::vector<TensorPair>& pairs, const Source& before, const Source& after,
+                        Packing& packing, Faults& faults) {
+  const ScaleFinder old_scales(before.set);
+  const ScaleFinder new_scales(after.set);
   for (const TensorPair& pair : pairs) {
     const Tensor& old_values = pair.old_side->tensor;
     const Tensor& new_values = pair.new_side->tensor;
@@ -69,9 +123,10 @@ void add_for_checkpoint(const std::vector<TensorPair>& pairs, Packing& packing, 
     try {
       if (old_values.shape != new_values.shape)
         refuse("its shape changed from {} to {}", shape_text(old_values.shape), shape_text(new_values.shape));
-      check_cast(new_values.dtype, old_values.dtype,
-                 pair.new_side->scale.empty() ? pair.old_side->scale : pair.new_side->scale);
-      packing.add(pair.name, {old_values, old_values.dtype}, {new_values, old_values.dtype});
+      const bool needs_scale = cast_needs_scale(new_values.dtype, old_values.dtype);
+      check_cast(new_values.dtype, old_values.dtype, needs_scale ? new_scales.scale_of(*pair.new_side) : "");
+      check_cast(new_values.dtype, old_values.dtype, needs_scale ? old_scales.scale_of(*pair.old_side) : "");
+      packing.add(pair.name, {{old_values, old_values.dtype}, {new_values, old_values.dtype}});
     } catch (const Error& error) {
       faults.add_error(pair.name, error);
     }
@@ -95,7 +150,7 @@ void judge_ties(const Packing& packing) {
 void judge_casts(Packing& packing, bool saturate) {
   Faults faults;
   for (size_t i = 0; i < packing.subjects.size(); ++i) {
-    const auto& [before, after, before_tally, after_tally] = packing.subjects[i];
+    const auto& [before, after, before_tally, after_tally, is_cache] = packing.subjects[i];
     const std::string& name = packing.tensors[i].name;
     judge_cast({.label = name,
                 .source = "the old side",
@@ -108,13 +163,26 @@ void judge_casts(Packing& packing, bool saturate) {
         saturate, faults);
     if (after_tally.cast.nan > before_tally.cast.nan)
       packing.warnings.push_back(fmt::format("{} gains NaNs, so applying the delta will need --allow-nan", name));
+    if (after_tally.cast.infinite > before_tally.cast.infinite)
+      packing.warnings.push_back(fmt::format("{} gains infinite values", name));
   }
   faults.refuse_if_any("cannot make the delta");
 }
 
 }  // namespace
 
-void Packing::add(const std::string& name, ValueReader before, ValueReader after) {
+std::vector<PackedTensor> Packing::listed_tensors() const {
+  std::vector<PackedTensor> listed;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!subjects[i].is_cache || std::ranges::any_of(tensors[i].chunks, &PackedChunk::changed))
+      listed.push_back(tensors[i]);
+  }
+  return listed;
+}
+
+void Packing::add(const std::string& name, Subject subject) {
+  const ValueReader& before = subject.before;
+  const ValueReader& after = subject.after;
   if (!before.source.pieces.empty()) {
     auto& aliases = by_old_values[before.source.alias_key()];
     const auto is_twin = [&](size_t other) {
@@ -126,23 +194,32 @@ void Packing::add(const std::string& name, ValueReader before, ValueReader after
   }
   weight_bytes += bytes_of(element_count(before.shape()), before.dtype);
   tensors.push_back({name, before.dtype, before.shape()});
-  subjects.push_back({std::move(before), std::move(after)});
+  subjects.push_back(std::move(subject));
+}
+
+void map_sides(Operation& operation, Source& before, Source& after, const MakeDeltaOptions& options) {
+  if (!options.names.map.empty() && renames_both_sides(before, after, options))
+    before.set = mapped(std::move(before.set), options.names.map, operation.inputs());
+  after.set = mapped(std::move(after.set), options.names.map, operation.inputs());
 }
 
 Packing plan_packing(Operation& operation, const Source& before, const Source& after,
                      const std::vector<std::string>& graph_changes, const MakeDeltaOptions& options) {
   Packing packing{.old_ties_bind = before.archive && options.like.empty()};
-  std::vector<TensorPair> pairs = pair_tensors(before.set, after.set, options.names, packing.warnings);
+  const std::optional<Archive> like =
+      options.like.empty() ? std::nullopt : std::optional(open_archive(operation, options.like));
+  const bool renames_both = like && renames_both_sides(before, after, options);
+  std::vector<TensorPair> pairs = pair_tensors(
+      before.set, after.set, renames_both ? NameRules{.ties = options.names.ties} : options.names, packing.warnings);
   if (before.archive && !after.archive) drop_constants(*before.archive, pairs);
   Faults faults;
+  if (renames_both) rename_for(*like, options, pairs, faults, packing.warnings);
   for (const std::string& line : graph_changes) faults.add("{}", line);
-  std::erase_if(pairs, [&](const TensorPair& pair) { return !is_carried(pair, faults, packing.warnings); });
-  if (!options.like.empty()) {
-    add_for_archive(open_archive(operation, options.like), options.model, pairs, before, after, packing, faults);
-  } else if (before.archive) {
-    add_for_archive(*before.archive, options.model, pairs, before, after, packing, faults);
+  std::erase_if(pairs, [&](const TensorPair& pair) { return !is_carried(pair, faults); });
+  if (const auto& model = like ? like : before.archive) {
+    add_for_archive(*model, options, pairs, before, after, packing, faults);
   } else {
-    add_for_checkpoint(pairs, packing, faults);
+    add_for_checkpoint(pairs, before, after, packing, faults);
   }
   if (faults.empty() && packing.tensors.empty()) faults.add("no tensor has values on both sides");
   faults.refuse_if_any(fmt::format("a delta cannot carry the change from {} to {}", before.set.name, after.set.name));

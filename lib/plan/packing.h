@@ -17,10 +17,14 @@ struct Packing {
     ValueReader after;
     EditTally before_tally = {};
     EditTally after_tally = {};
+    bool is_cache = false;
   };
 
   /// A name that is tied to an earlier one on both sides is only listed with that one.
-  void add(const std::string& name, ValueReader before, ValueReader after);
+  void add(const std::string& name, Subject subject);
+  /// The tensors that the delta lists, once they are packed. A server's cache holds anything, so it is no part of the
+  /// base.
+  std::vector<PackedTensor> listed_tensors() const;
 
   std::vector<PackedTensor> tensors;
   std::vector<Subject> subjects;  // Of each of `tensors`.
@@ -30,6 +34,8 @@ struct Packing {
   std::vector<std::string> warnings;
 };
 
+/// Applies `--map` to the new side. Under `--like` it also applies to an old side that is saved in the same way.
+void map_sides(Operation& operation, Source& before, Source& after, const MakeDeltaOptions& options);
 /// Pairs the two sides, and refuses whatever differs and a delta cannot carry. That includes `graph_changes`.
 Packing plan_packing(Operation& operation, const Source& before, const Source& after,
                      const std::vector<std::string>& graph_changes, const MakeDeltaOptions& options);

@@ -1,7 +1,12 @@
 // Tensors that an operator combines must be on one device. So values are joined into groups along the graph, each group
 // goes where its weights are, and a group with weights on two devices cannot run.
 
+#include <set>
+#include <tuple>
+#include "formats/io/json.h"
+#include "formats/pt2/graph/repair.h"
 #include "formats/support/disjoint_sets.h"
+#include "lib/plan/kernels.h"
 #include "lib/plan/placement.h"
 
 namespace pt2kit {
@@ -14,13 +19,6 @@ bool has_device_argument(const Node& node) {
 bool is_transfer(const Node& node) {
   return has_device_argument(node) &&
          (node.target.starts_with("aten.to.") || node.target.starts_with("aten._to_copy."));
-}
-
-/// Decomposing a graph picks kernels that exist for one kind of device only.
-bool runs_on(std::string_view target, const Device& device) {
-  const auto has = [&](std::string_view part) { return target.find(part) != std::string_view::npos; };
-  if (has("_for_cpu") || has("mkldnn")) return device.is_cpu();
-  return !device.is_cpu() || !(has("cudnn") || has("_flash_attention") || has("_efficient_attention"));
 }
 
 class GraphPlacer {
@@ -41,6 +39,7 @@ class GraphPlacer {
     for (size_t value = 0; value < program_.values.size(); ++value)
       rewrite_.move_value(value, device_of(value), at_start_[value]);
     for_each_node([&](const Node& node) { finish(node); });
+    repair_for_devices(program_, rewrite_);
     return std::move(rewrite_);
   }
 
@@ -135,10 +134,11 @@ class GraphPlacer {
     }
     if (values.empty() || is_transfer(node) || node.target.starts_with("higher_order.")) return;
     const Device device = device_of(values.front());
-    if (device.type != saved(values.front()).type && !runs_on(node.target, device)) {
-      faults_.add("the graph calls {}, which does not run on {}", node.target, device.text());
-      faults_.advise("Export without run_decompositions(), or on the device that will run the model.");
-    }
+    const std::vector<size_t> inputs = values_in(node.inputs);
+    const Json* dtype = inputs.empty() ? nullptr : &member_or_null(program_.values[inputs[0]].type->record, "dtype");
+    if (device.type != saved(values.front()).type &&
+        checked_kernels_.emplace(node.target, device.type, dtype != nullptr ? *dtype : Json()).second)
+      check_kernel(program_, node, device, faults_);
     for (const size_t value : values) {
       const bool moved_apart = saved(value) == saved(values.front()) && device_of(value) != device;
       if (moved_apart && program_.values[value].type->rank == 0 && !device_of(value).is_cpu()) {
@@ -156,6 +156,7 @@ class GraphPlacer {
   std::vector<bool> at_start_;  // Of each value, whether it is a weight at the start of its storage.
   GraphRewrite rewrite_;
   std::map<size_t, Pin> pins_;
+  std::set<std::tuple<std::string_view, std::string, Json>> checked_kernels_;  // Operator, device type and dtype.
 };
 
 }  // namespace

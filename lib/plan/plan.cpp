@@ -1,6 +1,14 @@
 #include "lib/plan/plan.h"
+#include <algorithm>
 
 namespace pt2kit {
+
+Plan::Plan(const Target& source, std::vector<size_t> chosen_models)
+    : models(std::move(chosen_models)), notes(source.notes), source_(source) {
+  for (size_t index = 0; index < source.models.size(); ++index) {
+    if (std::ranges::count(models, index) == 0) bystanders.push_back(index);
+  }
+}
 
 StorageEdits Plan::edits_by_storage() const {
   StorageEdits edits;

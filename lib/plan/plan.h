@@ -26,6 +26,7 @@ struct Change {
 struct ValuePolicy {
   bool saturate = false;
   bool refuse_nan = false;
+  bool refuse_infinity = false;  // In a parameter.
 };
 
 using StorageEdits = std::map<size_t, std::vector<ViewEdit>>;
@@ -35,8 +36,7 @@ using StorageEdits = std::map<size_t, std::vector<ViewEdit>>;
 class Plan {
  public:
   /// `source` must outlive the plan, which never changes it.
-  Plan(const Target& source, std::vector<size_t> chosen_models)
-      : models(std::move(chosen_models)), notes(source.notes), source_(source) {}
+  Plan(const Target& source, std::vector<size_t> chosen_models);
 
   const Target& source() const { return source_; }
   /// The weights and their homes as they will be. A new storage has zeros, and any other its present bytes.
@@ -48,6 +48,8 @@ class Plan {
   StorageEdits edits_by_storage() const;
 
   std::vector<size_t> models;
+  /// The models that must come out as they went in. At first, all the others.
+  std::vector<size_t> bystanders;
   std::vector<Change> changes;
   ValuePolicy policy;
   Notes notes;

@@ -5,6 +5,7 @@
 #include "lib/edit/packed_edit.h"
 #include "lib/edit/replace_edit.h"
 #include "lib/edit/scatter_edit.h"
+#include "lib/plan/adapter_layers.h"
 
 namespace pt2kit {
 namespace {
@@ -15,9 +16,7 @@ std::unordered_set<std::string> whole_despite_name(const TensorSet& set, const N
   for (const NamedTensor& item : set.tensors) {
     if (looks_like_half_of_pair(item.name)) names.push_back(item.name);
   }
-  Faults ignored;
-  std::vector<std::string> no_notes;
-  const std::vector<NameMatch> matches = matcher.match(names, ignored, no_notes);
+  const std::vector<NameMatch> matches = matcher.match_quietly(names);
   std::unordered_set<std::string> whole;
   for (size_t i = 0; i < names.size(); ++i) {
     if (matches[i].id) whole.insert(names[i]);
@@ -36,7 +35,7 @@ std::shared_ptr<const Edit> scatter_edit(const DeltaItem& item, const TargetRule
   if (by_rows && shape.empty()) refuse("it is a scalar, which has no rows");
   Shape expected = by_rows ? shape : Shape(1);
   expected[0] = ids.count();
-  ValueReader reader = rules.reader_for_change(id, item.name, *item.values, expected);
+  ValueReader reader = rules.reader_for_change(id, *item.values, expected);
   return std::make_shared<ScatterEdit>(ids, by_rows ? shape[0] : element_count(shape),
                                        by_rows ? row_length_of(shape) : 1, std::move(reader));
 }
@@ -44,8 +43,7 @@ std::shared_ptr<const Edit> scatter_edit(const DeltaItem& item, const TargetRule
 Proposal propose_plain(const DeltaItem& item) {
   const auto make = [item](const TargetRules& rules, WeightId id) -> std::shared_ptr<const Edit> {
     if (item.form != Form::whole) return scatter_edit(item, rules, id);
-    return std::make_shared<ReplaceEdit>(
-        rules.reader_for_change(id, item.name, *item.values, rules.meta_of(id).layout.shape));
+    return std::make_shared<ReplaceEdit>(rules.reader_for_change(id, *item.values, rules.meta_of(id).layout.shape));
   };
   const Tensor& values = item.values->tensor;
   return {.name = item.name,
@@ -54,7 +52,8 @@ Proposal propose_plain(const DeltaItem& item) {
           .shape = values.shape,
           .elements = static_cast<uint64_t>(values.count()),
           .make_edit = make,
-          .optional = item.values->implied};
+          .optional = item.values->implied,
+          .values = item.values};
 }
 
 Proposal propose_packed(const std::shared_ptr<const PackedDelta>& delta, const PackedTensor& tensor) {
@@ -79,11 +78,12 @@ Proposal propose_packed(const std::shared_ptr<const PackedDelta>& delta, const P
           .optional = changed == 0};
 }
 
-Proposal propose_lora(const LoraPair& pair, bool fan_in_fan_out) {
-  const auto make = [&pair, fan_in_fan_out](const TargetRules& rules, WeightId id) {
+Proposal propose_lora(const LoraPair& pair, const std::shared_ptr<const AdapterLayers>& layers) {
+  const auto make = [&pair, layers](const TargetRules& rules, WeightId id) {
     rules.check_changeable(id);
-    rules.check_cast_to(id, DType::float32, {});
-    return std::make_shared<LoraEdit>(pair, fan_in_fan_out, rules.meta_of(id).dtype, rules.meta_of(id).layout.shape);
+    rules.check_cast_to(id, DType::float32);
+    return std::make_shared<LoraEdit>(pair, layers->is_square_transposed(pair, id), rules.meta_of(id).dtype,
+                                      rules.meta_of(id).layout.shape);
   };
   Shape shape = pair.a.shape;
   shape[0] = pair.b.shape[0];
@@ -102,7 +102,7 @@ bool looks_like_half_of_pair(const std::string& name) {
   return leaf == "rows" || leaf == "indices" || leaf == "values";
 }
 
-std::vector<Proposal> proposals_of(const DeltaFile& delta, const NameMatcher& matcher) {
+std::vector<Proposal> proposals_of(const DeltaFile& delta, const LogicalWeights& logical, const NameMatcher& matcher) {
   std::vector<Proposal> proposals;
   for (const DeltaItem& item : items_of(delta.set, whole_despite_name(delta.set, matcher)))
     proposals.push_back(propose_plain(item));
@@ -115,7 +115,8 @@ std::vector<Proposal> proposals_of(const DeltaFile& delta, const NameMatcher& ma
     }
   }
   if (delta.lora) {
-    for (const LoraPair& pair : delta.lora->pairs) proposals.push_back(propose_lora(pair, delta.lora->fan_in_fan_out));
+    const auto layers = std::make_shared<const AdapterLayers>(*delta.lora, logical, matcher);
+    for (const LoraPair& pair : delta.lora->pairs) proposals.push_back(propose_lora(pair, layers));
   }
   return proposals;
 }

@@ -17,11 +17,12 @@ struct Proposal {
   uint64_t elements = 0;
   /// Fails with the reason if the weight cannot take it.
   std::function<std::shared_ptr<const Edit>(const TargetRules&, WeightId)> make_edit;
-  bool optional = false;  // No fault if nothing has this name.
+  bool optional = false;                // No fault if nothing has this name.
+  const NamedTensor* values = nullptr;  // Unless it is packed or a LoRA.
 };
 
 /// The proposals refer to `delta`, but the edits that they make do not.
-std::vector<Proposal> proposals_of(const DeltaFile& delta, const NameMatcher& matcher);
+std::vector<Proposal> proposals_of(const DeltaFile& delta, const LogicalWeights& logical, const NameMatcher& matcher);
 
 /// Whether a name ends as one half of `NAME.rows` or `NAME.indices` with `NAME.values`.
 bool looks_like_half_of_pair(const std::string& name);

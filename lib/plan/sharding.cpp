@@ -1,5 +1,8 @@
 #include "lib/plan/sharding.h"
 
+#include "formats/checkpoint/checkpoint.h"
+#include "formats/packed/chunk_codec.h"
+#include "formats/pt2/notes.h"
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
 
@@ -53,6 +56,26 @@ std::set<std::string> choose_tables(const Shard& shard, const TensorSet& set, co
   }
   if (names.empty()) refuse("{} has no table to shard; name the tables with --shard-tables GLOB", set.name);
   return names;
+}
+
+std::string source_mark(const Source& source, const std::set<std::string>& tables, const Shard& shard) {
+  constexpr int64_t kSamples = 64;
+  constexpr int64_t kSampleElements = 256;
+  const bool has_crcs = source.archive && source.archive->container.zip;
+  std::string facts = fmt::format("{} {}", shard.count, has_crcs ? digest_of(source.archive->container).text() : "");
+  if (source.archive) facts += source.archive->notes.version.value_or("");
+  if (source.set.metadata.contains(kVersionKey)) facts += source.set.metadata.at(kVersionKey);
+  uint64_t mark = hash_of(as_bytes(facts));
+  for (const NamedTensor& item : source.set.tensors) {
+    if (has_crcs || !tables.contains(item.name) || !item.unreadable.empty() || item.tensor.count() == 0) continue;
+    std::string sample = item.name;
+    for (const Range part :
+         cut({0, item.tensor.count()}, std::max(divide_up(item.tensor.count(), kSamples), kSampleElements))) {
+      sample += item.tensor.read_string({part.first, std::min(part.count, kSampleElements)});
+    }
+    mark += hash_of(as_bytes(sample));
+  }
+  return fmt::format("{:016x}", mark);
 }
 
 }  // namespace pt2kit

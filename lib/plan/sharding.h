@@ -1,6 +1,7 @@
 #pragma once
 
 #include "formats/pt2/target.h"
+#include "lib/open/source.h"
 #include "pt2kit/shard.h"
 
 namespace pt2kit {
@@ -17,5 +18,9 @@ Range shard_rows(const Shard& shard, int64_t rows);
 /// The names of the tensors to shard, with every name that is tied to one. Fails if there is none. Without an archive
 /// the globs must choose them.
 std::set<std::string> choose_tables(const Shard& shard, const TensorSet& set, const Target* target);
+
+/// Equal on all ranks that split the same weights in the same way. A zip's CRCs stand for its values. Of any other
+/// source a rank can afford only a sample of each table.
+std::string source_mark(const Source& source, const std::set<std::string>& tables, const Shard& shard);
 
 }  // namespace pt2kit

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "formats/support/fail.h"
+#include "lib/logical/logical_weights.h"
 #include "lib/match/suggestions.h"
 #include "lib/plan/plan.h"
 
@@ -8,7 +9,7 @@ namespace pt2kit {
 
 /// Adds a fault for each placeholder that got no values, and the flags or steps that would give it some.
 /// `spare` are source tensors that matched nothing, and `unmatched` the weights that no source named.
-void explain_unfilled(const Target& target, const std::vector<WeightId>& unfilled,
-                      const std::vector<NameAndShape>& spare, const std::vector<WeightId>& unmatched, Faults& faults);
+void explain_unfilled(const LogicalWeights& logical, const NameMatcher& matcher, const std::vector<WeightId>& unfilled,
+                      const SourceNames& source, const std::vector<WeightId>& unmatched, Faults& faults);
 
 }  // namespace pt2kit

@@ -47,22 +47,26 @@ void stage_edit(const ViewEdit& edit, const Bytes& before, const std::shared_ptr
   }
 }
 
-void check_staged(const ViewEdit& edit, const Bytes& storage) {
+void check_staged(const ViewEdit& edit, const Bytes& before, const Bytes& after) {
   for (const Range range : cut({0, edit.layout.count()}, kStagedElements)) {
     const Buffer values(bytes_of(range.count, edit.dtype));
-    Tensor::view(edit.dtype, storage, edit.layout).read(range, values.data());
-    edit.check_still_holds(range, values.data());
+    const Buffer old(edit.edit->is_repeatable() ? 0 : values.size());
+    Tensor::view(edit.dtype, after, edit.layout).read(range, values.data());
+    if (!edit.edit->is_repeatable()) Tensor::view(edit.dtype, before, edit.layout).read(range, old.data());
+    edit.check_still_holds(range, old.data(), values.data());
   }
 }
 
-/// An edit that cannot be repeated cannot be checked afterwards, so one that would wipe it out is a conflict as it is.
-void note_overwritten(const ViewEdits& view, const ViewEdit& next) {
-  EditTally tally;
-  tally.conflicts = 1;
-  for (const ViewEdit& earlier : view.edits) {
-    if (earlier.step == next.step && !earlier.edit->is_repeatable() && next.edit->overwrites_all())
-      earlier.outcome->add(tally);
+/// The edits of tied names in one step. Each adds to what the step found, or a tie would take one LoRA twice.
+void apply_together(std::span<const ViewEdit> edits, Range range, std::byte* values) {
+  const bool any_adds = !std::ranges::all_of(edits, [](const ViewEdit& edit) { return edit.edit->is_repeatable(); });
+  const Buffer before(any_adds ? bytes_of(range.count, edits[0].dtype) : 0);
+  if (any_adds) std::memcpy(before.data(), values, before.size());
+  for (const ViewEdit& edit : edits) {
+    if (!edit.edit->is_repeatable()) std::memcpy(values, before.data(), before.size());
+    edit.apply(range, values);
   }
+  for (const ViewEdit& edit : edits.first(edits.size() - 1)) edit.check_still_holds(range, before.data(), values);
 }
 
 }  // namespace
@@ -78,10 +82,9 @@ void ViewEdit::apply(Range range, std::byte* values) const {
   outcome->add(tally);
 }
 
-void ViewEdit::check_still_holds(Range range, const std::byte* values) const {
-  if (!edit->is_repeatable()) return;
+void ViewEdit::check_still_holds(Range range, const std::byte* before, const std::byte* values) const {
   const Buffer again(bytes_of(range.count, dtype));
-  std::memcpy(again.data(), values, again.size());
+  std::memcpy(again.data(), edit->is_repeatable() ? values : before, again.size());
   EditTally ignored;
   edit->apply(range, again.data(), ignored);
   EditTally tally;
@@ -89,19 +92,22 @@ void ViewEdit::check_still_holds(Range range, const std::byte* values) const {
   outcome->add(tally);
 }
 
+bool ViewEdits::needs_present_values() const {
+  return !edits.front().edit->overwrites_all() || std::ranges::any_of(edits, [&](const ViewEdit& edit) {
+    return edit.step == edits.front().step && !edit.edit->is_repeatable();
+  });
+}
+
 void ViewEdits::apply(Range range, std::byte* values) const {
-  for (size_t first = 0, last = 0; last < edits.size(); ++last) {
-    edits[last].apply(range, values);
-    if (last + 1 < edits.size() && edits[last + 1].step == edits[last].step) continue;
-    for (; first < last; ++first) edits[first].check_still_holds(range, values);
-    first = last + 1;
+  for (auto first = edits.begin(); first != edits.end();) {
+    const auto end = std::find_if(first, edits.end(), [&](const ViewEdit& edit) { return edit.step != first->step; });
+    end - first == 1 ? first->apply(range, values) : apply_together({first, end}, range, values);
+    first = end;
   }
 }
 
 bool ViewEdits::has_values_to_compare() const {
-  return std::ranges::adjacent_find(edits, [](const ViewEdit& edit, const ViewEdit& next) {
-           return edit.step == next.step && edit.edit->is_repeatable();
-         }) != edits.end();
+  return std::ranges::adjacent_find(edits, {}, &ViewEdit::step) != edits.end();
 }
 
 void ViewEdits::apply_to(Draft& draft, Range range) const {
@@ -144,7 +150,6 @@ std::vector<ViewEdits> group_by_view(std::vector<ViewEdit> edits) {
       return other.step == edit.step && (other.edit == edit.edit || other.edit->same_as(*edit.edit));
     });
     if (twin == group.edits.end()) {
-      note_overwritten(group, edit);
       group.edits.push_back(std::move(edit));
     } else if (edit.counted && twin->outcome != edit.outcome) {
       edit.outcome->defer_to(twin->outcome);
@@ -173,7 +178,7 @@ Bytes stage_edits(const Bytes& base, const std::vector<ViewEdits>& views) {
     const Bytes before = may_disagree ? scratch_copy(*storage) : storage;
     for (const ViewEdit* edit : edits) stage_edit(*edit, before, storage);
     if (!may_disagree) continue;
-    for (const ViewEdit* edit : edits) check_staged(*edit, storage);
+    for (const ViewEdit* edit : edits) check_staged(*edit, before, storage);
   }
   return storage;
 }

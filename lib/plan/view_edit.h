@@ -16,8 +16,9 @@ struct ViewEdit {
   bool counted = true;  // False for a weight's second home, whose values the first one counts.
 
   void apply(Range range, std::byte* values) const;
-  /// Notes a conflict unless `values`, which it has been applied to, still hold what it put there.
-  void check_still_holds(Range range, const std::byte* values) const;
+  /// Notes a conflict unless `values`, which it has been applied to, still hold what it put there. `before` has
+  /// them as its step found them, and is read only for an edit that cannot be repeated.
+  void check_still_holds(Range range, const std::byte* before, const std::byte* values) const;
 };
 
 /// All the edits of one view, in order of step.
@@ -28,7 +29,7 @@ struct ViewEdits {
 
   uint64_t begin_byte() const { return bytes_of(layout.offset, dtype); }
   uint64_t end_byte() const { return bytes_of(layout.extent(), dtype); }
-  bool needs_present_values() const { return !edits.front().edit->overwrites_all(); }
+  bool needs_present_values() const;
   /// Whether tied names give values in one step that must be compared, which only the host does.
   bool has_values_to_compare() const;
   void apply(Range range, std::byte* values) const;

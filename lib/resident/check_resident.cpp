@@ -14,6 +14,7 @@ void check_resident(const LiveWeights& live, const Path& path, const DeltaPaths&
   const Job& job = operation.job();
   const Archive archive = open_archive(operation, path);
   Plan whole(archive, live.models);
+  whole.bystanders.clear();
   plan_fill(operation, whole, live.options);
   if (!deltas.empty()) plan_deltas(operation, whole, deltas, options);
   StorageEdits edits = whole.edits_by_storage();

@@ -92,6 +92,7 @@ LiveWeights load_weights(Operation& operation, const Target& target, const LoadO
                          const SpaceOpener& open) {
   LiveWeights live{.models = target.select_models(options.model), .options = on_current_gpu(options)};
   Plan plan(target, live.models);
+  plan.bystanders.clear();  // They are not loaded.
   if (asks_for_shard(options.shard)) plan.report.notes.emplace_back(kPartialReadNote);
   check_place_keys(target, live.models, live.options);
   // A GPU that was asked for must be there, even if nothing ends up on it.

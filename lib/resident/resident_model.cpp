@@ -3,6 +3,15 @@
 #include "lib/resident/resident_state.h"
 
 namespace pt2kit {
+namespace {
+
+Lease lease_of(const std::shared_ptr<ResidentState>& state, TurnGate::Era era) {
+  Lease lease(&state->gate, [state, era](void* /*gate*/) { state->gate.unlock_shared(era); });
+  state->check_usable();  // Only now, since it may have waited behind the commit that failed.
+  return lease;
+}
+
+}  // namespace
 
 PreparedDelta::PreparedDelta(std::unique_ptr<StagedDelta> staged) : staged_(std::move(staged)) {}
 PreparedDelta::PreparedDelta(PreparedDelta&& other) noexcept = default;
@@ -28,13 +37,17 @@ const ResidentTensor& ResidentModel::tensor(const std::string& name) const {
 
 const ChangeReport& ResidentModel::load_report() const { return state_->weights.report; }
 std::map<std::string, uint64_t> ResidentModel::bytes_by_device() const { return state_->weights.bytes_by_device; }
-std::optional<std::string> ResidentModel::version() const { return state_->version(); }
+std::optional<std::string> ResidentModel::version() const { return state_->notes().version; }
+
+bool ResidentModel::modified() const { return state_->notes().is_modified; }
 
 Lease ResidentModel::lease() const {
-  state_->gate.lock_shared();
-  Lease lease(&state_->gate, [state = state_](void* /*gate*/) { state->gate.unlock_shared(); });
-  state_->check_usable();  // Only now, since it may have waited behind the commit that failed.
-  return lease;
+  return with_error_kinds([&] { return lease_of(state_, state_->gate.lock_shared()); });
+}
+
+Lease ResidentModel::try_lease() const {
+  const auto era = state_->gate.try_lock_shared();
+  return era ? with_error_kinds([&] { return lease_of(state_, *era); }) : nullptr;
 }
 
 Lease ResidentModel::cover(Lease lease, void* stream, int gpu) const {

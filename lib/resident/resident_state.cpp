@@ -18,7 +18,7 @@ LiveWeights load_archive(const Path& path, const LoadOptions& options, const Exe
 }  // namespace
 
 ResidentState::ResidentState(LiveWeights loaded, unsigned threads)
-    : weights(std::move(loaded)), job_({.threads = threads}), version_(weights.target.notes.version) {}
+    : weights(std::move(loaded)), job_({.threads = threads}), notes_(weights.target.notes) {}
 
 ResidentState::ResidentState(const Path& path, const LoadOptions& options, const Execution& execution,
                              const SpaceOpener& open)
@@ -27,19 +27,34 @@ ResidentState::ResidentState(const Path& path, const LoadOptions& options, const
 std::unique_ptr<StagedDelta> ResidentState::prepare(const DeltaPaths& deltas, const DeltaOptions& options) {
   const std::lock_guard lock(updating_);
   Plan plan(weights.target, options.model.empty() ? weights.models : weights.target.select_models(options.model));
-  plan.notes.version = version();
+  plan.notes = notes();
+  std::erase_if(plan.bystanders, [&](size_t model) { return std::ranges::count(weights.models, model) == 0; });
   if (!std::ranges::includes(weights.models, plan.models)) fail_not_found("the model {} was not loaded", options.model);
   Operation operation({.threads = job_.threads()},
                       weights.options.shard.count != 0 ? OnDamage::ignore : OnDamage::fail);
   plan_deltas(operation, plan, deltas, options);
-  auto staged = std::make_unique<StagedDelta>(
-      StagedDelta{.owner = identity_, .generation = generation_, .version = plan.notes.version});
+  auto staged =
+      std::make_unique<StagedDelta>(StagedDelta{.owner = identity_, .generation = generation_, .notes = plan.notes});
   StagingSink sink(weights, *staged);
   sink.conclude(carry_out(operation, plan, sink));
   return staged;
 }
 
+void ResidentState::repair_in_child() {
+  gate.forget_other_threads();
+  updating_.forget_other_threads();
+  std::construct_at(&notes_mutex_);
+  if (is_writing_) broken_ = true;
+  has_lost_gpus_ =
+      std::ranges::any_of(weights.spaces, [](const auto& entry) { return entry.second->queued_reads() != nullptr; });
+}
+
 void ResidentState::check_usable() const {
+  if (has_lost_gpus_)
+    fail_device("{} is on a GPU, which a forked process cannot use; load it after the fork", weights.target.name);
+  if (broken_ && is_writing_)
+    fail_broken("this process was forked during a commit, so the weights of {} are a mix of old and new; load it again",
+                weights.target.name);
   if (broken_)
     fail_broken("a commit failed halfway, so the weights of {} are a mix of old and new; load it again",
                 weights.target.name);
@@ -53,7 +68,6 @@ void ResidentState::commit(StagedDelta& delta) {
     fail_conflict(
         "the weights have changed since this delta was prepared, or it is committed already; prepare it again");
   write(delta);
-  ++generation_;
 }
 
 void ResidentState::write(const StagedDelta& delta) {
@@ -61,25 +75,30 @@ void ResidentState::write(const StagedDelta& delta) {
   for (const auto& [device, space] : weights.spaces) {
     if (space->queued_reads() != nullptr) reads.push_back(space->queued_reads());
   }
-  std::optional<std::string> next_version = delta.version;
+  Notes next_notes = delta.notes;
   const std::lock_guard exclusive(gate);
+  is_writing_ = true;
   try {
     for (const auto& commit : delta.commits) commit->start(reads);
     for (const auto& commit : delta.commits) commit->finish(job_);
   } catch (const std::exception& error) {
     for (const auto& commit : delta.commits) commit->abandon();
     broken_ = std::ranges::any_of(delta.commits, &Commit::has_written);
+    is_writing_ = false;
     if (!broken_)
       Failure{current_error().kind()}("the commit failed before it wrote, so the weights are as they were: {}",
                                       error.what());
     fail_broken("the commit failed halfway, so the weights of {} are a mix of old and new; load it again: {}",
                 weights.target.name, error.what());
   }
-  const std::lock_guard version_lock(version_mutex_);
-  version_ = std::move(next_version);
+  const std::lock_guard notes_lock(notes_mutex_);
+  notes_ = std::move(next_notes);
+  ++generation_;
+  is_writing_ = false;
 }
 
 void ResidentState::release_staging() {
+  if (has_lost_gpus_) check_usable();
   for (const auto& [device, space] : weights.spaces) space->free_idle_staging();
 }
 
@@ -96,10 +115,10 @@ std::shared_ptr<void> ResidentState::watch(void* stream, int gpu) const {
   return found[0]->watch(stream);
 }
 
-std::optional<std::string> ResidentState::version() const {
+Notes ResidentState::notes() const {
   check_usable();
-  const std::lock_guard lock(version_mutex_);
-  return version_;
+  const std::lock_guard lock(notes_mutex_);
+  return notes_;
 }
 
 std::vector<std::optional<TensorStats>> ResidentState::stats() {

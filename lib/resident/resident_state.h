@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <mutex>
+#include "formats/support/after_fork.h"
 #include "lib/resident/load.h"
 #include "lib/resident/staged_delta.h"
 #include "lib/resident/survey.h"
@@ -23,10 +24,11 @@ class ResidentState {
   void release_staging();
   /// Once the result is destroyed, the next commit waits for all that was queued on the stream until then.
   std::shared_ptr<void> watch(void* stream, int gpu) const;
-  /// Fails if a commit stopped halfway.
+  /// Fails if a commit stopped halfway, or the weights are on a GPU and this is a forked child.
   void check_usable() const;
   std::vector<std::optional<TensorStats>> stats();
-  std::optional<std::string> version() const;
+  /// Of which only the version and its mark change.
+  Notes notes() const;
 
   const LiveWeights weights;
   /// Readers share it, and a commit has it alone.
@@ -34,18 +36,22 @@ class ResidentState {
 
  private:
   void write(const StagedDelta& delta);
+  void repair_in_child();
 
   Job job_;
   /// A prepared delta names its model by a weak pointer to this, because a later model may get this model's address.
   std::shared_ptr<void> identity_ = std::make_shared<char>();
   std::atomic<bool> broken_ = false;
 
-  std::mutex updating_;  // Held by whatever of ours reads or writes the weights. It guards the next two.
+  std::atomic<bool> is_writing_ = false;
+  bool has_lost_gpus_ = false;
+  TurnGate updating_;  // Held by whatever of ours reads or writes the weights. It guards the next two.
   uint64_t generation_ = 0;
   std::optional<Survey> survey_;
 
-  mutable std::mutex version_mutex_;
-  std::optional<std::string> version_;
+  mutable std::mutex notes_mutex_;
+  Notes notes_;
+  AfterFork after_fork_{[this] { repair_in_child(); }};
 };
 
 }  // namespace pt2kit

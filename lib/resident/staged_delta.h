@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/pt2/target.h"
 #include "lib/edit/draft.h"
 #include "pt2kit/changes.h"
 
@@ -9,7 +10,7 @@ namespace pt2kit {
 struct StagedDelta {
   std::weak_ptr<void> owner;
   uint64_t generation = 0;
-  std::optional<std::string> version;
+  Notes notes;
   ChangeReport report;
   std::map<MemorySpace*, DraftSet> drafts;
   /// One for each space. The host's is last, so that it writes once the GPUs have waited for all readers.

@@ -3,45 +3,51 @@
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <optional>
+#include <set>
 
 namespace pt2kit {
 
 /// A shared mutex that serves all in the order of their arrival. `std::shared_mutex` lets readers starve a writer, and
-/// must be released by the thread that took it.
+/// must be released by the thread that took it. A thread's `Interrupt` can end its wait.
 class TurnGate {
  public:
-  void lock_shared() {
-    std::unique_lock lock(mutex_);
-    const uint64_t ticket = next_ticket_++;
-    changed_.wait(lock, [&] { return serving_ == ticket; });
-    ++readers_;
-    ++serving_;
-    changed_.notify_all();
-  }
+  /// Counts the forks that this gate has been through. A reader gives it back, since a fork forgets all readers.
+  using Era = uint64_t;
 
-  void unlock_shared() {
-    const std::lock_guard lock(mutex_);
-    if (--readers_ == 0) changed_.notify_all();
-  }
+  /// Shares the gate for a scope.
+  class Reader {
+   public:
+    explicit Reader(TurnGate& gate) : gate_(gate), era_(gate.lock_shared()) {}
+    Reader(const Reader&) = delete;
+    Reader& operator=(const Reader&) = delete;
+    ~Reader() { gate_.unlock_shared(era_); }
 
-  void lock() {
-    std::unique_lock lock(mutex_);
-    const uint64_t ticket = next_ticket_++;
-    changed_.wait(lock, [&] { return serving_ == ticket && readers_ == 0; });
-  }
+   private:
+    TurnGate& gate_;
+    Era era_;
+  };
 
-  void unlock() {
-    const std::lock_guard lock(mutex_);
-    ++serving_;
-    changed_.notify_all();
-  }
+  Era lock_shared();
+  /// Nothing if it would have to wait.
+  std::optional<Era> try_lock_shared();
+  void unlock_shared(Era era);
+  void lock();
+  void unlock();
+  /// For a forked child, where the threads that held it or waited for it do not exist.
+  void forget_other_threads();
 
  private:
+  template <typename IsFree>
+  void wait_for_turn(std::unique_lock<std::mutex>& lock, const IsFree& is_free);
+
   std::mutex mutex_;
   std::condition_variable changed_;
+  std::set<uint64_t> waiting_;  // Tickets.
   uint64_t next_ticket_ = 0;
-  uint64_t serving_ = 0;
   uint64_t readers_ = 0;
+  bool has_writer_ = false;
+  Era era_ = 0;
 };
 
 }  // namespace pt2kit

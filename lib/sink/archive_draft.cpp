@@ -1,5 +1,6 @@
 #include "lib/sink/archive_draft.h"
 
+#include "formats/io/crc.h"
 #include "formats/pt2/notes.h"
 #include "formats/support/text.h"
 #include "formats/zip/zip_writer.h"
@@ -12,12 +13,9 @@ EntryContent copy_of(const Bytes& bytes, std::optional<uint32_t> crc) {
 }
 
 void warn_of_dropped(const std::vector<std::string>& dropped, ChangeReport& report) {
-  constexpr size_t kMostShown = 5;
-  if (dropped.empty()) return;
-  std::vector<std::string> shown = dropped;
-  shown.resize(std::min(dropped.size(), kMostShown));
-  report.warnings.push_back(fmt::format("dropped {} that PyTorch would refuse: {}{}", counted(dropped.size(), "file"),
-                                        join(shown, ", "), dropped.size() > kMostShown ? " and others" : ""));
+  if (!dropped.empty())
+    report.warnings.push_back(
+        fmt::format("dropped {} that PyTorch would refuse: {}", counted(dropped.size(), "file"), first_few(dropped)));
 }
 
 }  // namespace
@@ -76,22 +74,35 @@ void ArchiveDraft::remove(const std::string& name) {
 }
 
 uint64_t ArchiveDraft::write(const OutputFile& file, Job& job) {
-  if (plan_.notes != plan_.source().notes) put(kNotesEntry, notes_text(container_, plan_.notes));
+  const bool writes_notes = plan_.notes.version || plan_.notes != plan_.source().notes;
+  if (writes_notes) put(kNotesEntry, notes_text(container_, plan_.notes, {}));
   ZipLayout layout;
+  if (container_.zip) layout.comment = container_.zip->comment;
+  std::vector<std::string_view> names;
   std::vector<PartRun> runs;
   std::vector<const std::vector<NestedCrc>*> nested_crcs;
   for (auto& [name, content] : entries_) {
     if (!content) continue;
     content->run.offset = layout.add(top.empty() ? name : top + "/" + name, content->run.size()).data_offset;
     runs.push_back(std::move(content->run));
+    names.push_back(name);
     nested_crcs.push_back(&content->nested_crcs);
   }
   const uint64_t size = layout.directory_offset() + layout.directory().size();
   file.reserve(size);
   write_runs(runs, file, Checksums::crc32, job);
-  // The headers come last, since they hold the CRCs.
+  // The notes and the headers come last, since they hold the CRCs.
+  WeightsDigest digest;
   for (size_t i = 0; i < runs.size(); ++i) {
     mend_nested_crcs(*nested_crcs[i], runs[i], file);
+    digest.add(names[i], runs[i].crc.value_or(0));
+  }
+  for (size_t i = 0; i < runs.size(); ++i) {
+    if (writes_notes && names[i] == kNotesEntry) {
+      const std::string text = notes_text(container_, plan_.notes, digest);
+      file.write(runs[i].offset, as_bytes(text));
+      runs[i].crc = crc_of(as_bytes(text));
+    }
     layout.set_crc(i, runs[i].crc.value_or(0));
     file.write(layout.members()[i].header_offset, as_bytes(ZipLayout::local_header(layout.members()[i])));
   }

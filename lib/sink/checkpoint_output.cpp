@@ -72,6 +72,9 @@ void write_indexed(Operation& operation, const Path& path, uint64_t max_bytes, E
 
 Path checkpoint_path(const Path& output, const Shard& shard) {
   if (is_folder(output)) {
+    if (shard.count != 0) {
+      for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) refuse_other_form(output / name);
+    }
     return output / (shard.count == 0 ? "model.safetensors"
                                       : fmt::format("shard-{:05}-model-00001-of-00001.safetensors", shard.rank + 1));
   }

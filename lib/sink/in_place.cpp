@@ -46,10 +46,21 @@ InPlaceUpdate::InPlaceUpdate(const File& file, const Archive& archive, const Pla
              .new_end_offset = zip_.end_offset} {
   stage_storages(plan.edits_by_storage(), job);
   const Notes& notes = plan.notes;
-  const bool adds_notes = notes != archive.notes && !archive.container.find(kNotesEntry);
-  if (notes != archive.notes && !adds_notes) stage_notes(notes);
+  const bool writes_notes = notes != archive.notes || (notes.version && !crc_changes_.empty());
+  const bool has_notes = archive.container.find(kNotesEntry).has_value();
+  const std::string text = writes_notes ? notes_text(archive.container, notes, new_digest()) : "";
+  if (writes_notes && has_notes) stage_notes(text);
   stage_crcs();
-  if (adds_notes) stage_new_directory(notes_text(archive.container, notes));
+  if (writes_notes && !has_notes) stage_new_directory(text);
+}
+
+WeightsDigest InPlaceUpdate::new_digest() const {
+  WeightsDigest digest;
+  for (size_t i = 0; i < archive_.container.entries.size(); ++i) {
+    const Entry& entry = archive_.container.entries[i];
+    digest.add(entry.name, entry.crc.value_or(0) ^ (crc_changes_.contains(i) ? crc_changes_.at(i) : 0));
+  }
+  return digest;
 }
 
 const Entry& InPlaceUpdate::changeable_entry(size_t index) const {
@@ -130,9 +141,9 @@ void InPlaceUpdate::patch_file(uint64_t offset, std::string content) {
   patches_.push_back({.file_offset = offset, .size = content.size(), .content = std::move(content)});
 }
 
-void InPlaceUpdate::stage_notes(const Notes& notes) {
+void InPlaceUpdate::stage_notes(const std::string& text) {
   const size_t index = archive_.container.index.at(kNotesEntry);
-  const std::string text = notes_text(archive_.container, notes);
+
   if (text.size() != archive_.container.entries[index].bytes->size())
     refuse("the version is too long to record in place; write a new archive with -o");
   patch_entry(index, 0, text);
@@ -154,13 +165,15 @@ void InPlaceUpdate::stage_new_directory(const std::string& notes_text) {
       records.replace(patch.file_offset - zip_.directory_offset, patch.size, patch.content);
   }
   ZipLayout layout(frame_.old_size);
+  layout.comment = zip_.comment;
   const ZipLayout::Member& member = layout.add(archive_.container.zip_prefix + kNotesEntry, notes_text.size());
   layout.set_crc(0, crc_of(as_bytes(notes_text)));
   tail_ = ZipLayout::local_header(member) + notes_text +
           layout.directory(std::move(records), archive_.container.zip_entry_count);
-  tail_.replace(tail_.size() - zip_format::kEndBytes, sizeof(uint32_t), crc_field(zip_format::kSpoiledEndSignature));
+  const uint64_t end_bytes = zip_format::kEndBytes + zip_.comment.size();
+  tail_.replace(tail_.size() - end_bytes, sizeof(uint32_t), crc_field(zip_format::kSpoiledEndSignature));
   frame_.new_size += tail_.size();
-  frame_.new_end_offset = frame_.new_size - zip_format::kEndBytes;
+  frame_.new_end_offset = frame_.new_size - end_bytes;
 }
 
 void InPlaceUpdate::write_patches(Job& job) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "formats/pt2/archive.h"
+#include "formats/pt2/notes.h"
 #include "formats/zip/journal.h"
 #include "lib/plan/plan.h"
 
@@ -28,7 +29,8 @@ class InPlaceUpdate {
   /// Replaces a few bytes of an entry.
   void patch_entry(size_t entry, uint64_t offset, const std::string& content);
   void patch_file(uint64_t offset, std::string content);
-  void stage_notes(const Notes& notes);
+  WeightsDigest new_digest() const;
+  void stage_notes(const std::string& text);
   void stage_crcs();
   void stage_new_directory(const std::string& notes_text);
   void write_patches(Job& job) const;

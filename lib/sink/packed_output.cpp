@@ -66,7 +66,7 @@ uint64_t write_packed(const OutputFile& file, Packing& packing, const MakeDeltaO
   PackedWriter writer(file, std::move(metadata));
   job.expect(packing.weight_bytes);
   pack(packing, writer, job);
-  return writer.finish(packing.tensors);
+  return writer.finish(packing.listed_tensors());
 }
 
 }  // namespace pt2kit

@@ -17,6 +17,7 @@ GROUPS = {
         file_speed.files,
         file_speed.scale,
         many.many,
+        file_speed.lora,
         file_speed.resident,
         file_speed.shards,
         gpu_budget.gpu_budget,

@@ -16,12 +16,13 @@ from timing import (
     from_rest,
     in_turn,
     medians_of,
+    output_of,
     peak_megabytes,
     pt2,
     python,
     seconds_of,
 )
-from workloads import entropy_bytes, make_gigabyte, make_table
+from workloads import LORA_SCALE, entropy_bytes, make_gigabyte, make_table, save_lora
 
 COPY = "cp 1gb.pt2 out && sync out"
 TORCH_LOAD = "import torch\nprogram = torch.export.load('1gb.pt2')\n"
@@ -120,6 +121,26 @@ def resident() -> Figures:
     for name, load in peers.items():
         theirs = seconds_of(load, 3)
         yield Figure(f"load: times faster than {name}", theirs / ours, both(ours, theirs), at_least=1)
+
+
+def lora() -> Figures:
+    make_gigabyte()
+    layers = {name: tensor for name, tensor in load_file("stepped.st").items() if tensor.shape == (2048, 2048)}
+    factors = save_lora(layers, "rank-128", torch.float32, rank=128)
+    product = torch.empty(2048, 2048)
+
+    def multiply() -> None:
+        for pair in factors.values():
+            torch.mm(pair["left"], pair["right"], out=product)
+
+    def merge() -> None:
+        for name, pair in factors.items():
+            torch.addmm(layers[name].float(), pair["left"], pair["right"], alpha=LORA_SCALE).bfloat16()
+
+    ours = seconds_of(lambda: output_of(pt2("apply-delta 1gb.pt2 rank-128 --dry-run")), 5)
+    for name, work, goal in (("bare products", multiply, 2), ("merge", merge, None)):
+        theirs = seconds_of(work, 5)
+        yield Figure(f"LoRA of rank 128: time over PyTorch's {name}", ours / theirs, both(ours, theirs), at_most=goal)
 
 
 RANK_USAGE = """

@@ -46,21 +46,23 @@ def step_some(state: State) -> None:
         words[chosen] += torch.randint_like(chosen, 2, dtype=torch.int16) * 2 - 1
 
 
-def save_lora(layers: State, folder: str, dtype: torch.dtype, transposed: bool = False) -> dict[str, State]:
+def save_lora(
+    layers: State, folder: str, dtype: torch.dtype, transposed: bool = False, rank: int = LORA_RANK
+) -> dict[str, State]:
     """Writes a random adapter as PEFT would, and returns each weight's left and right factors."""
     tensors: State = {}
     factors = {}
     for name, weight in layers.items():
         outputs, inputs = weight.T.shape if transposed else weight.shape
-        a, b = (torch.randn(shape).div(32).to(dtype) for shape in ((LORA_RANK, inputs), (outputs, LORA_RANK)))
+        a, b = (torch.randn(shape).div(32).to(dtype) for shape in ((rank, inputs), (outputs, rank)))
         stem = f"base_model.model.{name.removesuffix('.weight')}"
         tensors |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
         factors[name] = {"left": a.T, "right": b.T} if transposed else {"left": b, "right": a}
     Path(folder).mkdir(exist_ok=True)
     config: dict[str, object] = {
         "peft_type": "LORA",
-        "r": LORA_RANK,
-        "lora_alpha": LORA_RANK * LORA_SCALE,
+        "r": rank,
+        "lora_alpha": rank * LORA_SCALE,
         "fan_in_fan_out": transposed,
     }
     config["target_modules"] = [name.removesuffix(".weight") for name in layers]

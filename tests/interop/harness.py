@@ -41,6 +41,13 @@ def run(line, expect=0, **options):
     return result
 
 
+def run_either(line):
+    """True if it succeeds, and False if it is refused."""
+    result = subprocess.run([os.environ["PT2"], *shlex.split(line), "--json"], capture_output=True, timeout=600)
+    assert result.returncode == 0 or json.loads(result.stdout)["error"]["kind"] == "refused", result.stderr
+    return result.returncode == 0
+
+
 def run_json(line, expect=0):
     return json.loads(run(f"{line} --json", expect).stdout)
 
@@ -151,3 +158,20 @@ def compile_to(path, program, keep_small=True, **settings):
         "always_keep_tensor_constants": keep_small
     }
     torch._inductor.aoti_compile_and_package(program, package_path=str(Path(path).resolve()), inductor_configs=configs)
+
+
+def pasted_advice(line):
+    """Checks that a line is refused, and returns it with the flags that the refusal suggests."""
+    flags = [text for text in refuse(line).splitlines() if text.startswith("  --")]
+    assert flags
+    return " ".join([line, *flags])
+
+
+def tiny_llama(**settings):
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=30, hidden_size=8, intermediate_size=12, num_hidden_layers=1, num_attention_heads=2, **settings
+    )
+    config.use_cache = False
+    return transformers.LlamaForCausalLM(config).eval()

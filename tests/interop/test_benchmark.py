@@ -1,4 +1,6 @@
+import ctypes
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -9,6 +11,20 @@ def write_baseline(report, factor, **context):
     rows = [row | {"real_time": row["real_time"] * factor} for row in report["benchmarks"]]
     text = json.dumps(report | {"benchmarks": rows, "context": report["context"] | context}, indent=1)
     Path("base.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+
+
+def opened_during(work, folder):
+    libc, opening = ctypes.CDLL(None), 0x20
+    watcher = libc.inotify_init1(os.O_NONBLOCK)
+    libc.inotify_add_watch(watcher, folder.encode(), opening)
+    work()
+    with open(watcher, "rb") as file:
+        events, names = file.read(), set()
+    while events:
+        end = 16 + int.from_bytes(events[12:16], "little")
+        names.add(events[16:end].rstrip(b"\0").decode())
+        events = events[end:]
+    return names - {""}
 
 
 def test_each_phase_has_its_ceiling_in_every_form():
@@ -40,3 +56,21 @@ def test_the_gate():
     write_baseline(report, 1e6, hardware="an abacus")
     refuse(f"{line} 5", "an abacus", "--ignore-mismatch")
     assert [phase["name"] for phase in run_json(f"{line} 5 --ignore-mismatch --gate open")["gate"]] == ["open"]
+
+
+def test_cold_touches_only_the_files_that_are_read():
+    model = archive(Scorer())
+    os.mkdir("trained")
+    checkpoint(model.state_dict(), "trained/model.safetensors")
+    for name in ("optimizer.pt", "tokenizer.json"):
+        Path("trained", name).write_text("{}")
+    opened = opened_during(lambda: run("benchmark in.pt2 --weights trained --cold --repetitions 1"), "trained")
+    assert opened == {"model.safetensors"}
+
+
+def test_omp_num_threads_caps_the_default():
+    archive(Scorer())
+    cores = len(os.sched_getaffinity(0))
+    for value, flags, threads in (("1", "", 1), ("1,4", "", 1), ("1", "--threads 3", 3), ("many", "", cores)):
+        report = run(f"benchmark in.pt2 --repetitions 1 --json {flags}", env=os.environ | {"OMP_NUM_THREADS": value})
+        assert f" {threads} thread" in json.loads(report.stdout)["context"]["workload"]

@@ -1,13 +1,9 @@
 import copy
-import json
 from pathlib import Path
 
-import peft
 import pytest
 import torch
-import transformers
-from harness import TOKENS, Bag, Scorer, archive, assert_weights, checkpoint, refuse, run, run_json, weights_of
-from torch import nn
+from harness import Bag, Scorer, archive, assert_weights, checkpoint, refuse, run, run_json, weights_of
 
 APPLY = "apply-delta in.pt2 new.safetensors -o out.pt2"
 
@@ -125,65 +121,6 @@ def test_two_float32_checkpoints_give_a_delta_for_a_bfloat16_archive():
     damaged[len(damaged) // 2] ^= 1
     Path("d.st").write_bytes(damaged)
     refuse("apply-delta in.pt2 d.st -o out.pt2", "d.st is damaged")
-
-
-def tiny_gpt2():
-    config = transformers.GPT2Config(
-        vocab_size=30, n_embd=8, n_layer=2, n_head=2, use_cache=False, tie_word_embeddings=False
-    )
-    return transformers.GPT2LMHeadModel(config).eval(), (TOKENS[None],)
-
-
-def tiny_convolution():
-    return nn.Sequential(nn.Conv2d(3, 5, 3), nn.Flatten(), nn.Linear(20, 20)), (torch.ones(1, 3, 4, 4),)
-
-
-@pytest.mark.parametrize(
-    ("make", "settings"),
-    [
-        (
-            tiny_gpt2,
-            {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_rslora": True, "bias": "lora_only"},
-        ),
-        (
-            tiny_gpt2,
-            {
-                "target_modules": ["wte", "c_fc"],
-                "rank_pattern": {"h.1.mlp.c_fc": 5},
-                "alpha_pattern": {"wte": 1},
-                "modules_to_save": ["lm_head"],
-            },
-        ),
-        (tiny_convolution, {"target_modules": ["0", "2"]}),
-    ],
-)
-def test_lora_merges_as_peft_does(make, settings):
-    model, args = make()
-    archive(model, args=args)
-    tuned = peft.get_peft_model(model, peft.LoraConfig(r=3, lora_alpha=7, **settings))
-    for parameter in tuned.parameters():
-        if parameter.requires_grad:
-            nn.init.normal_(parameter)
-    tuned.save_pretrained("adapter", save_embedding_layers="wte" in settings["target_modules"])
-    run("apply-delta in.pt2 adapter -o out.pt2")
-    found = weights_of("out.pt2")
-    for name, tensor in tuned.merge_and_unload().state_dict().items():
-        torch.testing.assert_close(found[name], tensor, rtol=1e-6, atol=2e-6)
-    config = Path("adapter/adapter_config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_dora": True}), "utf-8-sig")
-    refuse("apply-delta in.pt2 adapter -o out.pt2", "DoRA")
-
-
-def test_the_share_of_a_lora_that_rounding_erased():
-    model = Scorer().bfloat16()
-    nn.init.ones_(model.head.weight)
-    archive(model)
-    Path("adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
-    factors = {"lora_A.weight": torch.tensor([[1e-4] * 12 + [0.5] * 4]), "lora_B.weight": torch.ones(12, 1)}
-    checkpoint(
-        {f"base_model.model.head.{name}": tensor for name, tensor in factors.items()}, "adapter_model.safetensors"
-    )
-    assert "75.0% of the changes erased" in " ".join(run("apply-delta in.pt2 . --dry-run").stdout.split())
 
 
 @pytest.mark.parametrize("width", ["byte", "4bit"])

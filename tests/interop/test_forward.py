@@ -104,6 +104,39 @@ def test_a_keyed_jagged_tensor_that_torchrec_wrote():
     run(f"{FORWARD} --device cpu --expect-outputs {FIXTURES}/jagged_answer.safetensors")
 
 
+class Bags(nn.Module):
+    def __init__(self, has_last_offset, takes_lengths=False):
+        super().__init__()
+        self.bags = nn.EmbeddingBag(30, 4, mode="sum", include_last_offset=has_last_offset)
+        self.takes_lengths = takes_lengths
+
+    def forward(self, ids, offsets, weights):
+        return self.bags(ids, offsets.cumsum(0) if self.takes_lengths else offsets, weights)
+
+
+@pytest.mark.parametrize("has_last_offset", [False, True])
+def test_a_larger_batch_repeats_whole_bags(has_last_offset):
+    inputs = torch.randint(30, (7,)), torch.tensor([0, 4, 4, 7][: 3 + has_last_offset]), torch.rand(7)
+    ids, bags = torch.export.Dim("ids"), torch.export.Dim("bags")
+    sizes = {0: ids}, {0: torch.export.Dim.AUTO if has_last_offset else bags}, {0: ids}
+    model = archive(Bags(has_last_offset), args=inputs, dynamic_shapes=sizes)
+    assert_forward(model(*inputs).repeat(3, 1)[:8], "--batch-size 8")
+    archive(Bags(has_last_offset, takes_lengths=True), args=inputs, dynamic_shapes=sizes)
+    refuse(f"{FORWARD} --batch-size 8", "offsets", "--inputs")
+
+
+def test_a_graph_that_must_be_decomposed_is_told_so():
+    class Mapped(nn.Module):
+        def forward(self, x):
+            return torch.vmap(torch.dot)(x, x)
+
+    x = torch.randn(3, 4)
+    archive(Mapped(), args=(x,))
+    refuse(FORWARD, "run_decompositions()")
+    torch.export.save(torch.export.export(Mapped(), (x,)).run_decompositions(), "in.pt2")
+    assert_forward(Mapped()(x))
+
+
 def test_batches_stand_ins_and_expected_outputs():
     model = archive(Scorer(), dynamic_shapes=({0: torch.export.Dim("batch", max=9)},))
     report = assert_forward(model(TOKENS.repeat(3)[:8]), "--batch-size 8 --profile --concurrency 2")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import resource
 import struct
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import FIXTURES, Bag, archive, checkpoint, refuse, run, unzip, zip_up
+from harness import FIXTURES, Bag, archive, assert_weights, checkpoint, refuse, run, run_json, skeleton, unzip, zip_up
 
 GRAPH, CONFIG = "models/model.json", "data/weights/model_weights_config.json"
 
@@ -91,7 +92,9 @@ PAST = {
 def test_past_a_limit(limit):
     make, words = PAST[limit]
     make()
-    result = run("inspect in --stats", 2, **within(1536 if limit in ("pickle values", "tensors of an archive") else 256))
+    result = run(
+        "inspect in --stats", 2, **within(1536 if limit in ("pickle values", "tensors of an archive") else 256)
+    )
     assert words in result.stderr and result.stderr.startswith(("pt2: error: in: ", "pt2: error: in "))
 
 
@@ -117,3 +120,43 @@ def test_a_read_only_folder_changes_nothing():
         assert result.returncode == 2 and "Permission denied" in result.stderr
     Path().chmod(0o755)
     assert Path("in.pt2").read_bytes() == before and sorted(os.listdir()) == ["in.pt2", "new.safetensors"]
+
+
+def within_cpu_seconds(seconds):
+    """A hundred times what the work needs, so that only a worse order of growth fails."""
+    return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_CPU, (seconds,) * 2)}
+
+
+def test_a_refusal_for_thousands_of_names_is_short():
+    choose = random.Random(1).choices
+    words = ["user", "item", "page", "click", "view", "share", "query", "topic", "device"]
+    names = list(dict.fromkeys("_".join(choose(words, k=7)) for _ in range(6000)))
+    skeleton(lambda: Bag({name: torch.zeros(2) for name in names[:300]}))
+    checkpoint({name: torch.ones(2) for name in names[300:]})
+    for line in ("materialize in.pt2 --weights new.safetensors -o out", "apply-delta in.pt2 new.safetensors -o out"):
+        assert len(refuse(line, "more", **within_cpu_seconds(30)).splitlines()) <= 30
+    assert len(run_json(line, 2)["error"]["faults"]) >= len(names) - 300
+
+
+def test_no_pattern_takes_exponential_time():
+    archive(Bag({"a" * 200: torch.zeros(2)}))
+    line = f"apply-delta in.pt2 {checkpoint({'a' * 200: torch.ones(2)})} -o out.pt2"
+    run(f"{line} --exclude '{'*a' * 40}b'", **within_cpu_seconds(30))
+    refuse(f"{line} --rename-regex '^(a|aa)+[^a]=x'", "limit", **within_cpu_seconds(30))
+
+
+@pytest.mark.parametrize("sink", ["-o in.pt2", "--in-place"])
+def test_a_chain_longer_than_the_limit_on_open_files(sink):
+    archive(Bag({"a": torch.zeros(300)}))
+    steps = [{"a.indices": torch.tensor([i]), "a.values": torch.tensor([i + 0.5])} for i in range(300)]
+    chain = [checkpoint(step, f"d{i}", base_version=str(i), version=str(i + 1)) for i, step in enumerate(steps)]
+    few_files = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))}
+    run(f"apply-delta in.pt2 {' '.join(chain)} {sink}", **few_files)
+    assert_weights("in.pt2", {"a": torch.arange(300) + 0.5})
+
+
+def test_extra_files_are_compared_in_blocks():
+    for path, last in (("a.pt2", b"a"), ("b.pt2", b"b")):
+        zip_up(unzip(FIXTURES / "v1/old.pt2") | {"extra/index": bytes(140 << 20) + last}, path)
+    assert not run("diff a.pt2 a.pt2 --threads 1", **within(128)).stderr
+    assert "index" in run("diff a.pt2 b.pt2 --threads 1", **within(128)).stderr

@@ -33,7 +33,9 @@ def test_one_cause_is_said_once():
     assert "items.weight, hidden.weight, hidden.bias, score.weight, score.bias: " in text
 
 
-@pytest.mark.parametrize("line", ["extract old.pt2 --dtype fp32 -o out", "inspect ../saved/branches.pt2 --graph"])
+@pytest.mark.parametrize(
+    "line", ["extract old.pt2 --dtype half-float -o /dev/null/out", "inspect ../saved/branches.pt2 --graph"]
+)
 def test_long_lines_are_wrapped_on_a_terminal_alone(line):
     command = [os.environ["PT2"], *line.split()]
     piped = subprocess.run(command, cwd=FIXTURES / "v1", stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout

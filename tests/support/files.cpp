@@ -107,6 +107,7 @@ void write_archive(const Path& path, const std::vector<TestWeight>& weights, con
   Json config = Json::object();
   Json values = Json::object();
   Json specs = Json::array();
+  Json outputs = Json::array();  // So that the graph reads every weight.
   for (const TestWeight& weight : weights) {
     const Json meta = tensor_meta_record({weight.dtype, weight.layout, {}});
     add_member(config, weight.name,
@@ -115,10 +116,11 @@ void write_archive(const Path& path, const std::vector<TestWeight>& weights, con
                 {"use_pickle", false},
                 {"tensor_meta", meta}});
     add_member(values, weight.name, meta);
+    outputs.push_back({{"as_tensor", {{"name", weight.name}}}});
     specs.push_back({{"buffer", {{"arg", {{"name", weight.name}}}, {"buffer_name", weight.name}}}});
   }
   const Json none = Json::array();
-  const Json graph = {{"inputs", none}, {"outputs", none}, {"nodes", none}, {"tensor_values", values}};
+  const Json graph = {{"inputs", none}, {"outputs", outputs}, {"nodes", none}, {"tensor_values", values}};
   const Json program = {
       {"graph_module", {{"graph", graph}, {"signature", {{"input_specs", specs}, {"output_specs", none}}}}},
       {"range_constraints", Json::object()},
@@ -154,9 +156,10 @@ TestTensor random_floats(Random& random, const Shape& shape, float scale) {
 
 Path write_lora(const Path& folder, const std::string& module, TestTensor b, TestTensor a) {
   std::filesystem::create_directory(folder);
-  write_file(
-      folder / "adapter_config.json",
-      dump_json({{"peft_type", "LORA"}, {"r", a.shape[0]}, {"lora_alpha", 0.75 * static_cast<double>(a.shape[0])}}));
+  write_file(folder / "adapter_config.json", dump_json({{"peft_type", "LORA"},
+                                                        {"ensure_weight_tying", true},
+                                                        {"r", a.shape[0]},
+                                                        {"lora_alpha", 0.75 * static_cast<double>(a.shape[0])}}));
   a.name = module + ".lora_A.weight";
   b.name = module + ".lora_B.weight";
   write_tensors(folder / "adapter_model.safetensors", {a, b});

@@ -8,7 +8,7 @@ namespace pt2kit {
 
 /// How an operation may use the machine, and how its caller watches and stops it.
 struct Execution {
-  /// 0 means every core that the process may run on.
+  /// 0 means every core that the process may run on, or OMP_NUM_THREADS if that is fewer.
   unsigned threads = 0;
   /// Called from any worker, one call at a time. The total may grow as work is found.
   std::function<void(uint64_t done_bytes, uint64_t total_bytes)> on_progress;

@@ -50,6 +50,8 @@ struct Node {
   std::string_view module;  // The path of the innermost module that it was traced in.
   std::span<const Argument> inputs;
   std::span<const Argument> outputs;
+  uint64_t text_offset = 0;  // In the file.
+  uint64_t text_size = 0;
 };
 
 struct Graph {
@@ -74,8 +76,8 @@ struct Program {
   std::unordered_map<std::string_view, GraphWeight> weights;
   std::vector<Argument> user_inputs;
   std::vector<Argument> user_outputs;
-  std::set<std::string_view> operators;  // Those of the nodes, and those that wrappers call.
-  bool mutates = false;                  // Whether it writes to any tensor, which could be a buffer.
+  std::set<std::string_view> mutated_buffers;  // Those whose new values are among its outputs.
+  std::set<std::string_view> operators;        // Those of the nodes, and those that wrappers call.
   Json range_constraints;
   std::string nesting;  // Of the inputs and outputs, as text to compare.
   std::string torch_version;

@@ -79,8 +79,6 @@ class ProgramReader {
       else if (value.is_string())
         program_.torch_version = to_text(value);
     });
-    for (const std::string_view name : program_.operators)
-      program_.mutates |= name.find("_.") != std::string_view::npos && !name.starts_with("aten.detach_");
     program_.operators.merge(wrapped_operators_);
   }
 
@@ -178,13 +176,14 @@ class ProgramReader {
   }
 
   Node read_node(Scope& scope) {
-    Node node;
+    Node node{.text_offset = json_.offset()};
     json_.fields({"target", "inputs", "outputs"}, {"metadata"}, [&](std::string_view key) {
       if (key == "target") node.target = share(operator_name(json_.text()));
       if (key == "inputs") node.inputs = read_list([&] { return read_named_argument(scope); });
       if (key == "outputs") node.outputs = read_list([&] { return read_argument(scope); });
       if (key == "metadata") node.module = read_module_path();
     });
+    node.text_size = json_.position() - node.text_offset;
     program_.operators.insert(node.target);
     if (!node.inputs.empty() &&
         (node.target == "higher_order.wrap_with_autocast" || node.target.ends_with("._enter_autocast")))
@@ -322,8 +321,10 @@ class ProgramReader {
 
   void read_output_spec(Scope& scope) {
     read_union([&](std::string_view kind) {
-      program_.mutates |= kind.ends_with("_mutation");
-      kind == "user_output" ? read_port(program_.user_outputs, scope) : void(json_.raw());
+      if (kind == "user_output") return read_port(program_.user_outputs, scope);
+      if (kind != "buffer_mutation") return void(json_.raw());
+      json_.fields({"buffer_name"}, {},
+                   [&](std::string_view /*key*/) { program_.mutated_buffers.insert(keep(json_.text())); });
     });
   }
 

@@ -30,4 +30,17 @@ void GraphRewrite::move_argument(const Argument& argument, const Device& device)
         {argument.text_offset, argument.literal->text.size(), std::make_shared<std::string>(dump_json(body))});
 }
 
+Bytes GraphRewrite::apply(Bytes original) const {
+  std::vector<BytePatch> patches = patches_;
+  for (const auto& [node, target] : retargeted_) {
+    Json record = parse_json(original->read_string(node->text_offset, node->text_size), program_.name);
+    record["target"] = "torch.ops." + std::string(target);
+    for (Json& input : record["inputs"]) {
+      if (input["name"] == "size") input["name"] = "shape";
+    }
+    patches.push_back({node->text_offset, node->text_size, std::make_shared<std::string>(dump_json(record))});
+  }
+  return patched_bytes(std::move(original), std::move(patches));
+}
+
 }  // namespace pt2kit

@@ -17,9 +17,12 @@ class GraphRewrite {
   void move_value(size_t value, const Device& device, bool at_start);
   void move_argument(const Argument& argument, const Device& device);
 
-  bool is_empty() const { return patches_.empty(); }
+  /// Makes a node that names no device call another operator with the same arguments. A `size` becomes a `shape`.
+  void retarget(const Node& node, std::string_view target) { retargeted_.emplace_back(&node, target); }
+
+  bool is_empty() const { return patches_.empty() && retargeted_.empty(); }
   /// `original` is what the program was read from.
-  Bytes apply(Bytes original) const { return patched_bytes(std::move(original), patches_); }
+  Bytes apply(Bytes original) const;
 
  private:
   /// A new record, or null if the old one serves.
@@ -29,6 +32,7 @@ class GraphRewrite {
   std::map<std::tuple<const ValueType*, std::string, bool>, std::pair<Text, Device>> records_;
   std::vector<const std::pair<Text, Device>*> changes_;  // By value.
   std::vector<BytePatch> patches_;
+  std::vector<std::pair<const Node*, std::string_view>> retargeted_;
 };
 
 }  // namespace pt2kit

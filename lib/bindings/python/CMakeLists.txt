@@ -1,5 +1,7 @@
 add_library(pt2kit_capsule MODULE capsule.cpp)
-target_include_directories(pt2kit_capsule PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/lib/include ${PROJECT_SOURCE_DIR}/formats/include)
+target_include_directories(pt2kit_capsule PRIVATE ${PROJECT_SOURCE_DIR})
+# The package loads the library first, so this needs no path to it.
+target_link_libraries(pt2kit_capsule PRIVATE pt2kit)
 set_target_properties(pt2kit_capsule PROPERTIES PREFIX "" OUTPUT_NAME _capsule)
 
 # A wheel holds the whole installation inside the package. Otherwise the package goes beside the library.

@@ -1,25 +1,108 @@
-// Frees a DLPack capsule that nobody consumed. It cannot be a ctypes callback, because a capsule may be destroyed while
-// an exception is on its way. It uses two functions of Python's stable ABI, so one build serves every Python.
+// The calls that ctypes cannot make safely. A signal can raise an exception between any two steps of Python code, so
+// each new object is put in a capsule that frees it before Python sees it. And a long call must let Python's signal
+// handlers run. Only functions of Python's stable ABI are used, so one build serves every Python.
+#include <initializer_list>
 
 #include "lib/bindings/dlpack_export.h"
+#include "pt2kit/error.h"
+#include "pt2kit/pt2kit.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
-extern "C" int PyCapsule_IsValid(void* capsule, const char* name);
-extern "C" void* PyCapsule_GetPointer(void* capsule, const char* name);
+extern "C" {
+void* Py_BuildValue(const char* format, ...);
+void* PyCapsule_New(void* pointer, const char* name, void (*destructor)(void*));
+void* PyCapsule_GetPointer(void* capsule, const char* name);
+int PyCapsule_IsValid(void* capsule, const char* name);
+int PyErr_CheckSignals();
+void* PyErr_Occurred();
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void* state);
+int PyGILState_Ensure();
+void PyGILState_Release(int state);
+}
 // NOLINTEND(readability-identifier-naming)
 
 namespace {
 
+int main_thread_depth = 0;  // Of the calls below. The GIL guards it.
+
+/// A handler's exception stays with the thread, and is raised when the call returns.
+int run_signal_handlers() {
+  const int state = PyGILState_Ensure();
+  const bool has_raised = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+  PyGILState_Release(state);
+  return has_raised ? 1 : 0;
+}
+
+/// Python runs handlers on its main thread alone. A handler may call us again.
+template <typename Call>
+auto without_gil(bool is_main_thread, const Call& call) {
+  if (is_main_thread && main_thread_depth++ == 0) pt2kit_set_interrupt(run_signal_handlers);
+  void* state = PyEval_SaveThread();
+  const auto result = call();
+  PyEval_RestoreThread(state);
+  if (is_main_thread && --main_thread_depth == 0) pt2kit_set_interrupt(nullptr);
+  return result;
+}
+
+/// A capsule, None if the call failed, or null if Python has an exception to raise.
+template <auto kFree, typename Object>
+void* own(Object* object, const char* name = nullptr) {
+  const auto destroy = [](void* capsule) {
+    // A consumer renames a DLPack capsule when it takes the tensor.
+    for (const char* kept : {static_cast<const char*>(nullptr), "dltensor", "dltensor_versioned"}) {
+      if (PyCapsule_IsValid(capsule, kept) != 0) kFree(static_cast<Object*>(PyCapsule_GetPointer(capsule, kept)));
+    }
+  };
+  if (object == nullptr) return PyErr_Occurred() != nullptr ? nullptr : Py_BuildValue("");
+  void* capsule = PyErr_Occurred() != nullptr ? nullptr : PyCapsule_New(object, name, destroy);
+  if (capsule == nullptr) kFree(object);
+  return capsule;
+}
+
+/// Giving back the memory of a model or a delta takes a while.
+template <auto kFree, typename Object>
+void free_without_gil(Object* object) {
+  void* state = PyEval_SaveThread();
+  kFree(object);
+  PyEval_RestoreThread(state);
+}
+
 template <typename Managed>
-void free_if_named(void* capsule, const char* name) {
-  if (PyCapsule_IsValid(capsule, name) == 0) return;  // A consumer renames the capsule when it takes the tensor.
-  auto* tensor = static_cast<Managed*>(PyCapsule_GetPointer(capsule, name));
+void free_tensor(Managed* tensor) {
   tensor->deleter(tensor);
 }
 
 }  // namespace
 
-extern "C" PT2KIT_API void pt2kit_free_capsule(void* capsule) {
-  free_if_named<DLManagedTensor>(capsule, "dltensor");
-  free_if_named<DLManagedTensorVersioned>(capsule, "dltensor_versioned");
+extern "C" {
+
+PT2KIT_API void* pt2kit_python_load(bool is_main_thread, const char* archive, const pt2kit_option* options,
+                                    size_t count) {
+  return own<free_without_gil<pt2kit_model_free, pt2kit_model>>(
+      without_gil(is_main_thread, [&] { return pt2kit_load(archive, options, count); }));
+}
+
+PT2KIT_API void* pt2kit_python_prepare(bool is_main_thread, const pt2kit_model* model, const char* const* paths,
+                                       size_t path_count, const pt2kit_option* options, size_t count) {
+  return own<free_without_gil<pt2kit_delta_free, pt2kit_delta>>(
+      without_gil(is_main_thread, [&] { return pt2kit_prepare(model, paths, path_count, options, count); }));
+}
+
+PT2KIT_API int pt2kit_python_commit(bool is_main_thread, pt2kit_model* model, pt2kit_delta* delta) {
+  return without_gil(is_main_thread, [&] { return pt2kit_commit(model, delta); });
+}
+
+PT2KIT_API void* pt2kit_python_lease_take(bool is_main_thread, const pt2kit_model* model) {
+  return own<pt2kit_lease_free>(without_gil(is_main_thread, [&] { return pt2kit_lease_take(model); }));
+}
+
+PT2KIT_API void* pt2kit_python_lease_try(const pt2kit_model* model) {
+  return own<pt2kit_lease_free>(pt2kit_lease_try(model));
+}
+
+PT2KIT_API void* pt2kit_python_tensor(const pt2kit_model* model, const char* name, bool is_versioned) {
+  return is_versioned ? own<free_tensor<DLManagedTensorVersioned>>(pt2kit_tensor(model, name), "dltensor_versioned")
+                      : own<free_tensor<DLManagedTensor>>(pt2kit_tensor_unversioned(model, name), "dltensor");
+}
 }

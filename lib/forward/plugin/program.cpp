@@ -41,8 +41,14 @@ class Program final : public ForwardModel {
     graph_ = std::make_unique<Graph>(module.at("graph"), weight_inputs, missing);
     std::string names;
     for (const std::string& name : missing) names += (names.empty() ? "" : ", ") + name;
+    // Python's own functions are named by their modules, such as torch._functorch.predispatch._add_batch_dim.
+    const bool is_python =
+        names.find("torch._") != std::string::npos || names.find("higher_order.") != std::string::npos;
     if (!names.empty())
-      throw std::runtime_error("these operators are missing: " + names + ". --load-library brings custom ones");
+      throw std::runtime_error(
+          "these operators are missing: " + names +
+          (is_python ? ". Those of PyTorch itself exist only in Python: save the program after run_decompositions()"
+                     : ". --load-library brings custom ones"));
   }
 
   Values run(const NodeObserver* observer) override {

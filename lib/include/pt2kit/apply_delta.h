@@ -12,6 +12,10 @@ struct DeltaOptions {
   bool saturate = false;
   bool allow_nan = false;
   bool ignore_unknown = false;
+  /// Refuses an infinity in a parameter, instead of warning of it.
+  bool strict = false;
+  /// Recorded as the version of the result, whatever the deltas name.
+  std::string version = {};
 };
 
 using DeltaPaths = std::vector<std::filesystem::path>;

@@ -16,7 +16,9 @@ struct DiffOptions {
 
 struct TensorDifference {
   std::string name;
-  std::string change;  // "added", "removed", "retyped", "reshaped", "filled", "emptied" or "changed".
+  /// "added", "removed", "retyped", "reshaped", "filled", "emptied" or "changed"; or "opaque" if its values cannot be
+  /// read and its bytes are not known to be equal.
+  std::string change;
   std::string old_dtype;
   std::string new_dtype;
   std::vector<int64_t> old_shape;

@@ -118,6 +118,8 @@ struct InspectReport {
   std::optional<DeltaInfo> delta;
   std::vector<std::string> other_entries;  // Extra files, and xl files of a layout that we do not know.
   std::vector<std::string> warnings;
+  /// Whether the weights have changed in a way that `version` does not name.
+  bool modified = false;
 };
 
 struct InspectOptions {

@@ -19,10 +19,14 @@ struct MaterializeOptions {
   /// Replaces the sample inputs: a `torch.save` file, or safetensors with the flattened inputs as "0", "1" and so on.
   /// A resident model holds no inputs.
   std::filesystem::path inputs;
-  /// Refuses source tensors left unused, and tensors of the archive left as they were.
+  /// Refuses source tensors left unused, tensors of the archive left as they were, and an infinity in a parameter.
   bool strict = false;
   /// Clamps a value that overflows its dtype, instead of refusing it.
   bool saturate = false;
+  /// Globs for placeholders that become zeros unless a source fills them.
+  std::vector<std::string> zeros = {};
+  /// Recorded as the version of the result.
+  std::string version = {};
 };
 
 /// Writes a self-contained archive that PyTorch loads straight onto the chosen devices. `output` may be `archive`.

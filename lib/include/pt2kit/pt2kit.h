@@ -35,11 +35,17 @@ const char* pt2kit_last_error_kind(void);
 /* The warnings of the calling thread's last load or prepare, one a line. */
 const char* pt2kit_last_warnings(void);
 
+/* While the calling thread loads, prepares, or waits for a lease or a commit, `is_interrupted` is called on it about 20
+ * times a second. If that returns nonzero the call fails as "cancelled", having changed nothing. NULL ends this. */
+void pt2kit_set_interrupt(int (*is_interrupted)(void));
+
 pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, size_t option_count);
 /* Tensors and leases outlive this call. */
 void pt2kit_model_free(pt2kit_model* model);
 /* NULL if none is recorded. Valid until the calling thread asks again. */
 const char* pt2kit_model_version(const pt2kit_model* model);
+/* 1 if the weights have changed in a way that the version does not name, else 0. */
+int pt2kit_model_modified(const pt2kit_model* model);
 
 size_t pt2kit_tensor_count(const pt2kit_model* model);
 const char* pt2kit_tensor_name(const pt2kit_model* model, size_t index);
@@ -54,6 +60,8 @@ int pt2kit_tensor_shard(const pt2kit_model* model, const char* name, int64_t* fi
 
 /* No commit runs while a lease is held. Its holder must not take another, prepare or commit. */
 pt2kit_lease* pt2kit_lease_take(const pt2kit_model* model);
+/* The same, but it fails as "conflict" instead of waiting for a commit. */
+pt2kit_lease* pt2kit_lease_try(const pt2kit_model* model);
 /* Makes the next commit wait for all that a cudaStream_t holds when the lease is freed. Freeing it does not wait. `gpu`
  * is the stream's device, or -1 if the model is on just one. GPU work on other streams must finish under the lease. */
 int pt2kit_lease_cover(pt2kit_lease* lease, void* stream, int32_t gpu);

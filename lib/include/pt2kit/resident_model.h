@@ -67,9 +67,13 @@ class PT2KIT_API ResidentModel {
   const ChangeReport& load_report() const;
   std::map<std::string, uint64_t> bytes_by_device() const;
   std::optional<std::string> version() const;
+  /// Whether the weights have changed in a way that the version does not name.
+  bool modified() const;
 
   /// Leases and commits are served in the order that they ask, so neither starves.
   Lease lease() const;
+  /// Null if it would have to wait for a commit.
+  Lease try_lease() const;
   /// A lease that holds `lease`, and covers a `cudaStream_t` too: the next commit waits for all that the stream holds
   /// when it is let go. Letting it go does not wait. `gpu` is the stream's device, or -1 if the model is on just one.
   [[nodiscard]] Lease cover(Lease lease, void* stream, int gpu = -1) const;

@@ -11,7 +11,7 @@ namespace pt2kit {
 
 struct VerifyOptions {
   std::string model;
-  /// Makes it a fault for a pickle to import more than plain tensors need.
+  /// Makes it a fault for a pickle to import more than plain tensors need, or a parameter to hold an infinity.
   bool strict = false;
   /// The device that the archive must load onto. Empty accepts any.
   std::string device;

@@ -66,7 +66,7 @@ void check_against_digest(const Json& digest) {
     CHECK(bool(out == expected));
     CHECK(std::tie(tally.nan, tally.overflow, tally.flushed, tally.max_error) ==
           std::tie(total.nan, total.overflow, total.flushed, total.max_error));
-    CHECK(count_nan(from, as_bytes(in).data(), count) == total.nan);
+    CHECK(count_non_finite(from, as_bytes(in).data(), count).nan == total.nan);
   });
 }
 
@@ -134,10 +134,10 @@ TEST_CASE("one NaN among many numbers is counted wherever it lies, on every vect
       std::string nan(size_of(row.dtype), '\xff');
       if (row.format.encoding == Encoding::unsigned_zero) nan = "\x80";
       const std::string numbers = random_values(random, row.dtype, 2500);
-      CHECK(count_nan(row.dtype, as_bytes(numbers).data(), 2500) == 0);
+      CHECK(count_non_finite(row.dtype, as_bytes(numbers).data(), 2500).nan == 0);
       for (int64_t at = 0; at < 2500; at += 49) {
         const std::string values = std::string(numbers).replace(bytes_of(at, row.dtype), nan.size(), nan);
-        CHECK(count_nan(row.dtype, as_bytes(values).data(), 2500) == 1);
+        CHECK(count_non_finite(row.dtype, as_bytes(values).data(), 2500).nan == 1);
       }
     }
   });

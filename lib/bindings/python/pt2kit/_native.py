@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Mapping
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p, py_object
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
+T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 OptionValue = StrPath | bool | int | Iterable[StrPath] | Mapping[str, str] | None
 
@@ -31,56 +33,69 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "last_error": (c_char_p,),
     "last_error_kind": (c_char_p,),
     "last_warnings": (c_char_p,),
-    "load": (c_void_p, c_char_p, POINTER(Option), c_size_t),
-    "model_free": (None, c_void_p),
     "model_version": (c_char_p, c_void_p),
+    "model_modified": (c_int, c_void_p),
     "tensor_count": (c_size_t, c_void_p),
     "tensor_name": (c_char_p, c_void_p, c_size_t),
-    "tensor": (c_void_p, c_void_p, c_char_p),
-    "tensor_unversioned": (c_void_p, c_void_p, c_char_p),
     "tensor_device": (c_int, c_void_p, c_char_p, POINTER(c_int32), POINTER(c_int32)),
     "tensor_shard": (c_int, c_void_p, c_char_p, POINTER(c_int64), POINTER(c_int64)),
-    "lease_take": (c_void_p, c_void_p),
     "lease_cover": (c_int, c_void_p, c_void_p, c_int32),
-    "lease_free": (None, c_void_p),
-    "prepare": (c_void_p, c_void_p, POINTER(c_char_p), c_size_t, POINTER(Option), c_size_t),
-    "commit": (c_int, c_void_p, c_void_p),
-    "delta_free": (None, c_void_p),
     "release_staging": (c_int, c_void_p),
+}
+# Those of capsule.cpp.
+_GUARDED_PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "python_load": (py_object, c_bool, c_char_p, POINTER(Option), c_size_t),
+    "python_prepare": (py_object, c_bool, c_void_p, POINTER(c_char_p), c_size_t, POINTER(Option), c_size_t),
+    "python_commit": (c_int, c_bool, c_void_p, c_void_p),
+    "python_lease_take": (py_object, c_bool, c_void_p),
+    "python_lease_try": (py_object, c_void_p),
+    "python_tensor": (py_object, c_void_p, c_char_p, c_bool),
 }
 
 
-def _open_library() -> ctypes.CDLL:
-    package = Path(__file__).resolve().parent
-    in_wheel = package / "lib" / "libpt2kit.so.1"
-    opened = ctypes.CDLL(str(in_wheel if in_wheel.exists() else package.parents[1] / in_wheel.name))
-    for name, (result, *arguments) in _PROTOTYPES.items():
+def _declared(opened: ctypes.CDLL, prototypes: Mapping[str, tuple[Any, ...]]) -> ctypes.CDLL:
+    for name, (result, *arguments) in prototypes.items():
         function = getattr(opened, f"pt2kit_{name}")
         function.restype, function.argtypes = result, arguments
     return opened
 
 
-library = _open_library()
-_free_capsule = ctypes.cast(ctypes.PyDLL(str(Path(__file__).parent / "_capsule.so")).pt2kit_free_capsule, c_void_p)
-_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
-# A capsule keeps only a pointer to its name, so these live as long as the module.
-_CAPSULE_NAMES = {False: b"dltensor", True: b"dltensor_versioned"}
+_PACKAGE = Path(__file__).resolve().parent
+_IN_WHEEL = _PACKAGE / "lib" / "libpt2kit.so.1"
+library = _declared(
+    ctypes.CDLL(str(_IN_WHEEL if _IN_WHEEL.exists() else _PACKAGE.parents[1] / _IN_WHEEL.name)), _PROTOTYPES
+)
+guarded = _declared(ctypes.PyDLL(str(_PACKAGE / "_capsule.so")), _GUARDED_PROTOTYPES)
+_pointer_in = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
-def checked(result: int | None) -> int:
+def checked(result: T | None) -> T:
     if result is None or result == -1:
         message = library.pt2kit_last_error().decode(errors="backslashreplace")
         raise Error(message, kind=library.pt2kit_last_error_kind().decode())
     return result
 
 
+def is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+class Handle:
+    """A native object, which is freed with the last reference to this."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = checked(capsule)
+        self.pointer: int = _pointer_in(capsule, None)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "live weights belong to one process, and cannot be pickled or deep-copied; torch.from_dlpack(tensor).clone() makes a copy"
+        )
+
+
 def pass_on_warnings() -> None:
     for line in library.pt2kit_last_warnings().decode(errors="backslashreplace").splitlines():
         warnings.warn(line, stacklevel=3)
-
-
-def capsule(tensor: int, versioned: bool) -> object:
-    return _new_capsule(tensor, _CAPSULE_NAMES[versioned], _free_capsule)
 
 
 def option_array(options: Mapping[str, OptionValue]) -> "ctypes.Array[Option]":

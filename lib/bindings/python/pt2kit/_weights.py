@@ -2,30 +2,29 @@
 
 import ctypes
 import os
-import threading
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
-from ._cuda import current_streams, handle_and_gpu
-from ._native import Error, OptionValue, StrPath, capsule, checked, library, option_array, pass_on_warnings
+from ._leases import Lease, Leases
+from ._native import (
+    Handle,
+    OptionValue,
+    StrPath,
+    checked,
+    guarded,
+    is_main_thread,
+    library,
+    option_array,
+    pass_on_warnings,
+)
 
 _DLPACK_CPU = 1
-
-
-class _Handle:
-    """Frees a native object with its last reference, and not at exit, when other threads may still use it."""
-
-    def __init__(self, pointer: int | None, kind: str) -> None:
-        self.pointer = checked(pointer)
-        weakref.finalize(self, getattr(library, f"pt2kit_{kind}_free"), self.pointer).atexit = False  # type: ignore[misc]
 
 
 class Tensor:
     """A live weight. Pass it to `torch.from_dlpack` or its like; what that returns keeps the memory alive."""
 
-    def __init__(self, model: _Handle, name: bytes) -> None:
+    def __init__(self, model: Handle, name: bytes) -> None:
         self._model, self._name = model, name
 
     @property
@@ -55,50 +54,27 @@ class Tensor:
         if stream not in (None, -1) and (device[0] == _DLPACK_CPU or not isinstance(stream, int) or stream <= 0):
             raise BufferError(f"{stream!r} is not a DLPack stream for this device")
         versioned = max_version is not None and max_version[0] >= 1
-        export = library.pt2kit_tensor if versioned else library.pt2kit_tensor_unversioned
-        return capsule(checked(export(self._model.pointer, self._name)), versioned)
+        return checked(guarded.pt2kit_python_tensor(self._model.pointer, self._name, versioned))
 
 
 class PreparedDelta:
     """A delta that is read, cast and checked, and waits for `Weights.commit`."""
 
-    def __init__(self, handle: _Handle) -> None:
+    def __init__(self, handle: Handle) -> None:
         self._handle = handle
-
-
-class _Lease:
-    """One thread's lease, however deeply its blocks nest."""
-
-    def __init__(self, model: _Handle) -> None:
-        self.depth = 0
-        self._streams: dict[tuple[int, int], Any] = {}  # Kept, since a stream must live until the lease ends.
-        self._pointer = checked(library.pt2kit_lease_take(model.pointer))
-
-    def cover(self, streams: Iterable[Any]) -> None:
-        for stream in streams:
-            if (key := handle_and_gpu(stream)) not in self._streams:
-                checked(library.pt2kit_lease_cover(self._pointer, *key))
-                self._streams[key] = stream
-
-    def leave(self) -> None:
-        self.depth -= 1
-        if not self.depth:
-            library.pt2kit_lease_free(self._pointer)
-            self._streams.clear()
 
 
 class Weights(Mapping[str, Tensor]):
     """Made by `load`. Any thread may use it."""
 
-    def __init__(self, model: _Handle) -> None:
+    def __init__(self, model: Handle) -> None:
         self._model = model
         names = (
             library.pt2kit_tensor_name(model.pointer, i) for i in range(library.pt2kit_tensor_count(model.pointer))
         )
         self._tensors = {name.decode(errors="surrogateescape"): Tensor(model, name) for name in names}
         devices = {tensor.__dlpack_device__() for tensor in self._tensors.values()}
-        self._gpus = sorted(index for kind, index in devices if kind != _DLPACK_CPU)
-        self._thread = threading.local()
+        self._leases = Leases(model, sorted(index for kind, index in devices if kind != _DLPACK_CPU))
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
@@ -115,38 +91,33 @@ class Weights(Mapping[str, Tensor]):
         version: bytes | None = library.pt2kit_model_version(self._model.pointer)
         return None if version is None else version.decode()
 
-    @contextmanager
-    def lease(self, streams: Iterable[Any] | None = None) -> Iterator[None]:
+    @property
+    def modified(self) -> bool:
+        """Whether the weights have changed in a way that the version does not name."""
+        return bool(checked(library.pt2kit_model_modified(self._model.pointer)))
+
+    def lease(self, streams: Iterable[Any] | None = None) -> Lease:
         """Keeps commits out, until the work that it leaves on `streams` has run. Leaving the block does not wait.
 
         By default they are PyTorch's current streams on the weights' GPUs, as the block begins and as it ends.
+        In an event loop use `async with`, which waits for a commit without blocking other tasks.
         """
-        # A second lease in one thread would queue behind a commit that waits for the first.
-        if not self._leases_held():
-            self._thread.lease = _Lease(self._model)
-        lease = self._thread.lease
-        lease.depth += 1
-        try:
-            lease.cover(current_streams(self._gpus) if streams is None else streams)
-            try:
-                yield
-            finally:
-                lease.cover(current_streams(self._gpus) if streams is None else ())
-        finally:
-            lease.leave()
+        return Lease(self._leases, streams)
 
     def prepare(self, *deltas: StrPath, **options: OptionValue) -> PreparedDelta:
         """The slow step, which changes nothing. The options are the flags of `pt2 apply-delta`."""
-        self._refuse_under_lease()
+        self._leases.refuse_if_held()
         paths, flags = (ctypes.c_char_p * len(deltas))(*map(os.fsencode, deltas)), option_array(options)
-        handle = _Handle(library.pt2kit_prepare(self._model.pointer, paths, len(paths), flags, len(flags)), "delta")
+        handle = Handle(
+            guarded.pt2kit_python_prepare(is_main_thread(), self._model.pointer, paths, len(paths), flags, len(flags))
+        )
         pass_on_warnings()
         return PreparedDelta(handle)
 
     def commit(self, delta: PreparedDelta) -> None:
         """Waits for earlier leases, and writes the new values at the same addresses."""
-        self._refuse_under_lease()
-        checked(library.pt2kit_commit(self._model.pointer, delta._handle.pointer))
+        self._leases.refuse_if_held()
+        checked(guarded.pt2kit_python_commit(is_main_thread(), self._model.pointer, delta._handle.pointer))
 
     def apply_delta(self, *deltas: StrPath, **options: OptionValue) -> None:
         """Prepares and commits."""
@@ -156,20 +127,12 @@ class Weights(Mapping[str, Tensor]):
         """Frees the memory that GPUs keep for the next delta."""
         checked(library.pt2kit_release_staging(self._model.pointer))
 
-    def _leases_held(self) -> int:
-        lease: _Lease | None = getattr(self._thread, "lease", None)
-        return 0 if lease is None else lease.depth
-
-    def _refuse_under_lease(self) -> None:
-        if self._leases_held():
-            raise Error("this thread holds a lease, so an update would wait for ever", kind="usage")
-
 
 def load(
     archive: StrPath, weights: StrPath | Iterable[StrPath] = (), device: str | None = None, **options: OptionValue
 ) -> Weights:
     """Loads an archive's weights. The options are the flags of `pt2 materialize`, as in `place={"emb": "cpu"}`."""
     flags = option_array({"weights": weights, "device": None if device is None else str(device), **options})
-    model = _Handle(library.pt2kit_load(os.fsencode(archive), flags, len(flags)), "model")
+    model = Handle(guarded.pt2kit_python_load(is_main_thread(), os.fsencode(archive), flags, len(flags)))
     pass_on_warnings()
     return Weights(model)

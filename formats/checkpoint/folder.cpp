@@ -1,0 +1,80 @@
+#include <algorithm>
+#include "formats/checkpoint/checkpoint.h"
+#include "formats/io/json.h"
+#include "formats/support/fail.h"
+#include "formats/support/limits.h"
+#include "formats/support/text.h"
+
+namespace pt2kit {
+namespace {
+
+/// Names such as "model-00002-of-00005.safetensors" say how many shards there should be.
+void check_none_missing(const std::vector<Path>& files) {
+  for (const Path& file : files) {
+    const std::string stem = file.stem().string();
+    const size_t of = stem.rfind("-of-");
+    const auto total = of == std::string::npos ? std::nullopt : parse_integer(stem.substr(of + 4));
+    if (total && *total > std::ssize(files) && !stem.starts_with("shard-")) {
+      fail_damaged("{} is one of {} shards, but its folder holds {}; a shard is missing", file.string(), *total,
+                   files.size());
+    }
+  }
+}
+
+/// The file that a transformers config names as its weights, or "". Any other config.json is none of our business.
+std::string weights_named_in(const ByteSource& config) {
+  constexpr std::string_view kKey = "transformers_weights";
+  const std::string text = config.read_all(limits::kJsonBytes);
+  if (text.find(kKey) == std::string::npos) return {};
+  const Json name = member_or_null(parse_json(text, config.name()), kKey);
+  if (!name.is_string()) return {};
+  if (!stays_inside(to_text(name)))
+    fail_invalid("{}: {} lies outside the folder", config.name(), printable(to_text(name)));
+  return to_text(name);
+}
+
+}  // namespace
+
+std::vector<Path> checkpoint_files(const Path& folder) {
+  std::vector<Path> all;
+  std::error_code error;
+  for (std::filesystem::directory_iterator item(folder, error), end; !error && item != end; item.increment(error)) {
+    const std::string name = item->path().filename().string();
+    // Trainers keep these beside the weights.
+    if (!matches_any({".*", "training_args.bin", "optimizer*", "scheduler*", "scaler*", "rng_state*"}, name))
+      all.push_back(item->path());
+  }
+  if (error) fail_errno("list", folder.string(), error.value());
+  std::ranges::sort(all);
+  // A repository often has the same weights in several formats. The first four are transformers' own order.
+  for (const std::string glob :
+       {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
+        "*.safetensors.index.json", "*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.ckpt"}) {
+    std::vector<Path> files;
+    std::ranges::copy_if(all, std::back_inserter(files),
+                         [&](const Path& path) { return matches_any({glob}, path.filename().string()); });
+    if (files.empty()) continue;
+    if (files.size() > 1 && glob.ends_with(".json"))
+      fail_usage("{} holds several indexes; pass one, such as {}", folder.string(), files[0].string());
+    if (!glob.ends_with(".json")) check_none_missing(files);
+    return files;
+  }
+  return {};
+}
+
+std::vector<Path> choose_checkpoint_files(const Path& folder, InputFiles& inputs, std::vector<std::string>& warnings) {
+  if (const Path config = folder / "config.json"; is_present(config)) {
+    if (const std::string name = weights_named_in(*inputs.open(config)); !name.empty()) return {folder / name};
+  }
+  const std::vector<Path> files = checkpoint_files(folder);
+  if (files.size() != 1) return files;
+  if (const Path index = files[0].string() + ".index.json"; is_present(index))
+    warnings.push_back(
+        fmt::format("{} is read, as transformers would, and not the shards of {}", files[0].string(), index.string()));
+  if (is_present(folder / "adapter_config.json") && !files[0].filename().string().starts_with("adapter_model"))
+    warnings.push_back(
+        fmt::format("{} is read without the adapter beside it, which transformers would apply", files[0].string()));
+  return files;
+}
+
+}  // namespace pt2kit

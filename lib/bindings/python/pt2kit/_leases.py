@@ -1,0 +1,216 @@
+"""Leases for threads and for asyncio tasks."""
+
+import functools
+import os
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+from ._cuda import current_streams, handle_and_gpu
+from ._native import Error, Handle, checked, guarded, is_main_thread, library
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# The leases that the running code lies inside, in its own task or in one that started it.
+_enclosing: ContextVar[tuple["weakref.ref[Lease]", ...]] = ContextVar("pt2kit.leases", default=())
+
+
+class _Hold:
+    """One native lease, shared by the blocks that could not wait behind each other.
+
+    It ends when the last leaves. Only they keep it alive, so it also ends if a signal stops one from leaving.
+    """
+
+    def __init__(self, user: object) -> None:
+        self._lock = threading.RLock()
+        self._users = {id(user)}
+        self._handle: Handle | None = None
+        self._streams: dict[tuple[int, int], Any] = {}  # Kept, since a stream must live until the lease ends.
+        self._process = os.getpid()
+        self.turn: Future[None] | None = None  # If another thread waits for it.
+
+    def join(self, user: object) -> bool:
+        """False if it has ended, or is a parent process's."""
+        if self._process != os.getpid():
+            return False
+        with self._lock:
+            if self._users:
+                self._users.add(id(user))
+            return bool(self._users)
+
+    def leave(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(id(user))
+            if not self._users:
+                self._handle = None
+                self._streams.clear()
+
+    def try_take(self, model: Handle) -> bool:
+        try:
+            self._handle = Handle(guarded.pt2kit_python_lease_try(model.pointer))
+        except Error as error:
+            if error.kind != "conflict":
+                raise
+        return self._handle is not None
+
+    def take(self, model: Handle) -> None:
+        self._handle = Handle(guarded.pt2kit_python_lease_take(is_main_thread(), model.pointer))
+
+    def take_on_a_thread(self, model: Handle) -> None:
+        """Not on the loop's executor, whose threads the present holders may need before they can leave."""
+        turn = self.turn = Future()
+        turn.set_running_or_notify_cancel()  # So that one task's cancellation is not every task's.
+
+        def wait() -> None:
+            try:
+                self.take(model)
+            except Exception as error:
+                turn.set_exception(error)
+                return
+            self.leave(None)  # All may have given up meanwhile.
+            turn.set_result(None)
+
+        threading.Thread(target=wait, name="pt2kit lease", daemon=True).start()
+
+    def cover(self, streams: Iterable[Any]) -> None:
+        for stream in streams:
+            with self._lock:
+                if self._handle is not None and (key := handle_and_gpu(stream)) not in self._streams:
+                    checked(library.pt2kit_lease_cover(self._handle.pointer, *key))
+                    self._streams[key] = stream
+
+
+class Leases:
+    """What the leases of one model know of each other."""
+
+    def __init__(self, model: Handle, gpus: list[int]) -> None:
+        self.model, self.gpus = model, gpus
+        self.awaited: Callable[[], _Hold | None] = lambda: None  # The hold that tasks last waited for.
+        self.has_warned = False
+        self._thread = threading.local()
+
+    def begun_on_this_thread(self) -> "weakref.WeakSet[Lease]":
+        if not hasattr(self._thread, "leases"):
+            self._thread.leases = weakref.WeakSet()
+        leases: weakref.WeakSet[Lease] = self._thread.leases
+        return leases
+
+    def refuse_if_held(self) -> None:
+        if any(lease._hold is not None for lease in self.begun_on_this_thread()):
+            raise Error("this thread holds a lease, so an update would wait for ever", kind="usage")
+
+
+def _has_running_loop() -> bool:
+    try:
+        return "asyncio" in sys.modules and sys.modules["asyncio"].get_running_loop() is not None
+    except RuntimeError:
+        return False
+
+
+class Lease:
+    """Made by `Weights.lease`, for `with`, for `async with`, or to decorate a function. It may end on any thread."""
+
+    def __init__(self, leases: Leases, streams: Iterable[Any] | None) -> None:
+        self._leases = leases
+        self._streams = None if streams is None else list(streams)
+        self._hold: _Hold | None = None
+
+    def __enter__(self) -> None:
+        self._check_unused()
+        try:
+            if not self._join(self._enclosing_leases()):
+                self._warn_in_a_loop()
+                # A second lease on one thread would queue behind a commit that waits for the first.
+                if not self._join(self._leases.begun_on_this_thread()):
+                    self._begin(_Hold(self)).take(self._leases.model)
+            if self._hold is not None and self._hold.turn is not None:
+                self._hold.turn.result()
+            self._open()
+        except BaseException:
+            self._end()
+            raise
+
+    async def __aenter__(self) -> None:
+        import asyncio
+
+        self._check_unused()
+        try:
+            if not self._join(self._enclosing_leases()) and not self._begin(_Hold(self)).try_take(self._leases.model):
+                self._queue()
+            if self._hold is not None and self._hold.turn is not None:
+                await asyncio.wrap_future(self._hold.turn)
+            self._open()
+        except BaseException:
+            self._end()
+            raise
+
+    def __exit__(self, *failure: object) -> None:
+        try:
+            if self._hold is not None and self._streams is None:
+                self._hold.cover(current_streams(self._leases.gpus))
+        finally:
+            self._end()
+
+    async def __aexit__(self, *failure: object) -> None:
+        self.__exit__()
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def under_lease(*args: P.args, **kwargs: P.kwargs) -> T:
+            with Lease(self._leases, self._streams):
+                return function(*args, **kwargs)
+
+        return under_lease
+
+    def _check_unused(self) -> None:
+        if self._hold is not None:
+            raise Error("this lease is in use; call lease() for each block", kind="usage")
+
+    def _warn_in_a_loop(self) -> None:
+        if not self._leases.has_warned and _has_running_loop():
+            self._leases.has_warned = True
+            warnings.warn(
+                "in an event loop, overlapping `with lease()` blocks can starve a commit; use `async with lease()`",
+                stacklevel=3,
+            )
+
+    def _enclosing_leases(self) -> list["Lease"]:
+        return [lease for ref in _enclosing.get() if (lease := ref()) is not None and lease._hold is not None]
+
+    def _join(self, others: Iterable["Lease"]) -> bool:
+        for other in others:
+            if other._leases is self._leases and (hold := other._hold) is not None and hold.join(self):
+                self._begin(hold)
+                return True
+        return False
+
+    def _begin(self, hold: _Hold) -> _Hold:
+        self._hold = hold
+        self._leases.begun_on_this_thread().add(self)
+        return hold
+
+    def _queue(self) -> None:
+        """All tasks that wait for the same commit share one thread and one native lease."""
+        hold = self._leases.awaited()
+        if hold is not None and hold.turn is not None and not hold.turn.done() and hold.join(self):
+            self._begin(hold)
+        else:
+            hold = self._begin(_Hold(self))
+            hold.take_on_a_thread(self._leases.model)
+            self._leases.awaited = weakref.ref(hold)
+
+    def _open(self) -> None:
+        if self._hold is not None:
+            self._hold.cover(current_streams(self._leases.gpus) if self._streams is None else self._streams)
+        _enclosing.set(tuple(map(weakref.ref, {*self._enclosing_leases(), self})))
+
+    def _end(self) -> None:
+        hold, self._hold = self._hold, None
+        if hold is not None:
+            hold.leave(self)

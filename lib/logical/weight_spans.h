@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+#include "formats/pt2/target.h"
+
+namespace pt2kit {
+
+/// The bytes that some weights reach in each storage.
+class WeightSpans {
+ public:
+  WeightSpans(const Target& target, const std::vector<WeightId>& ids);
+
+  /// One of those weights that reaches some of the same bytes as `id`.
+  std::optional<WeightId> overlapping(WeightId id) const;
+
+ private:
+  struct Span {
+    size_t storage;
+    uint64_t begin, end;
+    WeightId id;
+    auto operator<=>(const Span&) const = default;
+  };
+
+  static Span span_of(const Home& home, WeightId id);
+
+  const Target& target_;
+  std::vector<Span> spans_;
+  std::vector<size_t> furthest_;  // For each span, the one that ends last among it and those before it in its storage.
+};
+
+}  // namespace pt2kit

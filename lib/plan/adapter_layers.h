@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include "formats/checkpoint/lora.h"
+#include "lib/logical/logical_weights.h"
+#include "lib/match/name_matcher.h"
+
+namespace pt2kit {
+
+/// Decides which way round an adapter's product goes into a square weight, whose shape cannot tell.
+class AdapterLayers {
+ public:
+  AdapterLayers(const LoraAdapter& adapter, const LogicalWeights& logical, const NameMatcher& matcher);
+
+  /// Whether the weight is stored as inputs by outputs. Refuses where the evidence disagrees.
+  bool is_square_transposed(const LoraPair& pair, WeightId id) const;
+
+ private:
+  const LogicalWeights& logical_;
+  bool config_says_transposed_;
+  std::string contradiction_;  // A layer whose shape shows the opposite.
+  bool has_conv1d_layers_ = false;
+};
+
+}  // namespace pt2kit
