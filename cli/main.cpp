@@ -35,7 +35,7 @@ void catch_signals() {
 }
 
 /// Reports the exception that is being handled.
-void report_failure(const Context& context) noexcept {
+void report_failure(const Context& context) {
   const auto report = [&](const pt2kit::Error& error) {
     print_error(error);
     if (!context.json) return;

@@ -33,7 +33,7 @@ bool take_factor(const NamedTensor& item, std::map<std::string, LoraPair>& pairs
     pair.is_embedding = suffix.find("embedding") != std::string_view::npos;
     return true;
   }
-  if (item.name.find(".lora_") != std::string::npos) {
+  if (is_lora_factor(item.name)) {
     refuse("{} is part of {}, which is not supported", printable(item.name),
            item.name.find("magnitude") != std::string::npos ? "DoRA" : "a variant of LoRA");
   }
@@ -66,7 +66,6 @@ LoraAdapter read_lora(const Path& path, Reading reading) {
     TensorSet set = open_checkpoint_file(reading.files.open(weights_file(path)), {reading});
     LoraAdapter adapter{
         .fan_in_fan_out = is_set(config, "fan_in_fan_out"),
-        .keeps_ties = is_set(config, "ensure_weight_tying"),
         .whole = {.name = folder.string(), .tensors = {}, .metadata = set.metadata, .warnings = set.warnings}};
     if (!unknown.empty()) {
       adapter.whole.warnings.push_back(
@@ -96,6 +95,8 @@ LoraAdapter read_lora(const Path& path, Reading reading) {
       const double rank = ranks.of(module);
       if (pair.a.shape.size() < 2 || pair.b.shape.size() < 2)
         fail_invalid("{} lacks its A or its B matrix", printable(module));
+      if (pair.b.shape.size() > 2 && static_cast<double>(pair.a.shape[0]) == rank && pair.b.shape[1] < pair.a.shape[0])
+        refuse("{} is a grouped convolution, whose adapter is no sum that could be merged", printable(module));
       if (rank < 1 || static_cast<double>(pair.a.shape[0]) != rank || pair.b.shape[1] != pair.a.shape[0] ||
           pair.b.count() != pair.b.shape[0] * pair.b.shape[1]) {
         fail_invalid("{}: the config gives rank {}, but A is {} and B is {}", printable(module), rank,

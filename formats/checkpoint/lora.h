@@ -20,12 +20,12 @@ struct LoraAdapter {
   std::vector<LoraPair> pairs;
   /// Of the last layer that PEFT wrapped, which says little about the others.
   bool fan_in_fan_out = false;
-  /// Whether what it does to one name of a tie is meant for all.
-  bool keeps_ties = false;
   /// Tensors that it replaces whole, such as those of `modules_to_save`, under the base model's names.
   TensorSet whole;
 };
 
+/// Whether a tensor is named as PEFT names the parts of an adapter.
+inline bool is_lora_factor(const std::string& name) { return name.find(".lora_") != std::string::npos; }
 /// Whether `path` is the folder of a PEFT adapter, or its config or weights file.
 bool is_lora(const Path& path);
 /// Refuses by name each feature that `base + scale * B @ A` would get wrong.

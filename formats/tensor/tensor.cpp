@@ -165,6 +165,13 @@ Tensor Tensor::view(DType dtype, Bytes bytes, Layout layout) {
 
 bool Tensor::is_alias_of(const Tensor& other) const { return !pieces.empty() && alias_key() == other.alias_key(); }
 
+bool Tensor::has_values_of(const Tensor& other) const {
+  if (dtype != other.dtype || shape != other.shape) return false;
+  return is_alias_of(other) || std::ranges::all_of(cut({0, count()}, kChunkElements), [&](Range range) {
+           return read_string(range) == other.read_string(range);
+         });
+}
+
 std::string Tensor::alias_key() const {
   std::string key;
   for (const Piece& piece : pieces) {

@@ -33,6 +33,8 @@ struct Tensor {
   bool is_alias_of(const Tensor& other) const;
   /// Equal for aliases alone, so that a map can find them. Empty if it has no pieces.
   std::string alias_key() const;
+  /// Whether both have the same dtype, shape and bits. It reads as far as the first difference.
+  bool has_values_of(const Tensor& other) const;
   Tensor permuted(const std::vector<size_t>& order) const;
 
   /// Some rows along the first dimension.

@@ -48,6 +48,12 @@ void LoraEdit::apply(Range range, std::byte* values, EditTally& tally) const {
   tally.merge({.cast = merged.cast, .erased = merged.erased});
 }
 
+bool LoraEdit::same_as(const Edit& other) const {
+  const auto* lora = dynamic_cast<const LoraEdit*>(&other);
+  return lora != nullptr && !base_ && !lora->base_ && scale_ == lora->scale_ && left_.has_values_of(lora->left_) &&
+         right_.has_values_of(lora->right_);
+}
+
 void LoraEdit::apply_to(Draft& draft, Range range, Outcome& outcome) const {
   // An adapter that brings its own base must send a whole tensor either way.
   if (base_) return Edit::apply_to(draft, range, outcome);

@@ -14,6 +14,8 @@ class LoraEdit final : public Edit {
 
   void apply(Range range, std::byte* values, EditTally& tally) const override;
   void apply_to(Draft& draft, Range range, Outcome& outcome) const override;
+  /// Compares the factors by value, since PEFT saves those of a tie under each name.
+  bool same_as(const Edit& other) const override;
   bool overwrites_all() const override { return base_.has_value(); }
   bool is_repeatable() const override { return base_.has_value(); }
 

@@ -195,7 +195,7 @@ class Batcher {
   }
 
   std::vector<HostTensor>& tensors_;
-  const std::vector<HostTensor> given_;
+  std::vector<HostTensor> given_;
   const Program& program_;
   std::vector<size_t> ports_;
   std::vector<std::string> symbols_;  // Of each input's first dimension, or "" if that is fixed.

@@ -7,6 +7,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include <set>
+#include "formats/checkpoint/lora.h"
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
 #include "lib/logical/scales.h"
@@ -68,23 +70,28 @@ std::optional<RenameGuess> guess_between(const Parts& from, const Parts& to) {
   return RenameGuess{head == 0 ? Where::start : tail == 0 ? Where::end : Where::middle, text(from), text(to)};
 }
 
-/// The number of single-letter edits between two texts, relative to the longer.
-double dissimilarity(const std::string& a, const std::string& b) {
-  std::vector<size_t> row(b.size() + 1);
-  for (size_t j = 0; j < row.size(); ++j) row[j] = j;
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      diagonal = std::exchange(row[j], std::min({row[j] + 1, row[j - 1] + 1, diagonal + (letter == b[j - 1] ? 0 : 1)}));
-    }
-  }
-  return static_cast<double>(row.back()) / static_cast<double>(std::max<size_t>({a.size(), b.size(), 1}));
-}
+/// How far the words of a rule speak for it.
+enum class Likeness : uint8_t { other_words, adds_or_drops, same_meaning };
 
-/// Among rules that fill equally many names, such as gamma to weight and gamma to bias, the likelier is the lower.
-double unlikeliness(const RenameGuess& guess) {
-  if ((guess.from == ".gamma" && guess.to == ".weight") || (guess.from == ".beta" && guess.to == ".bias")) return 0;
-  return dissimilarity(guess.from, guess.to);
+Likeness likeness_of(const RenameGuess& guess) {
+  const auto meanings = [](const std::string& text) {
+    const std::map<std::string, std::string> synonyms{
+        {"gamma", "weight"}, {"beta", "bias"}, {"query", "qproj"}, {"key", "kproj"}, {"value", "vproj"}};
+    std::set<std::string> words;
+    for (const std::string_view part : split(text, '.')) {
+      std::string word;
+      for (const char letter : part) {
+        if (letter != '_') word += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+      }
+      if (!word.empty()) words.insert(synonyms.contains(word) ? synonyms.at(word) : word);
+    }
+    return words;
+  };
+  const std::set<std::string> from = meanings(guess.from);
+  const std::set<std::string> to = meanings(guess.to);
+  if (from == to) return Likeness::same_meaning;
+  return std::ranges::includes(from, to) || std::ranges::includes(to, from) ? Likeness::adds_or_drops
+                                                                            : Likeness::other_words;
 }
 
 /// Codes are only offered to codes of the same dtype, since a cast could lose a scale.
@@ -92,39 +99,55 @@ std::pair<Shape, DType> kind_of(const NameAndShape& item) {
   return {item.shape, is_narrow(item.dtype) ? item.dtype : DType::float32};
 }
 
-/// The few rules that turn the most spare names into wanted ones, likeliest first.
-std::vector<RenameGuess> best_guesses(const std::vector<NameAndShape>& spare, const std::vector<NameAndShape>& wanted) {
+/// The names that a rule would pair.
+using Pairings = std::map<RenameGuess, std::vector<std::pair<const NameAndShape*, const NameAndShape*>>>;
+
+Pairings possible_rules(const std::vector<NameAndShape>& spare, const std::vector<NameAndShape>& wanted) {
   constexpr size_t kMostPairs = 100'000;
-  constexpr size_t kMostCompared = 1000;
-  constexpr size_t kMostTried = 5;
   constexpr size_t kLongestName = 256;
-  std::map<std::pair<Shape, DType>, std::vector<Parts>> spare_by_kind;
+  std::map<std::pair<Shape, DType>, std::vector<std::pair<const NameAndShape*, Parts>>> spare_by_kind;
   for (const NameAndShape& item : spare) {
-    if (item.name.size() <= kLongestName) spare_by_kind[kind_of(item)].push_back(split(item.name, '.'));
+    if (item.name.size() <= kLongestName) spare_by_kind[kind_of(item)].emplace_back(&item, split(item.name, '.'));
   }
-  std::map<RenameGuess, size_t> votes;
+  Pairings rules;
   size_t pairs = 0;
   for (const NameAndShape& item : wanted) {
     // A flag could not say these.
     if (pairs > kMostPairs || item.name.size() > kLongestName || item.name.find_first_of("=$\\") != std::string::npos)
       continue;
     const Parts parts = split(item.name, '.');
-    for (const Parts& candidate : spare_by_kind[kind_of(item)]) {
-      if (const auto guess = guess_between(candidate, parts)) ++votes[*guess];
+    for (const auto& [candidate, its_parts] : spare_by_kind[kind_of(item)]) {
+      if (const auto guess = guess_between(its_parts, parts)) rules[*guess].emplace_back(candidate, &item);
       ++pairs;
     }
   }
-  std::vector<std::pair<double, const RenameGuess*>> ranked;
-  for (const auto& [guess, count] : votes) ranked.emplace_back(-static_cast<double>(count), &guess);
-  const auto keep_best = [&](size_t count) {
-    std::ranges::stable_sort(ranked, {}, [](const auto& entry) { return entry.first; });
-    ranked.resize(std::min(ranked.size(), count));
-  };
-  keep_best(kMostCompared);
-  for (auto& [rank, guess] : ranked) rank += unlikeliness(*guess) / 2;
-  keep_best(kMostTried);
+  return rules;
+}
+
+/// The few rules that pair the most names. One is left out if another has as good a claim to any of its names, since a
+/// wrong choice among a layer's equal shapes would load without a fault.
+std::vector<RenameGuess> best_guesses(const std::vector<NameAndShape>& spare, const std::vector<NameAndShape>& wanted) {
+  constexpr size_t kMostTried = 5;
+  using Merit = std::pair<size_t, Likeness>;
+  const Pairings rules = possible_rules(spare, wanted);
+  std::vector<std::pair<Merit, const RenameGuess*>> ranked;
+  std::unordered_map<const NameAndShape*, std::pair<Merit, size_t>> claims;  // The best, and how many make it.
+  for (const auto& [guess, pairs] : rules) {
+    const Merit merit = ranked.emplace_back(Merit{pairs.size(), likeness_of(guess)}, &guess).first;
+    for (const auto& [from, to] : pairs) {
+      for (auto* claim : {&claims[from], &claims[to]})
+        *claim = merit == claim->first ? std::pair(merit, claim->second + 1) : std::max(*claim, {merit, 1});
+    }
+  }
+  std::ranges::stable_sort(ranked, std::greater<>(), [](const auto& entry) { return entry.first; });
   std::vector<RenameGuess> guesses;
-  for (const auto& [rank, guess] : ranked) guesses.push_back(*guess);
+  for (const auto& [merit, guess] : ranked) {
+    const std::pair<Merit, size_t> alone{merit, 1};
+    const auto is_undisputed = [&](const auto& pair) {
+      return claims[pair.first] == alone && claims[pair.second] == alone;
+    };
+    if (guesses.size() < kMostTried && std::ranges::all_of(rules.at(*guess), is_undisputed)) guesses.push_back(*guess);
+  }
   return guesses;
 }
 
@@ -142,7 +165,11 @@ class RenameSearch {
     while (suggestion_.flags.size() < kMostRules &&
            std::ranges::any_of(best_guesses(spare_, wanted_), [&](const RenameGuess& guess) { return adopt(guess); })) {
     }
-    return std::move(suggestion_);
+    // Such as weight_orig without its mask, or weight_v without its norm.
+    const auto is_left_behind = [&](const NameAndShape& item) {
+      return rebuilt_modules_.contains(module_of(item.name));
+    };
+    return std::ranges::any_of(spare_, is_left_behind) ? RenameSuggestion() : std::move(suggestion_);
   }
 
  private:
@@ -150,6 +177,11 @@ class RenameSearch {
     std::string name;
     bool matches_as_written;  // It then falls back to that, unless a rule makes it another weight's.
   };
+
+  static std::string module_of(const std::string& name) {
+    const size_t end = name.find(".parametrizations.");
+    return end == std::string::npos ? std::string(parent_module(name)) : name.substr(0, end);
+  }
 
   bool breaks_a_match(Renamer& rename) const {
     return std::ranges::any_of(settled_, [&](const Settled& settled) {
@@ -181,7 +213,11 @@ class RenameSearch {
     std::erase_if(wanted_, [&](const NameAndShape& item) { return !open.contains(item.name); });
     spare_ = std::move(left);
     for (Settled& settled : settled_) settled.name = rename(settled.name);
-    for (const std::string& name : covered) settled_.push_back({name, false});
+    for (const std::string& name : covered) {
+      settled_.push_back({name, false});
+      if (guess.where == RenameGuess::Where::end && likeness_of(guess) != Likeness::same_meaning)
+        rebuilt_modules_.insert(module_of(name));
+    }
     suggestion_.covered.insert(suggestion_.covered.end(), covered.begin(), covered.end());
     suggestion_.flags.push_back(guess.flag(suggestion_.flags.empty() && !matcher_.has_renames()));
     return true;
@@ -191,14 +227,22 @@ class RenameSearch {
   std::vector<NameAndShape> spare_;
   std::vector<NameAndShape> wanted_;
   std::vector<Settled> settled_;
+  std::set<std::string> rebuilt_modules_;  // Where a rule takes a tensor as another kind of tensor.
   RenameSuggestion suggestion_;
 };
 
 }  // namespace
 
 RenameSuggestion suggest_renames(const NameMatcher& matcher, SourceNames source, std::vector<NameAndShape> wanted) {
-  if (source.spare.empty()) return {};
+  if (source.spare.empty() || std::ranges::any_of(source.spare, is_lora_factor, &NameAndShape::name)) return {};
   return RenameSearch(matcher, std::move(source), std::move(wanted)).run();
+}
+
+void refuse_unmerged_lora(const SourceNames& source, Faults& faults) {
+  const auto factor = std::ranges::find_if(source.spare, is_lora_factor, &NameAndShape::name);
+  if (factor == source.spare.end()) return;
+  faults.add("{}: it is part of a LoRA that is not merged, and would be left behind", factor->name);
+  faults.advise("Save the model after merge_and_unload(), or give apply-delta the folder from save_pretrained().");
 }
 
 void advise_flags(const std::vector<std::string>& flags, Faults& faults) {

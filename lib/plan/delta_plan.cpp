@@ -40,7 +40,7 @@ class DeltaPlanner {
     const std::vector<Proposal> proposals = proposals_of(delta, logical_, matcher_);
     Assignment assignment = assign(proposals, file);
     pass_along_ties(assignment);
-    if (delta.lora && !delta.lora->keeps_ties) check_no_tie_is_split(assignment);
+    if (delta.lora) check_no_tie_is_split(assignment);
     const ScaleFinder scales(delta.set, assignment.taken);
     for (const auto& [id, proposal] : assignment.matched)
       add_change(id, *proposal, TargetRules(logical_, &scales), file);
@@ -83,6 +83,7 @@ class DeltaPlanner {
     }
     for (const NameAndShape& unknown : assignment.names.spare)
       note_unknown(unknown.name, file, !assignment.matched.empty());
+    refuse_unmerged_lora(assignment.names, faults_);
     return assignment;
   }
 
@@ -94,6 +95,7 @@ class DeltaPlanner {
     const bool is_compiled = target_.has_compiled_code(plan_.models);
     if (options_.ignore_unknown && !is_compiled) return;
     faults_.add("{}: {} has it, and the archive has no such tensor", name, file);
+    if (is_lora_factor(name)) return;
     if (looks_like_half_of_pair(name))
       faults_.advise("NAME.values goes with NAME.rows or NAME.indices, and the delta lacks one of a pair.");
     if (is_compiled) return faults_.advise(std::string(kInlinedAdvice));
@@ -102,6 +104,7 @@ class DeltaPlanner {
   }
 
   /// PEFT adapts or copies one module, and leaves the others of a tie as they were. One tensor cannot be both.
+  /// Where `ensure_weight_tying` takes effect, which it often does not, the adapter has both names.
   void check_no_tie_is_split(const Assignment& assignment) {
     std::unordered_map<std::string, WeightId> adapted;
     for (const auto& [id, proposal] : assignment.matched) {

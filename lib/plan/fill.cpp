@@ -37,6 +37,36 @@ void join_traced_ties(const Plan& plan, const LogicalWeights& logical, Ties& tie
   }
 }
 
+/// A checkpoint may store a tie under a name that the graph never reads, as T5's `shared`. If that differs from the
+/// name that the graph reads, the export may tie more than the checkpoint does, and nothing says which a missing name
+/// means.
+void check_traced_ties(const Plan& plan, const LogicalWeights& logical, const Offers& offers, const Ties& known,
+                       Faults& faults) {
+  const Target& target = plan.source();
+  std::multimap<std::pair<std::string_view, Shape>, WeightId> idle;
+  std::vector<std::pair<WeightId, WeightId>> borrowers;
+  for (const WeightId id : target.tensor_ids(plan.models)) {
+    const Weight& weight = target.at(id);
+    if (!weight.is_missing() || weight.kind != WeightKind::parameter || logical.use_of(id) != Use::unread) continue;
+    const auto lender = logical.traced_tie_of(id);
+    if (!lender && offers.named(id) != nullptr)
+      idle.emplace(std::pair(leaf_name(weight.name), weight.meta.layout.shape), id);
+    if (lender && offers.named(*lender) != nullptr && !offers.best_for(known.group_of(id)))
+      borrowers.emplace_back(id, *lender);
+  }
+  for (const auto& [id, lender] : borrowers) {
+    const Weight& weight = target.at(id);
+    for (auto [other, end] = idle.equal_range({leaf_name(weight.name), weight.meta.layout.shape}); other != end;
+         ++other) {
+      if (offers.named(other->second)->values.tensor.has_values_of(offers.named(lender)->values.tensor)) continue;
+      faults.add("{}: the export ties it to {}, but the sources may mean {}, which has other values and is never read",
+                 target.label_of(id), target.label_of(lender), target.label_of(other->second));
+      faults.advise("Export the model with the ties that its checkpoint has, as from_pretrained builds it.");
+      break;
+    }
+  }
+}
+
 /// What becomes of one weight.
 enum class Fate : uint8_t {
   kept,      // It has values, and no source has others.
@@ -61,6 +91,7 @@ class Filler {
     Ties ties(matcher_, options_.names);
     check_same_shapes(ties);
     join_aliases(plan_, logical_, offers_, ties);
+    check_traced_ties(plan_, logical_, offers_, ties, faults_);
     join_traced_ties(plan_, logical_, ties);
     for (const WeightId id : source_.tensor_ids(plan_.models)) {
       if (ties.first_of(id) == id) fill_tensor(ties.group_of(id));
@@ -149,6 +180,10 @@ class Filler {
     keeps_to_version_ &= best.source == 0 || best.version == plan_.notes.version;
     const Offer* own = offers_.named(id);
     add_change(id, own != nullptr && own->source == best.source ? *own : best);
+    if (own != nullptr && own->source != best.source)
+      plan_.report.warnings.push_back(
+          fmt::format("{} is tied to {}, so it takes that from {} and not its own values from {}", weight.name,
+                      best.values.name, best.file, own->file));
     if (own == nullptr && best.values.name != weight.name)
       plan_.report.notes.push_back(fmt::format("{} is tied to {}", weight.name, best.values.name));
   }

@@ -16,6 +16,7 @@ Offers::Offers(Operation& operation, Plan& plan, const NameMatcher& matcher, con
     take(sources_.emplace_back(mapped(std::move(source), options.names.map, operation.inputs())), matcher, faults);
   }
   if (!options.weights.empty() && offers_.empty()) faults.add("no name in the sources matches a tensor of the archive");
+  refuse_unmerged_lora(names_, faults);
   matcher.warn_of_idle_rules(plan.report.warnings);
 }
 

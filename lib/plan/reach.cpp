@@ -59,9 +59,7 @@ class Twins {
 
   bool are_equal(WeightId a, WeightId b) const {
     try {
-      return std::ranges::all_of(cut({0, values_of(a).count()}, kChunkElements), [&](Range range) {
-        return values_of(a).read_string(range) == values_of(b).read_string(range);
-      });
+      return values_of(a).has_values_of(values_of(b));
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::refused) throw;
       return true;  // As far as this rank holds them.

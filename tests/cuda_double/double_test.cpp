@@ -78,7 +78,7 @@ TEST_SUITE("double") {
     fail_call(0, "cudaStreamSynchronize");
     CHECK_FAILS(model.commit(delta), "failed halfway");
     CHECK_FAILS(model.lease(), "load it again");
-    CHECK_FAILS(model.tensor("tied"), "load it again");
+    CHECK_FAILS(model.tensor("tied.weight"), "load it again");
     CHECK_FAILS(model.tensors(), "load it again");
     CHECK_FAILS(model.version(), "load it again");
     CHECK_FAILS(model.prepare({bench.rows({1}, 1)}), "load it again");
@@ -124,7 +124,7 @@ TEST_SUITE("double") {
     options.place = {{"turned", "cuda:0"}, {"all", "cuda:1"}};
     ResidentModel model(bench.archive, options);
     CHECK_FAILS(model.cover(model.lease(), nullptr), "several GPUs");
-    const auto read = [&] { return values_of(model, "turned", 1200) + values_of(model, "tied", 200); };
+    const auto read = [&] { return values_of(model, "turned", 1200) + values_of(model, "tied.weight", 200); };
     const std::string before = read();
     std::string seen;
     PreparedDelta delta = model.prepare({bench.wholes(), bench.rows({0}, 1)});

@@ -28,9 +28,9 @@ MERGE = "apply-delta in.pt2 adapter -o out.pt2"
 IDS = TOKENS[None]
 
 
-def tiny_gpt2():
+def tiny_gpt2(tied=False):
     config = transformers.GPT2Config(
-        vocab_size=30, n_embd=8, n_layer=2, n_head=2, use_cache=False, tie_word_embeddings=False
+        vocab_size=30, n_embd=8, n_layer=2, n_head=2, use_cache=False, tie_word_embeddings=tied
     )
     return transformers.GPT2LMHeadModel(config).eval(), (IDS,)
 
@@ -156,6 +156,30 @@ def test_where_the_graph_is_silent_a_contradicted_config_is_not_trusted():
 def test_an_adapter_may_not_split_a_tie(settings):
     train(archive(tiny_llama(tie_word_embeddings=True), args=(IDS,)), **settings)
     refuse(MERGE, "lm_head.weight", "embed_tokens.weight", "one tensor")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"target_modules": ["wte"]}, {"target_modules": ["c_fc"], "modules_to_save": ["wte"]}]
+)
+def test_a_tie_that_peft_was_asked_to_keep_and_did_not(settings):
+    model, args = tiny_gpt2(tied=True)
+    train(archive(model, args=args), **settings, ensure_weight_tying=True)
+    refuse(MERGE, "wte.weight", "one tensor")
+
+
+def test_a_whole_peft_model_is_not_taken_for_its_base():
+    model = archive(Scorer())
+    checkpoint(train(model, target_modules=["head"]).state_dict())
+    renames = "--rename base_model.model.= --rename-regex base_layer.= -o out.pt2"
+    for line in ("materialize in.pt2 --weights new.safetensors", "apply-delta in.pt2 new.safetensors --ignore-unknown"):
+        assert "would help" not in refuse(f"{line} -o out.pt2", "merge_and_unload")
+        refuse(f"{line} {renames}", "lora_A", "not merged")
+        run(f"{line} {renames} --exclude '*.lora_*'")
+
+
+def test_a_grouped_convolution_is_named():
+    train(archive(nn.Sequential(nn.Conv1d(4, 4, 1, groups=2)), args=(torch.ones(1, 4, 3),)), target_modules=["0"], r=2)
+    refuse(MERGE, "grouped convolution")
 
 
 @pytest.mark.parametrize("saves_base", [False, True])

@@ -23,6 +23,7 @@ from harness import (
 )
 from torch import nn
 from torch.export.pt2_archive._package import package_pt2
+from torch.nn.utils import prune
 
 APPLY = "apply-delta in.pt2 new.safetensors -o out.pt2"
 FILL = "materialize in.pt2 --weights new.safetensors -o out.pt2"
@@ -120,6 +121,22 @@ def test_the_unread_side_of_a_tie_reaches_the_outputs(origin):
     assert_answers_like("out.pt2", new)
 
 
+def test_an_export_that_ties_more_than_its_checkpoint():
+    def tied():
+        model = Shared()
+        model.head.weight = model.table.weight = model.shared.weight = nn.Parameter(torch.randn(12, 16))
+        return model
+
+    skeleton(tied)
+    state = {name: tensor for name, tensor in tied().state_dict().items() if name != "table.weight"}
+    checkpoint(state)
+    run(FILL)
+    checkpoint(state | {"head.weight": torch.ones(12, 16)})
+    refuse(FILL, "table.weight", "head.weight", "shared.weight")
+    warning = run(f"{FILL} --weights {checkpoint({'table.weight': state['shared.weight']}, 'later')}").stderr
+    assert "head.weight is tied to table.weight" in warning
+
+
 def test_models_that_share_storage_change_together_or_not_at_all():
     table = nn.Embedding(20, 16)
     models = {"a": nn.Sequential(table, nn.ReLU()), "b": nn.Sequential(table, nn.Tanh())}
@@ -215,3 +232,31 @@ def test_suggested_flags_work_when_pasted(wanted, given):
     checkpoint({name: torch.ones(size) for size, name in enumerate(given, 2)})
     run(pasted_advice(APPLY))
     assert_weights("out.pt2", {name: torch.ones(size) for size, name in enumerate(wanted[: len(given)], 2)})
+
+
+def test_no_flag_is_suggested_where_equal_shapes_leave_a_choice():
+    def attention(*names):
+        return nn.ModuleDict({"layer": nn.ModuleDict({name: nn.Linear(4, 4) for name in names})})
+
+    def exported(*names):
+        model = Bag({})
+        model.block = attention(*names)
+        return model
+
+    new = exported("query", "key", "value", "dense").state_dict()
+    checkpoint(new)
+    archive(exported("o_proj", "q_proj", "k_proj", "v_proj"))
+    run(pasted_advice(APPLY))
+    pairs = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "o_proj": "dense"}
+    assert_weights("out.pt2", {f"block.layer.{a}.weight": new[f"block.layer.{b}.weight"] for a, b in pairs.items()})
+    archive(exported("first", "second", "third", "fourth"))
+    assert "would help" not in refuse(APPLY)
+
+
+@pytest.mark.parametrize("wrap", [prune.identity, nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm])
+def test_no_flag_is_suggested_that_takes_part_of_a_weight(wrap):
+    skeleton(Scorer)
+    model = Scorer()
+    wrap(model.head, "weight")
+    checkpoint(model.state_dict())
+    assert "would help" not in refuse(FILL, "head.weight")

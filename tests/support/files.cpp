@@ -6,6 +6,7 @@
 
 #include "formats/checkpoint/safetensors.h"
 #include "formats/numeric/cast.h"
+#include "formats/support/text.h"
 #include "formats/torch/records.h"
 #include "formats/zip/zip_writer.h"
 #include "lib/open/source.h"
@@ -154,15 +155,19 @@ TestTensor random_floats(Random& random, const Shape& shape, float scale) {
   return {"", DType::float32, shape, packed(values)};
 }
 
-Path write_lora(const Path& folder, const std::string& module, TestTensor b, TestTensor a) {
+Path write_lora(const Path& folder, const std::string& modules, TestTensor b, TestTensor a) {
   std::filesystem::create_directory(folder);
   write_file(folder / "adapter_config.json", dump_json({{"peft_type", "LORA"},
-                                                        {"ensure_weight_tying", true},
+
                                                         {"r", a.shape[0]},
                                                         {"lora_alpha", 0.75 * static_cast<double>(a.shape[0])}}));
-  a.name = module + ".lora_A.weight";
-  b.name = module + ".lora_B.weight";
-  write_tensors(folder / "adapter_model.safetensors", {a, b});
+  std::vector<TestTensor> tensors;
+  for (const std::string_view module : split(modules, ',')) {
+    a.name = fmt::format("{}.lora_A.weight", module);
+    b.name = fmt::format("{}.lora_B.weight", module);
+    tensors.insert(tensors.end(), {a, b});
+  }
+  write_tensors(folder / "adapter_model.safetensors", tensors);
   return folder;
 }
 

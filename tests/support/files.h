@@ -73,8 +73,8 @@ Path write_tensors(const Path& path, const std::vector<TestTensor>& tensors,
 
 /// Float32 values of about `scale`, with no name yet.
 TestTensor random_floats(Random& random, const Shape& shape, float scale = 1);
-/// A PEFT folder that adds `0.75 * b @ a` to `MODULE.weight`.
-Path write_lora(const Path& folder, const std::string& module, TestTensor b, TestTensor a);
+/// A PEFT folder that adds `0.75 * b @ a` to `MODULE.weight`, for each of a list with commas.
+Path write_lora(const Path& folder, const std::string& modules, TestTensor b, TestTensor a);
 
 /// It holds no lock.
 Archive archive_at(const Path& path);

@@ -28,7 +28,7 @@ struct Workbench {
     const Layout table = Layout::row_major({kRows, kColumns});
     write_archive(archive,
                   {{"table.weight", DType::bfloat16, table, 0},
-                   {"tied", DType::bfloat16, table, 0},
+                   {"tied.weight", DType::bfloat16, table, 0},
                    {"turned", DType::float16, {{30, 20}, {1, 30}}, 1},
                    {"all", DType::int32, Layout::row_major({9}), 2},
                    {"part", DType::int32, {{3}, {2}, 1}, 2}},
@@ -50,7 +50,7 @@ struct Workbench {
   }
 
   Path lora() {
-    return write_lora(folder / fmt::format("lora{}", ++files), "table", random_floats(random, {kRows, 2}),
+    return write_lora(folder / fmt::format("lora{}", ++files), "table,tied", random_floats(random, {kRows, 2}),
                       random_floats(random, {2, kColumns}));
   }
 

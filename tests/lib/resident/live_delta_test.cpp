@@ -233,7 +233,7 @@ TEST_SUITE("device") {
       ResidentState model(bench.archive, {}, {}, always(space));
       const auto both = [&](float second) {
         std::vector<TestTensor> tensors;
-        for (const auto& [name, value] : {std::pair("table.weight", 1.0F), std::pair("tied", second)}) {
+        for (const auto& [name, value] : {std::pair("table.weight", 1.0F), std::pair("tied.weight", second)}) {
           tensors.push_back({fmt::format("{}.rows", name), DType::int64, {2}, packed<int64_t>({4000, 3})});
           tensors.emplace_back(filled({2, Workbench::kColumns}, value)).name = fmt::format("{}.values", name);
         }
@@ -243,7 +243,7 @@ TEST_SUITE("device") {
       const auto staged = model.prepare({both(1)}, {});
       CHECK(staged->report.bytes_written == 400);
       model.commit(*staged);
-      CHECK(live_values(*space, model, "tied").substr(600, 200) == packed(std::vector<uint16_t>(100, 0x3f80)));
+      CHECK(live_values(*space, model, "tied.weight").substr(600, 200) == packed(std::vector<uint16_t>(100, 0x3f80)));
     });
   }
 }

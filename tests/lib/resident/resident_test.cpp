@@ -21,11 +21,12 @@ TEST_SUITE("device") {
         const DeltaPaths deltas =
             step == 0   ? DeltaPaths{bench.rows({9, 3}, 1), bench.rows({3, 4000}, 2)}
             : step == 1 ? DeltaPaths{bench.wholes()}
-            : step == 2
-                ? DeltaPaths{bench.packed_step(bench.archive), bench.rows({5}, 3)}
-                : DeltaPaths{write_tensors(
-                      bench.folder / "t",
-                      {{"tied", DType::float16, {4001, 100}, random_values(bench.random, DType::float16, 400'100)}})};
+            : step == 2 ? DeltaPaths{bench.packed_step(bench.archive), bench.rows({5}, 3)}
+                        : DeltaPaths{write_tensors(bench.folder / "t",
+                                                   {{"tied.weight",
+                                                     DType::float16,
+                                                     {4001, 100},
+                                                     random_values(bench.random, DType::float16, 400'100)}})};
         const auto staged = model.prepare(deltas, {});
         CHECK(bool(live_values(*space, model, "table.weight") == values_in(bench.archive, "table.weight")));
         model.commit(*staged);
@@ -68,7 +69,7 @@ TEST_SUITE("device") {
         CHECK(model.weights.tensors[1].first_row == rank * 1334);
         before += live_values(*space, model, "table.weight");
         for (const Path& delta : deltas) model.commit(*model.prepare({delta}, {}));
-        after += live_values(*space, model, "tied");
+        after += live_values(*space, model, "tied.weight");
       }
       CHECK(bool(before == values_in(bench.archive, "table.weight")));
       CHECK(bool(after == values_in(bench.folder / "new.pt2", "table.weight")));
@@ -91,7 +92,7 @@ TEST_CASE("weights are placed by module, and must fit") {
   };
   LoadOptions options;
   options.device = "cuda";
-  options.place = {{"tied", "cpu"}};
+  options.place = {{"tied.weight", "cpu"}};
   const ResidentState model(bench.archive, options, kOneThread, open);
   CHECK(model.weights.bytes_by_device == std::map<std::string, uint64_t>{{"cpu", 800'200}, {"cuda:0", 1280 + 36}});
   device->capacity = 2 * device->live_bytes(false) + 1000;
