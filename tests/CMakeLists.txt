@@ -18,6 +18,8 @@ list(REMOVE_ITEM sources ${shared} ${simulator})
 add_library(pt2kit_test_cases OBJECT ${sources})
 target_link_libraries(pt2kit_test_cases PUBLIC pt2kit_fuzz_targets pt2kit_simulator doctest::doctest)
 target_compile_definitions(pt2kit_test_cases PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+# Optimizing the cases takes longer than it saves.
+target_compile_options(pt2kit_test_cases PRIVATE $<$<CONFIG:Release>:-Og>)
 # For support/io_faults.cpp and allocation_faults.cpp.
 target_link_options(pt2kit_test_cases PUBLIC LINKER:--wrap=pwrite,--wrap=fsync,--wrap=ftruncate,--wrap=rename,--wrap=unlink,--wrap=_Znwm)
 set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

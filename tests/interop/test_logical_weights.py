@@ -121,6 +121,13 @@ def test_the_unread_side_of_a_tie_reaches_the_outputs(origin):
     assert_answers_like("out.pt2", new)
 
 
+@pytest.mark.parametrize("name", ["table.weight", "shared.weight"])
+def test_a_tie_is_read_under_either_name(name):
+    archive(Shared())
+    checkpoint({name: torch.ones(20, 16)})
+    assert not run(APPLY).stderr
+
+
 def test_an_export_that_ties_more_than_its_checkpoint():
     def tied():
         model = Shared()
