@@ -62,7 +62,7 @@ class HostSpace final : public MemorySpace {
     void* memory = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
       fail_errno("allocate", fmt::format("{} bytes of host memory", size));  // NOLINT(performance-no-int-to-ptr)
-    const Allocation whole(static_cast<std::byte*>(memory), [mapped](std::byte* address) { munmap(address, mapped); });
+    Allocation whole(static_cast<std::byte*>(memory), [mapped](std::byte* address) { munmap(address, mapped); });
     if (size < kHugePageBytes) return {whole, whole.get()};
     std::byte* aligned =
         whole.get() + (kHugePageBytes - reinterpret_cast<uintptr_t>(memory) % kHugePageBytes) % kHugePageBytes;

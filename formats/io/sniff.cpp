@@ -13,7 +13,7 @@ std::string_view guess_kind(std::string_view start) {
     return "it is a Git LFS pointer; run 'git lfs pull' to fetch the real file";
   if (start.starts_with("/annex/objects/"))
     return "it is a git-annex pointer; run 'git annex get' to fetch the real file";
-  if (start.starts_with("<")) return "it is HTML or XML, perhaps the error page of a failed download";
+  if (start.starts_with('<')) return "it is HTML or XML, perhaps the error page of a failed download";
   if (start.starts_with("\x1f\x8b")) return "it is compressed with gzip; unpack it first";
   if (start.starts_with("\x28\xb5\x2f\xfd")) return "it is compressed with zstd; unpack it first";
   if (start.starts_with("GGUF")) return "it is a GGUF file";

@@ -25,6 +25,8 @@ def _import_beside_the_real_package() -> Any:
 pt2kit = _import_beside_the_real_package()
 runtime = pt2kit._native.library
 runtime.pt2kit_double_count.restype = ctypes.c_uint64
+runtime.pt2kit_tensor_unversioned.restype = ctypes.c_void_p
+runtime.pt2kit_tensor_unversioned.argtypes = [ctypes.c_void_p, ctypes.c_char_p]
 
 
 def counts_of(work: Callable[[], object]) -> dict[str, int]:
