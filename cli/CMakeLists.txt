@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(pt2 ${sources})
-target_link_libraries(pt2 PRIVATE pt2kit_options pt2kit CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+target_link_libraries(pt2 PRIVATE pt2kit_commands pt2kit CLI11::CLI11)
 target_compile_definitions(pt2 PRIVATE PT2KIT_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(parser.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

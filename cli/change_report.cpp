@@ -39,27 +39,6 @@ std::vector<ChangeGroup> group_changes(const std::vector<pt2kit::TensorChange>& 
 
 }  // namespace
 
-Json json_changes(const pt2kit::ChangeReport& report) {
-  Json changes = Json::array();
-  for (const pt2kit::TensorChange& change : report.changes) {
-    changes.push_back({{"model", change.model},
-                       {"name", change.name},
-                       {"source", change.source},
-                       {"source_name", change.source_name},
-                       {"form", change.form},
-                       {"from", change.from},
-                       {"to", change.to},
-                       {"elements", change.elements},
-                       {"max_error", json_number(change.max_error)},
-                       {"flushed_to_zero", change.flushed_to_zero},
-                       {"saturated", change.saturated},
-                       {"nan", change.nan},
-                       {"erased", change.erased}});
-  }
-  return {{"bytes_written", report.bytes_written}, {"changes", std::move(changes)}, {"unused", report.unused},
-          {"unchanged", report.unchanged},         {"notes", report.notes},         {"warnings", report.warnings}};
-}
-
 void print_changes(const pt2kit::ChangeReport& report, std::string_view verb) {
   for (const auto& [tensors, total] : group_changes(report.changes)) {
     const std::string form = total.form == "whole"    ? ""
@@ -86,14 +65,8 @@ void print_changes(const pt2kit::ChangeReport& report, std::string_view verb) {
   for (const std::string& note : report.notes) print_wrapped("note       ", note);
 }
 
-void print_report(const Context& context, std::string_view command, const pt2kit::ChangeReport& report,
-                  std::string_view verb, const std::filesystem::path& output, const std::string& wrote) {
-  print_warnings(report.warnings);
-  if (context.json) {
-    Json body = json_changes(report);
-    body["output"] = output.empty() ? Json() : Json(output.string());
-    return print_json(command, std::move(body));
-  }
+void print_report(const pt2kit::ChangeReport& report, std::string_view verb, const std::filesystem::path& output,
+                  const std::string& wrote) {
   print_changes(report, verb);
   print_wrapped("wrote      ",
                 wrote.empty() ? fmt::format("{} ({})", output.string(), bytes_text(report.bytes_written)) : wrote);

@@ -3,6 +3,8 @@
 #include <memory>
 
 #include "cli/flags.h"
+#include "cli/output.h"
+#include "lib/commands/requests.h"
 #include "pt2kit/execution.h"
 
 namespace pt2 {
@@ -28,6 +30,33 @@ class Command {
   virtual Status run(const Context& context) = 0;
   /// Whether a run that returned has changed files, which status 2 would deny.
   virtual bool writes_files() const { return true; }
+};
+
+/// Prints a command's one JSON document.
+void print_json(std::string_view command, pt2kit::Json body);
+
+/// Runs a request, and prints its report as JSON or for people.
+template <typename Request>
+class CommandFor : public Command {
+ public:
+  void declare(Flags& flags) final {
+    request.declare(flags);
+    describe(flags);
+  }
+
+  Status run(const Context& context) override {
+    request.run(context.execution);
+    if constexpr (requires { request.report.warnings; }) print_warnings(request.report.warnings);
+    context.json ? print_json(context.command, request.json()) : print();
+    return status();
+  }
+
+ protected:
+  virtual void describe(Flags& flags) = 0;
+  virtual void print() const = 0;
+  virtual Status status() const { return Status::done; }
+
+  Request request;
 };
 
 std::unique_ptr<Command> make_inspect();

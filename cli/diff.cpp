@@ -1,37 +1,10 @@
-#include "pt2kit/diff.h"
-
 #include <algorithm>
 
 #include "cli/command.h"
-#include "cli/json_output.h"
 #include "cli/output.h"
 
 namespace pt2 {
 namespace {
-
-Json json_differences(const pt2kit::DiffReport& report) {
-  Json tensors = Json::array();
-  for (const pt2kit::TensorDifference& tensor : report.tensors) {
-    const auto side = [](const std::string& dtype, const std::vector<int64_t>& shape) {
-      return dtype.empty() ? Json() : Json{{"dtype", dtype}, {"shape", shape}};
-    };
-    tensors.push_back({{"name", tensor.name},
-                       {"change", tensor.change},
-                       {"old", side(tensor.old_dtype, tensor.old_shape)},
-                       {"new", side(tensor.new_dtype, tensor.new_shape)},
-                       {"elements", tensor.elements},
-                       {"changed_elements", tensor.changed_elements},
-                       {"rows", tensor.rows},
-                       {"changed_rows", tensor.changed_rows},
-                       {"max_error", json_number(tensor.max_error)},
-                       {"relative_error", json_number(tensor.relative_error)}});
-  }
-  return {{"differs", report.differs()},
-          {"equal_tensors", report.equal_tensors},
-          {"graph", report.graph},
-          {"warnings", report.warnings},
-          {"tensors", std::move(tensors)}};
-}
 
 void print_differences(const pt2kit::DiffReport& report) {
   for (const std::string& line : report.graph) print_wrapped("graph     ", line);
@@ -67,32 +40,19 @@ void print_differences(const pt2kit::DiffReport& report) {
                               : "no difference in " + counted(total, "tensor"));
 }
 
-class Diff final : public Command {
+class Diff final : public CommandFor<pt2kit::DiffRequest> {
  public:
-  void declare(Flags& flags) override {
+  void describe(Flags& flags) override {
     flags.describe("Compare two archives or checkpoints; exit 1 if they differ",
                    "pt2 diff old.pt2 new.pt2 --atol 1e-6");
-    flags.text("OLD", "", old_, "An archive or a checkpoint", Flags::Times::required);
-    flags.text("NEW", "", new_, "An archive or a checkpoint", Flags::Times::required);
-    flags.number("--atol", options_.atol, "Compare values, not bits, with this absolute tolerance");
-    flags.number("--rtol", options_.rtol, "Compare values, not bits, with this relative tolerance");
-    flags.name_rules(options_.names);
-    flags.model(options_.model);
-  }
-
-  Status run(const Context& context) override {
-    const pt2kit::DiffReport report = pt2kit::diff(old_, new_, options_, context.execution);
-    print_warnings(report.warnings);
-    context.json ? print_json("diff", json_differences(report)) : print_differences(report);
-    return report.differs() ? Status::no : Status::done;
   }
 
   bool writes_files() const override { return false; }
 
  private:
-  std::filesystem::path old_;
-  std::filesystem::path new_;
-  pt2kit::DiffOptions options_;
+  void print() const override { print_differences(request.report); }
+
+  Status status() const override { return request.report.differs() ? Status::no : Status::done; }
 };
 
 }  // namespace

@@ -18,12 +18,6 @@ class Flags final : public pt2kit::OptionSet {
   void option(const std::string& name, const std::string& value_name, const std::string& help, Times times,
               Take take) override;
 
-  /// What `load` declares, and the sample inputs.
-  void load_with_inputs(pt2kit::LoadOptions& options) {
-    load(options);
-    text("--inputs", "FILE", options.inputs, "Replace the sample inputs");
-  }
-
  private:
   std::string checked_text(const std::string& given) const override;
 

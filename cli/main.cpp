@@ -6,10 +6,10 @@
 #include <exception>
 #include <new>
 
-#include "cli/json_output.h"
 #include "cli/output.h"
 #include "cli/parser.h"
 #include "cli/progress.h"
+#include "lib/commands/report_json.h"
 
 namespace pt2 {
 namespace {
@@ -39,7 +39,8 @@ void report_failure(const Context& context) {
   const auto report = [&](const pt2kit::Error& error) {
     print_error(error);
     if (!context.json) return;
-    const Json fields = {{"kind", name_of(error.kind())}, {"message", error.what()}, {"faults", error.faults()}};
+    const pt2kit::Json fields = {
+        {"kind", name_of(error.kind())}, {"message", error.what()}, {"faults", error.faults()}};
     print_json(context.command, {{"error", fields}});
     std::fflush(stdout);
   };
@@ -71,6 +72,13 @@ Status run(int count, char** arguments, Context& context) {
 }
 
 }  // namespace
+
+void print_json(std::string_view command, pt2kit::Json body) {
+  const std::string text = pt2kit::document_text(command, std::move(body));
+  clear_progress();
+  std::fwrite(text.data(), 1, text.size(), stdout);
+}
+
 }  // namespace pt2
 
 int main(int count, char** arguments) {

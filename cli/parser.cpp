@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <set>
 
+#include <deque>
 #include "cli/output.h"
 
 namespace pt2 {
@@ -108,9 +109,10 @@ std::variant<std::unique_ptr<Command>, Status> parse_arguments(int count, char**
   app.set_version_flag("--version", "pt2 " PT2KIT_VERSION, "Print the version and exit");
   app.require_subcommand(0, 1);
   std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> commands;
+  std::deque<Flags> all_flags;  // Their options call back into them.
   for (const auto& [name, make] : kCommands) {
     auto& [subcommand, command] = commands.emplace_back(app.add_subcommand(name), make());
-    Flags flags(*subcommand);
+    Flags& flags = all_flags.emplace_back(*subcommand);
     command->declare(flags);
     flags.flag("--json", context.json, "Print one JSON document");
     flags.threads(context.execution);

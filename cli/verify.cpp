@@ -1,29 +1,10 @@
-#include "pt2kit/verify.h"
-
 #include <map>
 
 #include "cli/command.h"
-#include "cli/json_output.h"
 #include "cli/output.h"
 
 namespace pt2 {
 namespace {
-
-Json json_findings(const pt2kit::VerifyReport& report) {
-  Json findings = Json::array();
-  for (const pt2kit::Finding& finding : report.findings) {
-    findings.push_back({{"severity", finding.is_fault ? "fault" : "warning"},
-                        {"subject", finding.subject},
-                        {"problem", finding.problem},
-                        {"remedy", finding.remedy}});
-  }
-  Json imports = Json::array();
-  for (const pt2kit::PickleImport& item : report.imports)
-    imports.push_back({{"entry", item.entry}, {"name", item.name}, {"plain", item.is_plain}});
-  return {{"passed", report.passed()},       {"bytes_checked", report.bytes_checked},
-          {"findings", std::move(findings)}, {"imports", std::move(imports)},
-          {"libraries", report.libraries},   {"custom_operators", report.custom_operators}};
-}
 
 void print_findings(const std::filesystem::path& archive, const pt2kit::VerifyReport& report) {
   // One cause often shows in every tensor, so it is said once for all of them.
@@ -53,28 +34,19 @@ void print_findings(const std::filesystem::path& archive, const pt2kit::VerifyRe
       counted(report.findings.size() - faults, "warning"), bytes_text(report.bytes_checked));
 }
 
-class Verify final : public Command {
+class Verify final : public CommandFor<pt2kit::VerifyRequest> {
  public:
-  void declare(Flags& flags) override {
-    flags.describe("Check an archive before a deployment; exit 1 on a fault",
+  void describe(Flags& flags) override {
+    flags.describe("Check an archive or a checkpoint; exit 1 on a fault",
                    "pt2 verify model.pt2 --strict --device cuda");
-    flags.text("ARCHIVE", "", archive_, "A .pt2 file or its folder", Flags::Times::required);
-    flags.flag("--strict", options_.strict, "Fail on unusual imports, and on infinity in a parameter");
-    flags.text("--device", "DEV", options_.device, "Check that the archive suits this device");
-    flags.model(options_.model);
-  }
-
-  Status run(const Context& context) override {
-    const pt2kit::VerifyReport report = pt2kit::verify(archive_, options_, context.execution);
-    context.json ? print_json("verify", json_findings(report)) : print_findings(archive_, report);
-    return report.passed() ? Status::done : Status::no;
   }
 
   bool writes_files() const override { return false; }
 
  private:
-  std::filesystem::path archive_;
-  pt2kit::VerifyOptions options_;
+  void print() const override { print_findings(request.archive, request.report); }
+
+  Status status() const override { return !request.report.passed() ? Status::no : Status::done; }
 };
 
 }  // namespace

@@ -1,14 +1,16 @@
 # The command links this too, since the shared library does not export it.
-add_library(pt2kit_options STATIC options/option_set.cpp)
-target_include_directories(pt2kit_options PUBLIC ${PROJECT_SOURCE_DIR} include ../formats/include)
-target_link_libraries(pt2kit_options PUBLIC fmt::fmt)
+file(GLOB commands CONFIGURE_DEPENDS options/*.cpp commands/*.cpp)
+add_library(pt2kit_commands STATIC ${commands})
+target_include_directories(pt2kit_commands PUBLIC ${PROJECT_SOURCE_DIR} include ../formats/include)
+target_link_libraries(pt2kit_commands PUBLIC fmt::fmt nlohmann_json::nlohmann_json)
+target_compile_definitions(pt2kit_commands PRIVATE PT2KIT_VERSION="${PROJECT_VERSION}")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/lib/(options|forward/plugin|bindings/python)/")
+list(FILTER sources EXCLUDE REGEX "/lib/(options|commands|forward/plugin|bindings/python)/")
 # An object library, so that the tests can reach what the shared library hides.
 add_library(pt2kit_objects OBJECT ${sources})
 target_include_directories(pt2kit_objects PUBLIC include)
-target_link_libraries(pt2kit_objects PUBLIC pt2kit_options pt2kit_formats pt2kit_gpu ${CMAKE_DL_LIBS})
+target_link_libraries(pt2kit_objects PUBLIC pt2kit_commands pt2kit_formats pt2kit_gpu ${CMAKE_DL_LIBS})
 
 add_library(pt2kit SHARED)
 add_library(pt2kit::pt2kit ALIAS pt2kit)

@@ -9,21 +9,35 @@ TensorSet open_checkpoint_file(const Bytes& file, const CheckpointOptions& optio
   const std::string start = file_start(*file);
   if (looks_like_zip(start) || is_torch_stream(start))
     return read_state_dict(read_torch_file(file, options.reading.audit), options.key);
+  if (header_mark(start) != HeaderMark::whole) {
+    fail_damaged(
+        "{}: an in-place update is running or was interrupted, so it cannot be loaded. Keep the .pt2-journal "
+        "beside it: the next apply-delta that writes recovers the checkpoint",
+        file->name());
+  }
   if (!looks_like_safetensors(start)) fail_wrong_kind(*file, "a checkpoint or an archive");
   return read_safetensors(file);
 }
 
+std::vector<Path> files_to_read(const Path& path, InputFiles& inputs, std::vector<std::string>& warnings) {
+  const std::vector<Path> files =
+      is_folder(path) ? choose_checkpoint_files(path, inputs, warnings) : std::vector<Path>{path};
+  if (files.empty())
+    fail_not_found(
+        "{} holds no checkpoint: no *.index.json, *.safetensors, *.bin, *.pt, *.pth or .metadata file, and no archive",
+        path.string());
+  return files;
+}
+
 TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options) {
   std::vector<std::string> warnings;
-  const std::vector<Path> files =
-      is_folder(path) ? choose_checkpoint_files(path, options.reading.files, warnings) : std::vector<Path>{path};
-  if (files.empty())
-    fail_not_found("{} holds no checkpoint: no *.index.json, *.safetensors, *.bin, *.pt or *.pth file, and no archive",
-                   path.string());
+  const std::vector<Path> files = files_to_read(path, options.reading.files, warnings);
   TensorSet set;
   if (files.size() == 1) {
     const Bytes file = options.reading.files.open(files.front());
-    set = looks_like_json(file_start(*file)) ? read_shard_index(*file, options) : open_checkpoint_file(file, options);
+    set = files.front().filename() == kDistributedIndexName ? read_distributed(*file, options)
+          : looks_like_json(file_start(*file))              ? read_shard_index(*file, options)
+                                                            : open_checkpoint_file(file, options);
   }
   if (files.size() > 1 || set.metadata.contains(kShardingKey)) set = join_shards(files, options);
   set.name = path.string();

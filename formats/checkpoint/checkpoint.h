@@ -28,6 +28,12 @@ inline const std::string kSourceKey = "pt2kit.source";
 /// The version of the archive that `externalize --to` took the values from.
 inline const std::string kTakenFromVersionKey = "pt2kit.taken_from_version";
 
+/// Set for one of slime's deltas, to the name of its checksum. Each tensor's own is under its name.
+inline const std::string kXorKey = "pt2kit.xor";
+constexpr std::string_view kDistributedIndexName = ".metadata";
+
+/// The files of a checkpoint that is named by `path`. The first leads it: the index if there is one.
+std::vector<Path> files_to_read(const Path& path, InputFiles& inputs, std::vector<std::string>& warnings);
 /// One safetensors or `torch.save` file.
 TensorSet open_checkpoint_file(const Bytes& file, const CheckpointOptions& options);
 
@@ -42,6 +48,10 @@ std::vector<Path> choose_checkpoint_files(const Path& folder, InputFiles& inputs
 /// The index decides which shard holds each tensor, since others may hold stale copies.
 TensorSet read_shard_index(const ByteSource& index, const CheckpointOptions& options);
 
+/// The default format of `torch.distributed.checkpoint`, by its `.metadata`.
+TensorSet read_distributed(const ByteSource& index, const CheckpointOptions& options);
+/// Refuses gaps and overlaps among a tensor's pieces.
+void check_cover(Tensor& tensor);
 /// Joins files that have no index. A name may repeat only as the pieces of a distributed checkpoint.
 TensorSet join_shards(const std::vector<Path>& files, const CheckpointOptions& options);
 

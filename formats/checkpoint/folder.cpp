@@ -59,7 +59,8 @@ std::vector<Path> checkpoint_files(const Path& folder) {
     if (!glob.ends_with(".json")) check_none_missing(files);
     return files;
   }
-  return {};
+  const Path distributed = folder / kDistributedIndexName;
+  return is_present(distributed) && !is_folder(distributed) ? std::vector{distributed} : std::vector<Path>();
 }
 
 std::vector<Path> choose_checkpoint_files(const Path& folder, InputFiles& inputs, std::vector<std::string>& warnings) {

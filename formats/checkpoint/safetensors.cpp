@@ -63,6 +63,24 @@ bool looks_like_safetensors(std::string_view start) {
          start.substr(0, 8).find('\0') != std::string_view::npos;
 }
 
+HeaderMark header_mark(std::string_view start) {
+  const bool is_marked = start.size() > kHeaderMarkOffset && start.substr(4, 4) == std::string_view("\0\0\0\0", 4) &&
+                         (start[kHeaderMarkOffset] == 'J' || start[kHeaderMarkOffset] == 'K');
+  return is_marked ? static_cast<HeaderMark>(start[kHeaderMarkOffset]) : HeaderMark::whole;
+}
+
+std::string header_without(const ByteSource& file, const std::vector<std::string>& keys) {
+  const auto size = load<uint64_t>(file.read_string(0, sizeof(uint64_t)).data());
+  Json header = parse_json(file.read_string(sizeof(uint64_t), size), file.name());
+  if (!member_or_null(header, kMetadataKey).is_object()) return {};
+  size_t erased = 0;
+  for (const std::string& key : keys) erased += header[std::string(kMetadataKey)].erase(key);
+  std::string text = erased == 0 ? "" : dump_json(header);
+  if (text.size() > size) refuse("{}: its header has no room to drop its version", file.name());
+  if (erased > 0) text.resize(size, ' ');
+  return text;
+}
+
 TensorSet read_safetensors(const Bytes& file, std::vector<uint64_t>* offsets) {
   const auto header_bytes = load<uint64_t>(file->read_string(0, sizeof(uint64_t)).data());
   if (header_bytes > limits::kSafetensorsHeaderBytes) {
@@ -71,7 +89,7 @@ TensorSet read_safetensors(const Bytes& file, std::vector<uint64_t>* offsets) {
   }
   const Json header = parse_json(file->read_string(sizeof(uint64_t), header_bytes), file->name());
   const uint64_t data_start = sizeof(uint64_t) + header_bytes;
-  TensorSet set{file->name(), {}};
+  TensorSet set{.name = file->name(), .tensors = {}, .safetensors_files = {file}};
   reading_json(file->name(), [&] {
     check_tensor_count(to_object(header).size() - header.count(std::string(kMetadataKey)));
     std::vector<DataSpan> spans;

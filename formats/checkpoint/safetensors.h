@@ -8,6 +8,12 @@ namespace pt2kit {
 
 bool looks_like_safetensors(std::string_view start);
 
+/// The first byte of the header. An update in place changes it, so that no reader takes the file meanwhile.
+enum class HeaderMark : char { whole = '{', changing = 'J', changed = 'K' };
+constexpr uint64_t kHeaderMarkOffset = 8;
+/// `whole` for a file of any other kind.
+HeaderMark header_mark(std::string_view start);
+
 /// Reads and validates the header. Every tensor is a row-major view of a slice of `file` of its own; `offsets`, if
 /// given, receives where each slice begins.
 TensorSet read_safetensors(const Bytes& file, std::vector<uint64_t>* offsets = nullptr);
@@ -17,6 +23,9 @@ void add_tied_names(TensorSet& set);
 
 /// The parts of a valid file, in order, that make it without the tensors whose data begins at `offsets`.
 std::vector<Bytes> safetensors_without(const Bytes& file, const std::set<uint64_t>& offsets);
+
+/// A header of the same length as the file's, without some keys of its metadata. Empty if it has none of them.
+std::string header_without(const ByteSource& file, const std::vector<std::string>& keys);
 
 struct SafetensorsItem {
   std::string name;

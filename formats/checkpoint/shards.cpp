@@ -2,6 +2,7 @@
 
 #include <map>
 #include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/xor_delta.h"
 #include "formats/io/json.h"
 #include "formats/support/text.h"
 
@@ -14,34 +15,6 @@ bool pieces_overlap(const Piece& a, const Piece& b) {
       return false;
   }
   return true;
-}
-
-/// Refuses gaps and overlaps. Sorting along the axis that is cut most often keeps the usual cases linear.
-void check_cover(Tensor& tensor) {
-  std::erase_if(tensor.pieces, [](const Piece& piece) { return piece.layout.count() == 0; });
-  size_t axis = 0;
-  size_t most_cuts = 0;
-  for (size_t candidate = 0; candidate < tensor.shape.size(); ++candidate) {
-    std::set<int64_t> cuts;
-    for (const Piece& piece : tensor.pieces) cuts.insert(piece.origin[candidate]);
-    if (cuts.size() > most_cuts) std::tie(axis, most_cuts) = std::pair(candidate, cuts.size());
-  }
-  auto& pieces = tensor.pieces;
-  const auto start = [&](const Piece& piece) { return piece.origin.empty() ? 0 : piece.origin[axis]; };
-  std::ranges::stable_sort(pieces, {}, start);
-  int64_t covered = 0;
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    const int64_t end = pieces[i].origin.empty() ? 1 : start(pieces[i]) + pieces[i].layout.shape[axis];
-    for (size_t j = i + 1; j < pieces.size() && start(pieces[j]) < end; ++j) {
-      if (pieces_overlap(pieces[i], pieces[j]))
-        fail_damaged("its pieces in {} and {} overlap", pieces[i].bytes->name(), pieces[j].bytes->name());
-    }
-    covered += pieces[i].layout.count();
-  }
-  if (covered != tensor.count()) {
-    fail_damaged("its pieces leave a gap: they hold {} of the {} elements of {}; a shard is missing", covered,
-                 tensor.count(), shape_text(tensor.shape));
-  }
 }
 
 std::unordered_map<std::string, Shape> read_shapes(const TensorSet& shard, const std::string& key, const char* field) {
@@ -63,9 +36,12 @@ class ShardJoiner {
     origins_ = read_shapes(shard, kShardingKey, "saved_offsets");
     whole_shapes_ = read_shapes(shard, kWholeShapesKey, nullptr);
     check_same_run(shard);
+    std::ranges::copy(shard.safetensors_files, std::back_inserter(set_.safetensors_files));
     set_.metadata.insert(shard.metadata.begin(), shard.metadata.end());
     set_.warnings.insert(set_.warnings.end(), shard.warnings.begin(), shard.warnings.end());
   }
+
+  void add_stray(NamedTensor item) { set_.stray_copies.push_back(std::move(item)); }
 
   bool is_piece(const std::string& name) const { return origins_.contains(name); }
 
@@ -149,6 +125,34 @@ class ShardJoiner {
 
 }  // namespace
 
+// Sorting along the axis that is cut most often keeps the usual cases linear.
+void check_cover(Tensor& tensor) {
+  std::erase_if(tensor.pieces, [](const Piece& piece) { return piece.layout.count() == 0; });
+  size_t axis = 0;
+  size_t most_cuts = 0;
+  for (size_t candidate = 0; candidate < tensor.shape.size(); ++candidate) {
+    std::set<int64_t> cuts;
+    for (const Piece& piece : tensor.pieces) cuts.insert(piece.origin[candidate]);
+    if (cuts.size() > most_cuts) std::tie(axis, most_cuts) = std::pair(candidate, cuts.size());
+  }
+  auto& pieces = tensor.pieces;
+  const auto start = [&](const Piece& piece) { return piece.origin.empty() ? 0 : piece.origin[axis]; };
+  std::ranges::stable_sort(pieces, {}, start);
+  int64_t covered = 0;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const int64_t end = pieces[i].origin.empty() ? 1 : start(pieces[i]) + pieces[i].layout.shape[axis];
+    for (size_t j = i + 1; j < pieces.size() && start(pieces[j]) < end; ++j) {
+      if (pieces_overlap(pieces[i], pieces[j]))
+        fail_damaged("its pieces in {} and {} overlap", pieces[i].bytes->name(), pieces[j].bytes->name());
+    }
+    covered += pieces[i].layout.count();
+  }
+  if (covered != tensor.count()) {
+    fail_damaged("its pieces leave a gap: they hold {} of the {} elements of {}; a shard is missing", covered,
+                 tensor.count(), shape_text(tensor.shape));
+  }
+}
+
 TensorSet read_shard_index(const ByteSource& index, const CheckpointOptions& options) {
   const Json document = read_json(index);
   std::map<std::string, std::set<std::string>> names_by_shard;
@@ -172,12 +176,15 @@ TensorSet read_shard_index(const ByteSource& index, const CheckpointOptions& opt
     TensorSet shard = open_checkpoint_file(options.reading.files.open(path), options);
     joiner.begin(shard);
     for (NamedTensor& item : shard.tensors) {
-      if (names.erase(item.name) != 0 || joiner.is_piece(item.name)) joiner.add(std::move(item), shard.name);
+      const bool is_listed = names.erase(item.name) != 0 || joiner.is_piece(item.name);
+      is_listed ? joiner.add(std::move(item), shard.name) : joiner.add_stray(std::move(item));
     }
     for (const std::string& name : names) faults.add("{} is not in {}, where the index puts it", name, file);
   }
   faults.refuse_if_any(fmt::format("{} describes an incomplete checkpoint", index.name()));
-  return joiner.finish();
+  TensorSet set = joiner.finish();
+  reading_json(index.name(), [&] { note_xor_delta(member_or_null(document, "metadata"), set); });
+  return set;
 }
 
 TensorSet join_shards(const std::vector<Path>& files, const CheckpointOptions& options) {

@@ -43,6 +43,11 @@ class SliceBytes final : public ByteSource {
     return found;
   }
 
+  std::pair<const ByteSource*, uint64_t> origin() const override {
+    const auto [source, start] = whole_->origin();
+    return {source, start + offset_};
+  }
+
  private:
   void read_within(uint64_t offset, ByteSpan out) const override { whole_->read(offset_ + offset, out); }
 

@@ -44,6 +44,8 @@ class ByteSource {
   void check_size(uint64_t limit) const;
 
   virtual std::optional<FileExtent> extent() const { return std::nullopt; }
+  /// What it is a slice of, and where it begins there.
+  virtual std::pair<const ByteSource*, uint64_t> origin() const { return {this, 0}; }
 
  private:
   virtual void read_within(uint64_t offset, ByteSpan out) const = 0;

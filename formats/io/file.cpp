@@ -125,6 +125,18 @@ void File::write(uint64_t offset, ConstByteSpan data) const {
   }
 }
 
+// The disk works while we do, instead of starting at the final sync. What is sent lies some way behind the write, in
+// aligned blocks: a page that another thread is about to dirty would go to the disk twice.
+void File::start_writeback(uint64_t offset, uint64_t size) const {
+  constexpr uint64_t kBlock = uint64_t{2} << 20;
+  const uint64_t end = (offset + size) / kBlock * kBlock;
+  const uint64_t begin = offset / kBlock * kBlock;
+  constexpr uint64_t kLag = 8 * kBlock;
+  if (end == begin || begin < kLag) return;
+  sync_file_range(descriptor_, static_cast<off64_t>(begin - kLag), static_cast<off64_t>(end - begin),
+                  SYNC_FILE_RANGE_WRITE);
+}
+
 void File::resize(uint64_t size) const {
   if (ftruncate(descriptor_, static_cast<off_t>(size)) != 0) fail_errno("resize", name_);
 }

@@ -34,6 +34,8 @@ class File {
 
   void read(uint64_t offset, ByteSpan out) const;
   void write(uint64_t offset, ConstByteSpan data) const;
+  /// Call after each of many writes that ascend.
+  void start_writeback(uint64_t offset, uint64_t size) const;
   void resize(uint64_t size) const;
   void sync() const;
 

@@ -15,7 +15,7 @@ namespace {
 constexpr mode_t kNewFileMode = 0666;
 
 /// Follows a symbolic link, so that the link survives and its target is replaced.
-Path replaceable_path(const Path& path) {
+Path replaceable_path(const Path& path, OutputFile::Links links) {
   std::error_code error;
   const auto status = std::filesystem::status(path, error);
   if (!std::filesystem::exists(status)) {
@@ -27,7 +27,7 @@ Path replaceable_path(const Path& path) {
                std::filesystem::is_directory(status) ? "a folder" : "a pipe or device");
   }
   const Path resolved = std::filesystem::canonical(path, error);
-  return error ? path : resolved;
+  return error || links == OutputFile::Links::replace ? path : resolved;
 }
 
 Path temporary_beside(const Path& path) {
@@ -37,7 +37,7 @@ Path temporary_beside(const Path& path) {
 
 }  // namespace
 
-OutputFile::OutputFile(const Path& path) : path_(replaceable_path(path)), file_(-1, path.string()) {
+OutputFile::OutputFile(const Path& path, Links links) : path_(replaceable_path(path, links)), file_(-1, path.string()) {
   // Naming a nameless file later goes through /proc.
   int descriptor = access("/proc/self/fd", X_OK) == 0
                        ? open(parent_folder(path_).c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, kNewFileMode)
@@ -63,7 +63,7 @@ void OutputFile::reserve(uint64_t size) const {
 
 void OutputFile::write(uint64_t offset, ConstByteSpan data) const {
   file_.write(offset, data);
-  start_writeback(offset, data.size());
+  file_.start_writeback(offset, data.size());
 }
 
 bool OutputFile::copy(const ByteSource& from, uint64_t from_offset, uint64_t size, uint64_t offset) const {
@@ -76,20 +76,8 @@ bool OutputFile::copy(const ByteSource& from, uint64_t from_offset, uint64_t siz
     if (done <= 0) return false;  // A real fault comes back, with its cause, on the caller's own read or write.
     left -= static_cast<uint64_t>(done);
   }
-  start_writeback(offset, size);
+  file_.start_writeback(offset, size);
   return true;
-}
-
-// The disk works while we do, instead of starting at the final sync. What is sent lies some way behind the write, in
-// aligned blocks: a page that another thread is about to dirty would go to the disk twice.
-void OutputFile::start_writeback(uint64_t offset, uint64_t size) const {
-  constexpr uint64_t kBlock = uint64_t{2} << 20;
-  const uint64_t end = (offset + size) / kBlock * kBlock;
-  const uint64_t begin = offset / kBlock * kBlock;
-  constexpr uint64_t kLag = 8 * kBlock;
-  if (end == begin || begin < kLag) return;
-  sync_file_range(file_.descriptor(), static_cast<off64_t>(begin - kLag), static_cast<off64_t>(end - begin),
-                  SYNC_FILE_RANGE_WRITE);
 }
 
 void OutputFile::take_permissions(const struct stat& other) const {
@@ -125,11 +113,11 @@ void OutputFile::publish() {
   sync_parent_folder(path_);
 }
 
-void OutputFile::rename_together(std::deque<OutputFile>& files) {
+void OutputFile::rename_together(std::deque<OutputFile>& files, const std::function<void()>& then) {
   for (OutputFile& file : files) file.set_aside();
-  // The last file needs no way back: once it is in place, all are.
+  // The last step needs no way back.
   std::vector<Path> old_names;
-  for (size_t i = 0; i + 1 < files.size(); ++i) old_names.push_back(temporary_beside(files[i].path_));
+  for (size_t i = 0; i + (then ? 0 : 1) < files.size(); ++i) old_names.push_back(temporary_beside(files[i].path_));
   size_t renamed = 0;
   try {
     for (size_t i = 0; i < old_names.size(); ++i) {
@@ -137,6 +125,7 @@ void OutputFile::rename_together(std::deque<OutputFile>& files) {
         fail_errno("replace", files[i].file_.name());
     }
     for (; renamed < files.size(); ++renamed) files[renamed].rename_into_place();
+    if (then) then();
   } catch (const std::exception&) {
     for (size_t i = 0; i < renamed; ++i) unlink(files[i].path_.c_str());
     for (size_t i = 0; i < old_names.size(); ++i) std::ignore = rename(old_names[i].c_str(), files[i].path_.c_str());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include "formats/io/file.h"
 
 namespace pt2kit {
@@ -9,7 +10,10 @@ namespace pt2kit {
 /// allows, so even a killed process leaves nothing behind. Threads may write distinct ranges at once.
 class OutputFile {
  public:
-  explicit OutputFile(const Path& path);
+  /// What becomes of a symbolic link at the path.
+  enum class Links : uint8_t { follow, replace };
+
+  explicit OutputFile(const Path& path, Links links = Links::follow);
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
@@ -26,13 +30,13 @@ class OutputFile {
   /// Syncs, and replaces whatever is at the path, keeping its permissions.
   void publish();
   /// Renames the files in order, all or none. What they replace is gone before the first appears, so that a killed
-  /// process leaves no mix of old and new. The caller syncs their folders.
-  static void rename_together(std::deque<OutputFile>& files);
+  /// process leaves no mix of old and new. If `then` fails, that is undone too. The caller syncs their folders.
+  static void rename_together(std::deque<OutputFile>& files, const std::function<void()>& then = {});
 
   const Path& path() const { return path_; }
+  const File& file() const { return file_; }
 
  private:
-  void start_writeback(uint64_t offset, uint64_t size) const;
   void rename_into_place();
 
   Path path_;

@@ -277,6 +277,13 @@ DecodedChunk decode_chunk(DType dtype, ChunkMode mode, std::string_view payload,
   });
 }
 
+void reverse_steps(DType dtype, DecodedChunk& chunk) {
+  with_word(size_of(component_of(dtype)), [&]<typename T>(T) {
+    for (T& step : std::span(reinterpret_cast<T*>(chunk.steps.data()), chunk.steps.size() / sizeof(T)))
+      step = step_between<T>(after_step<T>(0, step, false), 0, false);
+  });
+}
+
 uint64_t hash_of(ConstByteSpan data) { return XXH3_64bits(data.data(), data.size()); }
 
 }  // namespace pt2kit

@@ -30,6 +30,8 @@ struct DecodedChunk {
 /// For a chunk of `count` elements. Fails on a malformed payload.
 DecodedChunk decode_chunk(DType dtype, ChunkMode mode, std::string_view payload, int64_t count);
 
+/// Turns each step into the one that undoes it.
+void reverse_steps(DType dtype, DecodedChunk& chunk);
 uint64_t hash_of(ConstByteSpan data);
 
 }  // namespace pt2kit

@@ -45,6 +45,13 @@ std::string PackedDelta::fingerprint(uint64_t PackedChunk::* hash) const {
   return fmt::format("{:016x}", hash_of(as_bytes(all)));
 }
 
+void PackedDelta::reverse() {
+  is_reversed = !is_reversed;
+  for (PackedTensor& tensor : tensors) {
+    for (PackedChunk& chunk : tensor.chunks) std::swap(chunk.base_hash, chunk.result_hash);
+  }
+}
+
 bool is_packed_delta(const TensorSet& set) { return set.metadata.contains(kPackedKey); }
 
 PackedDelta read_packed_delta(const TensorSet& set) {

@@ -28,6 +28,10 @@ struct PackedTensor {
 struct PackedDelta {
   Bytes payloads;
   std::vector<PackedTensor> tensors;
+  bool is_reversed = false;  // Its steps are then taken backwards.
+
+  /// Makes it lead from its result to its base.
+  void reverse();
 
   /// One hash that names all of the base, or with `&PackedChunk::result_hash` all of the result.
   std::string fingerprint(uint64_t PackedChunk::* hash) const;

@@ -1,7 +1,6 @@
 #include "formats/pt2/notes.h"
 
 #include <array>
-#include "formats/io/buffer.h"
 #include "formats/io/crc.h"
 #include "formats/io/json.h"
 #include "formats/packed/chunk_codec.h"
@@ -45,19 +44,10 @@ WeightsDigest digest_of(const Container& container) {
 
 void check_folder_digest(const Container& container, Notes& notes, const Job& job) {
   if (container.zip || notes.weights_digest.empty() || notes.is_modified) return;
-  std::vector<uint32_t> crcs(container.entries.size());
-  job.for_each(crcs.size(), [&](size_t index) {
-    const Entry& entry = container.entries[index];
-    const Buffer block(256 << 10);
-    for (uint64_t at = 0; WeightsDigest::covers(entry.name) && at < entry.bytes->size(); at += block.size()) {
-      job.check_cancelled();
-      const ByteSpan part = block.span().first(std::min<uint64_t>(block.size(), entry.bytes->size() - at));
-      entry.bytes->read(at, part);
-      crcs[index] = extend_crc(crcs[index], part);
-    }
-  });
   WeightsDigest digest;
-  for (size_t i = 0; i < crcs.size(); ++i) digest.add(container.entries[i].name, crcs[i]);
+  for (const Entry& entry : container.entries) {
+    if (WeightsDigest::covers(entry.name)) digest.add(entry.name, crc_of(*entry.bytes, job));
+  }
   notes.is_modified = digest.text() != notes.weights_digest;
 }
 

@@ -12,7 +12,7 @@ struct Storage {
   enum class Place : uint8_t {
     nowhere,        // A plan is about to add it, or it is live memory.
     whole_entry,    // As PyTorch 2.9 and later store them.
-    part_of_entry,  // Inside a nested file or a library.
+    part_of_entry,  // Inside a nested file, a library, or a file of a checkpoint.
   };
 
   Bytes bytes;
@@ -101,6 +101,8 @@ struct Model {
   /// Names among the xl weights that are no placeholder of this model.
   std::vector<std::string> unmatched_xl;
   bool has_xl_config = false;  // In our layout.
+  /// In a checkpoint, the embedding that its config ties to an output layer which is not stored.
+  std::optional<size_t> tied_to_head = {};
 };
 
 /// What pt2kit itself records beside the weights.
@@ -127,7 +129,11 @@ struct Target {
   std::vector<Model> models;
   std::vector<Storage> storages;
   Notes notes;
+  /// A checkpoint has no graph, and stores a tie under just one of its names.
+  bool is_checkpoint = false;
 
+  /// What messages call it.
+  std::string_view noun() const { return is_checkpoint ? "checkpoint" : "archive"; }
   const Weight& at(WeightId id) const { return models[id.model].weights[id.weight]; }
   Weight& at(WeightId id) { return models[id.model].weights[id.weight]; }
   /// The weight's name, behind its model's if there are several.

@@ -172,6 +172,10 @@ bool Tensor::has_values_of(const Tensor& other) const {
          });
 }
 
+std::string Tensor::opening() const {
+  return fmt::format("{}{}", name_of(dtype), shape_text(shape)) + read_string({0, std::min<int64_t>(count(), 64)});
+}
+
 std::string Tensor::alias_key() const {
   std::string key;
   for (const Piece& piece : pieces) {

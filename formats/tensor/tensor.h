@@ -35,6 +35,8 @@ struct Tensor {
   std::string alias_key() const;
   /// Whether both have the same dtype, shape and bits. It reads as far as the first difference.
   bool has_values_of(const Tensor& other) const;
+  /// Its dtype, shape and first few values, so that a map can find the tensors that may equal it.
+  std::string opening() const;
   Tensor permuted(const std::vector<size_t>& order) const;
 
   /// Some rows along the first dimension.
@@ -86,6 +88,10 @@ struct TensorSet {
   std::vector<std::string> warnings = {};  // For the report of whatever reads it.
   /// The tensors as they were before a map, if one was applied.
   std::shared_ptr<const std::vector<NamedTensor>> unmapped = {};
+  /// Those that it was read from. Their tensors are slices of them.
+  std::vector<Bytes> safetensors_files = {};
+  /// Tensors that a shard holds, though the index puts their names in another.
+  std::vector<NamedTensor> stray_copies = {};
 };
 
 /// Fails past the limit for one archive or checkpoint.

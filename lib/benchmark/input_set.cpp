@@ -21,7 +21,8 @@ std::vector<Path> largest_first(const InputFiles& files) {
 }  // namespace
 
 InputSet open_inputs(Operation& operation, const Path& archive, const BenchmarkOptions& options) {
-  open_target(operation, archive, {});
+  options.forward ? open_archive_target(operation, archive, {})
+                  : open_target(operation, archive, {}, options.load.names.key);
   for (const Path& path : options.load.weights) open_source(operation, path, {}, options.load.names.key);
   Operation deltas({}, OnDamage::ignore);
   for (const Path& path : options.deltas) open_delta(deltas, path, options.delta.names.key);

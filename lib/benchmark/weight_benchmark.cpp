@@ -52,7 +52,7 @@ class WeightBenchmark {
     chill(inputs_.model);
     time_phase(report.phases, "open", [&] {
       Operation operation(quiet_, OnDamage::ignore);
-      open_archive(operation, path_);
+      open_target(operation, path_, {}, options_.load.names.key);
     });
     chill(inputs_.model);
     std::unique_ptr<ResidentState> model;

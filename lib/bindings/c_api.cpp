@@ -1,10 +1,12 @@
+#include <cstring>
 #include <tuple>
 #include "formats/support/fail.h"
 #include "formats/support/interrupt.h"
 #include "formats/support/text.h"
 #include "lib/bindings/c_options.h"
-#include "lib/bindings/dlpack_export.h"
+#include "lib/bindings/dlpack.h"
 #include "lib/bindings/handles.h"
+#include "lib/commands/report_json.h"
 
 namespace {
 
@@ -42,6 +44,39 @@ const char* pt2kit_last_warnings() { return last_warnings.c_str(); }
 void pt2kit_set_interrupt(int (*is_interrupted)()) {
   or_failure([&] { return pt2kit::thread_interrupt()->set(is_interrupted), true; });
 }
+
+char* pt2kit_run(const char* command, const pt2kit_option* options, size_t option_count, pt2kit_progress progress,
+                 void* context) {
+  return or_failure([&] {
+    std::atomic<bool> is_cancelled = false;
+    pt2kit::Execution execution{.cancel = &is_cancelled};
+    if (progress != nullptr) {
+      execution.on_progress = [&](uint64_t done, uint64_t total) {
+        if (!is_cancelled && progress(context, done, total) != 0) is_cancelled = true;
+      };
+    }
+    const std::unique_ptr<pt2kit::Request> request = pt2kit::make_request(not_null(command));
+    pt2kit::read_request({options, option_count}, *request, execution);
+    request->run(execution);
+    char* text = strdup(pt2kit::document_text(command, request->json()).c_str());
+    return text != nullptr ? text : throw std::bad_alloc();
+  });
+}
+
+pt2kit_loan* pt2kit_lend(const char* const* names, const DLTensor* const* tensors, size_t count) {
+  return or_failure([&] {
+    std::vector<pt2kit::TensorView> views;
+    for (size_t i = 0; i < count; ++i)
+      views.push_back(pt2kit::view_of(not_null(not_null(names)[i]), *not_null(not_null(tensors)[i])));
+    return new pt2kit_loan{pt2kit::LentTensors(views)};
+  });
+}
+
+const char* pt2kit_loan_path(const pt2kit_loan* loan) {
+  return or_failure([&] { return not_null(loan)->tensors.path().c_str(); });
+}
+
+void pt2kit_loan_free(pt2kit_loan* loan) { delete loan; }
 
 pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, size_t option_count) {
   return or_failure([&] {

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "lib/commands/request.h"
 #include "pt2kit/pt2kit.h"
 #include "pt2kit/resident_model.h"
 
@@ -9,6 +10,7 @@ namespace pt2kit {
 
 // Each fails on a name that it does not know.
 LoadOptions read_load_options(std::span<const pt2kit_option> options, Execution& execution);
+void read_request(std::span<const pt2kit_option> options, Request& request, Execution& execution);
 DeltaOptions read_delta_options(std::span<const pt2kit_option> options);
 
 }  // namespace pt2kit

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "pt2kit/lent_tensors.h"
 #include "pt2kit/pt2kit.h"
 #include "pt2kit/resident_model.h"
 
@@ -13,5 +14,8 @@ struct pt2kit_delta {
 struct pt2kit_lease {
   pt2kit::ResidentModel resident;
   pt2kit::Lease held;
+};
+struct pt2kit_loan {
+  pt2kit::LentTensors tensors;
 };
 // NOLINTEND(readability-identifier-naming)

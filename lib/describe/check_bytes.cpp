@@ -6,7 +6,7 @@
 
 namespace pt2kit {
 
-void find_non_finite(const Archive& archive, const std::vector<size_t>& models, bool strict, Job& job,
+void find_non_finite(const Target& target, const std::vector<size_t>& models, bool strict, Job& job,
                      VerifyReport& report) {
   struct Task {
     size_t tensor;
@@ -15,10 +15,10 @@ void find_non_finite(const Archive& archive, const std::vector<size_t>& models, 
   };
   std::vector<std::pair<WeightId, Tensor>> tensors;
   std::vector<Task> tasks;
-  for (const WeightId id : archive.tensor_ids(models)) {
-    const Weight& weight = archive.at(id);
+  for (const WeightId id : target.tensor_ids(models)) {
+    const Weight& weight = target.at(id);
     if (weight.homes.empty() || !is_floating(component_of(weight.homes[0].dtype))) continue;
-    const Tensor values = archive.values_of(weight.homes[0]).permuted(weight.homes[0].layout.storage_order());
+    const Tensor values = target.values_of(weight.homes[0]).permuted(weight.homes[0].layout.storage_order());
     for (const Range range : cut({0, values.count()}, 16 * kChunkElements)) tasks.push_back({tensors.size(), range});
     job.expect(values.byte_count());
     tensors.emplace_back(id, values);
@@ -35,18 +35,18 @@ void find_non_finite(const Archive& archive, const std::vector<size_t>& models, 
   for (const Task& task : tasks) totals[tensors[task.tensor].first].merge(task.met);
   for (const auto& [id, met] : totals) {
     const std::string remedy = "replace it with 'pt2 apply-delta'";
-    if (met.nan > 0) add_fault(report, archive.label_of(id), "it holds " + counted(met.nan, "NaN"), remedy);
-    if (met.infinite > 0 && archive.at(id).kind == WeightKind::parameter)
-      add_finding(report, strict, archive.label_of(id), "it holds " + counted(met.infinite, "infinite value"), remedy);
+    if (met.nan > 0) add_fault(report, target.label_of(id), "it holds " + counted(met.nan, "NaN"), remedy);
+    if (met.infinite > 0 && target.at(id).kind == WeightKind::parameter)
+      add_finding(report, strict, target.label_of(id), "it holds " + counted(met.infinite, "infinite value"), remedy);
   }
 }
 
-void report_damage(const std::vector<std::string>& damaged, const Archive* archive, VerifyReport& report) {
+void report_damage(const std::vector<std::string>& damaged, const Target* target, VerifyReport& report) {
   std::map<std::string, std::vector<std::string>> tensors_in;
-  for (const WeightId id : archive != nullptr && !damaged.empty() ? archive->tensor_ids(archive->select_models(""))
-                                                                  : std::vector<WeightId>()) {
-    for (const Home& home : archive->at(id).homes)
-      tensors_in[archive->storages[home.storage].bytes->name()].push_back(archive->label_of(id));
+  for (const WeightId id : target != nullptr && !damaged.empty() ? target->tensor_ids(target->select_models(""))
+                                                                 : std::vector<WeightId>()) {
+    for (const Home& home : target->at(id).homes)
+      tensors_in[target->storages[home.storage].bytes->name()].push_back(target->label_of(id));
   }
   for (const std::string& name : damaged) {
     const std::vector<std::string>& tensors = tensors_in[name];

@@ -5,7 +5,7 @@
 
 namespace pt2kit {
 
-constexpr std::string_view kFetchAgain = "fetch or export the archive again";
+constexpr std::string_view kFetchAgain = "fetch or export it again";
 
 inline void add_fault(VerifyReport& report, std::string subject, std::string problem, std::string_view remedy) {
   report.findings.push_back(
@@ -23,16 +23,18 @@ inline void add_finding(VerifyReport& report, bool is_fault, std::string subject
 void check_container(const Container& container, VerifyReport& report);
 
 /// Reads each floating weight once. An audit takes the CRCs of the same reads.
-void find_non_finite(const Archive& archive, const std::vector<size_t>& models, bool strict, Job& job,
+void find_non_finite(const Target& target, const std::vector<size_t>& models, bool strict, Job& job,
                      VerifyReport& report);
 
 /// Names the tensors in each damaged entry, if the archive could be read.
-void report_damage(const std::vector<std::string>& damaged, const Archive* archive, VerifyReport& report);
+void report_damage(const std::vector<std::string>& damaged, const Target* target, VerifyReport& report);
 
 /// Checks that a model's graph, configs, placeholders and devices agree. It reads no weight.
 void check_model(const Archive& archive, const Model& model, const VerifyOptions& options, VerifyReport& report);
 
 /// Lists what loading would import or run: the names in pickles, native libraries, and operators outside ATen.
 void list_code(const Archive& archive, const std::vector<size_t>& models, bool strict, VerifyReport& report);
+/// The same for the files of a checkpoint.
+void list_code(const std::vector<Path>& files, bool strict, VerifyReport& report);
 
 }  // namespace pt2kit

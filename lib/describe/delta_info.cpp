@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include "formats/checkpoint/xor_delta.h"
 
 namespace pt2kit {
 namespace {
@@ -45,6 +46,7 @@ DeltaTensorInfo explain_chunks(const PackedTensor& tensor) {
 std::string kind_of(const DeltaFile& delta) {
   if (delta.lora) return "lora";
   if (delta.packed) return "packed delta";
+  if (is_xor_delta(delta.set)) return "delta";
   const bool names_version =
       !delta.note(kVersionKey).value_or("").empty() || !delta.note(kBaseVersionKey).value_or("").empty();
   const bool is_partial =
@@ -65,6 +67,9 @@ DeltaInfo explain_delta(const DeltaFile& delta) {
   info.base_version = delta.note(kBaseVersionKey).value_or("");
   info.version = delta.note(kVersionKey).value_or("");
   for (const DeltaItem& item : items_of(delta.set, {})) info.tensors.push_back(explain_item(item));
+  if (is_xor_delta(delta.set)) {
+    for (DeltaTensorInfo& tensor : info.tensors) tensor.form = "xor";
+  }
   if (!delta.lora) return info;
   for (const LoraPair& pair : delta.lora->pairs) info.tensors.push_back(explain_pair(pair));
   return info;

@@ -91,6 +91,16 @@ void list_imports(const Entry& entry, bool strict, VerifyReport& report) {
 
 }  // namespace
 
+void list_code(const std::vector<Path>& files, bool strict, VerifyReport& report) {
+  for (const Path& path : files) {
+    const Bytes file = open_bytes(path);
+    const std::string start = file_start(*file);
+    report.bytes_checked += file->size();
+    const bool is_pickle = path.filename() == ".metadata" || looks_like_zip(start) || is_torch_stream(start);
+    if (is_pickle && path.extension() != ".distcp") list_imports({path.string(), file}, strict, report);
+  }
+}
+
 void list_code(const Archive& archive, const std::vector<size_t>& models, bool strict, VerifyReport& report) {
   const std::set<std::string> pickled = pickled_entries(archive, models);
   for (const Entry& entry : archive.container.entries) {

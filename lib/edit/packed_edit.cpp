@@ -22,7 +22,9 @@ DecodedChunk PackedEdit::decode(Range chunk) const {
   if (record.mode == ChunkMode::unchanged) return {};
   const std::string payload = delta_->payloads->read_string(record.offset, record.size);
   try {
-    return decode_chunk(tensor_.dtype, record.mode, payload, chunk.count);
+    DecodedChunk decoded = decode_chunk(tensor_.dtype, record.mode, payload, chunk.count);
+    if (delta_->is_reversed) reverse_steps(tensor_.dtype, decoded);
+    return decoded;
   } catch (const Error& error) {
     fail_decoding(error.what());
   }

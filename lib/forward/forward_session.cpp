@@ -24,20 +24,21 @@ void keep_output(void* outputs, const ForwardTensor* output) {
 ForwardSession::ForwardSession(const Path& path, const BenchmarkOptions& options, const Execution& execution)
     : api_(forward_api()), options_(options), model_(nullptr, api_.close) {
   Operation operation(execution, on_damage_for(options.load));
-  const OpenTarget target = open_target(operation, path, {});
-  if (target.archive.select_models(options.load.model).size() != 1)
+  const OpenTarget target = open_archive_target(operation, path, {});
+  if (target.archive().select_models(options.load.model).size() != 1)
     fail_usage("{} holds several models; choose one to run with --model", path.string());
-  resident_ = std::make_unique<ResidentState>(load_weights(operation, target.archive, options.load), execution.threads);
+  resident_ =
+      std::make_unique<ResidentState>(load_weights(operation, target.archive(), options.load), execution.threads);
   const ForwardOptions forward = options.forward.value_or(ForwardOptions());
   check(api_.set_threads(static_cast<int32_t>(operation.job().threads())));
   for (const Path& library : forward.libraries) check(api_.load_library(std::filesystem::absolute(library).c_str()));
   const Model& model = live().target.models[live().models[0]];
-  ForwardInputs inputs = read_forward_inputs(target.archive, model, options.load.inputs, forward.batch_size);
+  ForwardInputs inputs = read_forward_inputs(target.archive(), model, options.load.inputs, forward.batch_size);
   stand_ins_ = inputs.are_stand_ins;
   if (model.compiled) {
     open_package(path, model, *model.compiled);
   } else {
-    open_program(model, target.archive.container);
+    open_program(model, target.archive().container);
   }
   set_inputs(inputs.tensors);
 }

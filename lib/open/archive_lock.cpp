@@ -5,7 +5,7 @@
 #include <cerrno>
 #include <chrono>
 #include <thread>
-#include "formats/zip/journal.h"
+#include "formats/journal/recovery.h"
 
 namespace pt2kit {
 namespace {
@@ -47,8 +47,10 @@ File open_to_read(const Path& path, Sharing sharing, const Job& job) {
 
 File open_to_update(Operation& operation, const Path& path) {
   File file = open_locked(path, O_RDWR, LOCK_EX, operation.job());
-  if (is_present(journal_path(path)) && recover(file, journal_path(path)))
-    operation.warn(fmt::format("rolled back an interrupted in-place update of {}", path.string()));
+  const Recovery recovery = is_present(journal_path(path)) ? recover(file, journal_path(path)) : Recovery::not_needed;
+  if (recovery != Recovery::not_needed)
+    operation.warn(fmt::format("{} an interrupted in-place update of {}",
+                               recovery == Recovery::completed ? "completed" : "rolled back", path.string()));
   return file;
 }
 

@@ -17,7 +17,7 @@ enum class Sharing : uint8_t {
 /// Waits for its lock, and refuses an archive that an interrupted update left behind.
 File open_to_read(const Path& path, Sharing sharing, const Job& job);
 
-/// The file, open for writing, locked against everyone, and with any interrupted update rolled back.
+/// The file, open for writing, locked against everyone, and with any interrupted update recovered.
 File open_to_update(Operation& operation, const Path& path);
 
 }  // namespace pt2kit

@@ -3,6 +3,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "formats/checkpoint/xor_delta.h"
 #include "formats/support/text.h"
 #include "lib/open/source.h"
 
@@ -11,6 +12,19 @@ namespace pt2kit {
 std::optional<std::string> DeltaFile::note(const std::string& key) const {
   const auto found = set.metadata.find(key);
   return found == set.metadata.end() ? std::nullopt : std::optional(found->second);
+}
+
+void DeltaFile::reverse() {
+  if (!packed && !is_xor_delta(set))
+    fail_usage(
+        "{} is not a packed delta, so it does not say what it replaces; --save-undo records that as it is applied",
+        set.name);
+  if (packed) packed->reverse();
+  const auto base = note(kBaseVersionKey);
+  const auto result = note(kVersionKey);
+  set.metadata.erase(kBaseVersionKey);
+  if (result && !result->empty()) set.metadata[kBaseVersionKey] = *result;
+  if (base || result) set.metadata[kVersionKey] = base.value_or("");
 }
 
 std::string name_of(Form form) {

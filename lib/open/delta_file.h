@@ -11,10 +11,12 @@ namespace pt2kit {
 /// A delta of any form. `set` holds the tensors that are neither packed nor a LoRA's factors.
 struct DeltaFile {
   TensorSet set;
-  std::shared_ptr<const PackedDelta> packed = {};
+  std::shared_ptr<PackedDelta> packed = {};
   std::optional<LoraAdapter> lora = {};
 
   std::optional<std::string> note(const std::string& key) const;
+  /// Swaps its base and its result. Fails unless it holds a difference, and not only the new values.
+  void reverse();
 };
 
 DeltaFile open_delta(Operation& operation, const Path& path, const std::string& key);

@@ -2,8 +2,8 @@
 
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/io/sniff.h"
+#include "formats/journal/recovery.h"
 #include "formats/pt2/notes.h"
-#include "formats/zip/journal.h"
 #include "lib/open/archive_lock.h"
 
 namespace pt2kit {
@@ -35,9 +35,63 @@ OpenTarget open_in_place(Operation& operation, const Path& path) {
   return {std::move(archive), Destination::in_place(), std::move(file)};
 }
 
+void refuse_link(const Path& path) {
+  struct stat status{};
+  if (lstat(path.c_str(), &status) != 0 || (!S_ISLNK(status.st_mode) && status.st_nlink == 1)) return;
+  refuse("{} is a {} link, so others may share it, as in a hub's cache; write a copy with -o, and update that",
+         path.string(), S_ISLNK(status.st_mode) ? "symbolic" : "hard");
+}
+
+OpenTarget open_checkpoint_target(Operation& operation, const Path& path, Destination destination,
+                                  const std::string& key) {
+  using enum Destination::Kind;
+  const Path lead = lead_of(operation, path);
+  // Files cannot be replaced together, and the journal gives the same result safely.
+  if (lead != path && is_same_file(path, destination.path)) destination = Destination::in_place();
+  std::optional<File> writable;
+  if (!lead.empty() && destination.kind == in_place) {
+    refuse_link(lead);
+    writable = open_to_update(operation, lead);
+  } else if (!lead.empty()) {
+    if (destination.kind == new_file && is_present(journal_path(lead))) open_to_update(operation, lead);
+    const Sharing sharing = is_same_file(path, destination.path) ? Sharing::with_nobody : Sharing::with_readers;
+    operation.inputs().take(open_to_read(lead, sharing, operation.job()));
+  }
+  Checkpoint checkpoint = describe_checkpoint(operation, path, key);
+  if (destination.kind != no_file && checkpoint.shards.empty())
+    fail_usage(
+        "{} can be read but not changed, since it is not whole tensors in safetensors; 'pt2 extract' converts it",
+        checkpoint.name);
+  for (const Checkpoint::Shard& shard : checkpoint.shards) {
+    if (writable) refuse_link(shard.bytes->name());
+  }
+  read_version(operation, checkpoint, operation.audit() != nullptr ? Scrutiny::unstamped_files : Scrutiny::sizes);
+  operation.hold_target(path, destination.path);
+  return {std::move(checkpoint), destination, std::move(writable)};
+}
+
 }  // namespace
 
-OpenTarget open_target(Operation& operation, const Path& path, const Destination& destination) {
+const Target& OpenTarget::weights() const {
+  return std::visit([](const Target& target) -> const Target& { return target; }, content);
+}
+
+OpenTarget open_target(Operation& operation, const Path& path, const Destination& destination, const std::string& key) {
+  return looks_like_checkpoint(path) ? open_checkpoint_target(operation, path, destination, key)
+                                     : open_archive_target(operation, path, destination);
+}
+
+OpenTarget open_model(Operation& operation, const Path& path) {
+  if (looks_like_checkpoint(path)) return {open_checkpoint_to_read(operation, path, {}), {}};
+  return {open_archive(operation, path), {}};
+}
+
+Checkpoint open_checkpoint_to_read(Operation& operation, const Path& path, const std::string& key) {
+  if (const Path lead = lead_of(operation, path); !lead.empty()) open_shared(operation, lead);
+  return describe_checkpoint(operation, path, key);
+}
+
+OpenTarget open_archive_target(Operation& operation, const Path& path, const Destination& destination) {
   using enum Destination::Kind;
   OpenTarget target = destination.kind == in_place
                           ? open_in_place(operation, path)
@@ -45,8 +99,8 @@ OpenTarget open_target(Operation& operation, const Path& path, const Destination
                                                                     : open_archive(operation, path),
                                        destination};
   operation.hold_target(path, destination.path);
-  if (operation.audit() != nullptr)
-    check_folder_digest(target.archive.container, target.archive.notes, operation.job());
+  auto& archive = std::get<Archive>(target.content);
+  if (operation.audit() != nullptr) check_folder_digest(archive.container, archive.notes, operation.job());
   return target;
 }
 
@@ -60,13 +114,8 @@ Archive open_archive(Operation& operation, const Path& path) {
 }
 
 std::optional<Archive> open_if_archive(Operation& operation, const Path& path) {
-  if (is_folder(path)) {
-    // A checkpoint's folder may hold an unzipped archive beside its own files.
-    const bool is_archive =
-        is_present(path / kFlatGraphEntry) || (is_archive_folder(path) && checkpoint_files(path).empty());
-    return is_archive ? std::optional(open_archive(operation, path)) : std::nullopt;
-  }
-  if (!looks_like_zip(file_start(*open_bytes(path)))) return std::nullopt;
+  if (looks_like_checkpoint(path)) return std::nullopt;
+  if (is_folder(path)) return open_archive(operation, path);
   ZipIndex zip = read_zip(open_shared(operation, path), operation.audit());
   if (!is_archive_zip(zip)) return std::nullopt;
   return read_archive(container_of(std::move(zip)), {operation.audit()});

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <variant>
 #include "formats/pt2/archive.h"
+#include "lib/open/checkpoint_target.h"
 #include "lib/open/operation.h"
 
 namespace pt2kit {
@@ -16,15 +18,25 @@ struct Destination {
   static Destination in_place() { return {Kind::in_place}; }
 };
 
-/// An archive that an operation changes, locked as its destination needs.
+/// What an operation changes or loads, locked as its destination needs.
 struct OpenTarget {
-  Archive archive;
+  std::variant<Archive, Checkpoint> content;
   Destination destination;
-  std::optional<File> writable = {};  // For an update in place.
+  std::optional<File> writable = {};  // For an update in place: the archive, or the checkpoint's leading file.
+
+  const Target& weights() const;
+  const Archive& archive() const { return std::get<Archive>(content); }
 };
 
-/// Unless nothing is to be written, an interrupted update is rolled back first.
-OpenTarget open_target(Operation& operation, const Path& path, const Destination& destination);
+/// Unless nothing is to be written, an interrupted update is recovered first. `key` chooses within a `torch.save` file.
+OpenTarget open_target(Operation& operation, const Path& path, const Destination& destination,
+                       const std::string& key = {});
+/// The same for a command that needs a graph.
+OpenTarget open_archive_target(Operation& operation, const Path& path, const Destination& destination);
+/// One whose names, shapes and dtypes are all that is wanted.
+OpenTarget open_model(Operation& operation, const Path& path);
+/// Waits for a running update, and holds the next one off. It does not yet read the version.
+Checkpoint open_checkpoint_to_read(Operation& operation, const Path& path, const std::string& key);
 
 // These wait for a running update, and hold the next one off until the operation ends.
 Container open_container(Operation& operation, const Path& path);

@@ -2,6 +2,8 @@
 
 #include <deque>
 #include <functional>
+#include <set>
+#include <utility>
 #include "formats/io/input_files.h"
 #include "formats/io/output_file.h"
 #include "formats/support/fail.h"
@@ -29,6 +31,7 @@ class Operation {
   Reading reading() { return {inputs_, audit()}; }
   void warn(std::string warning) { warnings_.push_back(std::move(warning)); }
 
+  std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
   /// Says which file changes if `path` is a symbolic link, since other links may lead to it too.
   void warn_of_link(const Path& path);
 
@@ -37,11 +40,17 @@ class Operation {
     holds_target_ = true;
     if (is_same_file(target, output)) replaced_target_ = output;
   }
+  /// Lets an output replace an input that is part of the target.
+  void allow_replacing(const Path& path) { replaced_parts_.push_back(path); }
   bool holds_target() const { return holds_target_; }
 
   /// A file that `finish` will publish, after those created before it. Open all inputs first.
-  OutputFile& create(const Path& path);
-  /// A change to a file where it lies, which `finish` will make.
+  OutputFile& create(const Path& path, OutputFile::Links links = OutputFile::Links::follow);
+  /// Makes a folder for outputs, unless it is there. It is removed again if they are not published.
+  void create_folder(const Path& path);
+  /// A file that would be out of date once the outputs are published.
+  void remove_afterwards(const Path& path) { outdated_.push_back(path); }
+  /// A change to a file where it lies, which `finish` will make last. If it fails, the outputs are taken back.
   void defer(std::function<void()> update) { update_ = std::move(update); }
 
   /// Checks that the inputs were sound and stayed the same, lets `judge` refuse the result, and publishes.
@@ -62,6 +71,11 @@ class Operation {
   }
 
  private:
+  struct NewFolders {
+    std::vector<Path> paths;
+    ~NewFolders();
+  };
+
   void sync_folders() const;
 
   Job job_;
@@ -69,8 +83,12 @@ class Operation {
   CrcAudit audit_;
   InputFiles inputs_;
   bool holds_target_ = false;
-  Path replaced_target_;  // The one input that an output may replace.
+  Path replaced_target_;  // With its parts, the only input that an output may replace.
+  std::vector<Path> replaced_parts_;
+  std::vector<Path> outdated_;
+  NewFolders new_folders_;  // Before the outputs, which must go first.
   std::deque<OutputFile> outputs_;
+  std::set<Path> output_paths_;
   std::function<void()> update_;
   std::vector<std::string> warnings_;
 };

@@ -2,12 +2,15 @@
 
 #include <unordered_set>
 #include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/xor_delta.h"
 #include "formats/packed/packed_delta.h"
+#include "lib/open/loans.h"
 #include "lib/open/open_target.h"
 
 namespace pt2kit {
 
 Source open_source(Operation& operation, const Path& path, const std::string& model, const std::string& key) {
+  if (const auto loan = find_loan(path)) return {std::nullopt, loan->set};
   Source source{open_if_archive(operation, path), {}};
   source.set = source.archive ? source.archive->tensors(model) : open_checkpoint(path, {operation.reading(), key});
   return source;
@@ -15,8 +18,9 @@ Source open_source(Operation& operation, const Path& path, const std::string& mo
 
 Source open_weights(Operation& operation, const Path& path, const std::string& model, const std::string& key) {
   Source source = open_source(operation, path, model, key);
-  if (is_packed_delta(source.set))
-    fail_usage("{} is a packed delta, which holds no weights by itself; 'pt2 inspect' explains it", path.string());
+  if (is_packed_delta(source.set) || is_xor_delta(source.set))
+    fail_usage("{} is {} delta, which holds no weights by itself; 'pt2 inspect' explains it", path.string(),
+               is_xor_delta(source.set) ? "an XOR" : "a packed");
   return source;
 }
 

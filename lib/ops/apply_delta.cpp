@@ -1,6 +1,7 @@
 #include "pt2kit/apply_delta.h"
 
 #include "lib/plan/delta_plan.h"
+#include "lib/sink/packed_output.h"
 #include "lib/sink/sink.h"
 
 namespace pt2kit {
@@ -9,9 +10,12 @@ namespace {
 ChangeReport apply_to(const Destination& destination, const Path& archive, const DeltaPaths& deltas,
                       const DeltaOptions& options, const Execution& execution) {
   return operate(execution, OnDamage::fail, [&](Operation& operation) {
-    const OpenTarget target = open_target(operation, archive, destination);
-    Plan plan(target.archive, target.archive.select_models(options.model));
+    if (destination.kind == Destination::Kind::no_file && !options.save_undo.empty())
+      fail_usage("a dry run writes nothing, so it cannot go with --save-undo");
+    const OpenTarget target = open_target(operation, archive, destination, options.names.key);
+    Plan plan(target.weights(), target.weights().select_models(options.model));
     plan_deltas(operation, plan, deltas, options);
+    if (!options.save_undo.empty()) write_undo(operation, plan, target.weights().notes, options.save_undo);
     return carry_out(operation, plan, *sink_for(target));
   });
 }

@@ -13,9 +13,9 @@ ChangeReport externalize(const Path& archive, const Path& output, const External
   return operate(execution, OnDamage::fail, [&](Operation& operation) {
     if (is_same_file(options.to, output) || is_same_file(options.to, archive))
       fail_usage("--to {} is the archive or the output; give the weights a file of their own", options.to.string());
-    const OpenTarget target = open_target(operation, archive, Destination::file(output));
-    Plan plan(target.archive, target.archive.select_models(options.model));
-    if (!options.to.empty()) spare_placeholder_values(options.to, target.archive);
+    const OpenTarget target = open_archive_target(operation, archive, Destination::file(output));
+    Plan plan(target.archive(), target.archive().select_models(options.model));
+    if (!options.to.empty()) spare_placeholder_values(options.to, target.archive());
     std::vector<OutputTensor> leaving = plan_externalize(plan, options);
     if (!options.to.empty()) {
       // The weights are created, and so published, first: the output may replace the only archive that has them.

@@ -12,6 +12,13 @@ InspectReport inspect(const Path& path, const InspectOptions& options, const Exe
     if (archive) check_folder_digest(archive->container, archive->notes, operation.job());
     InspectReport report = archive ? list_archive(*archive, options, operation.job())
                                    : list_delta(open_delta(operation, path, options.key), options, operation.job());
+    if (report.kind == "checkpoint" && is_present(VersionFile::path_beside(lead_of(operation, path)))) {
+      Checkpoint checkpoint = describe_checkpoint(operation, path, options.key);
+      operation.take_warnings();  // The listing has them.
+      read_version(operation, checkpoint, Scrutiny::unstamped_files);
+      report.version = checkpoint.notes.version;
+      report.modified = checkpoint.notes.is_modified;
+    }
     operation.finish(report.warnings);
     return report;
   });

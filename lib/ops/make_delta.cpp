@@ -1,5 +1,6 @@
 #include "pt2kit/make_delta.h"
 
+#include "formats/checkpoint/checkpoint.h"
 #include "lib/describe/delta_info.h"
 #include "lib/describe/graph_diff.h"
 #include "lib/sink/packed_output.h"
@@ -15,7 +16,10 @@ MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Pat
     MakeDeltaReport report;
     Packing packing = plan_packing(operation, before, after,
                                    graph_differences(before, after, options.model, report.warnings), options);
-    report.bytes_written = write_packed(operation.create(output), packing, options, operation.job());
+    Metadata metadata;
+    if (!options.base_version.empty()) metadata[kBaseVersionKey] = options.base_version;
+    if (!options.version.empty()) metadata[kVersionKey] = options.version;
+    report.bytes_written = write_packed(operation.create(output), packing, std::move(metadata), operation.job());
     operation.finish(report.warnings, [&] {
       judge(packing, options.saturate);
       report.warnings.insert(report.warnings.begin(), packing.warnings.begin(), packing.warnings.end());

@@ -9,11 +9,11 @@ namespace pt2kit {
 ChangeReport materialize(const Path& archive, const Path& output, const MaterializeOptions& options,
                          const Execution& execution) {
   return operate(execution, OnDamage::fail, [&](Operation& operation) {
-    const OpenTarget target = open_target(operation, archive, Destination::file(output));
-    Plan plan(target.archive, target.archive.select_models(options.model));
+    const OpenTarget target = open_archive_target(operation, archive, Destination::file(output));
+    Plan plan(target.archive(), target.archive().select_models(options.model));
     check_move_options(plan, options);
     plan_fill(operation, plan, options);
-    plan_move(operation, plan, target.archive, options);
+    plan_move(operation, plan, target.archive(), options);
     return carry_out(operation, plan, *sink_for(target));
   });
 }

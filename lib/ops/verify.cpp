@@ -17,30 +17,58 @@ void as_finding(const Path& path, VerifyReport& report, const Check& check) {
   }
 }
 
+void verify_archive(Operation& operation, const Path& path, const VerifyOptions& options, VerifyReport& report) {
+  Container container = open_container(operation, path);
+  check_container(container, report);
+  std::vector<std::string> faults;
+  std::unique_ptr<Archive> archive;
+  as_finding(path, report, [&] {
+    archive = std::make_unique<Archive>(read_archive(std::move(container), {operation.audit(), &faults}));
+  });
+  for (const std::string& fault : faults)
+    add_fault(report, fault.substr(0, fault.find(": ")), fault.substr(fault.find(": ") + 2), kFetchAgain);
+  if (archive) {
+    const std::vector<size_t> models = archive->select_models(options.model);
+    for (const size_t index : models)
+      as_finding(path, report, [&] { check_model(*archive, archive->models[index], options, report); });
+    list_code(*archive, models, options.strict, report);
+    as_finding(path, report, [&] { find_non_finite(*archive, models, options.strict, operation.job(), report); });
+  }
+  as_finding(path, report,
+             [&] { report_damage(operation.audit()->find_damage(operation.job()), archive.get(), report); });
+}
+
+void verify_checkpoint(Operation& operation, const Path& path, const VerifyOptions& options, VerifyReport& report) {
+  Checkpoint checkpoint;
+  try {
+    checkpoint = open_checkpoint_to_read(operation, path, options.key);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::damaged) throw;
+    return add_fault(report, path.string(), error.what(), kFetchAgain);
+  }
+  as_finding(path, report, [&] { read_version(operation, checkpoint, Scrutiny::all_files); });
+  for (const std::string& warning : operation.take_warnings())
+    add_finding(report, false, path.string(), warning, "check that this is meant");
+  const std::vector<size_t> models = checkpoint.select_models(options.model);
+  for (const Weight& weight : checkpoint.models[0].weights) {
+    if (weight.homes.empty())
+      add_finding(report, weight.is_placeholder(), weight.name,
+                  fmt::format("it is {}", weight.is_placeholder() ? kNoValues : weight.meta.opaque),
+                  "its values are not checked");
+  }
+  list_code(operation.inputs().paths(), options.strict, report);
+  as_finding(path, report, [&] { find_non_finite(checkpoint, models, options.strict, operation.job(), report); });
+  as_finding(path, report,
+             [&] { report_damage(operation.audit()->find_damage(operation.job()), &checkpoint, report); });
+}
+
 }  // namespace
 
 VerifyReport verify(const Path& path, const VerifyOptions& options, const Execution& execution) {
   return operate(execution, OnDamage::warn, [&](Operation& operation) {
     if (!options.device.empty()) parse_target_device(options.device);
     VerifyReport report;
-    Container container = open_container(operation, path);
-    check_container(container, report);
-    std::vector<std::string> faults;
-    std::unique_ptr<Archive> archive;
-    as_finding(path, report, [&] {
-      archive = std::make_unique<Archive>(read_archive(std::move(container), {operation.audit(), &faults}));
-    });
-    for (const std::string& fault : faults)
-      add_fault(report, fault.substr(0, fault.find(": ")), fault.substr(fault.find(": ") + 2), kFetchAgain);
-    if (archive) {
-      const std::vector<size_t> models = archive->select_models(options.model);
-      for (const size_t index : models)
-        as_finding(path, report, [&] { check_model(*archive, archive->models[index], options, report); });
-      list_code(*archive, models, options.strict, report);
-      as_finding(path, report, [&] { find_non_finite(*archive, models, options.strict, operation.job(), report); });
-    }
-    as_finding(path, report,
-               [&] { report_damage(operation.audit()->find_damage(operation.job()), archive.get(), report); });
+    (looks_like_checkpoint(path) ? verify_checkpoint : verify_archive)(operation, path, options, report);
     operation.inputs().check_unchanged();
     return report;
   });

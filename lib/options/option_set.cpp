@@ -133,7 +133,9 @@ void OptionSet::delta(DeltaOptions& options) {
   flag("--allow-nan", options.allow_nan, "Let NaNs in");
   flag("--strict", options.strict, "Refuse an infinity in a parameter");
   new_version(options.version);
-  flag("--ignore-unknown", options.ignore_unknown, "Skip names that the archive lacks");
+  flag("--ignore-unknown", options.ignore_unknown, "Skip names that the target lacks");
+  flag("--reverse", options.reverse, "Take packed deltas from their result to their base");
+  text("--save-undo", "FILE", options.save_undo, "Write the packed delta that undoes this run");
   name_rules(options.names);
   ties(options.names);
   model(options.model);

@@ -2,6 +2,7 @@
 
 #include <span>
 #include <unordered_map>
+#include "formats/checkpoint/xor_delta.h"
 #include "formats/support/text.h"
 #include "lib/match/suggestions.h"
 #include "lib/match/tensor_map.h"
@@ -9,6 +10,7 @@
 #include "lib/plan/lineage.h"
 #include "lib/plan/proposals.h"
 #include "lib/plan/reach.h"
+#include "lib/plan/xor_packing.h"
 
 namespace pt2kit {
 namespace {
@@ -18,6 +20,7 @@ struct Assignment {
   std::map<WeightId, const Proposal*> matched;
   SourceNames names;
   std::vector<const NamedTensor*> taken;
+  std::set<const Proposal*> repeated;  // Under a name that the target lacks.
   bool leaves_part_out = false;
 };
 
@@ -34,8 +37,12 @@ class DeltaPlanner {
     for (const Change& change : plan.changes) step_ = std::max(step_, change.step + 1);
   }
 
-  Coverage add(const DeltaFile& delta) {
+  Coverage add(DeltaFile& delta, Job& job) {
     const std::string& file = delta.set.name;
+    if (is_xor_delta(delta.set)) {
+      if (delta.set.tensors.empty()) return Coverage::whole_delta;  // slime lists only the tensors that changed.
+      pack_xor_delta(delta, plan_, matcher_, options_.reverse, job);
+    }
     std::ranges::copy(delta.set.warnings, std::back_inserter(plan_.report.warnings));
     const std::vector<Proposal> proposals = proposals_of(delta, logical_, matcher_);
     Assignment assignment = assign(proposals, file);
@@ -45,7 +52,7 @@ class DeltaPlanner {
     for (const auto& [id, proposal] : assignment.matched)
       add_change(id, *proposal, TargetRules(logical_, &scales), file);
     if (assignment.matched.empty() && faults_.empty())
-      faults_.add("no name in {} matches a tensor of the archive", file);
+      faults_.add("no name in {} matches a tensor of the {}", file, target_.noun());
     if (!faults_.empty()) suggest_flags(assignment);
     ++step_;
     return coverage_of(assignment);
@@ -67,6 +74,7 @@ class DeltaPlanner {
     for (const Proposal& proposal : proposals) names.push_back(proposal.name);
     const std::vector<NameMatch> matches = matcher_.match(names, faults_, plan_.report.notes);
     Assignment assignment;
+    std::vector<const Proposal*> unknown;
     for (size_t i = 0; i < matches.size(); ++i) {
       const Proposal& proposal = proposals[i];
       if (const auto& id = matches[i].id) {
@@ -78,13 +86,28 @@ class DeltaPlanner {
       } else if (matches[i].skipped) {
         assignment.leaves_part_out |= matches[i].skipped_id || may_hide_weights();
       } else {
-        assignment.names.spare.push_back({names[i], proposal.shape, proposal.dtype});
+        unknown.push_back(&proposal);
       }
     }
-    for (const NameAndShape& unknown : assignment.names.spare)
-      note_unknown(unknown.name, file, !assignment.matched.empty());
+    if (target_.is_checkpoint && !unknown.empty()) drop_repeats(unknown, assignment);
+    for (const Proposal* proposal : unknown)
+      assignment.names.spare.push_back({proposal->name, proposal->shape, proposal->dtype});
+    for (const Proposal* proposal : unknown) note_unknown(proposal->name, file, !assignment.matched.empty());
     refuse_unmerged_lora(assignment.names, faults_);
     return assignment;
+  }
+
+  /// A state dict lists every name of a tie, and a checkpoint only one.
+  void drop_repeats(std::vector<const Proposal*>& unknown, Assignment& assignment) {
+    EqualProposals matched;
+    for (const auto& [id, proposal] : assignment.matched) matched.add(*proposal);
+    std::erase_if(unknown, [&](const Proposal* proposal) {
+      const Proposal* twin = matched.find(*proposal);
+      if (twin == nullptr) return false;
+      assignment.repeated.insert(twin);
+      plan_.report.notes.push_back(fmt::format("{} equals {}, and is taken as tied to it", proposal->name, twin->name));
+      return true;
+    });
   }
 
   /// Whether a name that matches nothing may still be a weight: an inlined one, or another model's.
@@ -94,12 +117,12 @@ class DeltaPlanner {
     plan_.report.unused.push_back(name);
     const bool is_compiled = target_.has_compiled_code(plan_.models);
     if (options_.ignore_unknown && !is_compiled) return;
-    faults_.add("{}: {} has it, and the archive has no such tensor", name, file);
+    faults_.add("{}: {} has it, and the {} has no such tensor", name, file, target_.noun());
     if (is_lora_factor(name)) return;
     if (looks_like_half_of_pair(name))
       faults_.advise("NAME.values goes with NAME.rows or NAME.indices, and the delta lacks one of a pair.");
     if (is_compiled) return faults_.advise(std::string(kInlinedAdvice));
-    faults_.advise(do_others_match ? "--ignore-unknown skips names that the archive lacks, and --rename changes them."
+    faults_.advise(do_others_match ? "--ignore-unknown skips names that the target lacks, and --rename changes them."
                                    : "--rename, --rename-regex and --map change names.");
   }
 
@@ -109,6 +132,11 @@ class DeltaPlanner {
     std::unordered_map<std::string, WeightId> adapted;
     for (const auto& [id, proposal] : assignment.matched) {
       const Weight& weight = target_.at(id);
+      if (target_.models[id.model].tied_to_head == id.weight && !assignment.repeated.contains(proposal)) {
+        faults_.add("{}: the adapter changes it and not the output layer, but config.json makes them one tensor",
+                    weight.name);
+        faults_.advise(kUntieAdvice);
+      }
       if (!weight.homes.empty() && weight.byte_count() > 0) adapted.emplace(place_of(weight.homes[0]), id);
     }
     for (const WeightId id : target_.tensor_ids(plan_.models)) {
@@ -214,7 +242,7 @@ class DeltaPlanner {
 
 DeltaFile open_mapped_delta(Operation& operation, const Path& path, const NameRules& rules, ChangeReport& report) {
   DeltaFile delta = open_delta(operation, path, rules.key);
-  if (!delta.packed && !delta.lora) {
+  if (!delta.packed && !delta.lora && !is_xor_delta(delta.set)) {
     delta.set = mapped(std::move(delta.set), rules.map, operation.inputs());
   } else if (!rules.map.empty()) {
     operation.inputs().open(rules.map);  // So that no output replaces it.
@@ -231,9 +259,10 @@ void plan_deltas(Operation& operation, Plan& plan, const DeltaPaths& deltas, con
   plan.policy = {.saturate = options.saturate, .refuse_nan = !options.allow_nan, .refuse_infinity = options.strict};
   DeltaPlanner planner(plan, options);
   for (const Path& path : deltas) {
-    const DeltaFile delta = open_mapped_delta(operation, path, options.names, plan.report);
+    DeltaFile delta = open_mapped_delta(operation, path, options.names, plan.report);
+    if (options.reverse) delta.reverse();
     check_base_version(delta, plan);
-    const Coverage coverage = planner.add(delta);
+    const Coverage coverage = planner.add(delta, operation.job());
     const bool is_named_by_user = !options.version.empty() && &path == &deltas.back();
     is_named_by_user ? record_version(plan, options.version) : record_step(delta, coverage, plan);
   }

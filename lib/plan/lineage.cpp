@@ -27,6 +27,12 @@ void check_base_version(const DeltaFile& delta, Plan& plan) {
 void record_step(const DeltaFile& delta, Coverage coverage, Plan& plan) {
   const auto next = delta.note(kVersionKey);
   if (!next) return mark_modified(plan, fmt::format("{} names no version", delta.set.name));
+  if (delta.packed && next->empty()) {
+    plan.report.notes.emplace_back("the weights are back to those from before any version");
+    plan.notes.version.reset();
+    plan.notes.is_modified = false;
+    return;
+  }
   const bool is_replay = next == plan.notes.version;
   if (!is_replay) plan.report.notes.push_back(fmt::format("the version is now {}", *next));
   plan.notes.version = next;

@@ -1,6 +1,7 @@
 #include "lib/plan/offers.h"
 
 #include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/xor_delta.h"
 #include "lib/match/tensor_map.h"
 #include "lib/open/source.h"
 
@@ -13,9 +14,11 @@ Offers::Offers(Operation& operation, Plan& plan, const NameMatcher& matcher, con
     if (is_lora(path)) fail_usage("{} is a LoRA adapter, which 'pt2 apply-delta' merges", path.string());
     TensorSet source = open_source(operation, path, {}, options.names.key).set;
     if (is_packed_delta(source)) fail_usage("{} is a packed delta, which 'pt2 apply-delta' applies", source.name);
+    if (is_xor_delta(source)) fail_usage("{} is an XOR delta, which 'pt2 apply-delta' applies", source.name);
     take(sources_.emplace_back(mapped(std::move(source), options.names.map, operation.inputs())), matcher, faults);
   }
-  if (!options.weights.empty() && offers_.empty()) faults.add("no name in the sources matches a tensor of the archive");
+  if (!options.weights.empty() && offers_.empty())
+    faults.add("no name in the sources matches a tensor of the {}", plan.source().noun());
   refuse_unmerged_lora(names_, faults);
   matcher.warn_of_idle_rules(plan.report.warnings);
 }

@@ -66,7 +66,7 @@ bool renames_both_sides(const Source& before, const Source& after, const MakeDel
 }
 
 /// Gives the pairs the archive's names, and drops those that are not selected.
-void rename_for(const Archive& like, const MakeDeltaOptions& options, std::vector<TensorPair>& pairs, Faults& faults,
+void rename_for(const Target& like, const MakeDeltaOptions& options, std::vector<TensorPair>& pairs, Faults& faults,
                 std::vector<std::string>& warnings) {
   std::vector<std::string> names;
   for (const TensorPair& pair : pairs) names.push_back(pair.name);
@@ -82,9 +82,40 @@ void rename_for(const Archive& like, const MakeDeltaOptions& options, std::vecto
   pairs = std::move(kept);
 }
 
+/// Drops the pairs that the checkpoint lacks, where they only repeat one that it has. It stores a tie once.
+template <typename Lacks>
+void drop_repeated_pairs(std::vector<TensorPair>& pairs, const Lacks& lacks) {
+  const auto is_readable = [](const NamedTensor* side) { return side != nullptr && side->unreadable.empty(); };
+  if (std::ranges::none_of(pairs, lacks)) return;
+  std::multimap<std::string, TensorPair> kept;
+  for (const TensorPair& pair : pairs) {
+    if (!lacks(pair) && is_readable(pair.old_side) && is_readable(pair.new_side))
+      kept.emplace(pair.new_side->tensor.opening(), pair);
+  }
+  std::erase_if(pairs, [&](const TensorPair& pair) {
+    if (!lacks(pair) || !is_readable(pair.new_side)) return false;
+    const auto [first, end] = kept.equal_range(pair.new_side->tensor.opening());
+    return std::any_of(first, end, [&](const auto& other) {
+      return pair.new_side->tensor.has_values_of(other.second.new_side->tensor);
+    });
+  });
+}
+
+void drop_repeats_for(const Target& like, std::vector<TensorPair>& pairs) {
+  const NameRules no_rules;
+  std::vector<std::string> names;
+  for (const TensorPair& pair : pairs) names.push_back(pair.name);
+  const std::vector<NameMatch> matches = NameMatcher(like, {0}, no_rules).match_quietly(names);
+  std::set<std::string> lacking;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (!matches[i].id) lacking.insert(names[i]);
+  }
+  drop_repeated_pairs(pairs, [&](const TensorPair& pair) { return lacking.contains(pair.name); });
+}
+
 /// Converts both sides as `apply-delta` would for the weights of `model`.
-void add_for_archive(const Archive& model, const MakeDeltaOptions& options, const std::vector<TensorPair>& pairs,
-                     const Source& before, const Source& after, Packing& packing, Faults& faults) {
+void add_for_target(const Target& model, const MakeDeltaOptions& options, const std::vector<TensorPair>& pairs,
+                    const Source& before, const Source& after, Packing& packing, Faults& faults) {
   const bool is_old_side = options.like.empty();
   const NameRules no_rules;
   std::vector<std::string> names;
@@ -206,18 +237,22 @@ void map_sides(Operation& operation, Source& before, Source& after, const MakeDe
 Packing plan_packing(Operation& operation, const Source& before, const Source& after,
                      const std::vector<std::string>& graph_changes, const MakeDeltaOptions& options) {
   Packing packing{.old_ties_bind = before.archive && options.like.empty()};
-  const std::optional<Archive> like =
-      options.like.empty() ? std::nullopt : std::optional(open_archive(operation, options.like));
-  const bool renames_both = like && renames_both_sides(before, after, options);
+  const std::optional<OpenTarget> opened =
+      options.like.empty() ? std::nullopt : std::optional(open_model(operation, options.like));
+  const Target* like = opened ? &opened->weights() : nullptr;
+  const bool renames_both = like != nullptr && renames_both_sides(before, after, options);
   std::vector<TensorPair> pairs = pair_tensors(
       before.set, after.set, renames_both ? NameRules{.ties = options.names.ties} : options.names, packing.warnings);
   if (before.archive && !after.archive) drop_constants(*before.archive, pairs);
   Faults faults;
   if (renames_both) rename_for(*like, options, pairs, faults, packing.warnings);
+  if (!before.archive && (like == nullptr || like->is_checkpoint))
+    drop_repeated_pairs(pairs, [](const TensorPair& pair) { return pair.old_side == nullptr; });
+  if (like != nullptr && like->is_checkpoint) drop_repeats_for(*like, pairs);
   for (const std::string& line : graph_changes) faults.add("{}", line);
   std::erase_if(pairs, [&](const TensorPair& pair) { return !is_carried(pair, faults); });
-  if (const auto& model = like ? like : before.archive) {
-    add_for_archive(*model, options, pairs, before, after, packing, faults);
+  if (like != nullptr || before.archive) {
+    add_for_target(like != nullptr ? *like : *before.archive, options, pairs, before, after, packing, faults);
   } else {
     add_for_checkpoint(pairs, before, after, packing, faults);
   }

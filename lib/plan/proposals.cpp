@@ -53,7 +53,8 @@ Proposal propose_plain(const DeltaItem& item) {
           .elements = static_cast<uint64_t>(values.count()),
           .make_edit = make,
           .optional = item.values->implied,
-          .values = item.values};
+          .values = item.values,
+          .ids = item.ids};
 }
 
 Proposal propose_packed(const std::shared_ptr<const PackedDelta>& delta, const PackedTensor& tensor) {
@@ -75,7 +76,8 @@ Proposal propose_packed(const std::shared_ptr<const PackedDelta>& delta, const P
           .shape = tensor.shape,
           .elements = changed,
           .make_edit = make,
-          .optional = changed == 0};
+          .optional = changed == 0,
+          .packed = &tensor};
 }
 
 Proposal propose_lora(const LoraPair& pair, const std::shared_ptr<const AdapterLayers>& layers) {
@@ -92,10 +94,48 @@ Proposal propose_lora(const LoraPair& pair, const std::shared_ptr<const AdapterL
           .dtype = DType::float32,
           .shape = shape,
           .elements = static_cast<uint64_t>(element_count(shape)),
-          .make_edit = make};
+          .make_edit = make,
+          .pair = &pair};
+}
+
+/// The tensors that say what a proposal does. An embedding's factors are put as those of the output layer that it is
+/// tied to.
+std::vector<Tensor> tensors_of(const Proposal& proposal) {
+  std::vector<Tensor> tensors;
+  for (const NamedTensor* item : {proposal.values, proposal.ids}) {
+    if (item != nullptr && item->unreadable.empty()) tensors.push_back(item->tensor);
+  }
+  if (proposal.pair == nullptr) return tensors;
+  const LoraPair& pair = *proposal.pair;
+  const bool is_turned = pair.is_embedding && pair.a.shape.size() == 2 && pair.b.shape.size() == 2;
+  tensors = {is_turned ? pair.b.permuted({1, 0}) : pair.a, is_turned ? pair.a.permuted({1, 0}) : pair.b};
+  if (pair.base) tensors.push_back(*pair.base);
+  return tensors;
+}
+
+/// Empty if its values cannot be read.
+std::string opening_of(const Proposal& proposal) {
+  if (proposal.values != nullptr && !proposal.values->unreadable.empty()) return {};
+  std::string text = fmt::format("{} {}", name_of(proposal.form), proposal.pair != nullptr ? proposal.pair->scale : 0);
+  for (const Tensor& tensor : tensors_of(proposal)) text += tensor.opening();
+  for (const PackedChunk& chunk : proposal.packed != nullptr ? proposal.packed->chunks : std::vector<PackedChunk>())
+    append(text, std::array{chunk.base_hash, chunk.result_hash});
+  return text;
 }
 
 }  // namespace
+
+void EqualProposals::add(const Proposal& proposal) {
+  if (std::string opening = opening_of(proposal); !opening.empty()) by_opening_.emplace(std::move(opening), &proposal);
+}
+
+const Proposal* EqualProposals::find(const Proposal& proposal) const {
+  for (auto [other, end] = by_opening_.equal_range(opening_of(proposal)); other != end; ++other) {
+    if (std::ranges::equal(tensors_of(proposal), tensors_of(*other->second), &Tensor::has_values_of))
+      return other->second;
+  }
+  return nullptr;
+}
 
 bool looks_like_half_of_pair(const std::string& name) {
   const std::string_view leaf = leaf_name(name);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include "lib/edit/edit.h"
 #include "lib/edit/target_rules.h"
 #include "lib/match/name_matcher.h"
@@ -19,6 +20,20 @@ struct Proposal {
   std::function<std::shared_ptr<const Edit>(const TargetRules&, WeightId)> make_edit;
   bool optional = false;                // No fault if nothing has this name.
   const NamedTensor* values = nullptr;  // Unless it is packed or a LoRA.
+  const NamedTensor* ids = nullptr;
+  const PackedTensor* packed = nullptr;
+  const LoraPair* pair = nullptr;
+};
+
+/// Finds the proposals that do the same as another, as those for the names of a tie do.
+class EqualProposals {
+ public:
+  void add(const Proposal& proposal);
+  /// Null if none was added.
+  const Proposal* find(const Proposal& proposal) const;
+
+ private:
+  std::multimap<std::string, const Proposal*> by_opening_;
 };
 
 /// The proposals refer to `delta`, but the edits that they make do not.

@@ -8,7 +8,7 @@
 namespace pt2kit {
 
 inline constexpr const char* kUntieAdvice =
-    "Merge the adapter into a model whose weights are not tied, and export that.";
+    "Merge the adapter into a model whose weights are not tied, and save or export that.";
 
 /// Checks that new values for weights that had others reach the model's outputs, and no other model's. `logical`
 /// describes the present values, of which a few may be read.

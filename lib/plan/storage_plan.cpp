@@ -85,7 +85,7 @@ void StoragePlan::produce(const Part& part, Draft& draft) const {
   draft.make_on_host(false, [&](std::byte* out) { produce(tile_of(*part.view, part.range), out); });
 }
 
-void StoragePlan::produce(const Tile& tile, std::byte* out) const {
+void StoragePlan::produce(const Tile& tile, std::byte* out, const std::byte* present) const {
   if (staged_) {
     std::unique_lock lock(mutex_);
     if (!copy_) copy_ = stage_edits(base_, views_);
@@ -95,7 +95,8 @@ void StoragePlan::produce(const Tile& tile, std::byte* out) const {
     lock.unlock();
     return copy->read(tile.offset, {out, tile.size});
   }
-  if (tile.view == nullptr || tile.view->needs_present_values()) base_->read(tile.offset, {out, tile.size});
+  if (tile.view == nullptr || tile.view->needs_present_values())
+    present != nullptr ? void(std::memcpy(out, present, tile.size)) : base_->read(tile.offset, {out, tile.size});
   if (tile.view == nullptr) return;
   const uint64_t width = size_of(tile.view->dtype);
   tile.view->apply(

@@ -32,8 +32,8 @@ class StoragePlan {
   std::vector<Part> changed_parts(uint64_t tile_bytes) const;
   bool is_verbatim(const Tile& tile) const { return tile.view == nullptr && !staged_; }
 
-  /// Produce each tile once: the edits count what they meet.
-  void produce(const Tile& tile, std::byte* out) const;
+  /// Produce each tile once: the edits count what they meet. `present` has its bytes, if the caller has read them.
+  void produce(const Tile& tile, std::byte* out, const std::byte* present = nullptr) const;
   void produce(const Part& part, Draft& draft) const;
 
  private:

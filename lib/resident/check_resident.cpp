@@ -12,8 +12,8 @@ void check_resident(const LiveWeights& live, const Path& path, const DeltaPaths&
                     const Execution& execution) {
   Operation operation(execution, OnDamage::ignore);
   const Job& job = operation.job();
-  const Archive archive = open_archive(operation, path);
-  Plan whole(archive, live.models);
+  const OpenTarget target = open_target(operation, path, {}, live.options.names.key);
+  Plan whole(target.weights(), live.models);
   whole.bystanders.clear();
   plan_fill(operation, whole, live.options);
   if (!deltas.empty()) plan_deltas(operation, whole, deltas, options);

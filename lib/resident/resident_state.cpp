@@ -3,7 +3,9 @@
 #include "gpu/queued_reads.h"
 #include "lib/open/open_target.h"
 #include "lib/plan/delta_plan.h"
+#include "lib/resident/direct_sink.h"
 #include "lib/resident/staging_sink.h"
+#include "lib/sink/packed_output.h"
 
 namespace pt2kit {
 
@@ -12,7 +14,7 @@ namespace {
 LiveWeights load_archive(const Path& path, const LoadOptions& options, const Execution& execution,
                          const SpaceOpener& open) {
   Operation operation(execution, on_damage_for(options));
-  return load_weights(operation, open_target(operation, path, {}).archive, options, open);
+  return load_weights(operation, open_target(operation, path, {}, options.names.key).weights(), options, open);
 }
 
 }  // namespace
@@ -33,10 +35,16 @@ std::unique_ptr<StagedDelta> ResidentState::prepare(const DeltaPaths& deltas, co
   Operation operation({.threads = job_.threads()},
                       weights.options.shard.count != 0 ? OnDamage::ignore : OnDamage::fail);
   plan_deltas(operation, plan, deltas, options);
+  if (!options.save_undo.empty()) write_undo(operation, plan, notes(), options.save_undo);
   auto staged =
       std::make_unique<StagedDelta>(StagedDelta{.owner = identity_, .generation = generation_, .notes = plan.notes});
-  StagingSink sink(weights, *staged);
-  sink.conclude(carry_out(operation, plan, sink));
+  if (options.no_staging && DirectSink::is_possible(weights, deltas)) {
+    DirectSink sink(weights, *staged);
+    staged->report = carry_out(operation, plan, sink);
+  } else {
+    StagingSink sink(weights, *staged);
+    sink.conclude(carry_out(operation, plan, sink));
+  }
   return staged;
 }
 

@@ -1,14 +1,10 @@
 #include "lib/sink/in_place.h"
 
-#include <deque>
-
-#include "formats/io/buffer.h"
 #include "formats/io/crc.h"
 #include "formats/pt2/notes.h"
 #include "formats/support/fail.h"
 #include "formats/zip/zip_format.h"
 #include "formats/zip/zip_writer.h"
-#include "lib/plan/storage_plan.h"
 
 namespace pt2kit {
 namespace {
@@ -24,14 +20,6 @@ const ZipIndex& zip_of(const Archive& archive) {
   return *archive.container.zip;
 }
 
-/// The first byte that differs, and the number from there to the last.
-std::pair<uint64_t, uint64_t> differing_span(ConstByteSpan a, ConstByteSpan b) {
-  if (std::memcmp(a.data(), b.data(), a.size()) == 0) return {0, 0};
-  const auto first = static_cast<uint64_t>(std::ranges::mismatch(a, b).in1 - a.begin());
-  const auto after = static_cast<uint64_t>(std::mismatch(a.rbegin(), a.rend(), b.rbegin()).first - a.rbegin());
-  return {first, a.size() - after - first};
-}
-
 }  // namespace
 
 InPlaceUpdate::InPlaceUpdate(const File& file, const Archive& archive, const Plan& plan, Job& job)
@@ -39,12 +27,12 @@ InPlaceUpdate::InPlaceUpdate(const File& file, const Archive& archive, const Pla
       archive_(archive),
       zip_(zip_of(archive)),
       journal_path_(journal_path(file.name())),
-      journal_(journal_path_),
+      patches_(journal_path_),
       frame_{.old_size = file.size(),
              .old_end_offset = zip_.end_offset,
              .new_size = file.size(),
              .new_end_offset = zip_.end_offset} {
-  stage_storages(plan.edits_by_storage(), job);
+  stage_storages(plan, job);
   const Notes& notes = plan.notes;
   const bool writes_notes = notes != archive.notes || (notes.version && !crc_changes_.empty());
   const bool has_notes = archive.container.find(kNotesEntry).has_value();
@@ -70,55 +58,11 @@ const Entry& InPlaceUpdate::changeable_entry(size_t index) const {
   return entry;
 }
 
-void InPlaceUpdate::stage_storages(const StorageEdits& edits, Job& job) {
-  struct Task {
-    size_t storage;
-    const StoragePlan* plan;
-    StoragePlan::Tile tile;
-    uint32_t crc_change = 0;  // As if the storage ended with the patch.
-    uint64_t end = 0;         // Of the patch in the storage.
+void InPlaceUpdate::stage_storages(const Plan& plan, Job& job) {
+  const auto locate = [&](const Storage& storage) {
+    return PatchSet::Place{0, data_offset(*zip_.file, changeable_entry(storage.entry)) + storage.offset};
   };
-  std::deque<StoragePlan> plans;
-  std::vector<Task> tasks;
-  uint64_t staged_bytes = 0;
-  for (const auto& [index, view_edits] : edits) {
-    const Storage& storage = archive_.storages[index];
-    if (storage.bytes->size() == 0) continue;
-    const uint64_t start = data_offset(*zip_.file, changeable_entry(storage.entry)) + storage.offset;
-    const StoragePlan& plan = plans.emplace_back(storage.bytes, view_edits);
-    for (const StoragePlan::Tile& tile : plan.changed_tiles(tile_bytes_for(job))) {
-      tasks.push_back({index, &plan, tile});
-      patches_.push_back({start + tile.offset, 0, staged_bytes});
-      staged_bytes += tile.size;
-    }
-  }
-  staged_ = scratch_bytes("the new values", staged_bytes);
-  job.expect(staged_bytes);
-  job.for_each(tasks.size(), [&](size_t index) {
-    Task& task = tasks[index];
-    Patch& patch = patches_[index];
-    const Buffer before(task.tile.size);
-    const Buffer after(task.tile.size);
-    task.plan->base().read(task.tile.offset, before.span());
-    task.plan->produce(task.tile, after.data());
-    const auto [first, size] = differing_span(before.span(), after.span());
-    job.advance(task.tile.size);
-    if (size == 0) return;
-    patch.file_offset += first;
-    patch.size = size;
-    journal_.add(patch.file_offset, before.span().subspan(first, size));
-    staged_->write(patch.staged_offset, after.span().subspan(first, size));
-    task.crc_change = crc_after_change(0, before.span().subspan(first, size), after.span().subspan(first, size), 0);
-    task.end = task.tile.offset + first + size;
-  });
-  std::erase_if(patches_, [](const Patch& patch) { return patch.size == 0; });
-
-  // A CRC is linear, so it follows from the changed bytes alone, and damage elsewhere still shows.
-  std::map<size_t, uint32_t> by_storage;
-  for (const Task& task : tasks) {
-    if (task.end > 0) by_storage[task.storage] ^= crc_concat(task.crc_change, 0, task.plan->size() - task.end);
-  }
-  for (const auto& [index, change] : by_storage) {
+  for (const auto& [index, change] : patches_.stage(plan, locate, job)) {
     const Storage& storage = archive_.storages[index];
     const ByteSource& entry = *archive_.container.entries[storage.entry].bytes;
     crc_changes_[storage.entry] ^= crc_concat(change, 0, entry.size() - storage.offset - storage.bytes->size());
@@ -136,9 +80,9 @@ void InPlaceUpdate::patch_entry(size_t index, uint64_t offset, const std::string
   patch_file(data_offset(*zip_.file, entry) + offset, content);
 }
 
-void InPlaceUpdate::patch_file(uint64_t offset, std::string content) {
-  journal_.add(offset, as_bytes(zip_.file->read_string(offset, content.size())));
-  patches_.push_back({.file_offset = offset, .size = content.size(), .content = std::move(content)});
+void InPlaceUpdate::patch_file(uint64_t offset, const std::string& content) {
+  patches_.add({0, offset}, zip_.file->read_string(offset, content.size()), content);
+  if (offset >= zip_.directory_offset) directory_patches_[offset - zip_.directory_offset] = content;
 }
 
 void InPlaceUpdate::stage_notes(const std::string& text) {
@@ -160,10 +104,7 @@ void InPlaceUpdate::stage_crcs() {
 // The new entry and a new directory go after the old end, so that undoing them is cutting them off.
 void InPlaceUpdate::stage_new_directory(const std::string& notes_text) {
   std::string records = zip_.file->read_string(zip_.directory_offset, zip_.directory_size);
-  for (const Patch& patch : patches_) {
-    if (patch.file_offset >= zip_.directory_offset)
-      records.replace(patch.file_offset - zip_.directory_offset, patch.size, patch.content);
-  }
+  for (const auto& [offset, content] : directory_patches_) records.replace(offset, content.size(), content);
   ZipLayout layout(frame_.old_size);
   layout.comment = zip_.comment;
   const ZipLayout::Member& member = layout.add(archive_.container.zip_prefix + kNotesEntry, notes_text.size());
@@ -176,25 +117,14 @@ void InPlaceUpdate::stage_new_directory(const std::string& notes_text) {
   frame_.new_end_offset = frame_.new_size - end_bytes;
 }
 
-void InPlaceUpdate::write_patches(Job& job) const {
-  for (const Patch& patch : patches_) job.expect(patch.size);
-  job.for_each(patches_.size(), [&](size_t index) {
-    const Patch& patch = patches_[index];
-    const Buffer staged(patch.content.empty() ? patch.size : 0);
-    staged_->read(patch.staged_offset, staged.span());
-    file_.write(patch.file_offset, patch.content.empty() ? ConstByteSpan(staged.span()) : as_bytes(patch.content));
-    job.advance(patch.size);
-  });
-  file_.write(frame_.old_size, as_bytes(tail_));
-  file_.sync();
-}
-
 uint64_t InPlaceUpdate::commit(Operation& operation) {
-  if (patches_.empty() && tail_.empty()) return 0;
+  if (patches_.size() == 0 && tail_.empty()) return 0;
   try {
-    journal_.publish(frame_, file_);
+    patches_.journal().publish(frame_, file_.status());
     set_end_signature(file_, frame_.old_end_offset, false);
-    write_patches(operation.job());
+    patches_.write(0, file_, operation.job());
+    file_.write(frame_.old_size, as_bytes(tail_));
+    file_.sync();
     try {
       set_end_signature(file_, frame_.new_end_offset, true);
     } catch (const Error&) {
@@ -211,9 +141,7 @@ uint64_t InPlaceUpdate::commit(Operation& operation) {
     throw;
   }
   operation.try_afterwards("the update is complete, but", [&] { remove_journal(journal_path_); });
-  uint64_t total = tail_.size();
-  for (const Patch& patch : patches_) total += patch.size;
-  return total;
+  return patches_.size() + tail_.size();
 }
 
 }  // namespace pt2kit

@@ -1,9 +1,10 @@
 #pragma once
 
+#include "formats/journal/recovery.h"
 #include "formats/pt2/archive.h"
 #include "formats/pt2/notes.h"
-#include "formats/zip/journal.h"
 #include "lib/plan/plan.h"
+#include "lib/sink/patch_set.h"
 
 namespace pt2kit {
 
@@ -17,34 +18,25 @@ class InPlaceUpdate {
   uint64_t commit(Operation& operation);
 
  private:
-  struct Patch {
-    uint64_t file_offset = 0;
-    uint64_t size = 0;
-    uint64_t staged_offset = 0;  // Of its new bytes in `staged_`, unless they are in `content`.
-    std::string content = {};
-  };
-
   const Entry& changeable_entry(size_t index) const;
-  void stage_storages(const StorageEdits& edits, Job& job);
+  void stage_storages(const Plan& plan, Job& job);
   /// Replaces a few bytes of an entry.
   void patch_entry(size_t entry, uint64_t offset, const std::string& content);
-  void patch_file(uint64_t offset, std::string content);
+  void patch_file(uint64_t offset, const std::string& content);
   WeightsDigest new_digest() const;
   void stage_notes(const std::string& text);
   void stage_crcs();
   void stage_new_directory(const std::string& notes_text);
-  void write_patches(Job& job) const;
 
   const File& file_;
   const Archive& archive_;
   const ZipIndex& zip_;
   Path journal_path_;
-  JournalWriter journal_;
+  PatchSet patches_;
   JournalFrame frame_;
-  std::shared_ptr<WritableBytes> staged_;
-  std::vector<Patch> patches_;
-  std::map<size_t, uint32_t> crc_changes_;  // By entry: what to xor its CRC with.
-  std::string tail_;                        // Added after the old end.
+  std::map<uint64_t, std::string> directory_patches_;  // By their offsets in the directory.
+  std::map<size_t, uint32_t> crc_changes_;             // By entry: what to xor its CRC with.
+  std::string tail_;                                   // Added after the old end.
 };
 
 }  // namespace pt2kit

@@ -1,6 +1,7 @@
 #include "lib/sink/packed_output.h"
 
 #include "formats/io/buffer.h"
+#include "lib/plan/planned_values.h"
 
 namespace pt2kit {
 namespace {
@@ -59,14 +60,32 @@ void pack(Packing& packing, PackedWriter& writer, Job& job) {
 
 }  // namespace
 
-uint64_t write_packed(const OutputFile& file, Packing& packing, const MakeDeltaOptions& options, Job& job) {
-  std::map<std::string, std::string> metadata;
-  if (!options.base_version.empty()) metadata[kBaseVersionKey] = options.base_version;
-  if (!options.version.empty()) metadata[kVersionKey] = options.version;
+uint64_t write_packed(const OutputFile& file, Packing& packing, Metadata metadata, Job& job) {
   PackedWriter writer(file, std::move(metadata));
   job.expect(packing.weight_bytes);
   pack(packing, writer, job);
   return writer.finish(packing.listed_tensors());
+}
+
+void write_undo(Operation& operation, Plan& plan, const Notes& notes, const Path& path) {
+  const Target& target = plan.source();
+  const bool changes_any = std::ranges::any_of(plan.changes, &Change::elements);
+  std::set<WeightId> changed;
+  for (const Change& change : plan.changes) {
+    if (change.elements > 0 || !changes_any) changed.insert(change.id);
+  }
+  PlannedValues planned(plan);
+  Packing packing;
+  for (const WeightId id : changed) {
+    const Tensor present = target.values_of(target.at(id).homes[0]);
+    packing.add(target.label_of(id), {{planned.of(id), present.dtype}, {present, present.dtype}});
+  }
+  Metadata metadata;
+  if (plan.notes.version) metadata[kBaseVersionKey] = *plan.notes.version;
+  if (notes.version ? !notes.is_modified : plan.notes.version.has_value())
+    metadata[kVersionKey] = notes.version.value_or("");
+  write_packed(operation.create(path), packing, std::move(metadata), operation.job());
+  plan.report.notes.push_back(fmt::format("applying {} undoes this", path.string()));
 }
 
 }  // namespace pt2kit

@@ -1,6 +1,8 @@
 #include "lib/sink/sink.h"
 
 #include "lib/plan/judge.h"
+#include "lib/sink/checkpoint_copy.h"
+#include "lib/sink/checkpoint_update.h"
 #include "lib/sink/in_place.h"
 #include "lib/sink/weight_files.h"
 
@@ -34,27 +36,53 @@ class NoFileSink final : public Sink {
   const Archive& archive_;
 };
 
+template <typename Update, typename Content>
 class InPlaceSink final : public Sink {
  public:
-  InPlaceSink(const Archive& archive, const File& file) : archive_(archive), file_(file) {}
+  InPlaceSink(const Content& content, const File& file) : content_(content), file_(file) {}
 
   void run(Operation& operation, Plan& plan) override {
-    InPlaceUpdate& update = update_.emplace(file_, archive_, plan, operation.job());
+    Update& update = update_.emplace(file_, content_, plan, operation.job());
     operation.defer([&] { plan.report.bytes_written = update.commit(operation); });
   }
 
  private:
-  const Archive& archive_;
+  const Content& content_;
   const File& file_;
-  std::optional<InPlaceUpdate> update_;
+  std::optional<Update> update_;
+};
+
+class CheckpointSink final : public Sink {
+ public:
+  CheckpointSink(const Checkpoint& checkpoint, const OpenTarget& target) : checkpoint_(checkpoint), target_(target) {}
+
+  void run(Operation& operation, Plan& plan) override {
+    warn_of_other_weights(checkpoint_, plan.report);
+    if (target_.writable) return in_place_.emplace(checkpoint_, *target_.writable).run(operation, plan);
+    if (target_.destination.kind == Destination::Kind::new_file) {
+      plan.report.bytes_written = write_changed_checkpoint(operation, checkpoint_, plan, target_.destination.path);
+      return;
+    }
+    std::vector<PartRun> runs(1);
+    for (auto& [storage, edits] : plan.edits_by_storage())
+      runs[0].parts.push_back(part_of(checkpoint_.storages[storage].bytes, std::move(edits)));
+    rehearse_runs(runs, operation.job());
+  }
+
+ private:
+  const Checkpoint& checkpoint_;
+  const OpenTarget& target_;
+  std::optional<InPlaceSink<CheckpointUpdate, Checkpoint>> in_place_;
 };
 
 }  // namespace
 
 std::unique_ptr<Sink> sink_for(const OpenTarget& target) {
-  if (target.writable) return std::make_unique<InPlaceSink>(target.archive, *target.writable);
-  if (target.destination.kind == Destination::Kind::no_file) return std::make_unique<NoFileSink>(target.archive);
-  return std::make_unique<NewFileSink>(target.archive, target.destination.path);
+  if (const auto* checkpoint = std::get_if<Checkpoint>(&target.content))
+    return std::make_unique<CheckpointSink>(*checkpoint, target);
+  if (target.writable) return std::make_unique<InPlaceSink<InPlaceUpdate, Archive>>(target.archive(), *target.writable);
+  if (target.destination.kind == Destination::Kind::no_file) return std::make_unique<NoFileSink>(target.archive());
+  return std::make_unique<NewFileSink>(target.archive(), target.destination.path);
 }
 
 ChangeReport carry_out(Operation& operation, Plan& plan, Sink& sink) {

@@ -9,6 +9,7 @@ import gpu_budget
 import gpu_model
 import many
 import real_models
+import training
 from timing import TABLE_HEADER
 
 GROUPS = {
@@ -17,11 +18,13 @@ GROUPS = {
         file_speed.files,
         file_speed.scale,
         many.many,
+        file_speed.in_place,
         file_speed.lora,
         file_speed.resident,
         file_speed.shards,
         gpu_budget.gpu_budget,
         gpu_model.gpu_model,
+        training.training,
         real_models.fill,
         real_models.finetune,
         real_models.package,

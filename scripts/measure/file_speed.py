@@ -123,6 +123,20 @@ def resident() -> Figures:
         yield Figure(f"load: times faster than {name}", theirs / ours, both(ours, theirs), at_least=1)
 
 
+def in_place() -> Figures:
+    make_gigabyte()
+    output_of(pt2("extract 1gb.pt2 -o 1gb.st") + " && " + pt2("make-delta 1gb.pt2 stepped.st -o packed.st"))
+    for what, source in (("an archive", "1gb.pt2"), ("a checkpoint", "1gb.st")):
+        output_of(f"cp {source} live")
+        lines = [pt2(f"apply-delta live packed.st --in-place {flag}") for flag in ["", "--reverse"] * 3]
+        pairs = [(from_rest(line), from_rest(COPY)) for line in lines]
+        output_of(pt2(f"diff live {source}"))
+        mine, copy = (statistics.median(times) for times in zip(*pairs, strict=True))
+        yield Figure(f"packed delta in place on {what}: time over cp + sync", mine / copy, both(mine, copy), at_most=1)
+    yield Figure("the same: peak MB", peak_megabytes(lines[0]), at_most=128)
+    Path("live").unlink()
+
+
 def lora() -> Figures:
     make_gigabyte()
     layers = {name: tensor for name, tensor in load_file("stepped.st").items() if tensor.shape == (2048, 2048)}

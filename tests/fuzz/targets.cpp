@@ -7,9 +7,9 @@
 #include <array>
 
 #include "formats/checkpoint/checkpoint.h"
+#include "formats/journal/recovery.h"
 #include "formats/packed/packed_delta.h"
 #include "formats/pt2/sample_inputs.h"
-#include "formats/zip/journal.h"
 #include "formats/zip/zip_writer.h"
 #include "pt2kit/diff.h"
 #include "pt2kit/externalize.h"

@@ -161,3 +161,10 @@ def test_a_kernel_with_a_stack_frame_fails_the_build():
         Path("k.cu").write_text(f"__global__ void k(int* out) {{ {body} }}")
         result = subprocess.run([words[0], *flags, "-c", "k.cu"], capture_output=True, text=True)
         assert result.returncode == status and ("Local memory used" in result.stderr) == bool(status), result.stderr
+
+
+def test_tensors_on_a_gpu_are_a_source():
+    state = {"a": torch.randn(300, 500), "b": torch.arange(5)}
+    weights = double.pt2kit.load(checkpoint(state), device="cuda:1")
+    assert double.counts_of(lambda: double.pt2kit.extract(weights, "out"))["downloaded"] >= state["a"].nbytes
+    assert run_json("diff out new.safetensors")["equal_tensors"] == 2

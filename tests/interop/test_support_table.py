@@ -41,7 +41,8 @@ COLUMNS = {
     "unzipped": ["folder", "deflated"],
     "2.6-2.8": ["2.6", "2.7", "2.8"],
     "package": list(HOMES),
-    "checkpoint": ["safetensors", "torch.save"],
+    "safetensors": ["safetensors"],
+    "torch.save": ["torch.save"],
 }
 
 
@@ -92,6 +93,8 @@ def test_each_command(column, kind):
     checkpoint({"0": TOKENS}, "inputs.st")
 
     def has_new_table(path):
+        if column == "safetensors":
+            return torch.equal(safetensors.torch.load(Path(path).read_bytes())[name], new)
         if kind not in HOMES:
             assert_weights(path, {name: new})
             return program_of(path).module()(TOKENS).shape == (3, 12)
@@ -104,7 +107,7 @@ def test_each_command(column, kind):
         return run(f"verify {path}").returncode == 0
 
     def applies_to_plain_copy():
-        target = "plain.pt2" if column == "checkpoint" else "in.pt2"
+        target = "plain.pt2" if column == "torch.save" else "in.pt2"
         return run(f"apply-delta {target} packed.st -o out.pt2") and has_new_table("out.pt2")
 
     def times_the_two_rows():

@@ -2,10 +2,13 @@
 
 #include <unistd.h>
 
+#include <sys/wait.h>
 #include <cerrno>
 #include <random>
 #include <string>
 #include <vector>
+#include "tests/support/check.h"
+#include "tests/support/files.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the linker's --wrap fixes these names.
 extern "C" {
@@ -57,6 +60,18 @@ bool disarm() {
   const bool result = struck;
   arm({});
   return result;
+}
+
+bool crashes(IoFault fault, const std::function<void()>& work) {
+  const pid_t child = fork();
+  if (child == 0) {
+    arm(fault);
+    _exit(error_of(work) == "no error" ? 0 : 1);
+  }
+  int status = 0;
+  waitpid(child, &status, 0);
+  REQUIRE((status == 0 || WEXITSTATUS(status) == kCrashStatus));
+  return status != 0;
 }
 
 extern "C" {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 namespace pt2kit::test {
 
@@ -24,5 +25,7 @@ constexpr int kCrashStatus = 77;
 void arm(IoFault fault);
 /// Disarms, and says whether the fault struck.
 bool disarm();
+/// Runs `work` in a child, and says whether the fault ended it.
+bool crashes(IoFault fault, const std::function<void()>& work);
 
 }  // namespace pt2kit::test

@@ -3,18 +3,23 @@
 // handlers run. Only functions of Python's stable ABI are used, so one build serves every Python.
 #include <initializer_list>
 
-#include "lib/bindings/dlpack_export.h"
+#include <cstdlib>
+#include "lib/bindings/dlpack.h"
 #include "pt2kit/error.h"
 #include "pt2kit/pt2kit.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
 void* Py_BuildValue(const char* format, ...);
+void Py_DecRef(void* object);
 void* PyCapsule_New(void* pointer, const char* name, void (*destructor)(void*));
 void* PyCapsule_GetPointer(void* capsule, const char* name);
 int PyCapsule_IsValid(void* capsule, const char* name);
 int PyErr_CheckSignals();
+void PyErr_Fetch(void** type, void** value, void** traceback);
 void* PyErr_Occurred();
+void PyErr_Restore(void* type, void* value, void* traceback);
+void* PyObject_CallFunction(void* callable, const char* format, ...);
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void* state);
 int PyGILState_Ensure();
@@ -68,6 +73,26 @@ void free_without_gil(Object* object) {
   PyEval_RestoreThread(state);
 }
 
+/// A Python function that workers call, and the exception that it raised on one of them.
+struct Progress {
+  void* function;
+  void* type = nullptr;
+  void* value = nullptr;
+  void* traceback = nullptr;
+
+  static int report(void* context, uint64_t done, uint64_t total) {
+    auto& self = *static_cast<Progress*>(context);
+    const int state = PyGILState_Ensure();
+    // A signal handler may have raised already.
+    if (PyErr_Occurred() == nullptr) {
+      Py_DecRef(PyObject_CallFunction(self.function, "KK", done, total));
+      PyErr_Fetch(&self.type, &self.value, &self.traceback);
+    }
+    PyGILState_Release(state);
+    return self.type != nullptr ? 1 : 0;
+  }
+};
+
 template <typename Managed>
 void free_tensor(Managed* tensor) {
   tensor->deleter(tensor);
@@ -76,6 +101,23 @@ void free_tensor(Managed* tensor) {
 }  // namespace
 
 extern "C" {
+
+/// The report as bytes, or as `own` returns.
+PT2KIT_API void* pt2kit_python_run(bool is_main_thread, const char* command, const pt2kit_option* options, size_t count,
+                                   bool has_progress, void* function) {
+  Progress progress{function};
+  char* text = without_gil(is_main_thread, [&] {
+    return pt2kit_run(command, options, count, has_progress ? Progress::report : nullptr, &progress);
+  });
+  if (progress.type != nullptr) PyErr_Restore(progress.type, progress.value, progress.traceback);
+  void* report = PyErr_Occurred() != nullptr ? nullptr : Py_BuildValue("y", text);
+  std::free(text);
+  return report;
+}
+
+PT2KIT_API void* pt2kit_python_lend(const char* const* names, const DLTensor* const* tensors, size_t count) {
+  return own<pt2kit_loan_free>(without_gil(false, [&] { return pt2kit_lend(names, tensors, count); }));
+}
 
 PT2KIT_API void* pt2kit_python_load(bool is_main_thread, const char* archive, const pt2kit_option* options,
                                     size_t count) {

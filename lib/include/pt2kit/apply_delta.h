@@ -16,9 +16,18 @@ struct DeltaOptions {
   bool strict = false;
   /// Recorded as the version of the result, whatever the deltas name.
   std::string version = {};
+  /// Takes each delta, which must be packed, from its result to its base.
+  bool reverse = false;
+  /// Where to write the packed delta that undoes these.
+  std::filesystem::path save_undo = {};
+  /// For a resident model on the CPU, and deltas that are all `LentTensors` there: the commit reads the tensors itself,
+  /// so nothing is staged. They must then stay valid and unchanged until it is done. It has no effect otherwise.
+  bool no_staging = false;
 };
 
 using DeltaPaths = std::vector<std::filesystem::path>;
+
+// In these, `archive` may also be a safetensors file, or a folder of them.
 
 /// Writes the archive with the deltas applied in order, all or none. `output` may be `archive`.
 PT2KIT_API ChangeReport apply_delta(const std::filesystem::path& archive, const DeltaPaths& deltas,

@@ -94,7 +94,7 @@ struct ModelInfo {
 /// What a delta does to one tensor.
 struct DeltaTensorInfo {
   std::string name;
-  std::string form;  // "whole", "rows", "elements" or "lora"; in a packed delta also "unchanged", "sparse" or "dense".
+  std::string form;  // "whole", "rows", "elements", "lora" or "xor"; if packed, also "unchanged", "sparse" or "dense".
   std::string dtype;
   std::vector<int64_t> shape;  // Of the values that it carries; in a packed delta, of the tensor.
   uint64_t elements = 0;       // That it sets.

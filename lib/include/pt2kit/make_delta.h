@@ -8,7 +8,7 @@ namespace pt2kit {
 struct MakeDeltaOptions {
   std::string model;
   NameRules names;
-  /// An archive whose dtypes both sides are cast to. Without it, the new side is cast to the old one's.
+  /// An archive or a checkpoint whose dtypes both sides are cast to. Without it, the new side is cast to the old one's.
   std::filesystem::path like;
   std::string base_version;
   std::string version;

@@ -1,4 +1,4 @@
-/* The C interface to a resident model. See pt2kit(7).
+/* The C interface: the commands, and a resident model. See pt2kit(7).
  *
  * A function that fails returns NULL or -1, and pt2kit_last_error then says why. A model may be used from any thread.
  * The functions that free accept NULL. */
@@ -15,12 +15,14 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /* Include dlpack.h to look inside these. */
+struct DLTensor;
 struct DLManagedTensor;
 struct DLManagedTensorVersioned;
 
 typedef struct pt2kit_model pt2kit_model;
 typedef struct pt2kit_delta pt2kit_delta;
 typedef struct pt2kit_lease pt2kit_lease;
+typedef struct pt2kit_loan pt2kit_loan;
 
 /* Named as the command's flag is, such as {"device", "cuda:1"} or {"place", "emb=cpu"}. A switch takes NULL. */
 typedef struct pt2kit_option {
@@ -35,9 +37,24 @@ const char* pt2kit_last_error_kind(void);
 /* The warnings of the calling thread's last load or prepare, one a line. */
 const char* pt2kit_last_warnings(void);
 
-/* While the calling thread loads, prepares, or waits for a lease or a commit, `is_interrupted` is called on it about 20
- * times a second. If that returns nonzero the call fails as "cancelled", having changed nothing. NULL ends this. */
+/* While the calling thread is in a long call, or waits for a lease or a commit, `is_interrupted` is called on it about
+ * 20 times a second. If that returns nonzero the call fails as "cancelled", having changed nothing. NULL ends this. */
 void pt2kit_set_interrupt(int (*is_interrupted)(void));
+
+/* Called from any worker, one call at a time. If it returns nonzero the command fails as "cancelled". */
+typedef int (*pt2kit_progress)(void* context, uint64_t done_bytes, uint64_t total_bytes);
+
+/* Runs a command such as "apply-delta", and returns what it prints with --json. Give that to free(). A positional
+ * argument is an option with its name in lower case, such as {"target", "model.pt2"}. `progress` may be NULL. */
+char* pt2kit_run(const char* command, const pt2kit_option* options, size_t option_count, pt2kit_progress progress,
+                 void* context);
+
+/* Lends tensors with no copy. Until the loan is freed, its path goes wherever a source or a delta does. Their memory
+ * must stay valid and unchanged during each call that is given the path, and GPU work that writes it must have
+ * finished. */
+pt2kit_loan* pt2kit_lend(const char* const* names, const struct DLTensor* const* tensors, size_t count);
+const char* pt2kit_loan_path(const pt2kit_loan* loan);
+void pt2kit_loan_free(pt2kit_loan* loan);
 
 pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, size_t option_count);
 /* Tensors and leases outlive this call. */

@@ -15,6 +15,8 @@ struct VerifyOptions {
   bool strict = false;
   /// The device that the archive must load onto. Empty accepts any.
   std::string device;
+  /// Where the state dict lies in a checkpoint that holds several.
+  std::string key = {};
 };
 
 struct Finding {
@@ -46,7 +48,7 @@ struct VerifyReport {
   }
 };
 
-/// Reads all of an archive, once, and reports what would go wrong in a deployment. Nothing in it is run.
+/// Reads all of an archive or a checkpoint, and reports what would go wrong in a deployment. Nothing in it is run.
 PT2KIT_API VerifyReport verify(const std::filesystem::path& archive, const VerifyOptions& options = {},
                                const Execution& execution = {});
 

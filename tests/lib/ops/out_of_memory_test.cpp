@@ -41,7 +41,7 @@ TEST_CASE("running out of memory at any point is an error of that kind, and leav
       std::filesystem::remove(out);
       const auto failure = with_allocations_limited(allowed, call.second);
       if (!failure) break;
-      REQUIRE(name_of(*failure) == "out_of_memory");
+      REQUIRE(failure == ErrorKind::out_of_memory);
       REQUIRE_FALSE(is_present(out));
       REQUIRE(values_in(archive, "w") == before);
     }

@@ -1,17 +1,13 @@
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include "pt2kit/apply_delta.h"
 #include "pt2kit/inspect.h"
 #include "pt2kit/materialize.h"
 #include "pt2kit/verify.h"
 #include "tests/support/check.h"
 #include "tests/support/io_faults.h"
+#include "tests/support/workbench.h"
 
 namespace pt2kit::test {
 namespace {
-
-const Execution kOneThread{1, {}, nullptr};
 
 /// An archive whose weights lie in a nested zip, so that an update has two CRCs to mend.
 struct Update {
@@ -53,19 +49,6 @@ struct Update {
   std::string before = read_file(fixture("older/torch-2.8.pt2"));
   std::string after;
 };
-
-/// Runs `work` in a child, and says whether the fault ended it.
-bool crashes(IoFault fault, const std::function<void()>& work) {
-  const pid_t child = fork();
-  if (child == 0) {
-    arm(fault);
-    _exit(error_of(work) == "no error" ? 0 : 1);
-  }
-  int status = 0;
-  waitpid(child, &status, 0);
-  REQUIRE((status == 0 || WEXITSTATUS(status) == kCrashStatus));
-  return status != 0;
-}
 
 TEST_CASE("an in-place update survives a failure of each write and sync") {
   for (const bool with_version : {false, true}) {

@@ -1,7 +1,24 @@
-"""Loads a PT2 archive's weights once, and updates them while they serve. See `man pt2kit`."""
+"""Inspects and patches PT2 archives and checkpoints, and updates weights while they serve. See `man pt2kit`."""
 
 from ._binding import bind
+from ._commands import apply_delta, benchmark, diff, externalize, extract, inspect, make_delta, materialize, verify
 from ._native import Error
 from ._weights import PreparedDelta, Tensor, Weights, load
 
-__all__ = ["Error", "PreparedDelta", "Tensor", "Weights", "bind", "load"]
+__all__ = [
+    "Error",
+    "PreparedDelta",
+    "Tensor",
+    "Weights",
+    "apply_delta",
+    "benchmark",
+    "bind",
+    "diff",
+    "externalize",
+    "extract",
+    "inspect",
+    "load",
+    "make_delta",
+    "materialize",
+    "verify",
+]

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
-OptionValue = StrPath | bool | int | Iterable[StrPath] | Mapping[str, str] | None
+OptionValue = StrPath | bool | int | float | Iterable[StrPath] | Mapping[str, str] | None
 
 
 class Error(Exception):
@@ -41,9 +41,12 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "tensor_shard": (c_int, c_void_p, c_char_p, POINTER(c_int64), POINTER(c_int64)),
     "lease_cover": (c_int, c_void_p, c_void_p, c_int32),
     "release_staging": (c_int, c_void_p),
+    "loan_path": (c_char_p, c_void_p),
 }
 # Those of capsule.cpp.
 _GUARDED_PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "python_run": (py_object, c_bool, c_char_p, POINTER(Option), c_size_t, c_bool, py_object),
+    "python_lend": (py_object, POINTER(c_char_p), POINTER(c_void_p), c_size_t),
     "python_load": (py_object, c_bool, c_char_p, POINTER(Option), c_size_t),
     "python_prepare": (py_object, c_bool, c_void_p, POINTER(c_char_p), c_size_t, POINTER(Option), c_size_t),
     "python_commit": (c_int, c_bool, c_void_p, c_void_p),
@@ -66,7 +69,7 @@ library = _declared(
     ctypes.CDLL(str(_IN_WHEEL if _IN_WHEEL.exists() else _PACKAGE.parents[1] / _IN_WHEEL.name)), _PROTOTYPES
 )
 guarded = _declared(ctypes.PyDLL(str(_PACKAGE / "_capsule.so")), _GUARDED_PROTOTYPES)
-_pointer_in = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+pointer_in = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 def checked(result: T | None) -> T:
@@ -85,7 +88,7 @@ class Handle:
 
     def __init__(self, capsule: object) -> None:
         self._capsule = checked(capsule)
-        self.pointer: int = _pointer_in(capsule, None)
+        self.pointer: int = pointer_in(capsule, None)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -98,6 +101,17 @@ def pass_on_warnings() -> None:
         warnings.warn(line, stacklevel=3)
 
 
+def c_text(value: object, what: str) -> bytes:
+    if isinstance(value, int | float):
+        value = str(value)
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f"{what} cannot be a {type(value).__name__}")
+    text = os.fsencode(value)
+    if b"\0" in text:
+        raise Error(f"{what} holds a null character", kind="usage")
+    return text
+
+
 def option_array(options: Mapping[str, OptionValue]) -> "ctypes.Array[Option]":
     """True is a switch, a mapping gives KEY=VALUE pairs, and a list repeats the option."""
     pairs: list[tuple[str, bytes | None]] = []
@@ -105,9 +119,9 @@ def option_array(options: Mapping[str, OptionValue]) -> "ctypes.Array[Option]":
         if value is None or isinstance(value, bool):
             pairs += [(name, None)] if value else []
         elif isinstance(value, Mapping):
-            pairs += [(name, f"{left}={right}".encode()) for left, right in value.items()]
-        elif isinstance(value, int | str | os.PathLike):
-            pairs.append((name, os.fsencode(str(value) if isinstance(value, int) else value)))
+            pairs += [(name, c_text(f"{left}={right}", name)) for left, right in value.items()]
+        elif isinstance(value, Iterable) and not isinstance(value, str | bytes):
+            pairs += [(name, c_text(item, name)) for item in value]
         else:
-            pairs += [(name, os.fsencode(item)) for item in value]
+            pairs.append((name, c_text(value, name)))
     return (Option * len(pairs))(*(Option(name.replace("_", "-").encode(), value) for name, value in pairs))

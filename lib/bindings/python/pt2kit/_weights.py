@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ._leases import Lease, Leases
+from ._loans import Loans, Source, Sources
 from ._native import (
     Handle,
     OptionValue,
-    StrPath,
+    c_text,
     checked,
     guarded,
     is_main_thread,
@@ -62,6 +63,7 @@ class PreparedDelta:
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
+        self._loans: Loans | None = None  # If the commit will read them.
 
 
 class Weights(Mapping[str, Tensor]):
@@ -69,6 +71,7 @@ class Weights(Mapping[str, Tensor]):
 
     def __init__(self, model: Handle) -> None:
         self._model = model
+        self._path: str | None = None  # Of what was loaded, if that was a file.
         names = (
             library.pt2kit_tensor_name(model.pointer, i) for i in range(library.pt2kit_tensor_count(model.pointer))
         )
@@ -104,35 +107,44 @@ class Weights(Mapping[str, Tensor]):
         """
         return Lease(self._leases, streams)
 
-    def prepare(self, *deltas: StrPath, **options: OptionValue) -> PreparedDelta:
+    def prepare(self, *deltas: Source, **options: OptionValue) -> PreparedDelta:
         """The slow step, which changes nothing. The options are the flags of `pt2 apply-delta`."""
         self._leases.refuse_if_held()
-        paths, flags = (ctypes.c_char_p * len(deltas))(*map(os.fsencode, deltas)), option_array(options)
+        loans = Loans()
+        names = [c_text(path, "a delta") for path in loans.paths(deltas)]
+        paths, flags = (ctypes.c_char_p * len(names))(*names), option_array(options)
         handle = Handle(
             guarded.pt2kit_python_prepare(is_main_thread(), self._model.pointer, paths, len(paths), flags, len(flags))
         )
         pass_on_warnings()
-        return PreparedDelta(handle)
+        prepared = PreparedDelta(handle)
+        prepared._loans = loans if options.get("no_staging") else None
+        return prepared
 
     def commit(self, delta: PreparedDelta) -> None:
         """Waits for earlier leases, and writes the new values at the same addresses."""
         self._leases.refuse_if_held()
         checked(guarded.pt2kit_python_commit(is_main_thread(), self._model.pointer, delta._handle.pointer))
 
-    def apply_delta(self, *deltas: StrPath, **options: OptionValue) -> None:
-        """Prepares and commits."""
-        self.commit(self.prepare(*deltas, **options))
+    def apply_delta(self, *deltas: Source, **options: OptionValue) -> None:
+        """Prepares and commits. On the CPU a state dict is not staged, so the pause lasts as long as casting it."""
+        self.commit(self.prepare(*deltas, **{"no_staging": True, **options}))
 
     def release_staging(self) -> None:
         """Frees the memory that GPUs keep for the next delta."""
         checked(library.pt2kit_release_staging(self._model.pointer))
 
 
-def load(
-    archive: StrPath, weights: StrPath | Iterable[StrPath] = (), device: str | None = None, **options: OptionValue
-) -> Weights:
-    """Loads an archive's weights. The options are the flags of `pt2 materialize`, as in `place={"emb": "cpu"}`."""
-    flags = option_array({"weights": weights, "device": None if device is None else str(device), **options})
-    model = Handle(guarded.pt2kit_python_load(is_main_thread(), os.fsencode(archive), flags, len(flags)))
+def load(archive: Source, weights: Sources = (), device: str | None = None, **options: OptionValue) -> Weights:
+    """Loads an archive or a checkpoint. The options are the flags of `pt2 materialize`, as in `place={"emb": "cpu"}`."""
+    loans = Loans()
+    flags = option_array(
+        {"weights": loans.paths(weights), "device": None if device is None else str(device), **options}
+    )
+    model = Handle(
+        guarded.pt2kit_python_load(is_main_thread(), c_text(loans.path(archive), "the archive"), flags, len(flags))
+    )
     pass_on_warnings()
-    return Weights(model)
+    loaded = Weights(model)
+    loaded._path = None if isinstance(archive, Mapping) else os.path.abspath(archive)
+    return loaded

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
+from ._loans import Source
 from ._native import Error, OptionValue, StrPath
 from ._votes import Votes
 from ._weights import load
@@ -48,7 +49,7 @@ class ShardedWeights:
                 mesh = DeviceMesh.from_group(self._group, rows.device.type)
                 self.tables[name] = DTensor.from_local(rows, mesh, [Shard(0)], shape=shape, stride=rows.stride())
 
-    def apply_delta(self, *deltas: StrPath, **options: OptionValue) -> None:
+    def apply_delta(self, *deltas: Source, **options: OptionValue) -> None:
         """Every rank prepares its part, and none commits unless all could."""
         self.check_versions()
         prepared = self._on_all_ranks("prepare the delta", lambda: self.local.prepare(*deltas, **options))

@@ -2,6 +2,7 @@
 
 // The layout of DLPack 1.1. Distributions still ship 0.6, which has neither versioned tensors nor float8.
 
+#include "pt2kit/lent_tensors.h"
 #include "pt2kit/resident_model.h"
 
 struct DLTensor {
@@ -36,6 +37,7 @@ namespace pt2kit {
 
 /// The device type and index.
 std::pair<int32_t, int32_t> dlpack_device(const ResidentTensor& tensor);
+TensorView view_of(const std::string& name, const DLTensor& tensor);
 DLManagedTensor* export_unversioned(const ResidentTensor& tensor);
 DLManagedTensorVersioned* export_versioned(const ResidentTensor& tensor);
 

@@ -1,5 +1,7 @@
-#include "lib/bindings/dlpack_export.h"
+#include "lib/bindings/dlpack.h"
 
+#include <algorithm>
+#include "formats/support/fail.h"
 #include "formats/tensor/device.h"
 #include "formats/tensor/dtype.h"
 #include "formats/tensor/layout.h"
@@ -53,6 +55,31 @@ Managed* export_as(const ResidentTensor& tensor) {
 std::pair<int32_t, int32_t> dlpack_device(const ResidentTensor& tensor) {
   const Device device = parse_target_device(tensor.device);
   return {device.is_cpu() ? 1 : 2, device.ordinal()};
+}
+
+TensorView view_of(const std::string& name, const DLTensor& tensor) {
+  constexpr int32_t kCpu = 1, kCuda = 2, kPinned = 3, kManaged = 13;
+  const auto* type = std::ranges::find_if(kDTypes, [&](const DTypeInfo& known) {
+    return dlpack_type_code(known.dtype) == tensor.type_code && size_of(known.dtype) * 8 == tensor.bits &&
+           tensor.lanes == 1;
+  });
+  if (type == kDTypes.end())
+    fail_invalid("{}: its DLPack type {} of {} bits is not one that pt2kit knows", printable(name), tensor.type_code,
+                 tensor.bits);
+  const bool is_on_gpu = tensor.device_type == kCuda || tensor.device_type == kManaged;
+  if (!is_on_gpu && tensor.device_type != kCpu && tensor.device_type != kPinned)
+    fail_device("{}: it is on neither the CPU nor a CUDA device; move it to one", printable(name));
+  if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr))
+    fail_usage("{}: it has no shape", printable(name));
+  const auto numbers = [&](const int64_t* first) {
+    return first == nullptr ? Shape() : Shape(first, first + tensor.ndim);
+  };
+  return {.name = name,
+          .dtype = std::string(type->name),
+          .shape = numbers(tensor.shape),
+          .data = tensor.data == nullptr ? nullptr : static_cast<const std::byte*>(tensor.data) + tensor.byte_offset,
+          .strides = numbers(tensor.strides),
+          .device = is_on_gpu ? fmt::format("cuda:{}", tensor.device_id) : "cpu"};
 }
 
 DLManagedTensor* export_unversioned(const ResidentTensor& tensor) { return export_as<DLManagedTensor>(tensor); }

@@ -1,0 +1,67 @@
+#include "formats/checkpoint/version_file.h"
+
+#include <unistd.h>
+#include <array>
+#include "formats/io/json.h"
+#include "formats/io/output_file.h"
+
+namespace pt2kit {
+namespace {
+
+constexpr int64_t kVersionFileFormat = 1;
+
+// Never a round number, which a coarse file system would give by itself.
+int64_t stamp_of(uint32_t crc) { return crc % 1'000'000'000 | 1; }
+
+}  // namespace
+
+Path VersionFile::path_beside(const Path& lead) { return Path(lead) += ".pt2-version"; }
+
+VersionFile VersionFile::parse(std::string_view text, std::string_view name) {
+  const Json document = parse_json(text, name);
+  return reading_json(name, [&] {
+    if (const int64_t format = integer_at(document, "format_version"); format > kVersionFileFormat)
+      fail_invalid("format version {} is newer than this pt2kit knows; upgrade pt2kit", format);
+    VersionFile read{.version = to_text(document.at("version")), .is_modified = document.at("modified").get<bool>()};
+    for (const auto& [file, digest] : to_object(document.at("files")))
+      read.files[file] = {static_cast<uint64_t>(integer_at(digest, "size")),
+                          static_cast<uint32_t>(integer_at(digest, "crc32"))};
+    return read;
+  });
+}
+
+std::string VersionFile::text() const {
+  Json digests = Json::object();
+  for (const auto& [name, digest] : files) add_member(digests, name, {{"size", digest.size}, {"crc32", digest.crc}});
+  return dump_json({{"format_version", kVersionFileFormat},
+                    {"version", version},
+                    {"modified", is_modified},
+                    {"files", std::move(digests)}}) +
+         "\n";
+}
+
+void VersionFile::publish(const Path& lead) const {
+  OutputFile file(path_beside(lead), OutputFile::Links::replace);
+  file.write(0, as_bytes(text()));
+  file.publish();
+}
+
+void VersionFile::remove(const Path& lead) {
+  const Path path = path_beside(lead);
+  if (!is_present(path)) return;
+  if (unlink(path.c_str()) != 0) fail_errno("remove", path.string());
+  sync_parent_folder(path);
+}
+
+// If it fails, the file is merely read the next time.
+void stamp_crc(const File& file, uint32_t crc) {
+  const std::array<timespec, 2> times{{{0, UTIME_OMIT}, {file.status().st_mtim.tv_sec, stamp_of(crc)}}};
+  futimens(file.descriptor(), times.data());
+}
+
+bool has_crc_stamp(const Path& path, uint32_t crc) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 && status.st_mtim.tv_nsec == stamp_of(crc);
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include "formats/checkpoint/checkpoint.h"
+#include "formats/io/json.h"
+
+namespace pt2kit {
+
+// slime's deltas: a sharded checkpoint in which each tensor is a zstd frame of its old bytes xor its new.
+
+/// Marks a set as such a delta if the metadata of its index says so. Fails on any other encoding.
+void note_xor_delta(const Json& index_metadata, TensorSet& set);
+inline bool is_xor_delta(const TensorSet& set) { return set.metadata.contains(kXorKey); }
+
+/// Inflates one tensor's frame, a block at a time.
+class XorStream {
+ public:
+  explicit XorStream(Tensor frame);
+  ~XorStream();
+
+  /// Xors the next bytes into `values`. False if the frame ends before them.
+  bool apply(ByteSpan values);
+  bool is_at_end();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// Of the kind that a delta names.
+class XorChecksum {
+ public:
+  explicit XorChecksum(const TensorSet& delta);
+  ~XorChecksum();
+
+  void add(ConstByteSpan bytes);
+  std::string text() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace pt2kit

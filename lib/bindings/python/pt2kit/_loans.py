@@ -1,0 +1,120 @@
+"""State dicts as sources and deltas. Their tensors are read where they lie."""
+
+import ctypes
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+from ._native import Error, Handle, StrPath, c_text, checked, guarded, library, pointer_in
+
+# The values are PyTorch's tensors, or any that have `__dlpack__`.
+Source = StrPath | Mapping[str, Any]
+Sources = Source | Iterable[Source]
+
+_VERSIONED_TENSOR_OFFSET = 32
+_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+
+
+def _whole(name: str, tensor: Any) -> Any:
+    """A DTensor's local tensor, if that is all of it."""
+    if tensor.device_mesh.size() > 1 and not all(placement.is_replicate() for placement in tensor.placements):
+        raise Error(
+            f"{name} is a DTensor of which this rank holds only a part; gather it with full_tensor(), "
+            "or save it with torch.distributed.checkpoint and pass that folder",
+            kind="usage",
+        )
+    return tensor.to_local()
+
+
+def _plain(name: str, tensor: Any) -> Any:
+    """A PyTorch tensor whose memory holds its values."""
+    import torch
+
+    if hasattr(tensor, "device_mesh"):
+        tensor = _whole(name, tensor.detach())
+    if tensor.is_meta:
+        raise Error(f"{name} is on the meta device, so it has no values", kind="refused")
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise Error(f"{name} is not a plain dense tensor, so its values cannot be read", kind="refused")
+    return tensor.detach().resolve_conj().resolve_neg()
+
+
+def _on_device_of(tensor: Any) -> AbstractContextManager[object]:
+    """Waits for the work that writes a PyTorch tensor on a GPU. PyTorch shares one only from the current device."""
+    if not getattr(tensor, "is_cuda", False):
+        return nullcontext()
+    cuda = sys.modules["torch"].cuda
+    cuda.current_stream(tensor.device).synchronize()
+    current: AbstractContextManager[object] = cuda.device(tensor.device)
+    return current
+
+
+def _export(name: str, tensor: Any) -> tuple[object, int]:
+    """A capsule that keeps the tensor alive, and the address of its DLTensor."""
+    try:
+        try:
+            capsule = tensor.__dlpack__(max_version=(1, 1))
+        except TypeError:  # From before DLPack 1.0.
+            capsule = tensor.__dlpack__()
+    except (BufferError, RuntimeError) as error:
+        raise Error(f"{name} cannot be shared: {error}", kind="invalid") from error
+    if _is_capsule(capsule, b"dltensor_versioned"):
+        return capsule, pointer_in(capsule, b"dltensor_versioned") + _VERSIONED_TENSOR_OFFSET
+    return capsule, pointer_in(capsule, b"dltensor")
+
+
+class Loans:
+    """Gives each source a path. Those of state dicts hold for as long as this lives."""
+
+    def __init__(self) -> None:
+        self._kept: list[object] = []
+
+    def path(self, source: Source) -> StrPath:
+        if hasattr(source, "state_dict"):
+            raise TypeError(f"pass the state_dict() of the {type(source).__name__}")
+        return self._lend(source) if isinstance(source, Mapping) else source
+
+    def paths(self, sources: Any) -> list[StrPath]:
+        """Of one source, or of any nesting of lists of them."""
+        if (
+            isinstance(sources, str | bytes | Mapping)
+            or hasattr(sources, "state_dict")
+            or not isinstance(sources, Iterable)
+        ):
+            return [self.path(cast(Source, sources))]
+        if hasattr(sources, "__dlpack__"):
+            raise TypeError("a tensor needs a name; pass a mapping of names to tensors")
+        return [path for source in sources for path in self.paths(source)]
+
+    def _lend(self, tensors: Mapping[str, Any]) -> str:
+        torch: Any = sys.modules.get("torch")
+        names, addresses, others = [], [], []
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Mapping | list | tuple) and not str(name).endswith("_extra_state"):
+                raise Error(
+                    f"{name} is a {type(tensor).__name__}; pass a flat mapping of names to tensors", kind="usage"
+                )
+            if not hasattr(tensor, "__dlpack__"):
+                others.append(str(name))
+                continue
+            if torch is not None and isinstance(tensor, torch.Tensor):
+                tensor = _plain(name, tensor)
+            with _on_device_of(tensor):
+                capsule, address = _export(name, tensor)
+            self._kept.append(capsule)
+            names.append(c_text(name, "a tensor's name"))
+            addresses.append(address)
+        if others:
+            warnings.warn(f"left out what is no tensor: {', '.join(others)}", stacklevel=4)
+        count = len(names)
+        loan = Handle(
+            guarded.pt2kit_python_lend((ctypes.c_char_p * count)(*names), (ctypes.c_void_p * count)(*addresses), count)
+        )
+        self._kept.append(loan)
+        return os.fsdecode(checked(library.pt2kit_loan_path(loan.pointer)))

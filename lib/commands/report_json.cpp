@@ -1,0 +1,65 @@
+#include "lib/commands/report_json.h"
+
+#include <cmath>
+
+namespace pt2kit {
+
+Json json_number(double value) {
+  if (std::isfinite(value)) return value;
+  return std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf";
+}
+
+Json json_delta(const DeltaInfo& delta) {
+  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+  Json tensors = Json::array();
+  for (const DeltaTensorInfo& tensor : delta.tensors) {
+    tensors.push_back({{"name", tensor.name},
+                       {"form", tensor.form},
+                       {"dtype", tensor.dtype},
+                       {"shape", tensor.shape},
+                       {"elements", tensor.elements},
+                       {"bytes", tensor.bytes}});
+  }
+  return {{"base_version", or_null(delta.base_version)},
+          {"version", or_null(delta.version)},
+          {"base_hash", or_null(delta.base_hash)},
+          {"result_hash", or_null(delta.result_hash)},
+          {"tensors", std::move(tensors)}};
+}
+
+Json json_changes(const ChangeReport& report, const std::filesystem::path& output) {
+  Json changes = Json::array();
+  for (const TensorChange& change : report.changes) {
+    changes.push_back({{"model", change.model},
+                       {"name", change.name},
+                       {"source", change.source},
+                       {"source_name", change.source_name},
+                       {"form", change.form},
+                       {"from", change.from},
+                       {"to", change.to},
+                       {"elements", change.elements},
+                       {"max_error", json_number(change.max_error)},
+                       {"flushed_to_zero", change.flushed_to_zero},
+                       {"saturated", change.saturated},
+                       {"nan", change.nan},
+                       {"erased", change.erased}});
+  }
+  return {{"bytes_written", report.bytes_written},
+          {"changes", std::move(changes)},
+          {"unused", report.unused},
+          {"unchanged", report.unchanged},
+          {"notes", report.notes},
+          {"warnings", report.warnings},
+          {"output", output.empty() ? Json() : Json(output.string())}};
+}
+
+std::string document_text(std::string_view command, Json body) {
+  constexpr int kFormatVersion = 1;
+  Json document = {{"format_version", kFormatVersion}, {"command", command.empty() ? Json() : Json(command)}};
+  document.get_ref<Json::object_t&>().reserve(body.size() + 2);
+  for (auto& [key, value] : body.get_ref<Json::object_t&>()) document[key] = std::move(value);
+  // In ASCII, so that no name can steer a terminal.
+  return document.dump(2, ' ', true, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,129 @@
+#pragma once
+
+#include "lib/commands/request.h"
+#include "pt2kit/apply_delta.h"
+#include "pt2kit/benchmark.h"
+#include "pt2kit/diff.h"
+#include "pt2kit/externalize.h"
+#include "pt2kit/extract.h"
+#include "pt2kit/inspect.h"
+#include "pt2kit/make_delta.h"
+#include "pt2kit/resident_model.h"
+#include "pt2kit/verify.h"
+
+namespace pt2kit {
+
+struct InspectRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path path;
+  InspectOptions options;
+  bool tensors = false;
+  InspectReport report;
+};
+
+struct VerifyRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path archive;
+  VerifyOptions options;
+  VerifyReport report;
+};
+
+struct MaterializeRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path archive;
+  std::filesystem::path output;
+  LoadOptions options;
+  ChangeReport report;
+  // Of a load, when there is no output.
+  size_t tensor_count = 0;
+  std::map<std::string, uint64_t> bytes_by_device;
+  double seconds = 0;
+  Json shards = Json::array();
+};
+
+struct ExternalizeRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path archive;
+  std::filesystem::path output;
+  ExternalizeOptions options;
+  ChangeReport report;
+};
+
+struct ExtractRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path source;
+  std::filesystem::path output;
+  ExtractOptions options;
+  ChangeReport report;
+};
+
+struct DiffRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path old_path;
+  std::filesystem::path new_path;
+  DiffOptions options;
+  DiffReport report;
+};
+
+struct MakeDeltaRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path old_path;
+  std::filesystem::path new_path;
+  std::filesystem::path output;
+  MakeDeltaOptions options;
+  MakeDeltaReport report;
+};
+
+struct ApplyDeltaRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path archive;
+  DeltaPaths deltas;
+  std::filesystem::path output;
+  DeltaOptions options;
+  bool in_place = false;
+  bool dry_run = false;
+  ChangeReport report;
+};
+
+struct BenchmarkRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path archive;
+  BenchmarkOptions options;
+  ForwardOptions forward;
+  GateOptions gate;
+  std::optional<double> max_regression;
+  std::optional<double> atol;
+  std::optional<double> rtol;
+  bool runs_forward = false;
+  bool fail_inconclusive = false;
+  BenchmarkReport report;
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,32 @@
+#include "lib/commands/report_json.h"
+#include "lib/commands/requests.h"
+
+namespace pt2kit {
+
+void VerifyRequest::declare(OptionSet& set) {
+  set.text("ARCHIVE", "", archive, "An archive or a checkpoint", OptionSet::Times::required);
+  set.flag("--strict", options.strict, "Fail on unusual imports, and on infinity in a parameter");
+  set.text("--device", "DEV", options.device, "Check that the archive suits this device");
+  set.model(options.model);
+  set.key(options.key);
+}
+
+void VerifyRequest::run(const Execution& execution) { report = verify(archive, options, execution); }
+
+Json VerifyRequest::json() const {
+  Json findings = Json::array();
+  for (const Finding& finding : report.findings) {
+    findings.push_back({{"severity", finding.is_fault ? "fault" : "warning"},
+                        {"subject", finding.subject},
+                        {"problem", finding.problem},
+                        {"remedy", finding.remedy}});
+  }
+  Json imports = Json::array();
+  for (const PickleImport& item : report.imports)
+    imports.push_back({{"entry", item.entry}, {"name", item.name}, {"plain", item.is_plain}});
+  return {{"passed", report.passed()},       {"bytes_checked", report.bytes_checked},
+          {"findings", std::move(findings)}, {"imports", std::move(imports)},
+          {"libraries", report.libraries},   {"custom_operators", report.custom_operators}};
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "pt2kit/error.h"
+
+namespace pt2kit {
+
+/// A tensor in the caller's memory.
+struct TensorView {
+  std::string name;
+  std::string dtype;  // As PyTorch names it, such as "bfloat16".
+  std::vector<int64_t> shape;
+  const void* data = nullptr;         // The first element.
+  std::vector<int64_t> strides = {};  // In elements, and not negative. Empty means row-major.
+  std::string device = "cpu";         // Or "cuda:N", and all work that writes it must have finished.
+};
+
+/// Lends tensors to pt2kit, with no copy. While this lives, its path goes wherever a source or a delta does. The memory
+/// must stay valid and unchanged during each call that is given the path.
+class PT2KIT_API LentTensors {
+ public:
+  explicit LentTensors(const std::vector<TensorView>& tensors);
+  LentTensors(const LentTensors&) = delete;
+  LentTensors& operator=(const LentTensors&) = delete;
+  ~LentTensors();
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,210 @@
+#include "lib/open/checkpoint_target.h"
+
+#include <unordered_map>
+#include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/safetensors.h"
+#include "formats/checkpoint/xor_delta.h"
+#include "formats/io/buffer.h"
+#include "formats/io/crc.h"
+#include "formats/io/json.h"
+#include "formats/io/sniff.h"
+#include "formats/packed/packed_delta.h"
+#include "formats/support/limits.h"
+#include "formats/support/text.h"
+#include "lib/open/loans.h"
+
+namespace pt2kit {
+namespace {
+
+/// The row-major bytes of a tensor that lies in several pieces.
+class JoinedBytes final : public ByteSource {
+ public:
+  JoinedBytes(std::string name, Tensor tensor)
+      : ByteSource(std::move(name), tensor.byte_count()), tensor_(std::move(tensor)) {}
+
+ private:
+  void read_within(uint64_t offset, ByteSpan out) const override {
+    const uint64_t width = size_of(tensor_.dtype);
+    const uint64_t first = offset / width;
+    const Buffer elements((divide_up(offset + out.size(), width) - first) * width);
+    tensor_.read({static_cast<int64_t>(first), static_cast<int64_t>(elements.size() / width)}, elements.data());
+    std::memcpy(out.data(), elements.data() + offset % width, out.size());
+  }
+
+  Tensor tensor_;
+};
+
+class CheckpointBuilder {
+ public:
+  CheckpointBuilder(Checkpoint& checkpoint, const TensorSet& set) : checkpoint_(checkpoint) {
+    checkpoint.models.push_back({.name = "model"});
+    for (const Bytes& file : set.safetensors_files) {
+      shard_of_.emplace(file.get(), checkpoint.shards.size());
+      const Path path = file->name();
+      const Path name =
+          checkpoint.lead.has_parent_path() ? path.lexically_relative(checkpoint.lead.parent_path()) : path;
+      checkpoint.shards.push_back({name.lexically_normal().string(), file});
+    }
+  }
+
+  void add(const NamedTensor& item) {
+    const bool is_placeholder = item.unreadable == kNoValues;
+    std::vector<Weight>& weights = checkpoint_.models[0].weights;
+    by_name_.emplace(item.name, weights.size());
+    Weight& weight =
+        weights.emplace_back(Weight{.name = item.name,
+                                    .kind = WeightKind::parameter,
+                                    .listed_as = WeightKind::parameter,
+                                    .content = is_placeholder ? Weight::Content::placeholder : Weight::Content::values,
+                                    .meta = {.dtype = item.tensor.dtype,
+                                             .layout = Layout::row_major(item.tensor.shape),
+                                             .opaque = is_placeholder ? "" : item.unreadable,
+                                             .unknown_dtype = item.unknown_dtype},
+                                    .raw = item.raw});
+    if (!item.unreadable.empty()) return;
+    weight.homes.push_back(home_of(item.tensor));
+    weight.meta.layout = weight.homes[0].layout;
+  }
+
+  /// transformers reads every tensor of every shard, so a copy that the index passes over may be the one that counts.
+  void add_stray(const NamedTensor& copy, Operation& operation) {
+    const auto found = by_name_.find(copy.name);
+    if (found == by_name_.end() || copy.tensor.pieces.empty()) return;
+    Weight& weight = checkpoint_.models[0].weights[found->second];
+    if (!weight.homes.empty() && checkpoint_.values_of(weight.homes[0]).has_values_of(copy.tensor))
+      return weight.homes.push_back(home_of(copy.tensor));
+    operation.warn(fmt::format("{} holds another {} than the index names, and a loader may take that one",
+                               copy.tensor.pieces[0].bytes->name(), printable(copy.name)));
+  }
+
+ private:
+  Home home_of(const Tensor& tensor) {
+    const bool is_whole = tensor.pieces.size() == 1;
+    const Bytes bytes = is_whole ? tensor.pieces[0].bytes : std::make_shared<JoinedBytes>(checkpoint_.name, tensor);
+    const auto [storage, is_new] = storage_of_.emplace(bytes.get(), checkpoint_.storages.size());
+    if (is_new) {
+      const auto [file, offset] = bytes->origin();
+      const auto shard = shard_of_.find(file);
+      if (shard == shard_of_.end()) checkpoint_.shards.clear();
+      checkpoint_.storages.push_back(
+          shard == shard_of_.end()
+              ? Storage{bytes}
+              : Storage{
+                    .bytes = bytes, .place = Storage::Place::part_of_entry, .entry = shard->second, .offset = offset});
+    }
+    return {storage->second, tensor.dtype, is_whole ? tensor.pieces[0].layout : Layout::row_major(tensor.shape)};
+  }
+
+  Checkpoint& checkpoint_;
+  std::unordered_map<const ByteSource*, size_t> shard_of_;
+  std::unordered_map<const ByteSource*, size_t> storage_of_;
+  std::unordered_map<std::string, size_t> by_name_;
+};
+
+/// A transformers config does not name the tied tensors, but only one has a row for each token.
+std::optional<size_t> find_tied_embedding(const Model& model, const Json& config) {
+  const Json& text = member_or_null(config, "text_config").is_object() ? config.at("text_config") : config;
+  const bool has_head =
+      matches_any({"*LM*", "*Generation*", "*PreTraining*"}, dump_json(member_or_null(config, "architectures")));
+  if (!has_head || member_or_null(config, "tie_word_embeddings") == false) return std::nullopt;
+  std::vector<size_t> found;
+  for (size_t i = 0; i < model.weights.size(); ++i) {
+    const Shape& shape = model.weights[i].meta.layout.shape;
+    if (shape.size() == 2 && member_or_null(text, "vocab_size") == shape[0]) found.push_back(i);
+  }
+  return found.size() == 1 ? std::optional(found[0]) : std::nullopt;
+}
+
+void read_config(Operation& operation, Checkpoint& checkpoint) {
+  const Path path = parent_folder(checkpoint.lead) / "config.json";
+  if (checkpoint.lead.empty() || !is_present(path)) return;
+  const Bytes file = operation.inputs().open(path);
+  try {
+    checkpoint.models[0].tied_to_head = find_tied_embedding(checkpoint.models[0], read_json(*file));
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::invalid && error.kind() != ErrorKind::damaged)
+      throw;  // Else it is not transformers'.
+  }
+}
+
+/// `torch.save` writes its pickle first.
+bool begins_as_torch_zip(std::string_view start) {
+  constexpr size_t kNameSizeOffset = 26;
+  constexpr size_t kNameOffset = 30;
+  return start.size() > kNameOffset &&
+         start.substr(kNameOffset, load<uint16_t>(&start[kNameSizeOffset])).ends_with("/data.pkl");
+}
+
+}  // namespace
+
+std::optional<VersionFile> Checkpoint::version_file(const Notes& result, const std::vector<uint32_t>& crcs) const {
+  if (!result.version) return std::nullopt;
+  VersionFile record{.version = *result.version, .is_modified = result.is_modified};
+  for (size_t i = 0; i < shards.size(); ++i) record.files[shards[i].name] = {shards[i].bytes->size(), crcs[i]};
+  return record;
+}
+
+bool looks_like_checkpoint(const Path& path) {
+  if (find_loan(path)) return true;
+  // A checkpoint's folder may hold an unzipped archive beside its own files.
+  if (is_folder(path))
+    return !is_present(path / kFlatGraphEntry) && (!is_archive_folder(path) || !checkpoint_files(path).empty());
+  const std::string start = file_start(*open_bytes(path));
+  return !looks_like_zip(start) || begins_as_torch_zip(start);
+}
+
+Path lead_of(Operation& operation, const Path& path) {
+  std::vector<std::string> given_later;
+  return find_loan(path) ? Path() : files_to_read(path, operation.inputs(), given_later).front();
+}
+
+Checkpoint describe_checkpoint(Operation& operation, const Path& path, const std::string& key) {
+  const auto loan = find_loan(path);
+  const TensorSet set = loan ? loan->set : open_checkpoint(path, {operation.reading(), key});
+  if (is_packed_delta(set) || is_xor_delta(set))
+    fail_usage("{} is a delta, which holds no weights by itself; 'pt2 inspect' explains it", set.name);
+  Checkpoint checkpoint;
+  checkpoint.name = set.name;
+  checkpoint.is_checkpoint = true;
+  checkpoint.lead = lead_of(operation, path);
+  CheckpointBuilder builder(checkpoint, set);
+  for (const NamedTensor& item : set.tensors) builder.add(item);
+  for (const NamedTensor& copy : set.stray_copies) builder.add_stray(copy, operation);
+  for (const std::string& warning : set.warnings) operation.warn(warning);
+  checkpoint.is_folder =
+      is_folder(path) || (!set.safetensors_files.empty() && set.safetensors_files[0]->name() != path);
+  for (const std::string& name : {kVersionKey, kBaseVersionKey, kTakenFromVersionKey, kSourceKey}) {
+    if (set.metadata.contains(name)) checkpoint.version_keys.push_back(name);
+  }
+  if (set.metadata.contains(kVersionKey)) checkpoint.notes.version = set.metadata.at(kVersionKey);
+  read_config(operation, checkpoint);
+  return checkpoint;
+}
+
+void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutiny) {
+  const Path path = VersionFile::path_beside(checkpoint.lead);
+  if (checkpoint.shards.empty() || !is_present(path)) return;
+  VersionFile record = VersionFile::parse(operation.inputs().open(path)->read_all(limits::kJsonBytes), path.string());
+  std::vector<std::string> changed;
+  for (Checkpoint::Shard& shard : checkpoint.shards) {
+    const auto recorded = record.files.extract(shard.name);
+    if (recorded && recorded.mapped().size == shard.bytes->size()) {
+      const uint32_t crc = recorded.mapped().crc;
+      const bool is_trusted = scrutiny == Scrutiny::sizes ||
+                              (scrutiny == Scrutiny::unstamped_files && has_crc_stamp(shard.bytes->name(), crc));
+      shard.crc = is_trusted ? crc : crc_of(*shard.bytes, operation.job());
+      if (shard.crc == crc) continue;
+      if (has_crc_stamp(shard.bytes->name(), crc))
+        fail_damaged("{}: damaged: its bytes do not match the CRC that {} records", shard.bytes->name(), path.string());
+    }
+    changed.push_back(shard.name);
+  }
+  for (const auto& [name, digest] : record.files) changed.push_back(name);
+  checkpoint.notes = {.version = changed.empty() ? std::optional(record.version) : std::nullopt,
+                      .is_modified = record.is_modified || !changed.empty()};
+  if (!changed.empty())
+    operation.warn(fmt::format("{} is no longer version {}: another program changed {}", checkpoint.name,
+                               printable(record.version), printable(first_few(changed))));
+}
+
+}  // namespace pt2kit

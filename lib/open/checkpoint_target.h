@@ -1,0 +1,43 @@
+#pragma once
+
+#include "formats/checkpoint/version_file.h"
+#include "formats/pt2/target.h"
+#include "lib/open/operation.h"
+
+namespace pt2kit {
+
+/// A checkpoint as a target: one model, with no graph.
+struct Checkpoint : Target {
+  struct Shard {
+    std::string name;  // Below the folder of `lead`.
+    Bytes bytes;
+    std::optional<uint32_t> crc = {};  // Known if a version is recorded.
+  };
+
+  /// Its index or its first file. It is what is locked, and the journal and the version lie beside it.
+  Path lead;
+  /// Whether it was named by its folder or index, so that the folder's other files belong to it.
+  bool is_folder = false;
+  /// The `entry` of a storage is one of these. Empty unless every tensor lies whole in a safetensors file.
+  std::vector<Shard> shards;
+  /// The keys of its metadata that name a version, and so must go when the weights change.
+  std::vector<std::string> version_keys;
+
+  /// The record of a result that has these notes. Nothing if they name no version.
+  std::optional<VersionFile> version_file(const Notes& result, const std::vector<uint32_t>& crcs) const;
+};
+
+/// Whether `path` is no archive, and may be a checkpoint. It takes no lock.
+bool looks_like_checkpoint(const Path& path);
+/// The file to lock before `describe_checkpoint`. Empty for tensors in memory.
+Path lead_of(Operation& operation, const Path& path);
+/// Reads no weights, and not yet the version.
+Checkpoint describe_checkpoint(Operation& operation, const Path& path, const std::string& key);
+
+/// How far the files are checked against the CRCs that were recorded with their version.
+enum class Scrutiny : uint8_t { sizes, unstamped_files, all_files };
+/// Sets the notes. If the files are no longer those that the version named, it drops that with a warning. One
+/// that differs though nothing has written to it is damaged.
+void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutiny);
+
+}  // namespace pt2kit

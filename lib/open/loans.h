@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+#include "formats/io/file.h"
+#include "formats/tensor/tensor.h"
+
+namespace pt2kit {
+
+/// What a `LentTensors` holds.
+struct Loan {
+  TensorSet set;
+  bool is_on_host = true;
+  std::vector<std::pair<uintptr_t, uintptr_t>> spans;  // Of addresses.
+
+  bool overlaps(const void* memory, uint64_t size) const;
+};
+
+/// Null unless `path` is that of a living `LentTensors`.
+std::shared_ptr<const Loan> find_loan(const Path& path);
+
+}  // namespace pt2kit

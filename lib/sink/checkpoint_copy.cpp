@@ -1,0 +1,177 @@
+#include "lib/sink/checkpoint_copy.h"
+
+#include <set>
+#include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/safetensors.h"
+#include "formats/io/patched_bytes.h"
+#include "formats/support/fail.h"
+#include "formats/support/limits.h"
+#include "formats/support/text.h"
+#include "lib/sink/edited_entry.h"
+
+namespace pt2kit {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// What a checkpoint's folder holds besides its shards and our own files, by name below it.
+struct OtherFiles {
+  std::vector<Path> folders;
+  std::vector<Path> files;
+  std::vector<std::string> left_out;
+};
+
+OtherFiles list_other_files(const Checkpoint& checkpoint, const Path& output) {
+  const Path folder = parent_folder(checkpoint.lead);
+  std::set<Path> shards;
+  for (const Checkpoint::Shard& shard : checkpoint.shards) shards.insert(shard.name);
+  OtherFiles others;
+  std::error_code error;
+  fs::recursive_directory_iterator item(folder, fs::directory_options::follow_directory_symlink, error);
+  for (; !error && item != fs::recursive_directory_iterator(); item.increment(error)) {
+    const Path name = item->path().lexically_relative(folder);
+    if (others.folders.size() + others.files.size() > limits::kEntries)
+      fail_invalid("{} has more files than the limit of {}", folder.string(), limits::kEntries);
+    // These record where the old files came from.
+    const bool is_history = name == ".git" || name == ".cache";
+    if (is_history) others.left_out.push_back(name.string());
+    if (is_history || is_same_file(item->path(), output)) {
+      item.disable_recursion_pending();
+    } else if (is_folder(item->path())) {
+      others.folders.push_back(name);
+    } else if (!shards.contains(name) &&
+               !matches_any({"*.pt2-version", "*.pt2-journal", ".pt2kit-*.partial"}, name.string())) {
+      others.files.push_back(name);
+    }
+  }
+  if (error) fail_errno("list", folder.string(), error.value());
+  std::ranges::sort(others.folders);
+  std::ranges::sort(others.files);
+  return others;
+}
+
+class CheckpointWriter {
+ public:
+  CheckpointWriter(Operation& operation, const Checkpoint& checkpoint, const Plan& plan)
+      : operation_(operation),
+        checkpoint_(checkpoint),
+        plan_(plan),
+        edits_(plan.edits_by_storage()),
+        edited_(checkpoint.shards.size()) {
+    for (const auto& [storage, edits] : edits_) edited_[checkpoint.storages[storage].entry].push_back(storage);
+  }
+
+  uint64_t write_file(const Path& output) {
+    OutputFile& file = operation_.create(output);
+    write_shard(0, file);
+    auto record = checkpoint_.version_file(plan_.notes, crcs_);
+    if (record) record->files = {{output.filename().string(), record->files.begin()->second}};
+    write_version(record, output);
+    return size_;
+  }
+
+  uint64_t write_folder(const Path& output, const OtherFiles& others) {
+    const Path folder = parent_folder(checkpoint_.lead);
+    const Path lead = checkpoint_.lead.filename();
+    std::map<Path, Bytes> copies;
+    for (const Path& name : others.files) copies[name] = operation_.inputs().open(folder / name);
+    refuse_other_checkpoint(output, copies);
+    operation_.create_folder(output);
+    for (const Path& name : others.folders) operation_.create_folder(output / name);
+    for (size_t shard = 0; shard < checkpoint_.shards.size(); ++shard)
+      write_shard(shard, create(output / checkpoint_.shards[shard].name));
+    for (const auto& [name, bytes] : copies) {
+      if (name != lead) copy(bytes, output / name);
+    }
+    write_version(checkpoint_.version_file(plan_.notes, crcs_), output / lead);
+    // An index appears last, so that it never names a shard that is not there.
+    if (copies.contains(lead)) copy(copies.at(lead), output / lead);
+    return size_;
+  }
+
+ private:
+  void refuse_other_checkpoint(const Path& output, const std::map<Path, Bytes>& copies) const {
+    for (const Path& path : is_folder(output) ? checkpoint_files(output) : std::vector<Path>()) {
+      if (!copies.contains(path.filename()) &&
+          std::ranges::count(checkpoint_.shards, path.filename().string(), &Checkpoint::Shard::name) == 0)
+        refuse("{} is there already, and a reader could take it for the new weights; remove it or name another folder",
+               path.string());
+    }
+  }
+
+  OutputFile& create(const Path& path) { return operation_.create(path, OutputFile::Links::replace); }
+
+  /// Returns the CRC, if it is wanted.
+  uint32_t write(PartRun run, OutputFile& file, Checksums checksums) {
+    constexpr size_t kMostOpen = 64;
+    // A run whose CRC is known is copied by the kernel.
+    if (checksums == Checksums::none) run.crc = 0;
+    std::vector<PartRun> runs{std::move(run)};
+    size_ += runs[0].size();
+    file.reserve(runs[0].size());
+    write_runs(runs, file, checksums, operation_.job());
+    const uint32_t crc = runs[0].crc.value_or(0);
+    if (checksums == Checksums::crc32) stamp_crc(file.file(), crc);
+    if (++count_ > kMostOpen) file.set_aside();
+    return crc;
+  }
+
+  void copy(const Bytes& bytes, const Path& path) { write({{part_of(bytes)}}, create(path), Checksums::none); }
+
+  void write_shard(size_t index, OutputFile& file) {
+    Bytes bytes = checkpoint_.shards[index].bytes;
+    const std::string header = checkpoint_.version_keys.empty() ? "" : header_without(*bytes, checkpoint_.version_keys);
+    if (!header.empty())
+      bytes = patched_bytes(bytes, {{kHeaderMarkOffset, header.size(), std::make_shared<std::string>(header)}});
+    crcs_.push_back(write(edited_entry(bytes, checkpoint_, edited_[index], edits_).run, file,
+                          plan_.notes.version ? Checksums::crc32 : Checksums::none));
+  }
+
+  void write_version(const std::optional<VersionFile>& record, const Path& lead) {
+    if (!record) return operation_.remove_afterwards(VersionFile::path_beside(lead));
+    if (is_same_file(lead, checkpoint_.lead)) operation_.allow_replacing(VersionFile::path_beside(lead));
+    copy(memory_bytes("the version", record->text()), VersionFile::path_beside(lead));
+  }
+
+  Operation& operation_;
+  const Checkpoint& checkpoint_;
+  const Plan& plan_;
+  StorageEdits edits_;
+  std::vector<std::vector<size_t>> edited_;  // The storages of each shard.
+  std::vector<uint32_t> crcs_;
+  uint64_t size_ = 0;
+  size_t count_ = 0;
+};
+
+}  // namespace
+
+uint64_t write_changed_checkpoint(Operation& operation, const Checkpoint& checkpoint, const Plan& plan,
+                                  const Path& output) {
+  CheckpointWriter writer(operation, checkpoint, plan);
+  if (!checkpoint.is_folder) return writer.write_file(output);
+  const OtherFiles others = list_other_files(checkpoint, output);
+  if (!others.left_out.empty())
+    operation.warn(fmt::format("{} is not copied, since it describes the old files", join(others.left_out, " and ")));
+  return writer.write_folder(output, others);
+}
+
+void warn_of_other_weights(const Checkpoint& checkpoint, ChangeReport& report) {
+  std::vector<std::string> names;
+  std::set<std::string_view> shards;
+  for (const Checkpoint::Shard& shard : checkpoint.shards) shards.insert(shard.name);
+  std::error_code error;
+  for (fs::directory_iterator item(parent_folder(checkpoint.lead), error), end;
+       checkpoint.is_folder && !error && item != end; item.increment(error)) {
+    const std::string name = item->path().filename().string();
+    if (!shards.contains(name) && matches_any({"*model*.safetensors", "*model*.bin", "consolidated*", "*.h5",
+                                               "*.msgpack", "*.ot", "*onnx", "*.tflite", "*.gguf"},
+                                              name))
+      names.push_back(name);
+  }
+  std::ranges::sort(names);
+  if (!names.empty())
+    report.warnings.push_back("these hold weights too, which stay as they were: " +
+                              printable(first_few(std::move(names))));
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "lib/open/checkpoint_target.h"
+#include "lib/plan/plan.h"
+
+namespace pt2kit {
+
+/// Writes a checkpoint anew with the plan's edits: a file, or a folder with all its other files. Returns the size.
+uint64_t write_changed_checkpoint(Operation& operation, const Checkpoint& checkpoint, const Plan& plan,
+                                  const Path& output);
+
+/// Warns of the weights that its folder holds in other forms, which stay as they were.
+void warn_of_other_weights(const Checkpoint& checkpoint, ChangeReport& report);
+
+}  // namespace pt2kit

@@ -1,0 +1,96 @@
+#include "lib/sink/checkpoint_update.h"
+
+#include <fcntl.h>
+#include "formats/io/crc.h"
+#include "formats/support/fail.h"
+
+namespace pt2kit {
+
+CheckpointUpdate::CheckpointUpdate(const File& lead, const Checkpoint& checkpoint, const Plan& plan, Job& job)
+    : lead_(lead),
+      checkpoint_(checkpoint),
+      journal_path_(journal_path(checkpoint.lead)),
+      patches_(journal_path_),
+      update_{.lead = checkpoint.lead},
+      changes_notes_(plan.notes != checkpoint.notes) {
+  std::vector<uint32_t> crcs(checkpoint.shards.size());
+  const auto locate = [&](const Storage& storage) { return place_in(storage.entry, storage.offset); };
+  for (const auto& [index, change] : patches_.stage(plan, locate, job)) {
+    const Storage& storage = checkpoint.storages[index];
+    const uint64_t following = checkpoint.shards[storage.entry].bytes->size() - storage.offset - storage.bytes->size();
+    crcs[storage.entry] ^= crc_concat(change, 0, following);
+  }
+  if (patches_.size() > 0 || changes_notes_) stage_headers(crcs);
+  for (size_t i = 0; plan.notes.version && i < crcs.size(); ++i) {
+    const Checkpoint::Shard& shard = checkpoint.shards[i];
+    crcs[i] ^= shard.crc ? *shard.crc : crc_of(*shard.bytes, job);
+  }
+  update_.version = checkpoint.version_file(plan.notes, crcs);
+  // The version alone changes under the same protocol, which needs a file to mark.
+  if (update_.shards.empty()) place_in(0, 0);
+}
+
+PatchSet::Place CheckpointUpdate::place_in(size_t shard, uint64_t offset) {
+  const auto [number, is_new] = numbers_.emplace(shard, update_.shards.size());
+  if (is_new) update_.shards.push_back({checkpoint_.shards[shard].name, checkpoint_.shards[shard].bytes->size()});
+  return {number->second, offset};
+}
+
+void CheckpointUpdate::stage_headers(std::vector<uint32_t>& crc_changes) {
+  constexpr uint64_t kAfterMark = kHeaderMarkOffset + 1;
+  for (size_t i = 0; !checkpoint_.version_keys.empty() && i < checkpoint_.shards.size(); ++i) {
+    const ByteSource& file = *checkpoint_.shards[i].bytes;
+    const std::string header = header_without(file, checkpoint_.version_keys);
+    if (header.empty()) continue;
+    const std::string after = header.substr(1);
+    const std::string before = file.read_string(kAfterMark, after.size());
+    patches_.add(place_in(i, kAfterMark), before, after);
+    crc_changes[i] ^= crc_after_change(0, as_bytes(before), as_bytes(after), file.size() - kAfterMark - after.size());
+  }
+}
+
+void CheckpointUpdate::write_shards(Job& job) {
+  patches_.journal().describe(update_.description());
+  patches_.journal().publish({}, update_.open(0).status());
+  update_.begin();
+  for (uint32_t number = 0; number < update_.shards.size(); ++number) {
+    const File file = update_.open(number);
+    patches_.write(number, file, job);
+    file.sync();
+  }
+  update_.decide();
+}
+
+void CheckpointUpdate::stamp_shards() const {
+  if (!update_.version) return;
+  for (const Checkpoint::Shard& shard : checkpoint_.shards)
+    stamp_crc(File::open(shard.bytes->name(), O_RDONLY), update_.version->files.at(shard.name).crc);
+}
+
+uint64_t CheckpointUpdate::commit(Operation& operation) {
+  if (patches_.size() == 0 && !changes_notes_) return 0;
+  for (const auto& [shard, number] : numbers_) {
+    update_.open(number);  // So that a file that cannot be written is found before any is marked.
+    if (const std::string& name = checkpoint_.shards[shard].bytes->name(); !operation.inputs().find(name))
+      fail_conflict("{} was replaced while it was being changed", name);
+  }
+  bool is_decided = false;
+  try {
+    write_shards(operation.job());
+    is_decided = true;
+    update_.complete();
+    operation.try_afterwards("the update is complete, but", [&] { remove_journal(journal_path_); });
+  } catch (const std::exception& cause) {
+    try {
+      if (is_present(journal_path_)) is_decided |= recover(lead_, journal_path_) == Recovery::completed;
+    } catch (const Error& second) {
+      fail_io("{}. Recovering failed too ({}): keep {}, and the next apply-delta that writes will try again",
+              cause.what(), second.what(), journal_path_.string());
+    }
+    if (!is_decided) throw;
+  }
+  operation.try_afterwards("the update is complete, but", [&] { stamp_shards(); });
+  return patches_.size();
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include "formats/journal/journal.h"
+#include "formats/support/job.h"
+#include "lib/plan/plan.h"
+
+namespace pt2kit {
+
+/// The writes of an update in place, held back until it commits. What undoes them goes to a journal at once. Both
+/// follow the number of values that change, and not the size of their tensors.
+class PatchSet {
+ public:
+  /// Where a storage begins, in one of some numbered files.
+  struct Place {
+    uint32_t file = 0;
+    uint64_t offset = 0;
+  };
+  using Locate = std::function<Place(const Storage&)>;
+
+  explicit PatchSet(const Path& journal) : journal_(journal) {}
+
+  /// Runs the plan's edits. Returns, by storage, what to xor its CRC with.
+  std::map<size_t, uint32_t> stage(const Plan& plan, const Locate& locate, Job& job);
+  /// Replaces a few bytes.
+  void add(Place place, std::string_view before, std::string_view after);
+
+  bool changes(uint32_t file) const { return batches_.contains(file); }
+  uint64_t size() const { return size_; }
+  JournalWriter& journal() { return journal_; }
+  /// It does not sync, and allocates next to nothing, since a rollback for want of memory would fail too.
+  void write(uint32_t number, const File& file, Job& job) const;
+
+ private:
+  /// Some patches, each after its offset and its length.
+  struct Batch {
+    uint64_t offset = 0;  // Of the part of the file that they lie in.
+    uint64_t size = 0;
+    Bytes patches = {};
+  };
+
+  JournalWriter journal_;
+  std::map<uint32_t, std::vector<Batch>> batches_;
+  uint64_t size_ = 0;
+};
+
+}  // namespace pt2kit
