@@ -23,6 +23,9 @@ inline const std::string kWholeShapesKey = "pt2kit.whole_shapes";
 /// The lineage that a delta of any form may carry.
 inline const std::string kVersionKey = "pt2kit.version";
 inline const std::string kBaseVersionKey = "pt2kit.base_version";
+/// Set in an undo if its result, or its base, is a modified form of the version that it names.
+inline const std::string kModifiedKey = "pt2kit.modified";
+inline const std::string kBaseModifiedKey = "pt2kit.base_modified";
 /// What the ranks of one `extract --shard` have in common, and those of another do not.
 inline const std::string kSourceKey = "pt2kit.source";
 /// The version of the archive that `externalize --to` took the values from.

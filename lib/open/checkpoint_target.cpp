@@ -101,7 +101,7 @@ class CheckpointBuilder {
   std::unordered_map<std::string, size_t> by_name_;
 };
 
-/// A transformers config does not name the tied tensors, but only one has a row for each token.
+/// A transformers config does not name the tied tensors, but they have a row for each token, and usual names.
 std::optional<size_t> find_tied_embedding(const Model& model, const Json& config) {
   const Json& text = member_or_null(config, "text_config").is_object() ? config.at("text_config") : config;
   const bool has_head =
@@ -110,8 +110,13 @@ std::optional<size_t> find_tied_embedding(const Model& model, const Json& config
   std::vector<size_t> found;
   for (size_t i = 0; i < model.weights.size(); ++i) {
     const Shape& shape = model.weights[i].meta.layout.shape;
-    if (shape.size() == 2 && member_or_null(text, "vocab_size") == shape[0]) found.push_back(i);
+    if (shape.size() != 2 || member_or_null(text, "vocab_size") != shape[0]) continue;
+    if (matches_any({"*head.*", "*embed_out.*", "*decoder.weight", "*proj_out.*"}, model.weights[i].name))
+      return std::nullopt;
+    found.push_back(i);
   }
+  if (found.size() > 1)
+    std::erase_if(found, [&](size_t i) { return !matches_any({"*emb*", "*wte*", "*shared*"}, model.weights[i].name); });
   return found.size() == 1 ? std::optional(found[0]) : std::nullopt;
 }
 

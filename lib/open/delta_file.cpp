@@ -23,6 +23,8 @@ void DeltaFile::reverse() {
   const auto base = note(kBaseVersionKey);
   const auto result = note(kVersionKey);
   set.metadata.erase(kBaseVersionKey);
+  set.metadata.erase(kModifiedKey);
+  if (note(kBaseModifiedKey)) set.metadata[kModifiedKey] = "1";
   if (result && !result->empty()) set.metadata[kBaseVersionKey] = *result;
   if (base || result) set.metadata[kVersionKey] = base.value_or("");
 }

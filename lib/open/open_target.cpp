@@ -47,7 +47,9 @@ OpenTarget open_checkpoint_target(Operation& operation, const Path& path, Destin
   using enum Destination::Kind;
   const Path lead = lead_of(operation, path);
   // Files cannot be replaced together, and the journal gives the same result safely.
-  if (lead != path && is_same_file(path, destination.path)) destination = Destination::in_place();
+  if (!lead.empty() && (lead != path || lead.extension() == ".json") &&
+      is_same_file(parent_folder(lead), destination.path))
+    destination = Destination::in_place();
   std::optional<File> writable;
   if (!lead.empty() && destination.kind == in_place) {
     refuse_link(lead);
@@ -73,7 +75,7 @@ OpenTarget open_checkpoint_target(Operation& operation, const Path& path, Destin
 }  // namespace
 
 const Target& OpenTarget::weights() const {
-  return std::visit([](const Target& target) -> const Target& { return target; }, content);
+  return *std::visit([](const Target& target) { return &target; }, content);
 }
 
 OpenTarget open_target(Operation& operation, const Path& path, const Destination& destination, const std::string& key) {

@@ -46,6 +46,7 @@ class Operation {
 
   /// A file that `finish` will publish, after those created before it. Open all inputs first.
   OutputFile& create(const Path& path, OutputFile::Links links = OutputFile::Links::follow);
+  void discard_last_output() { outputs_.pop_back(); }
   /// Makes a folder for outputs, unless it is there. It is removed again if they are not published.
   void create_folder(const Path& path);
   /// A file that would be out of date once the outputs are published.

@@ -1,6 +1,7 @@
 #include "pt2kit/apply_delta.h"
 
 #include "lib/plan/delta_plan.h"
+#include "lib/sink/checkpoint_copy.h"
 #include "lib/sink/packed_output.h"
 #include "lib/sink/sink.h"
 
@@ -15,7 +16,11 @@ ChangeReport apply_to(const Destination& destination, const Path& archive, const
     const OpenTarget target = open_target(operation, archive, destination, options.names.key);
     Plan plan(target.weights(), target.weights().select_models(options.model));
     plan_deltas(operation, plan, deltas, options);
-    if (!options.save_undo.empty()) write_undo(operation, plan, target.weights().notes, options.save_undo);
+    if (!options.save_undo.empty()) {
+      if (const auto* checkpoint = std::get_if<Checkpoint>(&target.content))
+        make_room_for_undo(operation, *checkpoint, target.destination.path, options.save_undo);
+      write_undo(operation, plan, target.weights().notes, options.save_undo);
+    }
     return carry_out(operation, plan, *sink_for(target));
   });
 }

@@ -53,7 +53,7 @@ class DeltaPlanner {
       add_change(id, *proposal, TargetRules(logical_, &scales), file);
     if (assignment.matched.empty() && faults_.empty())
       faults_.add("no name in {} matches a tensor of the {}", file, target_.noun());
-    if (!faults_.empty()) suggest_flags(assignment);
+    if (!faults_.empty()) suggest_flags(assignment, delta.lora.has_value());
     ++step_;
     return coverage_of(assignment);
   }
@@ -220,11 +220,17 @@ class DeltaPlanner {
     }
   }
 
-  void suggest_flags(const Assignment& assignment) {
+  void suggest_flags(Assignment& assignment, bool is_adapter) {
     std::vector<NameAndShape> wanted;
     for (const WeightId id : target_.tensor_ids(plan_.models)) {
       if (!assignment.matched.contains(id))
         wanted.push_back({target_.at(id).name, target_.at(id).meta.layout.shape, target_.at(id).meta.dtype});
+    }
+    // A LoRA fits a layer either way round.
+    for (auto* list : {&wanted, &assignment.names.spare}) {
+      for (NameAndShape& item : *list) {
+        if (is_adapter && item.shape.size() == 2) std::ranges::sort(item.shape);
+      }
     }
     advise_flags(suggest_renames(matcher_, assignment.names, std::move(wanted)).flags, faults_);
   }

@@ -18,7 +18,7 @@ void check_base_version(const DeltaFile& delta, Plan& plan) {
   if (base && !version)
     plan.report.warnings.push_back(
         fmt::format("{} is for version {}, and no version is recorded to check that against", delta.set.name, *base));
-  if (plan.notes.is_modified && version) {
+  if (plan.notes.is_modified && version && !delta.note(kBaseModifiedKey)) {
     plan.report.warnings.push_back(
         fmt::format("{} is applied to weights that were modified after version {}", delta.set.name, *version));
   }
@@ -28,6 +28,8 @@ void record_step(const DeltaFile& delta, Coverage coverage, Plan& plan) {
   const auto next = delta.note(kVersionKey);
   if (!next) return mark_modified(plan, fmt::format("{} names no version", delta.set.name));
   if (delta.packed && next->empty()) {
+    if (coverage == Coverage::part_of_delta)
+      return mark_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
     plan.report.notes.emplace_back("the weights are back to those from before any version");
     plan.notes.version.reset();
     plan.notes.is_modified = false;
@@ -39,6 +41,8 @@ void record_step(const DeltaFile& delta, Coverage coverage, Plan& plan) {
   if (coverage == Coverage::whole_model) plan.notes.is_modified = false;
   if (coverage == Coverage::part_of_delta)
     mark_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
+  if (delta.note(kModifiedKey))
+    mark_modified(plan, fmt::format("{} brings back weights that had been changed", delta.set.name));
   if (is_replay && delta.lora) mark_modified(plan, fmt::format("{} is added a second time", delta.set.name));
 }
 

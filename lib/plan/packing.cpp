@@ -251,8 +251,9 @@ Packing plan_packing(Operation& operation, const Source& before, const Source& a
   if (like != nullptr && like->is_checkpoint) drop_repeats_for(*like, pairs);
   for (const std::string& line : graph_changes) faults.add("{}", line);
   std::erase_if(pairs, [&](const TensorPair& pair) { return !is_carried(pair, faults); });
-  if (like != nullptr || before.archive) {
-    add_for_target(like != nullptr ? *like : *before.archive, options, pairs, before, after, packing, faults);
+  const Target* old_archive = before.archive ? &*before.archive : nullptr;
+  if (const Target* model = like != nullptr ? like : old_archive) {
+    add_for_target(*model, options, pairs, before, after, packing, faults);
   } else {
     add_for_checkpoint(pairs, before, after, packing, faults);
   }

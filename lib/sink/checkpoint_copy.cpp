@@ -62,8 +62,7 @@ class CheckpointWriter {
   }
 
   uint64_t write_file(const Path& output) {
-    OutputFile& file = operation_.create(output);
-    write_shard(0, file);
+    write_shard(0, create(output));
     auto record = checkpoint_.version_file(plan_.notes, crcs_);
     if (record) record->files = {{output.filename().string(), record->files.begin()->second}};
     write_version(record, output);
@@ -102,8 +101,10 @@ class CheckpointWriter {
   OutputFile& create(const Path& path) { return operation_.create(path, OutputFile::Links::replace); }
 
   /// Returns the CRC, if it is wanted.
-  uint32_t write(PartRun run, OutputFile& file, Checksums checksums) {
+  uint32_t write(PartRun run, const Path& original, OutputFile& file, Checksums checksums) {
     constexpr size_t kMostOpen = 64;
+    if (struct stat status{}; stat(original.c_str(), &status) == 0)
+      fchmod(file.file().descriptor(), (status.st_mode & 0777) | S_IWUSR);
     // A run whose CRC is known is copied by the kernel.
     if (checksums == Checksums::none) run.crc = 0;
     std::vector<PartRun> runs{std::move(run)};
@@ -116,14 +117,17 @@ class CheckpointWriter {
     return crc;
   }
 
-  void copy(const Bytes& bytes, const Path& path) { write({{part_of(bytes)}}, create(path), Checksums::none); }
+  void copy(const Bytes& bytes, const Path& path) {
+    write({{part_of(bytes)}}, bytes->name(), create(path), Checksums::none);
+  }
 
   void write_shard(size_t index, OutputFile& file) {
     Bytes bytes = checkpoint_.shards[index].bytes;
     const std::string header = checkpoint_.version_keys.empty() ? "" : header_without(*bytes, checkpoint_.version_keys);
     if (!header.empty())
       bytes = patched_bytes(bytes, {{kHeaderMarkOffset, header.size(), std::make_shared<std::string>(header)}});
-    crcs_.push_back(write(edited_entry(bytes, checkpoint_, edited_[index], edits_).run, file,
+    crcs_.push_back(write(edited_entry(bytes, checkpoint_, edited_[index], edits_).run,
+                          checkpoint_.shards[index].bytes->name(), file,
                           plan_.notes.version ? Checksums::crc32 : Checksums::none));
   }
 
@@ -155,6 +159,17 @@ uint64_t write_changed_checkpoint(Operation& operation, const Checkpoint& checkp
   return writer.write_folder(output, others);
 }
 
+void make_room_for_undo(Operation& operation, const Checkpoint& checkpoint, const Path& output, const Path& undo) {
+  if (!checkpoint.is_folder) return;
+  if (!output.empty()) operation.create_folder(output);
+  const bool takes_all_files =
+      checkpoint.lead.extension() == ".safetensors" && checkpoint.lead.filename() != "model.safetensors";
+  const bool lies_among_them =
+      is_same_file(parent_folder(undo), output) || is_same_file(parent_folder(undo), parent_folder(checkpoint.lead));
+  if (takes_all_files && lies_among_them && undo.extension() == ".safetensors")
+    fail_usage("{} would be taken for a shard of the checkpoint; put it in another folder", undo.string());
+}
+
 void warn_of_other_weights(const Checkpoint& checkpoint, ChangeReport& report) {
   std::vector<std::string> names;
   std::set<std::string_view> shards;
@@ -163,9 +178,10 @@ void warn_of_other_weights(const Checkpoint& checkpoint, ChangeReport& report) {
   for (fs::directory_iterator item(parent_folder(checkpoint.lead), error), end;
        checkpoint.is_folder && !error && item != end; item.increment(error)) {
     const std::string name = item->path().filename().string();
-    if (!shards.contains(name) && matches_any({"*model*.safetensors", "*model*.bin", "consolidated*", "*.h5",
-                                               "*.msgpack", "*.ot", "*onnx", "*.tflite", "*.gguf"},
-                                              name))
+    if (!shards.contains(name) &&
+        matches_any({"*model*.safetensors", "*model*.bin", "*model*.pt", "*.pth", "consolidated*", "original", "*.h5",
+                     "*.msgpack", "*.ot", "*onnx", "*.tflite", "*.gguf"},
+                    name))
       names.push_back(name);
   }
   std::ranges::sort(names);

@@ -9,6 +9,10 @@ namespace pt2kit {
 uint64_t write_changed_checkpoint(Operation& operation, const Checkpoint& checkpoint, const Plan& plan,
                                   const Path& output);
 
+/// Gets ready for an undo at `undo`, which may lie in the folder that is written. Refuses one that would be taken for a
+/// shard.
+void make_room_for_undo(Operation& operation, const Checkpoint& checkpoint, const Path& output, const Path& undo);
+
 /// Warns of the weights that its folder holds in other forms, which stay as they were.
 void warn_of_other_weights(const Checkpoint& checkpoint, ChangeReport& report);
 

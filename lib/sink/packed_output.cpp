@@ -58,6 +58,30 @@ void pack(Packing& packing, PackedWriter& writer, Job& job) {
   run_batch();
 }
 
+/// Those that change. To make a modified version exact again, an undo must check all the others too.
+std::set<WeightId> weights_to_undo(const Plan& plan, const Notes& before) {
+  const Target& target = plan.source();
+  const bool changes_any = std::ranges::any_of(plan.changes, &Change::elements);
+  std::set<WeightId> ids;
+  for (const Change& change : plan.changes) {
+    if (change.elements > 0 || !changes_any) ids.insert(change.id);
+  }
+  if (!before.version || before.is_modified || !plan.notes.is_modified) return ids;
+  for (const WeightId id : target.tensor_ids(plan.models)) {
+    if (!target.at(id).homes.empty() && !target.at(id).in_constants()) ids.insert(id);
+  }
+  return ids;
+}
+
+Metadata undo_metadata(const Notes& base, const Notes& result) {
+  Metadata metadata;
+  if (base.version) metadata[kBaseVersionKey] = *base.version;
+  if (base.version || result.version) metadata[kVersionKey] = result.version.value_or("");
+  if (base.version && base.is_modified) metadata[kBaseModifiedKey] = "1";
+  if (result.version && result.is_modified) metadata[kModifiedKey] = "1";
+  return metadata;
+}
+
 }  // namespace
 
 uint64_t write_packed(const OutputFile& file, Packing& packing, Metadata metadata, Job& job) {
@@ -69,23 +93,21 @@ uint64_t write_packed(const OutputFile& file, Packing& packing, Metadata metadat
 
 void write_undo(Operation& operation, Plan& plan, const Notes& notes, const Path& path) {
   const Target& target = plan.source();
-  const bool changes_any = std::ranges::any_of(plan.changes, &Change::elements);
-  std::set<WeightId> changed;
-  for (const Change& change : plan.changes) {
-    if (change.elements > 0 || !changes_any) changed.insert(change.id);
-  }
   PlannedValues planned(plan);
   Packing packing;
-  for (const WeightId id : changed) {
+  for (const WeightId id : weights_to_undo(plan, notes)) {
     const Tensor present = target.values_of(target.at(id).homes[0]);
     packing.add(target.label_of(id), {{planned.of(id), present.dtype}, {present, present.dtype}});
   }
-  Metadata metadata;
-  if (plan.notes.version) metadata[kBaseVersionKey] = *plan.notes.version;
-  if (notes.version ? !notes.is_modified : plan.notes.version.has_value())
-    metadata[kVersionKey] = notes.version.value_or("");
-  write_packed(operation.create(path), packing, std::move(metadata), operation.job());
-  plan.report.notes.push_back(fmt::format("applying {} undoes this", path.string()));
+  write_packed(operation.create(path), packing, undo_metadata(plan.notes, notes), operation.job());
+  const bool changes_values = std::ranges::any_of(packing.tensors, [](const PackedTensor& tensor) {
+    return std::ranges::any_of(tensor.chunks, &PackedChunk::changed);
+  });
+  // A second run of the same line must not lose the undo of the first.
+  const bool keeps_old = !changes_values && is_present(path);
+  if (keeps_old) operation.discard_last_output();
+  plan.report.notes.push_back(keeps_old ? fmt::format("no value changes, so {} is left as it is", path.string())
+                                        : fmt::format("applying {} undoes this", path.string()));
 }
 
 }  // namespace pt2kit

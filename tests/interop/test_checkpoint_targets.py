@@ -13,7 +13,18 @@ import safetensors
 import safetensors.torch
 import torch
 import transformers
-from harness import TOKENS, assert_weights, bits, checkpoint, flip_bit_in, refuse, run, run_json, tiny_llama
+from harness import (
+    TOKENS,
+    assert_weights,
+    bits,
+    checkpoint,
+    flip_bit_in,
+    pasted_advice,
+    refuse,
+    run,
+    run_json,
+    tiny_llama,
+)
 
 UP, NORM = "model.layers.0.mlp.up_proj.weight", "model.norm.weight"
 IDS = TOKENS[None]
@@ -199,6 +210,46 @@ def test_going_back_restores_the_version(versions):
     run("apply-delta in step --in-place")
     run("apply-delta in step --reverse --in-place")
     assert state_bits(loaded("in")) == old and version_of("in") == ("a" if "base" in versions else None, False)
+
+
+def test_an_undo_restores_the_version_and_its_mark():
+    checkpoint({"a": torch.zeros(2), "b": torch.zeros(2)}, "in", version="1")
+    unnamed = checkpoint({"a": torch.ones(2)}, "unnamed")
+    named = checkpoint({"b": torch.ones(2)}, "named", base_version="1", version="2")
+    for line, state in (
+        (f"{unnamed} --save-undo first", ("1", True)),
+        (f"{unnamed} --save-undo first", ("1", True)),
+        (f"{named} --save-undo second", ("2", True)),
+        ("second", ("1", True)),
+        ("first", ("1", False)),
+        ("first --reverse", ("1", True)),
+        ("first", ("1", False)),
+    ):
+        run(f"apply-delta in {line} --in-place")
+        assert version_of("in") == state, line
+    assert not any(tensor.any() for tensor in safetensors.torch.load_file("in").values())
+
+
+def test_outputs_in_and_over_a_folder():
+    os.mkdir("in")
+    os.chmod(checkpoint({"a": torch.zeros(2)}, "blob"), 0o600)
+    os.symlink("../blob", "in/unet.safetensors")
+    line = f"apply-delta in {checkpoint({'a': torch.ones(2)})} -o out --save-undo out/undo"
+    refuse(f"{line}.safetensors", "taken for a shard")
+    run(line)
+    assert os.stat("out/unet.safetensors").st_mode & 0o777 == 0o600
+    run("apply-delta in/unet.safetensors new.safetensors -o in/unet.safetensors")
+    run("apply-delta out out/undo --in-place")
+    run("diff out blob")
+    run("diff in new.safetensors")
+
+
+def test_the_flag_for_an_adapter_on_a_base_models_folder():
+    config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=2, n_head=2)
+    transformers.GPT2Model(config).save_pretrained("in")
+    tuned = adapter(transformers.GPT2LMHeadModel.from_pretrained("in"), "lora", target_modules=["c_attn"]).eval()
+    run(pasted_advice("apply-delta in lora -o out"))
+    torch.testing.assert_close(transformers.GPT2LMHeadModel.from_pretrained("out")(IDS).logits, tuned(IDS).logits)
 
 
 def traced(line, *options):

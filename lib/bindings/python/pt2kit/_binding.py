@@ -65,10 +65,10 @@ def _misfit(name: str, old: Any, new: Any) -> list[str]:
     return [f"{name}: expected {old.dtype} {list(old.shape)}, found {new.dtype} {list(new.shape)}"]
 
 
-def _refuse(faults: list[str], any_match: bool) -> None:
+def _refuse(faults: list[str], any_match: bool, advice: str = "") -> None:
     if faults or not any_match:
         shown = faults[:25] + ([f"and {len(faults) - 25} more"] if len(faults) > 25 else [])
-        raise Error("cannot bind the weights:\n  " + "\n  ".join(shown or ["no name matches"]), kind="refused")
+        raise Error("cannot bind the weights:\n  " + "\n  ".join(shown or ["no name matches"]) + advice, kind="refused")
 
 
 def _is_from_a_package(weights: Weights) -> bool:
@@ -140,7 +140,9 @@ def bind(model: Any, weights: Weights, *, strict: bool = True) -> None:
             # Ties stay one object.
             new = parameters.setdefault((id(old), new.data_ptr()), torch.nn.Parameter(new, requires_grad=False))
         replacements.append((places[name], new))
-    _refuse(faults, bool(replacements))
+    renamed = "\nsave_pretrained renames or splits some weights, unless it is given save_original_format=False."
+    is_renamed = hasattr(model, "save_pretrained") and any(place.is_saved for place in lacking.values())
+    _refuse(faults, bool(replacements), renamed if is_renamed else "")
     if empty := [name for name, place in lacking.items() if strict and place.tensor.is_meta]:
         warnings.warn(f"these stay on the meta device, since the weights lack them: {', '.join(empty)}", stacklevel=2)
     for place, new in replacements:
