@@ -235,7 +235,8 @@ std::string xl_config_text(const Container& container, const Model& model, const
       if (unmatched.contains(name)) add_member(records, name, record);
     }
   }
-  return records.empty() ? "" : dump_json({{"version", kXlFormatVersion}, {"config", std::move(records)}});
+  if (records.empty()) return {};
+  return dump_json({{"version", kXlFormatVersion}, {"config", std::move(records)}});
 }
 
 }  // namespace pt2kit
