@@ -118,7 +118,7 @@ class Weights(Mapping[str, Tensor]):
         )
         pass_on_warnings()
         prepared = PreparedDelta(handle)
-        prepared._loans = loans if options.get("no_staging") else None
+        prepared._loans = loans if any(flag.name == b"no-staging" for flag in flags) else None
         return prepared
 
     def commit(self, delta: PreparedDelta) -> None:
