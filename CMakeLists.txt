@@ -37,7 +37,10 @@ find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 # By pkg-config, because the CMake files that distributions ship for some of these name programs that are not installed.
-pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET libzip libisal zlib libhwy libxxhash libzstd libpcre2-8 RapidJSON)
+pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET libzip libisal zlib libhwy libxxhash libzstd libpcre2-8 RapidJSON
+  libcrypto pugixml)
+# Only its headers: formats/store/curl.cpp loads it when the first URL is read.
+pkg_check_modules(CURL REQUIRED libcurl)
 
 if(PT2KIT_CUDA)
   include(CheckLanguage)

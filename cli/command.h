@@ -68,5 +68,8 @@ std::unique_ptr<Command> make_diff();
 std::unique_ptr<Command> make_make_delta();
 std::unique_ptr<Command> make_apply_delta();
 std::unique_ptr<Command> make_benchmark();
+std::unique_ptr<Command> make_publish();
+std::unique_ptr<Command> make_pull();
+std::unique_ptr<Command> make_prune();
 
 }  // namespace pt2

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include <span>
 #include "cli/output.h"
 
 namespace pt2 {
@@ -154,6 +155,21 @@ void print_graphs(const ModelInfo& model) {
   table.print();
 }
 
+void print_versions(const std::vector<pt2kit::VersionInfo>& versions) {
+  constexpr size_t kMostRows = 20;
+  Table table("lrlrr", {"version", "entry", "published (UTC)", "delta", "snapshot"});
+  const auto size_text = [](uint64_t bytes) { return bytes == 0 ? "-" : bytes_text(bytes); };
+  for (const pt2kit::VersionInfo& version : std::span(versions).last(std::min(versions.size(), kMostRows)))
+    table.add({version.version, std::to_string(version.number),
+               version.time.substr(0, 10) + " " + version.time.substr(11, 8), size_text(version.delta_bytes),
+               size_text(version.snapshot_bytes)});
+  print_line();
+  table.print();
+  if (versions.size() > kMostRows)
+    say("  and {} before these, back to {}, which --json lists", count_text(versions.size() - kMostRows),
+        versions.front().version);
+}
+
 }  // namespace
 
 void print_delta(const pt2kit::DeltaInfo& delta, bool every_tensor) {
@@ -189,7 +205,8 @@ void print_inspection(const std::filesystem::path& path, const pt2kit::InspectRe
                            : is_archive            ? "PT2 archive"
                            : report.kind == "lora" ? "PEFT LoRA adapter"
                                                    : report.kind;
-  say("{}: {}, {}{}{}", path.string(), kind, bytes_text(report.bytes), layout,
+  say("{}: {}{}, {}{}{}", pt2kit::shown_location(path), report.versions.empty() ? "" : "channel, ", kind,
+      bytes_text(report.bytes), layout,
       report.version ? ", version " + *report.version + (report.modified ? " but modified" : "") : "");
   if (!report.other_entries.empty())
     field("also", listed(report.other_entries, sections.tensors ? SIZE_MAX : kNamesShown));
@@ -202,6 +219,7 @@ void print_inspection(const std::filesystem::path& path, const pt2kit::InspectRe
     if (sections.stats) print_stats(model);
     if (sections.graph) print_graphs(model);
   }
+  if (!report.versions.empty()) print_versions(report.versions);
 }
 
 }  // namespace pt2

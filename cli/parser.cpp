@@ -18,6 +18,9 @@ constexpr auto kCommands = std::to_array<std::pair<const char*, std::unique_ptr<
     {"diff", &make_diff},
     {"make-delta", &make_make_delta},
     {"apply-delta", &make_apply_delta},
+    {"publish", &make_publish},
+    {"pull", &make_pull},
+    {"prune", &make_prune},
     {"benchmark", &make_benchmark},
 });
 

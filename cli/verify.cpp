@@ -30,8 +30,8 @@ void print_findings(const std::filesystem::path& archive, const pt2kit::VerifyRe
   print_list("imports    ", imports, "none");
   print_list("libraries  ", report.libraries, "none");
   print_list("operators  ", report.custom_operators, "none outside ATen");
-  say("{} {}: {} and {} in {}", archive.string(), report.passed() ? "passed" : "failed", counted(faults, "fault"),
-      counted(report.findings.size() - faults, "warning"), bytes_text(report.bytes_checked));
+  say("{} {}: {} and {} in {}", pt2kit::shown_location(archive), report.passed() ? "passed" : "failed",
+      counted(faults, "fault"), counted(report.findings.size() - faults, "warning"), bytes_text(report.bytes_checked));
 }
 
 class Verify final : public CommandFor<pt2kit::VerifyRequest> {

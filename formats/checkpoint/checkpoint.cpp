@@ -21,7 +21,7 @@ TensorSet open_checkpoint_file(const Bytes& file, const CheckpointOptions& optio
 
 std::vector<Path> files_to_read(const Path& path, InputFiles& inputs, std::vector<std::string>& warnings) {
   const std::vector<Path> files =
-      is_folder(path) ? choose_checkpoint_files(path, inputs, warnings) : std::vector<Path>{path};
+      inputs.is_folder(path) ? choose_checkpoint_files(path, inputs, warnings) : std::vector<Path>{path};
   if (files.empty())
     fail_not_found(
         "{} holds no checkpoint: no *.index.json, *.safetensors, *.bin, *.pt, *.pth or .metadata file, and no archive",

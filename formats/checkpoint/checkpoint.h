@@ -44,7 +44,7 @@ TensorSet open_checkpoint_file(const Bytes& file, const CheckpointOptions& optio
 TensorSet read_state_dict(const TorchFile& torch, const std::string& key);
 
 /// What to read of a checkpoint's folder: one file, an index, or all its weight files. Empty if it has neither.
-std::vector<Path> checkpoint_files(const Path& folder);
+std::vector<Path> checkpoint_files(const Path& folder, const InputFiles& inputs);
 
 /// The same, minding the folder's config.json, and warning of weights that are passed over.
 std::vector<Path> choose_checkpoint_files(const Path& folder, InputFiles& inputs, std::vector<std::string>& warnings);

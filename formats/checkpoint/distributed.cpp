@@ -152,7 +152,7 @@ class PieceReader {
     Bytes& file = files_[name];
     if (file) return file;
     if (!stays_inside(name)) fail_invalid("{} lies outside the checkpoint's folder", printable(name));
-    if (!is_present(folder_ / name)) fail_damaged("the file {} is missing", printable(name));
+    if (!reading_.files.is_present(folder_ / name)) fail_damaged("the file {} is missing", printable(name));
     return file = reading_.files.open(folder_ / name);
   }
 

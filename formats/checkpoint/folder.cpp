@@ -35,17 +35,13 @@ std::string weights_named_in(const ByteSource& config) {
 
 }  // namespace
 
-std::vector<Path> checkpoint_files(const Path& folder) {
-  std::vector<Path> all;
-  std::error_code error;
-  for (std::filesystem::directory_iterator item(folder, error), end; !error && item != end; item.increment(error)) {
-    const std::string name = item->path().filename().string();
-    // Trainers keep these beside the weights.
-    if (!matches_any({".*", "training_args.bin", "optimizer*", "scheduler*", "scaler*", "rng_state*"}, name))
-      all.push_back(item->path());
-  }
-  if (error) fail_errno("list", folder.string(), error.value());
-  std::ranges::sort(all);
+std::vector<Path> checkpoint_files(const Path& folder, const InputFiles& inputs) {
+  std::vector<Path> all = inputs.list(folder);
+  // Trainers keep these beside the weights.
+  std::erase_if(all, [](const Path& path) {
+    return matches_any({".*", "training_args.bin", "optimizer*", "scheduler*", "scaler*", "rng_state*"},
+                       path.filename().string());
+  });
   // A repository often has the same weights in several formats. The first four are transformers' own order.
   for (const std::string glob :
        {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
@@ -60,19 +56,20 @@ std::vector<Path> checkpoint_files(const Path& folder) {
     return files;
   }
   const Path distributed = folder / kDistributedIndexName;
-  return is_present(distributed) && !is_folder(distributed) ? std::vector{distributed} : std::vector<Path>();
+  return inputs.is_present(distributed) && !inputs.is_folder(distributed) ? std::vector{distributed}
+                                                                          : std::vector<Path>();
 }
 
 std::vector<Path> choose_checkpoint_files(const Path& folder, InputFiles& inputs, std::vector<std::string>& warnings) {
-  if (const Path config = folder / "config.json"; is_present(config)) {
+  if (const Path config = folder / "config.json"; inputs.is_present(config)) {
     if (const std::string name = weights_named_in(*inputs.open(config)); !name.empty()) return {folder / name};
   }
-  const std::vector<Path> files = checkpoint_files(folder);
+  const std::vector<Path> files = checkpoint_files(folder, inputs);
   if (files.size() != 1) return files;
-  if (const Path index = files[0].string() + ".index.json"; is_present(index))
+  if (const Path index = files[0].string() + ".index.json"; inputs.is_present(index))
     warnings.push_back(
         fmt::format("{} is read, as transformers would, and not the shards of {}", files[0].string(), index.string()));
-  if (is_present(folder / "adapter_config.json") && !files[0].filename().string().starts_with("adapter_model"))
+  if (inputs.is_present(folder / "adapter_config.json") && !files[0].filename().string().starts_with("adapter_model"))
     warnings.push_back(
         fmt::format("{} is read without the adapter beside it, which transformers would apply", files[0].string()));
   return files;

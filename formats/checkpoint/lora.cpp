@@ -17,7 +17,7 @@ std::string base_model_name(std::string name) {
   if (constexpr std::string_view kPrefix = "base_model.model."; name.starts_with(kPrefix))
     name.erase(0, kPrefix.size());
   for (const std::string_view wrapper : {".base_layer.", ".modules_to_save."}) {
-    if (const size_t at = name.rfind(wrapper); at != std::string::npos) name.replace(at, wrapper.size(), ".");
+    if (const size_t at = name.rfind(wrapper); at != std::string::npos) name.erase(at + 1, wrapper.size() - 1);
   }
   return name;
 }
@@ -40,30 +40,32 @@ bool take_factor(const NamedTensor& item, std::map<std::string, LoraPair>& pairs
   return false;
 }
 
-Path folder_of(const Path& path) {
-  const bool is_part =
-      !is_folder(path) && (path.filename() == kLoraConfigName || path.filename().string().starts_with("adapter_model"));
+Path folder_of(const Path& path, const InputFiles& files) {
+  const bool is_part = !files.is_folder(path) &&
+                       (path.filename() == kLoraConfigName || path.filename().string().starts_with("adapter_model"));
   return is_part ? parent_folder(path) : path;
 }
 
 /// The one that is named, or else the one that PEFT would load.
-Path weights_file(const Path& path) {
-  if (!is_folder(path) && path.filename() != kLoraConfigName) return path;
-  const Path usual = folder_of(path) / "adapter_model.safetensors";
-  const Path pickled = folder_of(path) / "adapter_model.bin";
-  return !is_present(usual) && is_present(pickled) ? pickled : usual;
+Path weights_file(const Path& path, const InputFiles& files) {
+  if (!files.is_folder(path) && path.filename() != kLoraConfigName) return path;
+  const Path usual = folder_of(path, files) / "adapter_model.safetensors";
+  const Path pickled = folder_of(path, files) / "adapter_model.bin";
+  return !files.is_present(usual) && files.is_present(pickled) ? pickled : usual;
 }
 
 }  // namespace
 
-bool is_lora(const Path& path) { return is_present(folder_of(path) / kLoraConfigName); }
+bool is_lora(const Path& path, const InputFiles& files) {
+  return files.is_present(folder_of(path, files) / kLoraConfigName);
+}
 
 LoraAdapter read_lora(const Path& path, Reading reading) {
-  const Path folder = folder_of(path);
+  const Path folder = folder_of(path, reading.files);
   const Json config = read_json(*reading.files.open(folder / kLoraConfigName));
   return reading_json(folder.string(), [&] {
     const std::vector<std::string> unknown = check_lora_settings(config);
-    TensorSet set = open_checkpoint_file(reading.files.open(weights_file(path)), {reading});
+    TensorSet set = open_checkpoint_file(reading.files.open(weights_file(path, reading.files)), {reading});
     LoraAdapter adapter{
         .fan_in_fan_out = is_set(config, "fan_in_fan_out"),
         .whole = {.name = folder.string(), .tensors = {}, .metadata = set.metadata, .warnings = set.warnings}};

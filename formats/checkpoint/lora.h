@@ -27,7 +27,7 @@ struct LoraAdapter {
 /// Whether a tensor is named as PEFT names the parts of an adapter.
 inline bool is_lora_factor(const std::string& name) { return name.find(".lora_") != std::string::npos; }
 /// Whether `path` is the folder of a PEFT adapter, or its config or weights file.
-bool is_lora(const Path& path);
+bool is_lora(const Path& path, const InputFiles& files);
 /// Refuses by name each feature that `base + scale * B @ A` would get wrong.
 LoraAdapter read_lora(const Path& path, Reading reading);
 

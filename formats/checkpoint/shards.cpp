@@ -169,7 +169,7 @@ TensorSet read_shard_index(const ByteSource& index, const CheckpointOptions& opt
   ShardJoiner joiner;
   for (auto& [file, names] : names_by_shard) {
     const Path path = parent_folder(index.name()) / file;
-    if (!is_present(path)) {
+    if (!options.reading.files.is_present(path)) {
       faults.add("the shard {} is missing", file);
       continue;
     }

@@ -26,6 +26,7 @@ VersionFile VersionFile::parse(std::string_view text, std::string_view name) {
     for (const auto& [file, digest] : to_object(document.at("files")))
       read.files[file] = {static_cast<uint64_t>(integer_at(digest, "size")),
                           static_cast<uint32_t>(integer_at(digest, "crc32"))};
+    if (const Json& mark = member_or_null(document, "channel"); !mark.is_null()) read.channel_mark = to_text(mark);
     return read;
   });
 }
@@ -33,11 +34,12 @@ VersionFile VersionFile::parse(std::string_view text, std::string_view name) {
 std::string VersionFile::text() const {
   Json digests = Json::object();
   for (const auto& [name, digest] : files) add_member(digests, name, {{"size", digest.size}, {"crc32", digest.crc}});
-  return dump_json({{"format_version", kVersionFileFormat},
-                    {"version", version},
-                    {"modified", is_modified},
-                    {"files", std::move(digests)}}) +
-         "\n";
+  Json document = {{"format_version", kVersionFileFormat},
+                   {"version", version},
+                   {"modified", is_modified},
+                   {"files", std::move(digests)}};
+  if (!channel_mark.empty()) document["channel"] = channel_mark;
+  return dump_json(document) + "\n";
 }
 
 void VersionFile::publish(const Path& lead) const {

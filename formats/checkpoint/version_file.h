@@ -18,6 +18,7 @@ struct VersionFile {
   std::string version;
   bool is_modified = false;
   std::map<std::string, Digest> files = {};  // By name below its folder.
+  std::string channel_mark = {};
 
   /// `lead` is the checkpoint's index, or its first file.
   static Path path_beside(const Path& lead);

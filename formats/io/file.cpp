@@ -9,7 +9,9 @@
 #include <utility>
 
 #include <sys/file.h>
+#include <algorithm>
 #include "formats/support/fail.h"
+#include "formats/support/machine.h"
 
 namespace pt2kit {
 namespace {
@@ -155,6 +157,16 @@ bool is_present(const Path& path) {
   return std::filesystem::exists(path, ignored);
 }
 
+std::vector<Path> list_folder(const Path& folder) {
+  std::vector<Path> paths;
+  std::error_code error;
+  for (std::filesystem::directory_iterator item(folder, error), end; !error && item != end; item.increment(error))
+    paths.push_back(item->path());
+  if (error) fail_errno("list", folder.string(), error.value());
+  std::ranges::sort(paths);
+  return paths;
+}
+
 bool is_same_file(const Path& a, const Path& b) {
   if (a.empty() || b.empty()) return false;
   std::error_code error;
@@ -171,8 +183,8 @@ void sync_parent_folder(const Path& path) {
   if (handle.descriptor() >= 0 && fsync(handle.descriptor()) != 0 && errno != EINVAL) fail_errno("sync", handle.name());
 }
 
-std::shared_ptr<WritableBytes> file_bytes(File file) {
-  std::string name = file.name();
+std::shared_ptr<WritableBytes> file_bytes(File file, std::string name) {
+  if (name.empty()) name = file.name();
   return std::make_shared<FileBytes>(std::move(name), std::move(file));
 }
 
@@ -182,17 +194,23 @@ Bytes bytes_on_demand(const Path& path, const struct stat& status) {
   return std::make_shared<OnDemandBytes>(path, status);
 }
 
-std::shared_ptr<WritableBytes> scratch_bytes(std::string name, uint64_t size) {
-  constexpr uint64_t kLargestInMemory = uint64_t{4} << 20;
-  if (size <= kLargestInMemory) return memory_bytes(std::move(name), std::string(size, '\0'));
-  const char* chosen = secure_getenv("TMPDIR");
-  const std::string folder = chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";  // /tmp is often memory.
+Path scratch_folder() { return environment("TMPDIR").value_or("/var/tmp"); }  // /tmp is often memory.
+
+File scratch_file() {
+  const std::string folder = scratch_folder().string();
   std::string pattern = folder + "/pt2kit-XXXXXX";
   File file(mkostemp(pattern.data(), O_CLOEXEC), fmt::format("a temporary file in {} (set TMPDIR to move it)", folder));
   if (file.descriptor() < 0) fail_errno("create", file.name());
   unlink(pattern.c_str());
+  return file;
+}
+
+std::shared_ptr<WritableBytes> scratch_bytes(std::string name, uint64_t size) {
+  constexpr uint64_t kLargestInMemory = uint64_t{4} << 20;
+  if (size <= kLargestInMemory) return memory_bytes(std::move(name), std::string(size, '\0'));
+  File file = scratch_file();
   file.resize(size);
-  return std::make_shared<FileBytes>(std::move(name), std::move(file));
+  return file_bytes(std::move(file), std::move(name));
 }
 
 }  // namespace pt2kit

@@ -6,6 +6,7 @@
 #include <string>
 
 #include <memory>
+#include <vector>
 #include "formats/io/bytes.h"
 #include "formats/support/after_fork.h"
 
@@ -65,6 +66,8 @@ struct FileStamp {
 
 bool is_folder(const Path& path);
 bool is_present(const Path& path);
+/// What lies directly in it, in order.
+std::vector<Path> list_folder(const Path& folder);
 /// False if either is empty. Neither need exist.
 bool is_same_file(const Path& a, const Path& b);
 
@@ -74,11 +77,14 @@ void sync_parent_folder(const Path& path);
 /// The folder that holds `path`, which is "." for a bare name.
 Path parent_folder(const Path& path);
 
-std::shared_ptr<WritableBytes> file_bytes(File file);
+std::shared_ptr<WritableBytes> file_bytes(File file, std::string name = {});
 Bytes open_bytes(const Path& path);
 
 /// Holds no descriptor between reads. A read fails unless the file is still as `status` describes it.
 Bytes bytes_on_demand(const Path& path, const struct stat& status);
+Path scratch_folder();
+/// An empty file in the scratch folder, with no name.
+File scratch_file();
 /// Zeroed working space that vanishes with its last reference: memory when small, else a nameless file in TMPDIR.
 std::shared_ptr<WritableBytes> scratch_bytes(std::string name, uint64_t size);
 

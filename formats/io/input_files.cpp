@@ -1,10 +1,50 @@
 #include "formats/io/input_files.h"
 #include <fcntl.h>
+#include <algorithm>
 #include "formats/support/fail.h"
 
 namespace pt2kit {
 
+void InputFiles::mount(const Path& root, std::shared_ptr<FileTree> tree) {
+  mounts_.emplace_back(root.native(), std::move(tree));
+}
+
+std::pair<FileTree*, std::string> InputFiles::mount_of(const Path& path) const {
+  const std::string& text = path.native();
+  for (auto mount = mounts_.rbegin(); mount != mounts_.rend(); ++mount) {
+    const auto& [root, tree] = *mount;
+    if (text == root || text.starts_with(root + "/"))
+      return {tree.get(), text.substr(std::min(root.size() + 1, text.size()))};
+  }
+  return {};
+}
+
+bool InputFiles::is_present(const Path& path) const {
+  const auto [tree, name] = mount_of(path);
+  return tree != nullptr ? tree->kind_of(name) != FileTree::Kind::absent : pt2kit::is_present(path);
+}
+
+bool InputFiles::is_folder(const Path& path) const {
+  const auto [tree, name] = mount_of(path);
+  return tree != nullptr ? tree->kind_of(name) == FileTree::Kind::folder : pt2kit::is_folder(path);
+}
+
+std::vector<Path> InputFiles::list(const Path& folder) const {
+  const auto [tree, name] = mount_of(folder);
+  if (tree == nullptr) return list_folder(folder);
+  std::vector<Path> paths;
+  for (const std::string& item : tree->list(name)) paths.push_back(folder / item);
+  std::ranges::sort(paths);
+  return paths;
+}
+
+Bytes InputFiles::peek(const Path& path) const {
+  const auto [tree, name] = mount_of(path);
+  return tree != nullptr ? tree->open(name) : open_bytes(path);
+}
+
 Bytes InputFiles::open(const Path& path) {
+  if (!is_local(path)) return peek(*mounted_inputs_.insert(path).first);
   constexpr size_t kMostOpen = 64;
   if (inputs_.size() < kMostOpen) return take(File::open(path, O_RDONLY));
   const struct stat status = File::open(path, O_RDONLY).status();
@@ -49,6 +89,7 @@ std::vector<Path> InputFiles::paths() const {
     if (by_identity_.at({inputs_[i].stamp.device, inputs_[i].stamp.inode}) == i)
       paths.emplace_back(inputs_[i].bytes->name());
   }
+  paths.insert(paths.end(), mounted_inputs_.begin(), mounted_inputs_.end());
   return paths;
 }
 

@@ -92,6 +92,10 @@ void OutputFile::set_aside() {
   if (file_.descriptor() < 0) return;
   if (struct stat old{}; stat(path_.c_str(), &old) == 0) take_permissions(old);
   file_.sync();
+  take_temporary_name();
+}
+
+void OutputFile::take_temporary_name() {
   if (temporary_.empty()) {
     const Path name = temporary_beside(path_);
     const std::string self = fmt::format("/proc/self/fd/{}", file_.descriptor());
@@ -100,6 +104,25 @@ void OutputFile::set_aside() {
     temporary_ = name;
   }
   file_ = File(-1, file_.name());
+}
+
+bool OutputFile::is_temporary(const Path& path) {
+  return path.filename().native().starts_with(".pt2kit-") && path.extension() == ".partial";
+}
+
+void OutputFile::publish_unsynced() {
+  take_temporary_name();
+  rename_into_place();
+}
+
+bool OutputFile::publish_if_absent() {
+  set_aside();
+  if (link(temporary_.c_str(), path_.c_str()) != 0) {
+    if (errno == EEXIST) return false;
+    fail_errno("make the hard link", file_.name());
+  }
+  sync_parent_folder(path_);
+  return true;
 }
 
 void OutputFile::rename_into_place() {

@@ -29,6 +29,12 @@ class OutputFile {
   void set_aside();
   /// Syncs, and replaces whatever is at the path, keeping its permissions.
   void publish();
+  /// The same for a file that a power cut may empty without harm.
+  void publish_unsynced();
+  /// Syncs, and appears at the path unless something is there. Of several that race, one succeeds.
+  bool publish_if_absent();
+  /// Whether a path is that of a file on its way to being published.
+  static bool is_temporary(const Path& path);
   /// Renames the files in order, all or none. What they replace is gone before the first appears, so that a killed
   /// process leaves no mix of old and new. If `then` fails, that is undone too. The caller syncs their folders.
   static void rename_together(std::deque<OutputFile>& files, const std::function<void()>& then = {});
@@ -37,6 +43,7 @@ class OutputFile {
   const File& file() const { return file_; }
 
  private:
+  void take_temporary_name();
   void rename_into_place();
 
   Path path_;

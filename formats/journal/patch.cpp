@@ -1,5 +1,6 @@
 #include "formats/journal/patch.h"
 
+#include <utility>
 #include "formats/io/buffer.h"
 #include "formats/numeric/element.h"
 #include "formats/numeric/vector_kernels.h"

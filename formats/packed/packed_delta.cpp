@@ -4,6 +4,7 @@
 
 #include "formats/checkpoint/safetensors.h"
 #include "formats/io/json.h"
+#include "formats/packed/step_sum.h"
 #include "formats/support/limits.h"
 
 namespace pt2kit {
@@ -43,6 +44,51 @@ std::string PackedDelta::fingerprint(uint64_t PackedChunk::* hash) const {
     for (const PackedChunk& chunk : tensor.chunks) append(all, chunk.*hash);
   }
   return fmt::format("{:016x}", hash_of(as_bytes(all)));
+}
+
+void PackedDelta::fail_decoding(const PackedTensor& tensor, std::string_view cause) const {
+  fail_damaged("{} is damaged: {}: {}", payloads->name(), printable(tensor.name), cause);
+}
+
+DecodedChunk PackedDelta::decode(const PackedTensor& tensor, Range chunk) const {
+  const PackedChunk& record = tensor.chunks[static_cast<size_t>(chunk.first / kChunkElements)];
+  if (record.mode == ChunkMode::unchanged) return {};
+  const auto decode_one = [&](const LaterSteps& steps) {
+    const std::string payload = payloads->read_string(steps.offset, steps.size);
+    try {
+      return decode_chunk(tensor.dtype, steps.mode, payload, chunk.count);
+    } catch (const Error& error) {
+      fail_decoding(tensor, error.what());
+    }
+  };
+  DecodedChunk decoded = decode_one({record.mode, record.size, record.offset});
+  if (!record.later.empty()) {
+    StepSum sum(tensor.dtype, chunk.count);
+    sum.add(decoded);
+    for (const LaterSteps& steps : record.later) sum.add(decode_one(steps));
+    decoded = sum.total();
+  }
+  if (is_reversed) reverse_steps(tensor.dtype, decoded);
+  return decoded;
+}
+
+StepTally PackedDelta::apply(const PackedTensor& tensor, Range range, std::byte* values) const {
+  const DType word = component_of(tensor.dtype);
+  StepTally tally;
+  for (const Range chunk : cut(range, kChunkElements)) {
+    const PackedChunk& record = tensor.chunks[static_cast<size_t>(chunk.first / kChunkElements)];
+    const DecodedChunk decoded = decode(tensor, chunk);
+    take_steps(word,
+               {.values = values + bytes_of(chunk.first - range.first, tensor.dtype),
+                .positions = decoded.positions.empty() ? nullptr : decoded.positions.data(),
+                .steps = decoded.steps.data(),
+                .word_count = static_cast<uint32_t>(chunk.count * components_in(tensor.dtype)),
+                .step_count = static_cast<uint32_t>(decoded.steps.size() / size_of(word)),
+                .base_hash = record.base_hash,
+                .result_hash = record.result_hash},
+               tally);
+  }
+  return tally;
 }
 
 void PackedDelta::reverse() {

@@ -73,8 +73,24 @@ Container gather(std::string name, std::vector<Entry> entries, const std::string
   return container;
 }
 
-bool is_top_folder(const Path& folder) {
-  return std::ranges::any_of(kMarkers, [&](std::string_view marker) { return is_present(folder / marker); });
+bool is_top_folder(const Path& folder, const InputFiles& files) {
+  return std::ranges::any_of(kMarkers, [&](std::string_view marker) { return files.is_present(folder / marker); });
+}
+
+void add_entries(const Path& top, const Path& folder, InputFiles& files, std::vector<Entry>& entries) {
+  for (const Path& path : files.list(folder)) {
+    if (entries.size() >= limits::kEntries)
+      fail_invalid("{} has more files than the limit of {}", top.string(), limits::kEntries);
+    if (!files.is_folder(path)) {
+      entries.push_back({path.lexically_relative(top).string(), files.open(path)});
+      continue;
+    }
+    if (std::error_code ignored; fs::is_symlink(path, ignored))
+      fail_invalid("{} is a link to a folder, which an archive may not hold", path.string());
+    if (path.native().size() > top.native().size() + limits::kNameBytes)
+      fail_invalid("{} nests folders too deeply", top.string());
+    add_entries(top, path, files, entries);
+  }
 }
 
 }  // namespace
@@ -92,13 +108,10 @@ const Entry& Container::require(const std::string& entry_name) const {
 
 bool is_archive_zip(const ZipIndex& zip) { return !find_tops(zip.entries).empty(); }
 
-bool is_archive_folder(const Path& folder) {
-  if (is_top_folder(folder)) return true;
-  std::error_code error;
-  for (fs::directory_iterator item(folder, error), end; !error && item != end; item.increment(error)) {
-    if (is_top_folder(item->path())) return true;
-  }
-  return false;
+bool is_archive_folder(const Path& folder, const InputFiles& files) {
+  return is_top_folder(folder, files) || std::ranges::any_of(files.list(folder), [&](const Path& path) {
+           return files.is_folder(path) && is_top_folder(path, files);
+         });
 }
 
 Container container_of(ZipIndex zip) {
@@ -110,23 +123,12 @@ Container container_of(ZipIndex zip) {
 }
 
 Container open_archive_folder(const Path& folder, InputFiles& files) {
-  if (!is_archive_folder(folder))
+  if (!is_archive_folder(folder, files))
     fail_invalid("{} is not a PT2 archive: it is a folder with no archive_format file", folder.string());
   files.take_folder(folder);
   std::vector<Entry> entries;
+  add_entries(folder, folder, files, entries);
   std::error_code error;
-  for (fs::recursive_directory_iterator item(folder, error), end; !error && item != end; item.increment(error)) {
-    std::error_code ignored;
-    if (item->is_directory(ignored)) {
-      if (item->is_symlink(ignored))
-        fail_invalid("{} is a link to a folder, which an archive may not hold", item->path().string());
-      continue;
-    }
-    if (entries.size() >= limits::kEntries)
-      fail_invalid("{} has more files than the limit of {}", folder.string(), limits::kEntries);
-    entries.push_back({item->path().lexically_relative(folder).string(), files.open(item->path())});
-  }
-  if (error) fail_errno("list", folder.string(), error.value());
   std::ranges::sort(entries, {}, &Entry::name);
   return gather(folder.string(), std::move(entries), fs::canonical(folder, error).filename().string());
 }

@@ -35,7 +35,7 @@ struct Container {
 
 bool is_archive_zip(const ZipIndex& zip);
 /// Whether a folder is an archive's top folder, or holds one.
-bool is_archive_folder(const Path& folder);
+bool is_archive_folder(const Path& folder, const InputFiles& files);
 
 Container open_archive_folder(const Path& folder, InputFiles& files);
 Container open_container(const Bytes& file, CrcAudit* audit);

@@ -61,6 +61,7 @@ Notes read_notes(const Container& container) {
     if (const Json& version = member_or_null(document, "version"); !version.is_null()) notes.version = to_text(version);
     for (const Json& model : member_or_null(document, "stand_in_inputs")) notes.stand_in_inputs.insert(to_text(model));
     if (!notes.version) return notes;
+    if (const Json& mark = member_or_null(document, "channel"); !mark.is_null()) notes.channel_mark = to_text(mark);
     if (const Json& digest = member_or_null(document, "weights_digest"); !digest.is_null())
       notes.weights_digest = to_text(digest);
     notes.is_modified =
@@ -75,12 +76,15 @@ std::string notes_text(const Container& container, const Notes& notes, const Wei
   document["version"] = notes.version ? Json(*notes.version) : Json();
   document["stand_in_inputs"] = notes.stand_in_inputs;
   document.erase("modified");
+  document.erase("channel");
+  if (!notes.channel_mark.empty()) document["channel"] = notes.channel_mark;
   document.erase("weights_digest");
   if (notes.version) document.update({{"modified", notes.is_modified}, {"weights_digest", digest.text()}});
   std::string text = dump_json(document);
   const auto present = container.find(kNotesEntry);
-  text.resize(
-      std::max(round_up(text.size(), kNotesBlockBytes), present ? container.entries[*present].bytes->size() : 0), ' ');
+  // A replica has room for any version that its channel may come to have.
+  const size_t block = notes.channel_mark.empty() ? kNotesBlockBytes : 8 * kNotesBlockBytes;
+  text.resize(std::max(round_up(text.size(), block), present ? container.entries[*present].bytes->size() : 0), ' ');
   return text;
 }
 

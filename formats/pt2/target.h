@@ -22,6 +22,8 @@ struct Storage {
   bool is_xl = false;
   /// Its record, if the entry is itself a zip. A write must then mend that zip's CRC as well.
   std::optional<Entry> nested = {};
+  /// Its bytes are not those of its entry, since a channel's deltas change them.
+  bool is_patched = false;
 
   bool is_whole_entry() const { return place == Place::whole_entry; }
 };
@@ -111,6 +113,9 @@ struct Notes {
   bool is_modified = false;               // The weights have changed in a way that the version does not name.
   std::string weights_digest;             // As it was recorded with the version, if it was.
   std::set<std::string> stand_in_inputs;  // Models whose sample inputs are zeros that we made up.
+
+  /// Which entry of which channel the weights are exactly, if they were pulled or loaded from one.
+  std::string channel_mark = {};
 
   bool operator==(const Notes&) const = default;
 };

@@ -10,6 +10,7 @@
 
 #include <cstdlib>
 #include "formats/support/fail.h"
+#include "formats/support/stopwatch.h"
 #include "formats/support/text.h"
 
 namespace pt2kit {
@@ -50,6 +51,13 @@ Job::Job(Execution execution, Interrupt* interrupt)
 void Job::check_cancelled() const {
   if (interrupt_ != nullptr) interrupt_->poll();
   if (execution_.cancel != nullptr && execution_.cancel->load()) fail_cancelled("interrupted; nothing was changed");
+}
+
+void Job::pause(double seconds) const {
+  for (const Stopwatch watch; watch.seconds() < seconds;) {
+    check_cancelled();
+    std::this_thread::sleep_for(std::chrono::duration<double>(std::min(0.02, seconds - watch.seconds())));
+  }
 }
 
 void Job::advance(uint64_t bytes) {

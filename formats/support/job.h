@@ -17,6 +17,8 @@ class Job {
 
   unsigned threads() const { return threads_; }
   void check_cancelled() const;
+  /// Sleeps, and fails at once if the job is cancelled meanwhile.
+  void pause(double seconds) const;
   void expect(uint64_t bytes) { total_bytes_ += bytes; }
   void advance(uint64_t bytes);
 

@@ -55,4 +55,9 @@ uint64_t peak_memory_bytes() { return number_of("/proc/self/status", "VmHWM") * 
 
 void reset_peak_memory() { std::ofstream("/proc/self/clear_refs") << "5"; }
 
+std::optional<std::string> environment(const char* name) {
+  const char* value = secure_getenv(name);
+  return value == nullptr || *value == '\0' ? std::nullopt : std::optional<std::string>(value);
+}
+
 }  // namespace pt2kit

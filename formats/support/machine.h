@@ -3,9 +3,13 @@
 // What Linux says of the machine and of this process.
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace pt2kit {
+
+/// Nothing if the variable is unset or empty.
+std::optional<std::string> environment(const char* name);
 
 std::string cpu_model();
 double cpu_megahertz();

@@ -11,6 +11,11 @@ namespace pt2kit {
 std::vector<std::string_view> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
 
+/// Without white space at either end.
+std::string_view trimmed(std::string_view text);
+/// Of ASCII letters alone.
+std::string lower_case(std::string_view text);
+
 /// Parses the whole of `text` as a decimal integer.
 std::optional<int64_t> parse_integer(std::string_view text);
 

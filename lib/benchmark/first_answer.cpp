@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "formats/store/store.h"
 #include "lib/benchmark/page_cache.h"
 #include "lib/benchmark/recorder.h"
 #include "lib/forward/forward_session.h"
@@ -50,7 +51,7 @@ double time_first_answer(const Path& archive, const BenchmarkOptions& options, c
   }
   waitpid(child, nullptr, 0);
   if (said.empty())
-    fail_io("{}: the process that ran it ended with no answer; it crashed or was killed", archive.string());
+    fail_io("{}: the process that ran it ended with no answer; it crashed or was killed", shown_location(archive));
   if (said[0] != kAnswered) throw Error(static_cast<ErrorKind>(said[0]), said.substr(1));
   return seconds;
 }

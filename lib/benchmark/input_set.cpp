@@ -11,7 +11,9 @@ namespace {
 std::vector<Path> largest_first(const InputFiles& files) {
   std::vector<std::pair<uint64_t, Path>> sized;
   std::error_code ignored;
-  for (const Path& path : files.paths()) sized.emplace_back(std::filesystem::file_size(path, ignored), path);
+  for (const Path& path : files.paths()) {
+    if (files.is_local(path)) sized.emplace_back(std::filesystem::file_size(path, ignored), path);
+  }
   std::ranges::sort(sized, std::greater<>());
   std::vector<Path> paths;
   for (auto& [size, path] : sized) paths.push_back(std::move(path));

@@ -1,5 +1,6 @@
 #include "lib/benchmark/weight_benchmark.h"
 
+#include <utility>
 #include "formats/packed/chunk_codec.h"
 #include "formats/support/text.h"
 #include "lib/benchmark/ceilings.h"
@@ -83,7 +84,9 @@ class WeightBenchmark {
   void time_ceilings(uint64_t delta_bytes, BenchmarkReport& report) {
     const bool is_host = main_device_ == "cpu";
     MemorySpace& space = *space_for(parse_target_device(main_device_), job_.threads());
-    std::string load = time_read(inputs_.model, weight_bytes_, options_.cold, job_, report.ceilings);
+    // What comes from a store or a channel is no plain read of a file.
+    std::string load =
+        inputs_.model.empty() ? "" : time_read(inputs_.model, weight_bytes_, options_.cold, job_, report.ceilings);
     if (!is_host) {
       const std::string upload = time_upload(space, weight_bytes_, job_, report.ceilings);
       if (!options_.cold) load = upload;

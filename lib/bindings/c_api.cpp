@@ -7,6 +7,7 @@
 #include "lib/bindings/dlpack.h"
 #include "lib/bindings/handles.h"
 #include "lib/commands/report_json.h"
+#include "lib/commands/requests.h"
 
 namespace {
 
@@ -35,6 +36,33 @@ const pt2kit::ResidentTensor& tensor_of(const pt2kit_model* model, const char* n
   return not_null(model)->resident.tensor(not_null(name));
 }
 
+/// Reports to a C function, which may cancel the work.
+struct WatchedExecution {
+  WatchedExecution(pt2kit_progress progress, void* context) {
+    if (progress == nullptr) return;
+    execution.on_progress = [this, progress, context](uint64_t done, uint64_t total) {
+      if (!is_cancelled && progress(context, done, total) != 0) is_cancelled = true;
+    };
+  }
+
+  std::atomic<bool> is_cancelled = false;
+  pt2kit::Execution execution{.cancel = &is_cancelled};
+};
+
+char* report_text(std::string_view command, const pt2kit::Request& request) {
+  char* text = strdup(pt2kit::document_text(command, request.json()).c_str());
+  return text != nullptr ? text : throw std::bad_alloc();
+}
+
+std::pair<std::string, pt2kit::DeltaOptions> read_pull_options(std::span<const pt2kit_option> options) {
+  std::pair<std::string, pt2kit::DeltaOptions> read;
+  pt2kit::read_options(options, [&](pt2kit::OptionSet& set) {
+    set.text("--at", "", read.first, "");
+    set.delta(read.second);
+  });
+  return read;
+}
+
 }  // namespace
 
 const char* pt2kit_last_error() { return last_error ? last_error->what() : ""; }
@@ -48,20 +76,40 @@ void pt2kit_set_interrupt(int (*is_interrupted)()) {
 char* pt2kit_run(const char* command, const pt2kit_option* options, size_t option_count, pt2kit_progress progress,
                  void* context) {
   return or_failure([&] {
-    std::atomic<bool> is_cancelled = false;
-    pt2kit::Execution execution{.cancel = &is_cancelled};
-    if (progress != nullptr) {
-      execution.on_progress = [&](uint64_t done, uint64_t total) {
-        if (!is_cancelled && progress(context, done, total) != 0) is_cancelled = true;
-      };
-    }
     const std::unique_ptr<pt2kit::Request> request = pt2kit::make_request(not_null(command));
-    pt2kit::read_request({options, option_count}, *request, execution);
-    request->run(execution);
-    char* text = strdup(pt2kit::document_text(command, request->json()).c_str());
-    return text != nullptr ? text : throw std::bad_alloc();
+    WatchedExecution watched(progress, context);
+    pt2kit::read_options({options, option_count}, [&](pt2kit::OptionSet& set) {
+      request->declare(set);
+      set.threads(watched.execution);
+    });
+    request->run(watched.execution);
+    return report_text(command, *request);
   });
 }
+
+pt2kit_publisher* pt2kit_publisher_open(const char* channel, const pt2kit_option* options, size_t option_count) {
+  return or_failure([&] {
+    pt2kit::PublishRequest request;
+    pt2kit::read_options({options, option_count}, [&](pt2kit::OptionSet& set) { request.declare_publisher(set); });
+    return new pt2kit_publisher{pt2kit::Publisher(not_null(channel), request.options)};
+  });
+}
+
+char* pt2kit_publish(pt2kit_publisher* publisher, const pt2kit_option* options, size_t option_count,
+                     pt2kit_progress progress, void* context) {
+  return or_failure([&] {
+    pt2kit::PublishRequest request;
+    WatchedExecution watched(progress, context);
+    pt2kit::read_options({options, option_count}, [&](pt2kit::OptionSet& set) {
+      request.declare_version(set);
+      set.threads(watched.execution);
+    });
+    request.run_with(not_null(publisher)->publisher, watched.execution);
+    return report_text("publish", request);
+  });
+}
+
+void pt2kit_publisher_free(pt2kit_publisher* publisher) { delete publisher; }
 
 pt2kit_loan* pt2kit_lend(const char* const* names, const DLTensor* const* tensors, size_t count) {
   return or_failure([&] {
@@ -181,7 +229,35 @@ int pt2kit_commit(pt2kit_model* model, pt2kit_delta* delta) {
   return or_failure(work, -1);
 }
 
+const char* pt2kit_delta_version(const pt2kit_delta* delta) {
+  return or_failure([&] {
+    thread_local std::optional<std::string> version;
+    version = not_null(delta)->prepared.version();
+    return version ? version->c_str() : nullptr;
+  });
+}
+
 void pt2kit_delta_free(pt2kit_delta* delta) { delete delta; }
+
+pt2kit_delta* pt2kit_prepare_pull(const pt2kit_model* model, const char* channel, const pt2kit_option* options,
+                                  size_t option_count) {
+  return or_failure([&] {
+    const auto [at, delta] = read_pull_options({options, option_count});
+    pt2kit::PreparedDelta prepared = not_null(model)->resident.prepare_pull(not_null(channel), at, delta);
+    last_warnings = pt2kit::join(prepared.report().warnings, "\n");
+    return new pt2kit_delta{std::move(prepared)};
+  });
+}
+
+int pt2kit_pull(pt2kit_model* model, const char* channel, const pt2kit_option* options, size_t option_count) {
+  const auto work = [&] {
+    const auto [at, delta] = read_pull_options({options, option_count});
+    const std::optional<pt2kit::ChangeReport> report = not_null(model)->resident.pull(not_null(channel), at, delta);
+    last_warnings = report ? pt2kit::join(report->warnings, "\n") : "";
+    return report ? 1 : 0;
+  };
+  return or_failure(work, -1);
+}
 
 int pt2kit_release_staging(pt2kit_model* model) {
   const auto work = [&] {

@@ -65,10 +65,9 @@ LoadOptions read_load_options(std::span<const pt2kit_option> options, Execution&
   return load;
 }
 
-void read_request(std::span<const pt2kit_option> options, Request& request, Execution& execution) {
+void read_options(std::span<const pt2kit_option> options, const std::function<void(OptionSet&)>& declare) {
   NamedOptions known;
-  request.declare(known);
-  known.threads(execution);
+  declare(known);
   known.read(options);
 }
 

@@ -10,7 +10,8 @@ namespace pt2kit {
 
 // Each fails on a name that it does not know.
 LoadOptions read_load_options(std::span<const pt2kit_option> options, Execution& execution);
-void read_request(std::span<const pt2kit_option> options, Request& request, Execution& execution);
+/// For whatever `declare` adds.
+void read_options(std::span<const pt2kit_option> options, const std::function<void(OptionSet&)>& declare);
 DeltaOptions read_delta_options(std::span<const pt2kit_option> options);
 
 }  // namespace pt2kit

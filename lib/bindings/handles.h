@@ -1,5 +1,6 @@
 #pragma once
 
+#include "pt2kit/channel.h"
 #include "pt2kit/lent_tensors.h"
 #include "pt2kit/pt2kit.h"
 #include "pt2kit/resident_model.h"
@@ -17,5 +18,8 @@ struct pt2kit_lease {
 };
 struct pt2kit_loan {
   pt2kit::LentTensors tensors;
+};
+struct pt2kit_publisher {
+  pt2kit::Publisher publisher;
 };
 // NOLINTEND(readability-identifier-naming)

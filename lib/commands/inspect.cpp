@@ -82,7 +82,7 @@ Json json_model(const ModelInfo& model, const InspectOptions& options) {
 }  // namespace
 
 void InspectRequest::declare(OptionSet& set) {
-  set.text("ARCHIVE", "", path, "A .pt2 file or its folder, a checkpoint, or a delta", OptionSet::Times::required);
+  set.text("ARCHIVE", "", path, "An archive, a checkpoint, a delta or a channel", OptionSet::Times::required);
   set.flag("--tensors", tensors, "List every tensor");
   set.flag("--stats", options.stats, "Read the values: extremes, mean, NaNs, a histogram");
   set.flag("--graph", options.graph, "List the graph, its subgraphs and operator counts");
@@ -100,6 +100,13 @@ Json InspectRequest::json() const {
                {"warnings", report.warnings}, {"delta", report.delta ? json_delta(*report.delta) : Json()},
                {"models", Json::array()}};
   for (const ModelInfo& model : report.models) body["models"].push_back(json_model(model, options));
+  for (const VersionInfo& version : report.versions) {
+    body["versions"].push_back({{"version", version.version},
+                                {"number", version.number},
+                                {"time", version.time},
+                                {"delta_bytes", version.delta_bytes},
+                                {"snapshot_bytes", version.snapshot_bytes}});
+  }
   return body;
 }
 

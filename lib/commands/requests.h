@@ -3,6 +3,7 @@
 #include "lib/commands/request.h"
 #include "pt2kit/apply_delta.h"
 #include "pt2kit/benchmark.h"
+#include "pt2kit/channel.h"
 #include "pt2kit/diff.h"
 #include "pt2kit/externalize.h"
 #include "pt2kit/extract.h"
@@ -124,6 +125,47 @@ struct BenchmarkRequest final : Request {
   bool runs_forward = false;
   bool fail_inconclusive = false;
   BenchmarkReport report;
+};
+
+struct PublishRequest final : Request {
+  void declare(OptionSet& set) override;
+  /// The options that stay the same from one version to the next, and those that do not.
+  void declare_publisher(OptionSet& set);
+  void declare_version(OptionSet& set);
+  void run(const Execution& execution) override;
+  void run_with(Publisher& publisher, const Execution& execution);
+  Json json() const override;
+
+  std::filesystem::path channel;
+  std::filesystem::path source;
+  DeltaPaths deltas;
+  std::string reverted;
+  std::string version;
+  PublishOptions options;
+  PublishReport report;
+};
+
+struct PullRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path channel;
+  std::filesystem::path replica;
+  bool follows = false;
+  FollowOptions options;
+  PullReport report;
+};
+
+struct PruneRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path channel;
+  unsigned keep = 0;
+  PruneOptions options;
+  PruneReport report;
 };
 
 }  // namespace pt2kit

@@ -6,6 +6,7 @@
 namespace pt2kit {
 
 constexpr std::string_view kFetchAgain = "fetch or export it again";
+constexpr std::string_view kRestore = "restore it from a copy, or begin a new channel";
 
 inline void add_fault(VerifyReport& report, std::string subject, std::string problem, std::string_view remedy) {
   report.findings.push_back(
@@ -35,6 +36,6 @@ void check_model(const Archive& archive, const Model& model, const VerifyOptions
 /// Lists what loading would import or run: the names in pickles, native libraries, and operators outside ATen.
 void list_code(const Archive& archive, const std::vector<size_t>& models, bool strict, VerifyReport& report);
 /// The same for the files of a checkpoint.
-void list_code(const std::vector<Path>& files, bool strict, VerifyReport& report);
+void list_code(const InputFiles& files, bool strict, VerifyReport& report);
 
 }  // namespace pt2kit

@@ -91,9 +91,9 @@ void list_imports(const Entry& entry, bool strict, VerifyReport& report) {
 
 }  // namespace
 
-void list_code(const std::vector<Path>& files, bool strict, VerifyReport& report) {
-  for (const Path& path : files) {
-    const Bytes file = open_bytes(path);
+void list_code(const InputFiles& files, bool strict, VerifyReport& report) {
+  for (const Path& path : files.paths()) {
+    const Bytes file = files.peek(path);
     const std::string start = file_start(*file);
     report.bytes_checked += file->size();
     const bool is_pickle = path.filename() == ".metadata" || looks_like_zip(start) || is_torch_stream(start);

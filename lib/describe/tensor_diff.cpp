@@ -1,5 +1,6 @@
 #include "lib/describe/tensor_diff.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include "formats/io/buffer.h"

@@ -18,9 +18,8 @@ class PackedEdit final : public Edit {
 
  private:
   std::span<const PackedChunk> records_of(Range range) const;
-  DecodedChunk decode(Range chunk) const;
+
   EditTally judge(const StepTally& steps) const;
-  [[noreturn]] void fail_decoding(std::string_view cause) const;
 
   std::shared_ptr<const PackedDelta> delta_;
   const PackedTensor& tensor_;

@@ -3,6 +3,7 @@
 #include "formats/io/json.h"
 #include "formats/support/limits.h"
 #include "formats/support/stopwatch.h"
+#include "lib/open/location.h"
 #include "lib/open/open_target.h"
 #include "lib/plan/placement.h"
 
@@ -26,7 +27,7 @@ ForwardSession::ForwardSession(const Path& path, const BenchmarkOptions& options
   Operation operation(execution, on_damage_for(options.load));
   const OpenTarget target = open_archive_target(operation, path, {});
   if (target.archive().select_models(options.load.model).size() != 1)
-    fail_usage("{} holds several models; choose one to run with --model", path.string());
+    fail_usage("{} holds several models; choose one to run with --model", target.archive().name);
   resident_ =
       std::make_unique<ResidentState>(load_weights(operation, target.archive(), options.load), execution.threads);
   const ForwardOptions forward = options.forward.value_or(ForwardOptions());
@@ -36,6 +37,8 @@ ForwardSession::ForwardSession(const Path& path, const BenchmarkOptions& options
   ForwardInputs inputs = read_forward_inputs(target.archive(), model, options.load.inputs, forward.batch_size);
   stand_ins_ = inputs.are_stand_ins;
   if (model.compiled) {
+    if (locate(operation, path).tree)
+      fail_usage("PyTorch loads compiled code only from a local file; fetch {} first", target.archive().name);
     open_package(path, model, *model.compiled);
   } else {
     open_program(model, target.archive().container);

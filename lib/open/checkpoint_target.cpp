@@ -12,6 +12,7 @@
 #include "formats/support/limits.h"
 #include "formats/support/text.h"
 #include "lib/open/loans.h"
+#include "lib/open/location.h"
 
 namespace pt2kit {
 namespace {
@@ -122,7 +123,7 @@ std::optional<size_t> find_tied_embedding(const Model& model, const Json& config
 
 void read_config(Operation& operation, Checkpoint& checkpoint) {
   const Path path = parent_folder(checkpoint.lead) / "config.json";
-  if (checkpoint.lead.empty() || !is_present(path)) return;
+  if (checkpoint.lead.empty() || !operation.inputs().is_present(path)) return;
   const Bytes file = operation.inputs().open(path);
   try {
     checkpoint.models[0].tied_to_head = find_tied_embedding(checkpoint.models[0], read_json(*file));
@@ -144,17 +145,19 @@ bool begins_as_torch_zip(std::string_view start) {
 
 std::optional<VersionFile> Checkpoint::version_file(const Notes& result, const std::vector<uint32_t>& crcs) const {
   if (!result.version) return std::nullopt;
-  VersionFile record{.version = *result.version, .is_modified = result.is_modified};
+  VersionFile record{
+      .version = *result.version, .is_modified = result.is_modified, .channel_mark = result.channel_mark};
   for (size_t i = 0; i < shards.size(); ++i) record.files[shards[i].name] = {shards[i].bytes->size(), crcs[i]};
   return record;
 }
 
-bool looks_like_checkpoint(const Path& path) {
+bool looks_like_checkpoint(const Path& path, const InputFiles& files) {
   if (find_loan(path)) return true;
   // A checkpoint's folder may hold an unzipped archive beside its own files.
-  if (is_folder(path))
-    return !is_present(path / kFlatGraphEntry) && (!is_archive_folder(path) || !checkpoint_files(path).empty());
-  const std::string start = file_start(*open_bytes(path));
+  if (files.is_folder(path))
+    return !files.is_present(path / kFlatGraphEntry) &&
+           (!is_archive_folder(path, files) || !checkpoint_files(path, files).empty());
+  const std::string start = file_start(*files.peek(path));
   return !looks_like_zip(start) || begins_as_torch_zip(start);
 }
 
@@ -176,19 +179,22 @@ Checkpoint describe_checkpoint(Operation& operation, const Path& path, const std
   for (const NamedTensor& item : set.tensors) builder.add(item);
   for (const NamedTensor& copy : set.stray_copies) builder.add_stray(copy, operation);
   for (const std::string& warning : set.warnings) operation.warn(warning);
-  checkpoint.is_folder =
-      is_folder(path) || (!set.safetensors_files.empty() && set.safetensors_files[0]->name() != path);
+  checkpoint.is_folder = operation.inputs().is_folder(path) ||
+                         (!set.safetensors_files.empty() && set.safetensors_files[0]->name() != path);
   for (const std::string& name : {kVersionKey, kBaseVersionKey, kTakenFromVersionKey, kSourceKey}) {
     if (set.metadata.contains(name)) checkpoint.version_keys.push_back(name);
   }
   if (set.metadata.contains(kVersionKey)) checkpoint.notes.version = set.metadata.at(kVersionKey);
   read_config(operation, checkpoint);
+  bring_to_version(operation, path, checkpoint);
   return checkpoint;
 }
 
 void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutiny) {
   const Path path = VersionFile::path_beside(checkpoint.lead);
-  if (checkpoint.shards.empty() || !is_present(path)) return;
+  if (checkpoint.shards.empty() || !operation.inputs().is_present(path)) return;
+  // Some servers answer any path, with a page or with the same file.
+  if (!operation.inputs().is_local(path) && !looks_like_json(file_start(*operation.inputs().peek(path)))) return;
   VersionFile record = VersionFile::parse(operation.inputs().open(path)->read_all(limits::kJsonBytes), path.string());
   std::vector<std::string> changed;
   for (Checkpoint::Shard& shard : checkpoint.shards) {
@@ -206,7 +212,8 @@ void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutin
   }
   for (const auto& [name, digest] : record.files) changed.push_back(name);
   checkpoint.notes = {.version = changed.empty() ? std::optional(record.version) : std::nullopt,
-                      .is_modified = record.is_modified || !changed.empty()};
+                      .is_modified = record.is_modified || !changed.empty(),
+                      .channel_mark = record.channel_mark};
   if (!changed.empty())
     operation.warn(fmt::format("{} is no longer version {}: another program changed {}", checkpoint.name,
                                printable(record.version), printable(first_few(changed))));

@@ -28,7 +28,7 @@ struct Checkpoint : Target {
 };
 
 /// Whether `path` is no archive, and may be a checkpoint. It takes no lock.
-bool looks_like_checkpoint(const Path& path);
+bool looks_like_checkpoint(const Path& path, const InputFiles& files);
 /// The file to lock before `describe_checkpoint`. Empty for tensors in memory.
 Path lead_of(Operation& operation, const Path& path);
 /// Reads no weights, and not yet the version.

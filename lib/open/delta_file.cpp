@@ -5,6 +5,7 @@
 
 #include "formats/checkpoint/xor_delta.h"
 #include "formats/support/text.h"
+#include "lib/open/location.h"
 #include "lib/open/source.h"
 
 namespace pt2kit {
@@ -34,9 +35,10 @@ std::string name_of(Form form) {
   return kNames.at(static_cast<size_t>(form));
 }
 
-DeltaFile open_delta(Operation& operation, const Path& path, const std::string& key) {
+DeltaFile open_delta(Operation& operation, const Path& given, const std::string& key) {
+  const Path path = locate(operation, given).path;
   DeltaFile delta;
-  if (is_lora(path)) {
+  if (is_lora(path, operation.inputs())) {
     delta.lora = read_lora(path, operation.reading());
     delta.set = std::move(delta.lora->whole);
     return delta;

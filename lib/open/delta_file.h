@@ -13,13 +13,15 @@ struct DeltaFile {
   TensorSet set;
   std::shared_ptr<PackedDelta> packed = {};
   std::optional<LoraAdapter> lora = {};
+  /// Its publisher has checked which weights it must change together.
+  bool is_from_channel = false;
 
   std::optional<std::string> note(const std::string& key) const;
   /// Swaps its base and its result. Fails unless it holds a difference, and not only the new values.
   void reverse();
 };
 
-DeltaFile open_delta(Operation& operation, const Path& path, const std::string& key);
+DeltaFile open_delta(Operation& operation, const Path& given, const std::string& key);
 
 /// How a delta gives a weight's new values.
 enum class Form : uint8_t { whole, rows, elements, packed, lora };

@@ -5,18 +5,35 @@
 #include "formats/journal/recovery.h"
 #include "formats/pt2/notes.h"
 #include "lib/open/archive_lock.h"
+#include "lib/open/location.h"
 
 namespace pt2kit {
 namespace {
 
 /// An operation takes no second lock while it holds its target's, or two of them could wait for each other.
 Bytes open_shared(Operation& operation, const Path& path) {
+  if (!operation.inputs().is_local(path)) return operation.inputs().open(path);
   const Sharing sharing = operation.holds_target() ? Sharing::unlocked : Sharing::with_readers;
   return operation.inputs().take(open_to_read(path, sharing, operation.job()));
 }
 
+Archive archive_in(Operation& operation, const Path& path, Container container) {
+  Archive archive = read_archive(std::move(container), {operation.audit()});
+  bring_to_version(operation, path, archive);
+  return archive;
+}
+
+Path locate_target(Operation& operation, const Path& given, const Destination& destination) {
+  const Location& location = locate(operation, given);
+  if (location.tree && destination.kind == Destination::Kind::in_place)
+    fail_usage(
+        "{} cannot be changed in place; {}", location.path.string(),
+        location.named.channel ? "'pt2 publish --delta' adds a version to a channel" : "write a local copy with -o");
+  return location.path;
+}
+
 Archive open_to_rewrite(Operation& operation, const Path& path, const Path& output) {
-  if (is_folder(path)) return open_archive(operation, path);
+  if (!operation.inputs().is_local(path) || is_folder(path)) return open_archive(operation, path);
   if (is_present(journal_path(path))) open_to_update(operation, path);
   const Sharing sharing = is_same_file(path, output) ? Sharing::with_nobody : Sharing::with_readers;
   const Bytes file = operation.inputs().take(open_to_read(path, sharing, operation.job()));
@@ -54,7 +71,7 @@ OpenTarget open_checkpoint_target(Operation& operation, const Path& path, Destin
   if (!lead.empty() && destination.kind == in_place) {
     refuse_link(lead);
     writable = open_to_update(operation, lead);
-  } else if (!lead.empty()) {
+  } else if (!lead.empty() && operation.inputs().is_local(lead)) {
     if (destination.kind == new_file && is_present(journal_path(lead))) open_to_update(operation, lead);
     const Sharing sharing = is_same_file(path, destination.path) ? Sharing::with_nobody : Sharing::with_readers;
     operation.inputs().take(open_to_read(lead, sharing, operation.job()));
@@ -78,13 +95,16 @@ const Target& OpenTarget::weights() const {
   return *std::visit([](const Target& target) { return &target; }, content);
 }
 
-OpenTarget open_target(Operation& operation, const Path& path, const Destination& destination, const std::string& key) {
-  return looks_like_checkpoint(path) ? open_checkpoint_target(operation, path, destination, key)
-                                     : open_archive_target(operation, path, destination);
+OpenTarget open_target(Operation& operation, const Path& given, const Destination& destination,
+                       const std::string& key) {
+  const Path path = locate_target(operation, given, destination);
+  return looks_like_checkpoint(path, operation.inputs()) ? open_checkpoint_target(operation, path, destination, key)
+                                                         : open_archive_target(operation, path, destination);
 }
 
-OpenTarget open_model(Operation& operation, const Path& path) {
-  if (looks_like_checkpoint(path)) return {open_checkpoint_to_read(operation, path, {}), {}};
+OpenTarget open_model(Operation& operation, const Path& given) {
+  const Path path = locate(operation, given).path;
+  if (looks_like_checkpoint(path, operation.inputs())) return {open_checkpoint_to_read(operation, path, {}), {}};
   return {open_archive(operation, path), {}};
 }
 
@@ -93,8 +113,9 @@ Checkpoint open_checkpoint_to_read(Operation& operation, const Path& path, const
   return describe_checkpoint(operation, path, key);
 }
 
-OpenTarget open_archive_target(Operation& operation, const Path& path, const Destination& destination) {
+OpenTarget open_archive_target(Operation& operation, const Path& given, const Destination& destination) {
   using enum Destination::Kind;
+  const Path path = locate_target(operation, given, destination);
   OpenTarget target = destination.kind == in_place
                           ? open_in_place(operation, path)
                           : OpenTarget{destination.kind == new_file ? open_to_rewrite(operation, path, destination.path)
@@ -107,20 +128,20 @@ OpenTarget open_archive_target(Operation& operation, const Path& path, const Des
 }
 
 Container open_container(Operation& operation, const Path& path) {
-  return is_folder(path) ? open_archive_folder(path, operation.inputs())
-                         : open_container(open_shared(operation, path), operation.audit());
+  return operation.inputs().is_folder(path) ? open_archive_folder(path, operation.inputs())
+                                            : open_container(open_shared(operation, path), operation.audit());
 }
 
 Archive open_archive(Operation& operation, const Path& path) {
-  return read_archive(open_container(operation, path), {operation.audit()});
+  return archive_in(operation, path, open_container(operation, path));
 }
 
 std::optional<Archive> open_if_archive(Operation& operation, const Path& path) {
-  if (looks_like_checkpoint(path)) return std::nullopt;
-  if (is_folder(path)) return open_archive(operation, path);
+  if (looks_like_checkpoint(path, operation.inputs())) return std::nullopt;
+  if (operation.inputs().is_folder(path)) return open_archive(operation, path);
   ZipIndex zip = read_zip(open_shared(operation, path), operation.audit());
   if (!is_archive_zip(zip)) return std::nullopt;
-  return read_archive(container_of(std::move(zip)), {operation.audit()});
+  return archive_in(operation, path, container_of(std::move(zip)));
 }
 
 }  // namespace pt2kit

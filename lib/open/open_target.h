@@ -29,12 +29,14 @@ struct OpenTarget {
 };
 
 /// Unless nothing is to be written, an interrupted update is recovered first. `key` chooses within a `torch.save` file.
-OpenTarget open_target(Operation& operation, const Path& path, const Destination& destination,
+OpenTarget open_target(Operation& operation, const Path& given, const Destination& destination,
                        const std::string& key = {});
 /// The same for a command that needs a graph.
-OpenTarget open_archive_target(Operation& operation, const Path& path, const Destination& destination);
+OpenTarget open_archive_target(Operation& operation, const Path& given, const Destination& destination);
 /// One whose names, shapes and dtypes are all that is wanted.
-OpenTarget open_model(Operation& operation, const Path& path);
+OpenTarget open_model(Operation& operation, const Path& given);
+
+// The rest take a path that has been located.
 /// Waits for a running update, and holds the next one off. It does not yet read the version.
 Checkpoint open_checkpoint_to_read(Operation& operation, const Path& path, const std::string& key);
 

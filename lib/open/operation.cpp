@@ -3,6 +3,7 @@
 #include <unistd.h>
 #include <algorithm>
 #include <set>
+#include "formats/store/store.h"
 
 namespace pt2kit {
 
@@ -10,7 +11,13 @@ Operation::NewFolders::~NewFolders() {
   for (auto path = paths.rbegin(); path != paths.rend(); ++path) rmdir(path->c_str());
 }
 
+void refuse_url_as_output(const Path& path) {
+  if (is_url(path.native()))
+    fail_usage("the output {} is a URL; only 'pt2 publish' writes to a store", shown_location(path));
+}
+
 void Operation::create_folder(const Path& path) {
+  refuse_url_as_output(path);
   if (is_folder(path)) return;
   if (is_present(path)) fail_usage("the output {} must be a folder, and is a file", path.string());
   new_folders_.paths.push_back(path);
@@ -18,6 +25,7 @@ void Operation::create_folder(const Path& path) {
 }
 
 OutputFile& Operation::create(const Path& path, OutputFile::Links links) {
+  refuse_url_as_output(path);
   if (const auto input = inputs_.find(path);
       input && path != replaced_target_ && std::ranges::count(replaced_parts_, path) == 0)
     fail_usage("the output would replace {}, which it is made from; name another file", *input);

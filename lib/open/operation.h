@@ -6,6 +6,7 @@
 #include <utility>
 #include "formats/io/input_files.h"
 #include "formats/io/output_file.h"
+#include "formats/store/transfers.h"
 #include "formats/support/fail.h"
 
 namespace pt2kit {
@@ -17,6 +18,8 @@ enum class OnDamage : uint8_t {
   ignore,  // For one that reads only parts of entries, or that looks for damage itself.
 };
 
+struct Location;
+
 /// One run of a command. It knows every file that is read and holds back every output, so `finish` is the only place
 /// where anything becomes visible. One thread calls it.
 class Operation {
@@ -24,8 +27,13 @@ class Operation {
   explicit Operation(const Execution& execution, OnDamage on_damage = OnDamage::fail)
       : job_(execution, thread_interrupt()), on_damage_(on_damage) {}
 
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  ~Operation() { transfers_->close(); }
+
   Job& job() { return job_; }
   InputFiles& inputs() { return inputs_; }
+  const std::shared_ptr<Transfers>& transfers() const { return transfers_; }
   /// Null if damage is ignored.
   CrcAudit* audit() { return on_damage_ == OnDamage::ignore ? nullptr : &audit_; }
   Reading reading() { return {inputs_, audit()}; }
@@ -71,6 +79,9 @@ class Operation {
     }
   }
 
+  /// What `locate` has found, by the text that it was given and by the path that it gave.
+  std::map<std::string, std::shared_ptr<Location>> locations;
+
  private:
   struct NewFolders {
     std::vector<Path> paths;
@@ -80,6 +91,7 @@ class Operation {
   void sync_folders() const;
 
   Job job_;
+  std::shared_ptr<Transfers> transfers_ = std::make_shared<Transfers>(job_);
   OnDamage on_damage_;
   CrcAudit audit_;
   InputFiles inputs_;
@@ -93,6 +105,8 @@ class Operation {
   std::function<void()> update_;
   std::vector<std::string> warnings_;
 };
+
+void refuse_url_as_output(const Path& path);
 
 /// Runs the body of a public function.
 template <typename Work>

@@ -5,21 +5,38 @@
 #include "formats/checkpoint/xor_delta.h"
 #include "formats/packed/packed_delta.h"
 #include "lib/open/loans.h"
+#include "lib/open/location.h"
 #include "lib/open/open_target.h"
 
 namespace pt2kit {
 
-Source open_source(Operation& operation, const Path& path, const std::string& model, const std::string& key) {
-  if (const auto loan = find_loan(path)) return {std::nullopt, loan->set};
-  Source source{open_if_archive(operation, path), {}};
-  source.set = source.archive ? source.archive->tensors(model) : open_checkpoint(path, {operation.reading(), key});
+namespace {
+
+/// The set keeps what only the files say, such as which names are ties.
+void take_values_of_version(Operation& operation, const Path& path, TensorSet& set) {
+  const Checkpoint version = describe_checkpoint(operation, path, {});
+  for (size_t i = 0; i < set.tensors.size(); ++i) {
+    const std::vector<Home>& homes = version.at({0, i}).homes;
+    if (!homes.empty()) set.tensors[i].tensor = version.values_of(homes[0]);
+  }
+}
+
+}  // namespace
+
+Source open_source(Operation& operation, const Path& given, const std::string& model, const std::string& key) {
+  if (const auto loan = find_loan(given)) return {std::nullopt, loan->set};
+  const Location& location = locate(operation, given);
+  Source source{open_if_archive(operation, location.path), {}};
+  source.set =
+      source.archive ? source.archive->tensors(model) : open_checkpoint(location.path, {operation.reading(), key});
+  if (!source.archive && location.named.channel) take_values_of_version(operation, location.path, source.set);
   return source;
 }
 
 Source open_weights(Operation& operation, const Path& path, const std::string& model, const std::string& key) {
   Source source = open_source(operation, path, model, key);
   if (is_packed_delta(source.set) || is_xor_delta(source.set))
-    fail_usage("{} is {} delta, which holds no weights by itself; 'pt2 inspect' explains it", path.string(),
+    fail_usage("{} is {} delta, which holds no weights by itself; 'pt2 inspect' explains it", source.set.name,
                is_xor_delta(source.set) ? "an XOR" : "a packed");
   return source;
 }

@@ -12,7 +12,7 @@ struct Source {
 };
 
 /// `model` chooses within an archive, and `key` within a `torch.save` file.
-Source open_source(Operation& operation, const Path& path, const std::string& model, const std::string& key);
+Source open_source(Operation& operation, const Path& given, const std::string& model, const std::string& key);
 
 /// The same, refusing a packed delta.
 Source open_weights(Operation& operation, const Path& path, const std::string& model, const std::string& key);

@@ -1,21 +1,31 @@
 #include "pt2kit/inspect.h"
 
 #include "formats/pt2/notes.h"
+#include "lib/describe/channel_info.h"
 #include "lib/describe/listing.h"
+#include "lib/open/location.h"
 #include "lib/open/open_target.h"
 
 namespace pt2kit {
 
 InspectReport inspect(const Path& path, const InspectOptions& options, const Execution& execution) {
   return operate(execution, options.stats ? OnDamage::warn : OnDamage::ignore, [&](Operation& operation) {
-    std::optional<Archive> archive = open_if_archive(operation, path);
-    if (archive) check_folder_digest(archive->container, archive->notes, operation.job());
-    InspectReport report = archive ? list_archive(*archive, options, operation.job())
-                                   : list_delta(open_delta(operation, path, options.key), options, operation.job());
-    if (report.kind == "checkpoint" && is_present(VersionFile::path_beside(lead_of(operation, path)))) {
-      Checkpoint checkpoint = describe_checkpoint(operation, path, options.key);
+    Location& location = locate(operation, path);
+    location.needs_values = options.stats;
+    std::optional<Archive> archive = open_if_archive(operation, location.path);
+    if (archive && !location.tree) check_folder_digest(archive->container, archive->notes, operation.job());
+    InspectReport report =
+        archive ? list_archive(*archive, options, operation.job())
+                : list_delta(open_delta(operation, location.path, options.key), options, operation.job());
+    if (const auto& [channel, version] = location.named; channel) {
+      report.version = location.entries.back().version;
+      if (!version) report.versions = list_versions(*channel);
+    } else if (report.kind == "checkpoint" &&
+               operation.inputs().is_present(VersionFile::path_beside(lead_of(operation, location.path)))) {
+      Checkpoint checkpoint = describe_checkpoint(operation, location.path, options.key);
       operation.take_warnings();  // The listing has them.
-      read_version(operation, checkpoint, Scrutiny::unstamped_files);
+                                  // A remote file has no stamp, and is not fetched for this.
+      read_version(operation, checkpoint, location.tree ? Scrutiny::sizes : Scrutiny::unstamped_files);
       report.version = checkpoint.notes.version;
       report.modified = checkpoint.notes.is_modified;
     }

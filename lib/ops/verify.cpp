@@ -1,6 +1,8 @@
 #include "pt2kit/verify.h"
 
+#include "lib/describe/channel_info.h"
 #include "lib/describe/checks.h"
+#include "lib/open/location.h"
 #include "lib/open/open_target.h"
 
 namespace pt2kit {
@@ -13,6 +15,7 @@ void as_finding(const Path& path, VerifyReport& report, const Check& check) {
     check();
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::cancelled || error.kind() == ErrorKind::out_of_memory) throw;
+    if (error.kind() == ErrorKind::io && is_url(path.native())) throw;  // An outage says nothing of the model.
     add_fault(report, path.string(), error.what(), kFetchAgain);
   }
 }
@@ -24,6 +27,7 @@ void verify_archive(Operation& operation, const Path& path, const VerifyOptions&
   std::unique_ptr<Archive> archive;
   as_finding(path, report, [&] {
     archive = std::make_unique<Archive>(read_archive(std::move(container), {operation.audit(), &faults}));
+    bring_to_version(operation, path, *archive);
   });
   for (const std::string& fault : faults)
     add_fault(report, fault.substr(0, fault.find(": ")), fault.substr(fault.find(": ") + 2), kFetchAgain);
@@ -56,10 +60,29 @@ void verify_checkpoint(Operation& operation, const Path& path, const VerifyOptio
                   fmt::format("it is {}", weight.is_placeholder() ? kNoValues : weight.meta.opaque),
                   "its values are not checked");
   }
-  list_code(operation.inputs().paths(), options.strict, report);
+  list_code(operation.inputs(), options.strict, report);
   as_finding(path, report, [&] { find_non_finite(checkpoint, models, options.strict, operation.job(), report); });
   as_finding(path, report,
              [&] { report_damage(operation.audit()->find_damage(operation.job()), &checkpoint, report); });
+}
+
+void verify_located(Operation& operation, const Path& given, const VerifyOptions& options, VerifyReport& report) {
+  const Location& location = locate(operation, given);
+  if (location.named.channel && !location.named.version)
+    check_channel(*location.named.channel, operation.job(), report);
+  if (!report.passed()) return;
+  const uint64_t stored_bytes = report.bytes_checked;
+  (looks_like_checkpoint(location.path, operation.inputs()) ? verify_checkpoint : verify_archive)(
+      operation, location.path, options, report);
+  if (stored_bytes > 0) report.bytes_checked = stored_bytes;  // The newest version was read from those.
+}
+
+bool names_channel(Operation& operation, const Path& path) {
+  try {
+    return find_channel(operation, path).channel != nullptr;
+  } catch (const Error& error) {
+    return error.kind() == ErrorKind::damaged;  // It is its marker that is.
+  }
 }
 
 }  // namespace
@@ -68,7 +91,12 @@ VerifyReport verify(const Path& path, const VerifyOptions& options, const Execut
   return operate(execution, OnDamage::warn, [&](Operation& operation) {
     if (!options.device.empty()) parse_target_device(options.device);
     VerifyReport report;
-    (looks_like_checkpoint(path) ? verify_checkpoint : verify_archive)(operation, path, options, report);
+    try {
+      verify_located(operation, path, options, report);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::damaged || !names_channel(operation, path)) throw;
+      add_fault(report, shown_location(path), error.what(), kRestore);
+    }
     operation.inputs().check_unchanged();
     return report;
   });

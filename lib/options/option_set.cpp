@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdlib>
 
+#include <map>
 #include "formats/support/fail.h"
 
 namespace pt2kit {
@@ -59,11 +60,29 @@ void OptionSet::percent(const std::string& name, std::optional<double>& value, c
   });
 }
 
-void OptionSet::count(const std::string& name, unsigned& value, unsigned least, const std::string& help) {
-  option(name, "N", help, Times::optional, [&value, least](const std::string& given) {
+void OptionSet::count(const std::string& name, unsigned& value, unsigned least, const std::string& help, Times times) {
+  option(name, "N", help, times, [&value, least](const std::string& given) {
     constexpr unsigned kMost = 1'000'000;
     value = parse_number<unsigned>(given, "a whole number");
     if (value < least || value > kMost) fail_usage("expected {} to {}, found {}", least, kMost, value);
+  });
+}
+
+void OptionSet::duration(const std::string& name, double& seconds, const std::string& help) {
+  option(name, "DURATION", help, Times::optional, [&seconds](const std::string& given) {
+    constexpr const char* kExpected = "a duration such as 500ms, 90s, 10m, 1h or 7d";
+    const std::map<std::string_view, double> units{{"ms", 0.001}, {"s", 1}, {"m", 60}, {"h", 3600}, {"d", 86400}};
+    seconds = 0;
+    std::string_view rest = given;
+    do {
+      const std::string_view number = rest.substr(0, rest.find_first_not_of("0123456789."));
+      const std::string_view unit =
+          rest.substr(number.size(), rest.find_first_of("0123456789.", number.size()) - number.size());
+      if (number.empty() || (!units.contains(unit) && number != given))
+        fail_usage("expected {}, found '{}'", kExpected, given);
+      seconds += parse_number<double>(number, kExpected) * (unit.empty() ? 1 : units.at(unit));
+      rest.remove_prefix(number.size() + unit.size());
+    } while (!rest.empty());
   });
 }
 

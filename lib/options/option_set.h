@@ -46,7 +46,10 @@ class OptionSet {
   void number(const std::string& name, std::optional<double>& value, const std::string& help);
   /// A number that may end in a percent sign.
   void percent(const std::string& name, std::optional<double>& value, const std::string& help);
-  void count(const std::string& name, unsigned& value, unsigned least, const std::string& help);
+  void count(const std::string& name, unsigned& value, unsigned least, const std::string& help,
+             Times times = Times::optional);
+  /// Such as "90s", "1.5h" or "1h30m". A bare number is seconds.
+  void duration(const std::string& name, double& seconds, const std::string& help);
 
   // Groups that several commands share.
   void model(std::string& name);

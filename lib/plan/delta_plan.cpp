@@ -39,6 +39,7 @@ class DeltaPlanner {
 
   Coverage add(DeltaFile& delta, Job& job) {
     const std::string& file = delta.set.name;
+    checks_reach_ &= !delta.is_from_channel;
     if (is_xor_delta(delta.set)) {
       if (delta.set.tensors.empty()) return Coverage::whole_delta;  // slime lists only the tensors that changed.
       pack_xor_delta(delta, plan_, matcher_, options_.reverse, job);
@@ -51,7 +52,8 @@ class DeltaPlanner {
     const ScaleFinder scales(delta.set, assignment.taken);
     for (const auto& [id, proposal] : assignment.matched)
       add_change(id, *proposal, TargetRules(logical_, &scales), file);
-    if (assignment.matched.empty() && faults_.empty())
+    // The versions of a channel may differ only in tensors that were not loaded, or in none.
+    if (assignment.matched.empty() && faults_.empty() && !(delta.is_from_channel && delta.packed))
       faults_.add("no name in {} matches a tensor of the {}", file, target_.noun());
     if (!faults_.empty()) suggest_flags(assignment, delta.lora.has_value());
     ++step_;
@@ -64,7 +66,7 @@ class DeltaPlanner {
     for (const Change& change : std::span(plan_.changes).subspan(first_change_)) {
       if (change.elements > 0) replaced.push_back(change.id);
     }
-    check_reach(plan_, logical_, replaced, faults_);
+    if (checks_reach_) check_reach(plan_, logical_, replaced, faults_);
     faults_.refuse_if_any(fmt::format("cannot apply to {}", target_.name));
   }
 
@@ -243,6 +245,7 @@ class DeltaPlanner {
   LogicalWeights logical_;
   size_t first_change_;
   size_t step_ = 0;
+  bool checks_reach_ = true;
   Faults faults_;
 };
 
@@ -253,26 +256,37 @@ DeltaFile open_mapped_delta(Operation& operation, const Path& path, const NameRu
   } else if (!rules.map.empty()) {
     operation.inputs().open(rules.map);  // So that no output replaces it.
     report.warnings.push_back(
-        fmt::format("--map does not apply to {}, which holds no plain tensors to map; --rename does", path.string()));
+        fmt::format("--map does not apply to {}, which holds no plain tensors to map; --rename does", delta.set.name));
   }
   return delta;
+}
+
+void plan_each(Operation& operation, Plan& plan, size_t count, const std::function<DeltaFile(size_t)>& open,
+               const DeltaOptions& options) {
+  plan.policy = {.saturate = options.saturate, .refuse_nan = !options.allow_nan, .refuse_infinity = options.strict};
+  DeltaPlanner planner(plan, options);
+  for (size_t i = 0; i < count; ++i) {
+    DeltaFile delta = open(i);
+    if (options.reverse) delta.reverse();
+    check_base_version(delta, plan);
+    const Coverage coverage = planner.add(delta, operation.job());
+    const bool is_named_by_user = !options.version.empty() && i + 1 == count;
+    is_named_by_user ? record_version(plan, options.version) : record_step(delta, coverage, plan);
+  }
+  planner.finish();
 }
 
 }  // namespace
 
 void plan_deltas(Operation& operation, Plan& plan, const DeltaPaths& deltas, const DeltaOptions& options) {
   if (deltas.empty()) fail_usage("no delta was given");
-  plan.policy = {.saturate = options.saturate, .refuse_nan = !options.allow_nan, .refuse_infinity = options.strict};
-  DeltaPlanner planner(plan, options);
-  for (const Path& path : deltas) {
-    DeltaFile delta = open_mapped_delta(operation, path, options.names, plan.report);
-    if (options.reverse) delta.reverse();
-    check_base_version(delta, plan);
-    const Coverage coverage = planner.add(delta, operation.job());
-    const bool is_named_by_user = !options.version.empty() && &path == &deltas.back();
-    is_named_by_user ? record_version(plan, options.version) : record_step(delta, coverage, plan);
-  }
-  planner.finish();
+  plan_each(
+      operation, plan, deltas.size(),
+      [&](size_t i) { return open_mapped_delta(operation, deltas[i], options.names, plan.report); }, options);
+}
+
+void plan_delta(Operation& operation, Plan& plan, DeltaFile delta, const DeltaOptions& options) {
+  plan_each(operation, plan, 1, [&](size_t) { return std::move(delta); }, options);
 }
 
 }  // namespace pt2kit

@@ -1,5 +1,6 @@
 #include "lib/plan/extraction.h"
 
+#include <utility>
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/io/json.h"
 #include "formats/support/text.h"
@@ -11,21 +12,6 @@
 
 namespace pt2kit {
 namespace {
-
-std::optional<DType> chosen_dtype(std::string name) {
-  if (name.empty()) return std::nullopt;
-  if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
-  const std::map<std::string_view, std::string_view> aliases{
-      {"bf16", "bfloat16"}, {"fp16", "float16"}, {"half", "float16"},  {"fp32", "float32"},
-      {"float", "float32"}, {"fp64", "float64"}, {"double", "float64"}};
-  const auto dtype = find_dtype(&DTypeInfo::name, aliases.contains(name) ? aliases.at(name) : name);
-  if (dtype && is_floating(*dtype)) return dtype;
-  std::vector<std::string> known;
-  for (const DTypeInfo& row : all_dtypes()) {
-    if (is_floating(row.dtype)) known.emplace_back(row.name);
-  }
-  fail_usage("--dtype {} is not a floating dtype; expected one of {}", name, join(known, ", "));
-}
 
 std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractOptions& options) {
   const std::optional<DType> dtype = chosen_dtype(options.dtype);
@@ -102,6 +88,21 @@ void rename_tensors(Extraction& extraction, const TensorSet& set, const NameRule
 }
 
 }  // namespace
+
+std::optional<DType> chosen_dtype(std::string name) {
+  if (name.empty()) return std::nullopt;
+  if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
+  const std::map<std::string_view, std::string_view> aliases{
+      {"bf16", "bfloat16"}, {"fp16", "float16"}, {"half", "float16"},  {"fp32", "float32"},
+      {"float", "float32"}, {"fp64", "float64"}, {"double", "float64"}};
+  const auto dtype = find_dtype(&DTypeInfo::name, aliases.contains(name) ? aliases.at(name) : name);
+  if (dtype && is_floating(*dtype)) return dtype;
+  std::vector<std::string> known;
+  for (const DTypeInfo& row : all_dtypes()) {
+    if (is_floating(row.dtype)) known.emplace_back(row.name);
+  }
+  fail_usage("--dtype {} is not a floating dtype; expected one of {}", name, join(known, ", "));
+}
 
 Extraction plan_extraction(const Source& source, const ExtractOptions& options) {
   Extraction extraction{source.set.name, choose_tensors(source.set, options)};

@@ -14,6 +14,9 @@ struct Extraction {
   ChangeReport report = {};
 };
 
+/// What `--dtype` names. Nothing if it is empty.
+std::optional<DType> chosen_dtype(std::string name);
+
 Extraction plan_extraction(const Source& source, const ExtractOptions& options);
 
 /// Call once the tensors are written. Refuses what their casts could not carry over, and lists them in the report.

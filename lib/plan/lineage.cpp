@@ -26,6 +26,10 @@ void check_base_version(const DeltaFile& delta, Plan& plan) {
 
 void record_step(const DeltaFile& delta, Coverage coverage, Plan& plan) {
   const auto next = delta.note(kVersionKey);
+  if (plan.is_named_by_caller) {
+    if (next && !next->empty()) plan.notes.version = next;
+    return;
+  }
   if (!next) return mark_modified(plan, fmt::format("{} names no version", delta.set.name));
   if (delta.packed && next->empty()) {
     if (coverage == Coverage::part_of_delta)

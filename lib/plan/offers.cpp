@@ -3,6 +3,7 @@
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/checkpoint/xor_delta.h"
 #include "lib/match/tensor_map.h"
+#include "lib/open/location.h"
 #include "lib/open/source.h"
 
 namespace pt2kit {
@@ -10,8 +11,10 @@ namespace pt2kit {
 Offers::Offers(Operation& operation, Plan& plan, const NameMatcher& matcher, const MaterializeOptions& options,
                Faults& faults)
     : plan_(plan) {
-  for (const Path& path : options.weights) {
-    if (is_lora(path)) fail_usage("{} is a LoRA adapter, which 'pt2 apply-delta' merges", path.string());
+  for (const Path& given : options.weights) {
+    const Path path = locate(operation, given).path;
+    if (is_lora(path, operation.inputs()))
+      fail_usage("{} is a LoRA adapter, which 'pt2 apply-delta' merges", path.string());
     TensorSet source = open_source(operation, path, {}, options.names.key).set;
     if (is_packed_delta(source)) fail_usage("{} is a packed delta, which 'pt2 apply-delta' applies", source.name);
     if (is_xor_delta(source)) fail_usage("{} is an XOR delta, which 'pt2 apply-delta' applies", source.name);

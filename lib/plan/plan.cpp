@@ -5,6 +5,7 @@ namespace pt2kit {
 
 Plan::Plan(const Target& source, std::vector<size_t> chosen_models)
     : models(std::move(chosen_models)), notes(source.notes), source_(source) {
+  notes.channel_mark.clear();
   for (size_t index = 0; index < source.models.size(); ++index) {
     if (std::ranges::count(models, index) == 0) bystanders.push_back(index);
   }
@@ -12,6 +13,9 @@ Plan::Plan(const Target& source, std::vector<size_t> chosen_models)
 
 StorageEdits Plan::edits_by_storage() const {
   StorageEdits edits;
+  for (size_t index = 0; index < result().storages.size(); ++index) {
+    if (result().storages[index].is_patched) edits[index];
+  }
   for (const Change& change : changes) {
     const std::vector<Home>& homes = result().at(change.id).homes;
     for (const Home& home : homes) {

@@ -44,7 +44,8 @@ class Plan {
   /// The result, for a planner that fills, empties or moves weights. The first call copies the source.
   Target& reshape() { return reshaped_ ? *reshaped_ : reshaped_.emplace(source_); }
 
-  /// The edits of each storage that is a home of a changed weight.
+  /// The edits of each storage that is a home of a changed weight. A patched storage is listed even with none, so that
+  /// no sink copies its entry.
   StorageEdits edits_by_storage() const;
 
   std::vector<size_t> models;
@@ -53,6 +54,8 @@ class Plan {
   std::vector<Change> changes;
   ValuePolicy policy;
   Notes notes;
+  /// The result gets a version whatever the deltas name, so that theirs only show whether they follow each other.
+  bool is_named_by_caller = false;
   /// The models in which a weight was filled, emptied or moved, so that their configs must be written anew.
   std::set<size_t> restructured;
   /// The weights that become placeholders.

@@ -10,11 +10,11 @@ namespace {
 
 class PlannedBytes final : public ByteSource {
  public:
-  PlannedBytes(const Bytes& base, std::vector<ViewEdit> edits)
+  PlannedBytes(const Bytes& base, std::vector<ViewEdit> edits, bool is_counted)
       : ByteSource(base->name(), base->size()),
         is_read_by_tiles_(std::ranges::all_of(edits, &Layout::is_row_major, &ViewEdit::layout) &&
                           !may_overlap(group_by_view(uncounted(edits)))),
-        plan_(base, uncounted(std::move(edits))),
+        plan_(base, is_counted ? std::move(edits) : uncounted(std::move(edits))),
         tiles_(plan_.tiles(kChunkElements)) {}
 
  private:
@@ -27,10 +27,14 @@ class PlannedBytes final : public ByteSource {
     if (!is_read_by_tiles_) return whole_copy()->read(offset, out);
     for (auto tile = std::ranges::upper_bound(tiles_, offset, {}, &StoragePlan::Tile::offset) - 1; !out.empty();
          ++tile) {
-      const Buffer bytes(tile->size);
-      plan_.produce(*tile, bytes.data());
       const uint64_t size = std::min<uint64_t>(out.size(), tile->offset + tile->size - offset);
-      std::memcpy(out.data(), bytes.data() + (offset - tile->offset), size);
+      if (size == tile->size) {
+        plan_.produce(*tile, out.data());
+      } else {
+        const Buffer bytes(tile->size);
+        plan_.produce(*tile, bytes.data());
+        std::memcpy(out.data(), bytes.data() + (offset - tile->offset), size);
+      }
       offset += size;
       out = out.subspan(size);
     }
@@ -65,7 +69,7 @@ Tensor PlannedValues::of(WeightId id) {
   if (!bytes) {
     bytes = target_.storages[home.storage].bytes;
     if (edits_.contains(home.storage))
-      bytes = std::make_shared<PlannedBytes>(bytes, std::move(edits_.at(home.storage)));
+      bytes = std::make_shared<PlannedBytes>(bytes, std::move(edits_.at(home.storage)), tallies_ == Tallies::counted);
   }
   return Tensor::view(home.dtype, bytes, home.layout);
 }

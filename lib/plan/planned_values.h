@@ -4,11 +4,14 @@
 
 namespace pt2kit {
 
-/// The values that weights will have once a plan's edits so far have run. Reading them runs the edits again, and what
-/// those meet is not counted.
+/// The values that weights will have once a plan's edits so far have run. Reading them runs the edits.
 class PlannedValues {
  public:
-  explicit PlannedValues(const Plan& plan) : target_(plan.result()), edits_(plan.edits_by_storage()) {}
+  /// What the edits meet counts only if no sink runs them too. Each value should then be read once.
+  enum class Tallies : uint8_t { ignored, counted };
+
+  explicit PlannedValues(const Plan& plan, Tallies tallies = Tallies::ignored)
+      : target_(plan.result()), edits_(plan.edits_by_storage()), tallies_(tallies) {}
 
   /// Of a weight that has a home. Any thread may read the result.
   Tensor of(WeightId id);
@@ -16,6 +19,7 @@ class PlannedValues {
  private:
   const Target& target_;
   StorageEdits edits_;
+  Tallies tallies_;
   std::map<size_t, Bytes> storages_;
 };
 

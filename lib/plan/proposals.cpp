@@ -76,7 +76,7 @@ Proposal propose_packed(const std::shared_ptr<const PackedDelta>& delta, const P
           .shape = tensor.shape,
           .elements = changed,
           .make_edit = make,
-          .optional = changed == 0,
+          .optional = changed == 0 || tensor.is_tied_name,
           .packed = &tensor};
 }
 

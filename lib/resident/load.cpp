@@ -101,6 +101,7 @@ LiveWeights load_weights(Operation& operation, const Target& target, const LoadO
     live.spaces[device.text()] = open(device, operation.job().threads());
   }
   plan_fill(operation, plan, live.options);
+  if (options.weights.empty() && !plan.notes.is_modified) plan.notes.channel_mark = target.notes.channel_mark;
   lay_out(plan, live, open, operation.job().threads());
   LoadSink sink(live);
   live.report = carry_out(operation, plan, sink);

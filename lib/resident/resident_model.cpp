@@ -20,6 +20,8 @@ PreparedDelta::~PreparedDelta() = default;
 
 const ChangeReport& PreparedDelta::report() const { return staged_->report; }
 
+std::optional<std::string> PreparedDelta::version() const { return staged_->notes.version; }
+
 ResidentModel::ResidentModel(const Path& archive, const LoadOptions& options, const Execution& execution)
     : state_(with_error_kinds([&] { return std::make_shared<ResidentState>(archive, options, execution); })) {}
 
@@ -67,6 +69,25 @@ void ResidentModel::commit(PreparedDelta& delta) {
   if (!delta.staged_) fail_usage("the prepared delta was moved from");
   with_error_kinds([&] { state_->commit(*delta.staged_); });
   delta.staged_->drop_writes();
+}
+
+PreparedDelta ResidentModel::prepare_pull(const Path& channel, const std::string& at,
+                                          const DeltaOptions& options) const {
+  return with_error_kinds([&] { return PreparedDelta(state_->prepare_pull(channel, at, options)); });
+}
+
+std::optional<ChangeReport> ResidentModel::pull(const Path& channel, const std::string& at,
+                                                const DeltaOptions& options) {
+  for (;;) {
+    PreparedDelta delta = prepare_pull(channel, at, options);
+    if (delta.staged_->is_idle) return std::nullopt;
+    try {
+      commit(delta);
+      return std::move(delta.staged_->report);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::conflict) throw;  // Else another thread committed first.
+    }
+  }
 }
 
 void ResidentModel::release_staging() { state_->release_staging(); }

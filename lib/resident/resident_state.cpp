@@ -4,6 +4,7 @@
 #include "lib/open/open_target.h"
 #include "lib/plan/delta_plan.h"
 #include "lib/resident/direct_sink.h"
+#include "lib/resident/pull_plan.h"
 #include "lib/resident/staging_sink.h"
 #include "lib/sink/packed_output.h"
 
@@ -26,19 +27,59 @@ ResidentState::ResidentState(const Path& path, const LoadOptions& options, const
                              const SpaceOpener& open)
     : ResidentState(load_archive(path, options, execution, open), execution.threads) {}
 
-std::unique_ptr<StagedDelta> ResidentState::prepare(const DeltaPaths& deltas, const DeltaOptions& options) {
-  const std::lock_guard lock(updating_);
+Plan ResidentState::begin_plan(const DeltaOptions& options) const {
   Plan plan(weights.target, options.model.empty() ? weights.models : weights.target.select_models(options.model));
   plan.notes = notes();
+  plan.notes.channel_mark.clear();
   std::erase_if(plan.bystanders, [&](size_t model) { return std::ranges::count(weights.models, model) == 0; });
   if (!std::ranges::includes(weights.models, plan.models)) fail_not_found("the model {} was not loaded", options.model);
+  return plan;
+}
+
+std::unique_ptr<StagedDelta> ResidentState::prepare(const DeltaPaths& deltas, const DeltaOptions& options) {
+  const std::lock_guard lock(updating_);
+  Plan plan = begin_plan(options);
   Operation operation({.threads = job_.threads()},
                       weights.options.shard.count != 0 ? OnDamage::ignore : OnDamage::fail);
   plan_deltas(operation, plan, deltas, options);
+  return stage(operation, plan, options, options.no_staging && DirectSink::is_possible(weights, deltas));
+}
+
+std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, const std::string& at,
+                                                         const DeltaOptions& options) {
+  if (!options.version.empty() || options.reverse)
+    fail_usage("a pull takes the channel's version as it is, so new-version and reverse do not apply");
+  const std::lock_guard lock(updating_);
+  // A channel's hashes do what the CRCs would.
+  Operation operation({.threads = job_.threads()}, OnDamage::ignore);
+  const ChannelName named = open_channel(operation, channel);
+  const LogEntry goal = entry_named(named, at);
+  const Notes present = notes();
+  if (present.channel_mark == named.channel->mark_of(goal))
+    return std::make_unique<StagedDelta>(
+        StagedDelta{.owner = identity_, .generation = generation_, .notes = present, .is_idle = true});
+  try {
+    Plan plan = begin_plan(options);
+    if (plan_pull_by_deltas(operation, *named.channel, goal, present.channel_mark, plan, options))
+      return stage(operation, plan, options, false);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::wrong_base || !options.save_undo.empty()) throw;
+    operation.warn(
+        fmt::format("all the weights are fetched, since these are not those of {} bit for bit: they have other dtypes, "
+                    "or were written to",
+                    named.channel->name()));
+  }
+  Plan plan = begin_plan(options);
+  plan_pull_whole(operation, named.channel, goal, plan, options);
+  return stage(operation, plan, options, false);
+}
+
+std::unique_ptr<StagedDelta> ResidentState::stage(Operation& operation, Plan& plan, const DeltaOptions& options,
+                                                  bool is_direct) {
   if (!options.save_undo.empty()) write_undo(operation, plan, notes(), options.save_undo);
   auto staged =
       std::make_unique<StagedDelta>(StagedDelta{.owner = identity_, .generation = generation_, .notes = plan.notes});
-  if (options.no_staging && DirectSink::is_possible(weights, deltas)) {
+  if (is_direct) {
     DirectSink sink(weights, *staged);
     staged->report = carry_out(operation, plan, sink);
   } else {
@@ -75,7 +116,7 @@ void ResidentState::commit(StagedDelta& delta) {
   if (delta.generation != generation_)
     fail_conflict(
         "the weights have changed since this delta was prepared, or it is committed already; prepare it again");
-  write(delta);
+  if (!delta.is_idle) write(delta);
 }
 
 void ResidentState::write(const StagedDelta& delta) {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <mutex>
 #include "formats/support/after_fork.h"
+#include "lib/plan/plan.h"
 #include "lib/resident/load.h"
 #include "lib/resident/staged_delta.h"
 #include "lib/resident/survey.h"
@@ -19,6 +20,7 @@ class ResidentState {
                 const SpaceOpener& open = open_space);
 
   std::unique_ptr<StagedDelta> prepare(const DeltaPaths& deltas, const DeltaOptions& options);
+  std::unique_ptr<StagedDelta> prepare_pull(const Path& channel, const std::string& at, const DeltaOptions& options);
   /// Leaves the delta's staging with it, since giving host memory back can take longer than the pause.
   void commit(StagedDelta& delta);
   void release_staging();
@@ -35,6 +37,8 @@ class ResidentState {
   TurnGate gate;
 
  private:
+  Plan begin_plan(const DeltaOptions& options) const;
+  std::unique_ptr<StagedDelta> stage(Operation& operation, Plan& plan, const DeltaOptions& options, bool is_direct);
   void write(const StagedDelta& delta);
   void repair_in_child();
 

@@ -16,6 +16,8 @@ struct StagedDelta {
   /// One for each space. The host's is last, so that it writes once the GPUs have waited for all readers.
   std::vector<std::unique_ptr<Commit>> commits;
 
+  bool is_idle = false;  // A pull that found nothing new, whose commit does not even pause the readers.
+
   /// Gives the staging back.
   void drop_writes() {
     commits.clear();

@@ -7,6 +7,7 @@
 #include "formats/support/fail.h"
 #include "formats/support/limits.h"
 #include "formats/support/text.h"
+#include "lib/open/other_files.h"
 #include "lib/sink/edited_entry.h"
 
 namespace pt2kit {
@@ -14,52 +15,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// What a checkpoint's folder holds besides its shards and our own files, by name below it.
-struct OtherFiles {
-  std::vector<Path> folders;
-  std::vector<Path> files;
-  std::vector<std::string> left_out;
-};
-
-OtherFiles list_other_files(const Checkpoint& checkpoint, const Path& output) {
-  const Path folder = parent_folder(checkpoint.lead);
-  std::set<Path> shards;
-  for (const Checkpoint::Shard& shard : checkpoint.shards) shards.insert(shard.name);
-  OtherFiles others;
-  std::error_code error;
-  fs::recursive_directory_iterator item(folder, fs::directory_options::follow_directory_symlink, error);
-  for (; !error && item != fs::recursive_directory_iterator(); item.increment(error)) {
-    const Path name = item->path().lexically_relative(folder);
-    if (others.folders.size() + others.files.size() > limits::kEntries)
-      fail_invalid("{} has more files than the limit of {}", folder.string(), limits::kEntries);
-    // These record where the old files came from.
-    const bool is_history = name == ".git" || name == ".cache";
-    if (is_history) others.left_out.push_back(name.string());
-    if (is_history || is_same_file(item->path(), output)) {
-      item.disable_recursion_pending();
-    } else if (is_folder(item->path())) {
-      others.folders.push_back(name);
-    } else if (!shards.contains(name) &&
-               !matches_any({"*.pt2-version", "*.pt2-journal", ".pt2kit-*.partial"}, name.string())) {
-      others.files.push_back(name);
-    }
-  }
-  if (error) fail_errno("list", folder.string(), error.value());
-  std::ranges::sort(others.folders);
-  std::ranges::sort(others.files);
-  return others;
-}
-
 class CheckpointWriter {
  public:
   CheckpointWriter(Operation& operation, const Checkpoint& checkpoint, const Plan& plan)
-      : operation_(operation),
-        checkpoint_(checkpoint),
-        plan_(plan),
-        edits_(plan.edits_by_storage()),
-        edited_(checkpoint.shards.size()) {
-    for (const auto& [storage, edits] : edits_) edited_[checkpoint.storages[storage].entry].push_back(storage);
-  }
+      : operation_(operation), checkpoint_(checkpoint), plan_(plan), runs_(shard_runs(checkpoint, plan)) {}
 
   uint64_t write_file(const Path& output) {
     write_shard(0, create(output));
@@ -90,7 +49,7 @@ class CheckpointWriter {
 
  private:
   void refuse_other_checkpoint(const Path& output, const std::map<Path, Bytes>& copies) const {
-    for (const Path& path : is_folder(output) ? checkpoint_files(output) : std::vector<Path>()) {
+    for (const Path& path : is_folder(output) ? checkpoint_files(output, operation_.inputs()) : std::vector<Path>()) {
       if (!copies.contains(path.filename()) &&
           std::ranges::count(checkpoint_.shards, path.filename().string(), &Checkpoint::Shard::name) == 0)
         refuse("{} is there already, and a reader could take it for the new weights; remove it or name another folder",
@@ -122,12 +81,7 @@ class CheckpointWriter {
   }
 
   void write_shard(size_t index, OutputFile& file) {
-    Bytes bytes = checkpoint_.shards[index].bytes;
-    const std::string header = checkpoint_.version_keys.empty() ? "" : header_without(*bytes, checkpoint_.version_keys);
-    if (!header.empty())
-      bytes = patched_bytes(bytes, {{kHeaderMarkOffset, header.size(), std::make_shared<std::string>(header)}});
-    crcs_.push_back(write(edited_entry(bytes, checkpoint_, edited_[index], edits_).run,
-                          checkpoint_.shards[index].bytes->name(), file,
+    crcs_.push_back(write(std::move(runs_[index]), checkpoint_.shards[index].bytes->name(), file,
                           plan_.notes.version ? Checksums::crc32 : Checksums::none));
   }
 
@@ -140,8 +94,7 @@ class CheckpointWriter {
   Operation& operation_;
   const Checkpoint& checkpoint_;
   const Plan& plan_;
-  StorageEdits edits_;
-  std::vector<std::vector<size_t>> edited_;  // The storages of each shard.
+  std::vector<PartRun> runs_;  // Of each shard.
   std::vector<uint32_t> crcs_;
   uint64_t size_ = 0;
   size_t count_ = 0;
@@ -149,11 +102,28 @@ class CheckpointWriter {
 
 }  // namespace
 
+std::vector<PartRun> shard_runs(const Checkpoint& checkpoint, const Plan& plan) {
+  const StorageEdits edits = plan.edits_by_storage();
+  std::vector<std::vector<size_t>> edited(checkpoint.shards.size());
+  for (const auto& [storage, unused] : edits) edited[checkpoint.storages[storage].entry].push_back(storage);
+  std::vector<PartRun> runs;
+  for (const Checkpoint::Shard& shard : checkpoint.shards) {
+    Bytes bytes = shard.bytes;
+    const std::string header = checkpoint.version_keys.empty() ? "" : header_without(*bytes, checkpoint.version_keys);
+    if (!header.empty())
+      bytes = patched_bytes(bytes, {{kHeaderMarkOffset, header.size(), std::make_shared<std::string>(header)}});
+    runs.push_back(edited_entry(bytes, checkpoint, edited[runs.size()], edits).run);
+  }
+  return runs;
+}
+
 uint64_t write_changed_checkpoint(Operation& operation, const Checkpoint& checkpoint, const Plan& plan,
                                   const Path& output) {
   CheckpointWriter writer(operation, checkpoint, plan);
   if (!checkpoint.is_folder) return writer.write_file(output);
-  const OtherFiles others = list_other_files(checkpoint, output);
+  const OtherFiles others = list_other_files(operation.inputs(), checkpoint, [&](const Path& name) {
+    return is_same_file(parent_folder(checkpoint.lead) / name, output);
+  });
   if (!others.left_out.empty())
     operation.warn(fmt::format("{} is not copied, since it describes the old files", join(others.left_out, " and ")));
   return writer.write_folder(output, others);

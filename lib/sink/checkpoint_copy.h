@@ -2,8 +2,12 @@
 
 #include "lib/open/checkpoint_target.h"
 #include "lib/plan/plan.h"
+#include "lib/sink/part_writer.h"
 
 namespace pt2kit {
+
+/// The content of each shard with the plan's edits, and with no version in its header.
+std::vector<PartRun> shard_runs(const Checkpoint& checkpoint, const Plan& plan);
 
 /// Writes a checkpoint anew with the plan's edits: a file, or a folder with all its other files. Returns the size.
 uint64_t write_changed_checkpoint(Operation& operation, const Checkpoint& checkpoint, const Plan& plan,

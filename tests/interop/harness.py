@@ -24,6 +24,9 @@ COMMANDS = [
     "diff",
     "make-delta",
     "apply-delta",
+    "publish",
+    "pull",
+    "prune",
     "benchmark",
 ]
 
@@ -175,3 +178,24 @@ def tiny_llama(**settings):
     )
     config.use_cache = False
     return transformers.LlamaForCausalLM(config).eval()
+
+
+def nudged(state, share=0.02):
+    """A copy in which some values have moved, as after a step of training."""
+    return {name: torch.where(torch.rand(tensor.shape) < share, tensor + 0.5, tensor) for name, tensor in state.items()}
+
+
+def assert_same_state(found, expected):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert found[name].dtype == tensor.dtype and torch.equal(found[name], tensor), name
+
+
+def versions_of(channel):
+    return [entry["version"] for entry in run_json(f"inspect {channel}")["versions"]]
+
+
+def error_of(line):
+    """The kind and the message."""
+    error = run_json(line, 2)["error"]
+    return f"{error['kind']}: {error['message']}"

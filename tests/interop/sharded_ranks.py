@@ -42,6 +42,14 @@ dcp.save(
     storage_writer=dcp.HuggingFaceStorageWriter("columns", save_distributed=True),
 )
 
+follower = ShardedWeights("channel@1")
+if rank == 0:
+    # As if a version had been published between its look at the channel and the others'.
+    follower.local.prepare_pull = lambda channel, at: pt2kit.Weights.prepare_pull(follower.local, channel, at or "2")
+assert follower.pull("channel") and follower.check_versions() == "2"
+assert follower.pull("channel", at="3") and not follower.pull("channel", at="3")
+assert torch.equal(follower.tables["0.weight"].full_tensor(), torch.from_dlpack(pt2kit.load("channel")["0.weight"]))
+
 other = ShardedWeights("in.pt2", tables=["1.*"])
 if rank == 1:
     other.local.apply_delta("packed.safetensors")

@@ -25,6 +25,8 @@ def test_lookups_and_collective_deltas_under_torchrun():
     checkpoint(
         {"0.weight.rows": rows, "0.weight.values": values * torch.tensor([[2], [2], [torch.nan]])}, "spoilt.safetensors"
     )
+    for step in ("in.pt2", "--delta packed.safetensors --new-version 2", "--delta sound.safetensors"):
+        run(f"publish channel {step}")
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
     subprocess.run(
         [*launch, Path(__file__).with_name("sharded_ranks.py")],

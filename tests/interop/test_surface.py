@@ -92,6 +92,11 @@ def json_keys():
         "diff old.pt2 new.safetensors": 1,
         "make-delta old.pt2 new.safetensors -o out.safetensors": 0,
         "apply-delta old.pt2 rows.safetensors -o out.pt2": 0,
+        "publish channel old.pt2": 0,
+        "publish channel new.safetensors": 0,
+        "inspect channel": 0,
+        "pull channel replica.pt2": 0,
+        "prune channel --keep 1": 0,
         "benchmark old.pt2 --baseline baseline.json --ignore-mismatch --max-regression 1e12": 0,
         "benchmark old.pt2 --delta packed.safetensors --forward --profile --repetitions 1": 0,
     }.items():

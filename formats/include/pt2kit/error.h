@@ -47,5 +47,7 @@ class PT2KIT_API Error : public std::runtime_error {
 
 /// Escapes control characters, direction overrides and invalid UTF-8, so that a name from a file is safe to print.
 PT2KIT_API std::string printable(std::string_view text);
+/// A path or a URL without any password or query, which may be a secret.
+PT2KIT_API std::string shown_location(const std::string& location);
 
 }  // namespace pt2kit

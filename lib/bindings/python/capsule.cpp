@@ -98,21 +98,37 @@ void free_tensor(Managed* tensor) {
   tensor->deleter(tensor);
 }
 
-}  // namespace
-
-extern "C" {
-
 /// The report as bytes, or as `own` returns.
-PT2KIT_API void* pt2kit_python_run(bool is_main_thread, const char* command, const pt2kit_option* options, size_t count,
-                                   bool has_progress, void* function) {
+template <typename Run>
+void* report_of(bool is_main_thread, bool has_progress, void* function, const Run& run) {
   Progress progress{function};
-  char* text = without_gil(is_main_thread, [&] {
-    return pt2kit_run(command, options, count, has_progress ? Progress::report : nullptr, &progress);
-  });
+  char* text = without_gil(is_main_thread, [&] { return run(has_progress ? Progress::report : nullptr, &progress); });
   if (progress.type != nullptr) PyErr_Restore(progress.type, progress.value, progress.traceback);
   void* report = PyErr_Occurred() != nullptr ? nullptr : Py_BuildValue("y", text);
   std::free(text);
   return report;
+}
+
+}  // namespace
+
+extern "C" {
+
+PT2KIT_API void* pt2kit_python_run(bool is_main_thread, const char* command, const pt2kit_option* options, size_t count,
+                                   bool has_progress, void* function) {
+  return report_of(is_main_thread, has_progress, function, [&](pt2kit_progress progress, void* context) {
+    return pt2kit_run(command, options, count, progress, context);
+  });
+}
+
+PT2KIT_API void* pt2kit_python_publisher_open(const char* channel, const pt2kit_option* options, size_t count) {
+  return own<free_without_gil<pt2kit_publisher_free, pt2kit_publisher>>(pt2kit_publisher_open(channel, options, count));
+}
+
+PT2KIT_API void* pt2kit_python_publish(bool is_main_thread, pt2kit_publisher* publisher, const pt2kit_option* options,
+                                       size_t count, bool has_progress, void* function) {
+  return report_of(is_main_thread, has_progress, function, [&](pt2kit_progress progress, void* context) {
+    return pt2kit_publish(publisher, options, count, progress, context);
+  });
 }
 
 PT2KIT_API void* pt2kit_python_lend(const char* const* names, const DLTensor* const* tensors, size_t count) {
@@ -129,6 +145,17 @@ PT2KIT_API void* pt2kit_python_prepare(bool is_main_thread, const pt2kit_model* 
                                        size_t path_count, const pt2kit_option* options, size_t count) {
   return own<free_without_gil<pt2kit_delta_free, pt2kit_delta>>(
       without_gil(is_main_thread, [&] { return pt2kit_prepare(model, paths, path_count, options, count); }));
+}
+
+PT2KIT_API void* pt2kit_python_prepare_pull(bool is_main_thread, const pt2kit_model* model, const char* channel,
+                                            const pt2kit_option* options, size_t count) {
+  return own<free_without_gil<pt2kit_delta_free, pt2kit_delta>>(
+      without_gil(is_main_thread, [&] { return pt2kit_prepare_pull(model, channel, options, count); }));
+}
+
+PT2KIT_API int pt2kit_python_pull(bool is_main_thread, pt2kit_model* model, const char* channel,
+                                  const pt2kit_option* options, size_t count) {
+  return without_gil(is_main_thread, [&] { return pt2kit_pull(model, channel, options, count); });
 }
 
 PT2KIT_API int pt2kit_python_commit(bool is_main_thread, pt2kit_model* model, pt2kit_delta* delta) {

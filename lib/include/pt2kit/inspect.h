@@ -109,6 +109,15 @@ struct DeltaInfo {
   std::vector<DeltaTensorInfo> tensors;
 };
 
+/// One version of a channel.
+struct VersionInfo {
+  std::string version;
+  uint64_t number = 0;  // Of its entry, from 1.
+  std::string time;     // When it was published, as "2026-01-31T12:00:00.000Z".
+  uint64_t delta_bytes = 0;
+  uint64_t snapshot_bytes = 0;  // 0 unless it has one.
+};
+
 struct InspectReport {
   std::string kind;    // "archive", "checkpoint", "delta", "packed delta" or "lora".
   std::string layout;  // Of an archive: "2.9+", "2.8" or "2.7-".
@@ -120,6 +129,8 @@ struct InspectReport {
   std::vector<std::string> warnings;
   /// Whether the weights have changed in a way that `version` does not name.
   bool modified = false;
+  /// Of a channel, oldest first. The rest of the report then describes the newest.
+  std::vector<VersionInfo> versions = {};
 };
 
 struct InspectOptions {
@@ -131,7 +142,7 @@ struct InspectOptions {
   bool graph = false;
 };
 
-/// Describes an archive, a checkpoint or a delta.
+/// Describes an archive, a checkpoint, a delta or a channel.
 PT2KIT_API InspectReport inspect(const std::filesystem::path& path, const InspectOptions& options = {},
                                  const Execution& execution = {});
 

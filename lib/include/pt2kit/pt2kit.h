@@ -23,6 +23,7 @@ typedef struct pt2kit_model pt2kit_model;
 typedef struct pt2kit_delta pt2kit_delta;
 typedef struct pt2kit_lease pt2kit_lease;
 typedef struct pt2kit_loan pt2kit_loan;
+typedef struct pt2kit_publisher pt2kit_publisher;
 
 /* Named as the command's flag is, such as {"device", "cuda:1"} or {"place", "emb=cpu"}. A switch takes NULL. */
 typedef struct pt2kit_option {
@@ -34,7 +35,7 @@ typedef struct pt2kit_option {
 const char* pt2kit_last_error(void);
 /* Its kind, such as "not_found" or "wrong_base". pt2(1) lists them. */
 const char* pt2kit_last_error_kind(void);
-/* The warnings of the calling thread's last load or prepare, one a line. */
+/* The warnings of the calling thread's last load, prepare or pull, one a line. */
 const char* pt2kit_last_warnings(void);
 
 /* While the calling thread is in a long call, or waits for a lease or a commit, `is_interrupted` is called on it about
@@ -55,6 +56,14 @@ char* pt2kit_run(const char* command, const pt2kit_option* options, size_t optio
 pt2kit_loan* pt2kit_lend(const char* const* names, const struct DLTensor* const* tensors, size_t count);
 const char* pt2kit_loan_path(const pt2kit_loan* loan);
 void pt2kit_loan_free(pt2kit_loan* loan);
+
+/* Adds versions to a channel, and keeps the newest weights in memory. It takes the options of "publish" that hold for
+ * every version, such as "dtype". */
+pt2kit_publisher* pt2kit_publisher_open(const char* channel, const pt2kit_option* options, size_t option_count);
+/* As pt2kit_run, with one of "source", "delta" and "revert", and perhaps "new-version" and "threads". */
+char* pt2kit_publish(pt2kit_publisher* publisher, const pt2kit_option* options, size_t option_count,
+                     pt2kit_progress progress, void* context);
+void pt2kit_publisher_free(pt2kit_publisher* publisher);
 
 pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, size_t option_count);
 /* Tensors and leases outlive this call. */
@@ -88,7 +97,14 @@ pt2kit_delta* pt2kit_prepare(const pt2kit_model* model, const char* const* paths
                              const pt2kit_option* options, size_t option_count);
 /* If a GPU fails halfway the error says so, and from then on the model refuses leases, tensors and updates. */
 int pt2kit_commit(pt2kit_model* model, pt2kit_delta* delta);
+/* The version that the weights have once it is committed, or NULL. Valid until the calling thread asks again. */
+const char* pt2kit_delta_version(const pt2kit_delta* delta);
 void pt2kit_delta_free(pt2kit_delta* delta);
+/* Prepares the way to a channel's newest version, or to the option "at", as one delta. */
+pt2kit_delta* pt2kit_prepare_pull(const pt2kit_model* model, const char* channel, const pt2kit_option* options,
+                                  size_t option_count);
+/* Prepares that and commits it. Returns 1, or 0 if the weights were that version already. */
+int pt2kit_pull(pt2kit_model* model, const char* channel, const pt2kit_option* options, size_t option_count);
 /* Frees the memory that GPUs keep for the next delta. */
 int pt2kit_release_staging(pt2kit_model* model);
 

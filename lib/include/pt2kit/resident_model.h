@@ -41,6 +41,8 @@ class PT2KIT_API PreparedDelta {
   ~PreparedDelta();
 
   const ChangeReport& report() const;
+  /// The version that the weights have once it is committed.
+  std::optional<std::string> version() const;
 
  private:
   friend class ResidentModel;
@@ -83,6 +85,14 @@ class PT2KIT_API ResidentModel {
   /// The pause that readers see. It refuses a delta that was prepared before the last commit, or is committed already.
   /// If a GPU fails halfway the error says so, and from then on the model refuses leases, tensors and updates.
   void commit(PreparedDelta& delta);
+  /// Prepares the way to a channel's newest version, or to `at`, as one delta however far that is. Weights that did not
+  /// come from the channel are replaced whole.
+  PreparedDelta prepare_pull(const std::filesystem::path& channel, const std::string& at = {},
+                             const DeltaOptions& options = {}) const;
+  /// Prepares that and commits it. Nothing if the weights were that version already.
+  std::optional<ChangeReport> pull(const std::filesystem::path& channel, const std::string& at = {},
+                                   const DeltaOptions& options = {});
+
   /// Frees the memory that GPUs keep for the next delta, apart from what prepared deltas now hold.
   void release_staging();
 

@@ -1,6 +1,7 @@
 """Inspects and patches PT2 archives and checkpoints, and updates weights while they serve. See `man pt2kit`."""
 
 from ._binding import bind
+from ._channels import Publisher, prune, publish, pull
 from ._commands import apply_delta, benchmark, diff, externalize, extract, inspect, make_delta, materialize, verify
 from ._native import Error
 from ._weights import PreparedDelta, Tensor, Weights, load
@@ -8,6 +9,7 @@ from ._weights import PreparedDelta, Tensor, Weights, load
 __all__ = [
     "Error",
     "PreparedDelta",
+    "Publisher",
     "Tensor",
     "Weights",
     "apply_delta",
@@ -20,5 +22,8 @@ __all__ = [
     "load",
     "make_delta",
     "materialize",
+    "prune",
+    "publish",
+    "pull",
     "verify",
 ]

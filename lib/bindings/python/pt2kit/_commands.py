@@ -18,6 +18,12 @@ Globs = str | Iterable[str]
 
 
 def _run(command: str, sources: Mapping[str, Any], progress: Progress, /, **options: OptionValue) -> Report:
+    return _run_on(guarded.pt2kit_python_run, command.encode(), sources, progress, options)
+
+
+def _run_on(
+    function: Any, subject: object, sources: Mapping[str, Any], progress: Progress, options: Mapping[str, OptionValue]
+) -> Report:
     loans = Loans()
     paths = {
         name: loans.paths(source) if name in ("weights", "delta") else loans.path(source)
@@ -25,12 +31,10 @@ def _run(command: str, sources: Mapping[str, Any], progress: Progress, /, **opti
         if source is not None
     }
     flags = option_array({**options, **paths})
-    text = guarded.pt2kit_python_run(
-        is_main_thread(), command.encode(), flags, len(flags), progress is not None, progress
-    )
+    text = function(is_main_thread(), subject, flags, len(flags), progress is not None, progress)
     report: Report = json.loads(checked(text))
     for line in report.get("warnings", ()):
-        warnings.warn(line, stacklevel=3)
+        warnings.warn(line, stacklevel=4)
     return report
 
 

@@ -41,6 +41,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "tensor_shard": (c_int, c_void_p, c_char_p, POINTER(c_int64), POINTER(c_int64)),
     "lease_cover": (c_int, c_void_p, c_void_p, c_int32),
     "release_staging": (c_int, c_void_p),
+    "delta_version": (c_char_p, c_void_p),
     "loan_path": (c_char_p, c_void_p),
 }
 # Those of capsule.cpp.
@@ -49,6 +50,10 @@ _GUARDED_PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "python_lend": (py_object, POINTER(c_char_p), POINTER(c_void_p), c_size_t),
     "python_load": (py_object, c_bool, c_char_p, POINTER(Option), c_size_t),
     "python_prepare": (py_object, c_bool, c_void_p, POINTER(c_char_p), c_size_t, POINTER(Option), c_size_t),
+    "python_prepare_pull": (py_object, c_bool, c_void_p, c_char_p, POINTER(Option), c_size_t),
+    "python_pull": (c_int, c_bool, c_void_p, c_char_p, POINTER(Option), c_size_t),
+    "python_publisher_open": (py_object, c_char_p, POINTER(Option), c_size_t),
+    "python_publish": (py_object, c_bool, c_void_p, POINTER(Option), c_size_t, c_bool, py_object),
     "python_commit": (c_int, c_bool, c_void_p, c_void_p),
     "python_lease_take": (py_object, c_bool, c_void_p),
     "python_lease_try": (py_object, c_void_p),

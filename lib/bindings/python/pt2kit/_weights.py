@@ -10,6 +10,7 @@ from ._loans import Loans, Source, Sources
 from ._native import (
     Handle,
     OptionValue,
+    StrPath,
     c_text,
     checked,
     guarded,
@@ -64,6 +65,12 @@ class PreparedDelta:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
         self._loans: Loans | None = None  # If the commit will read them.
+
+    @property
+    def version(self) -> str | None:
+        """The version that the weights have once it is committed."""
+        version: bytes | None = library.pt2kit_delta_version(self._handle.pointer)
+        return None if version is None else version.decode()
 
 
 class Weights(Mapping[str, Tensor]):
@@ -130,13 +137,30 @@ class Weights(Mapping[str, Tensor]):
         """Prepares and commits. On the CPU a state dict is not staged, so the pause lasts as long as casting it."""
         self.commit(self.prepare(*deltas, **{"no_staging": True, **options}))
 
+    def prepare_pull(self, channel: StrPath, at: str | int | None = None, **options: OptionValue) -> PreparedDelta:
+        """The slow step of `pull`, which changes nothing."""
+        handle = Handle(self._call_with_channel(guarded.pt2kit_python_prepare_pull, channel, {"at": at, **options}))
+        pass_on_warnings()
+        return PreparedDelta(handle)
+
+    def pull(self, channel: StrPath, at: str | int | None = None, **options: OptionValue) -> bool:
+        """Reaches a channel's newest version, or the one `at`, in one commit. False if the weights were that already."""
+        has_changed = checked(self._call_with_channel(guarded.pt2kit_python_pull, channel, {"at": at, **options}))
+        pass_on_warnings()
+        return bool(has_changed)
+
+    def _call_with_channel(self, function: Any, channel: StrPath, options: Mapping[str, OptionValue]) -> object:
+        self._leases.refuse_if_held()
+        flags = option_array(options)
+        return function(is_main_thread(), self._model.pointer, c_text(channel, "the channel"), flags, len(flags))
+
     def release_staging(self) -> None:
         """Frees the memory that GPUs keep for the next delta."""
         checked(library.pt2kit_release_staging(self._model.pointer))
 
 
 def load(archive: Source, weights: Sources = (), device: str | None = None, **options: OptionValue) -> Weights:
-    """Loads an archive or a checkpoint. The options are the flags of `pt2 materialize`, as in `place={"emb": "cpu"}`."""
+    """Loads an archive, a checkpoint or a channel. The options are the flags of `pt2 materialize`."""
     loans = Loans()
     flags = option_array(
         {"weights": loans.paths(weights), "device": None if device is None else str(device), **options}
@@ -146,5 +170,7 @@ def load(archive: Source, weights: Sources = (), device: str | None = None, **op
     )
     pass_on_warnings()
     loaded = Weights(model)
-    loaded._path = None if isinstance(archive, Mapping) else os.path.abspath(archive)
+    if not isinstance(archive, Mapping):
+        path = os.fsdecode(archive)
+        loaded._path = path if "://" in path else os.path.abspath(path)
     return loaded

@@ -1,6 +1,7 @@
 """Tables sharded by rows over a `torch.distributed` process group."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +42,10 @@ class ShardedWeights:
         self.local = self._on_all_ranks(
             "load", lambda: load(archive, device=device, shard=shard, shard_tables=tables, **options)
         )
+        if any(version != self.local.version for version in self._votes.gather(self.local.version)):
+            # A channel may have moved on while the ranks loaded it. For anything else, `check_versions` tells.
+            with contextlib.suppress(Error):
+                self._pull(archive, None, {})
         self.tables: dict[str, DTensor] = {}
         for name, tensor in self.local.items():
             if tensor.shard is not None:
@@ -53,6 +58,23 @@ class ShardedWeights:
         """Every rank prepares its part, and none commits unless all could."""
         self.check_versions()
         prepared = self._on_all_ranks("prepare the delta", lambda: self.local.prepare(*deltas, **options))
+        self.local.commit(prepared)
+        self._commits += 1
+
+    def pull(self, channel: StrPath, at: str | int | None = None, **options: OptionValue) -> bool:
+        """Every rank reaches the version that rank 0 finds, or none does. False if they were at it already."""
+        before = self.check_versions(), self.local.modified
+        self._pull(channel, at, options)
+        return before != (self.local.version, self.local.modified)
+
+    def _pull(self, channel: StrPath, at: str | int | None, options: Mapping[str, OptionValue]) -> None:
+        prepared = self._on_all_ranks("prepare the pull", lambda: self.local.prepare_pull(channel, at, **options))
+        versions = self._votes.gather(prepared.version)
+        if any(version != versions[0] for version in versions):
+            del prepared  # Its staging may be as large as the weights.
+            prepared = self._on_all_ranks(
+                "prepare the pull", lambda: self.local.prepare_pull(channel, versions[0], **options)
+            )
         self.local.commit(prepared)
         self._commits += 1
 

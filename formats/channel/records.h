@@ -1,0 +1,75 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+#include "formats/io/json.h"
+#include "formats/support/clock.h"
+
+namespace pt2kit {
+
+// The small files of a channel. man/pt2-formats.5.md is their specification.
+
+inline const std::string kChannelMarkerKey = "pt2-channel.json";
+inline const std::string kHintKey = "latest.json";
+inline const std::string kObjectsFolder = "objects";
+constexpr uint64_t kChannelRecordBytes = 64 << 10;
+constexpr uint64_t kVersionBytes = 1024;
+/// A reader follows no more deltas than this in one go, and a publisher writes a snapshot before it would have to.
+constexpr uint64_t kLongestChain = 1000;
+
+std::string entry_key(uint64_t number);
+std::string prune_key(uint64_t number);
+std::string name_key(const std::string& version);
+
+/// A record's members, and the hash that it begins with.
+struct Record {
+  Json members;
+  std::string hash;
+
+  /// Fails if the text is damaged or of a newer format.
+  static Record parse(std::string_view text, std::string_view name);
+  static std::string text_of(const Json& members);
+};
+
+struct StoredObject {
+  std::string name;  // In the folder of objects.
+  uint64_t size = 0;
+  std::string sha256;
+
+  /// What all the objects of one try to publish or fold have before their first dot.
+  static std::string batch_of(const std::string& name) { return name.substr(0, name.find('.')); }
+};
+
+struct LogEntry {
+  uint64_t number = 0;  // From 1.
+  std::string parent;   // The hash of the entry before.
+  std::string version;
+  Time time = 0;
+  std::optional<StoredObject> delta = {};
+  std::optional<StoredObject> snapshot = {};  // Its manifest.
+  uint64_t snapshot_at = 0;                   // The last entry, up to this one, that has a snapshot.
+  uint64_t snapshot_bytes = 0;                // Of that snapshot's files.
+  uint64_t delta_bytes = 0;                   // Of all deltas up to this one.
+  std::string hash = {};
+
+  static LogEntry from(const Record& record);
+  Json members() const;
+};
+
+/// Says that the versions before `first` are given up.
+struct PruneRecord {
+  uint64_t number = 0;  // From 1, and 0 if the channel was never pruned.
+  uint64_t first = 1;
+  std::string first_hash = {};
+  Time time = 0;
+  std::optional<StoredObject> snapshot = {};  // Of `first`, unless its entry has one.
+
+  static PruneRecord from(const Record& record);
+  Json members() const;
+};
+
+/// A whole number from 0 up.
+uint64_t count_at(const Json& object, const std::string& key);
+
+}  // namespace pt2kit

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <unordered_map>
+#include "formats/packed/packed_delta.h"
+
+namespace pt2kit {
+
+/// Joins deltas that follow one another into one, which reads and hashes each chunk once however many there are.
+class PackedChain {
+ public:
+  /// The payloads of each delta must be a slice of `spool`.
+  explicit PackedChain(Bytes spool) : joined_{std::move(spool), {}} {}
+
+  /// Fails unless the delta's base is the result so far.
+  void add(const PackedDelta& delta);
+  /// It lists every name of a tie as a tensor of its own.
+  PackedDelta finish();
+
+ private:
+  void add_tensor(const std::string& name, const PackedTensor& tensor, uint64_t start);
+
+  PackedDelta joined_;
+  std::unordered_map<std::string, size_t> index_;
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+#include "formats/packed/chunk_codec.h"
+#include "formats/tensor/dtype.h"
+
+namespace pt2kit {
+
+/// Adds up the steps that several deltas take in one chunk. A step is a distance, so their order does not matter.
+class StepSum {
+ public:
+  /// For a chunk of `count` elements.
+  StepSum(DType dtype, int64_t count)
+      : width_(size_of(component_of(dtype))), words_(static_cast<size_t>(count * components_in(dtype))) {}
+
+  void add(const DecodedChunk& chunk);
+  DecodedChunk total();
+
+ private:
+  size_t width_;
+  size_t words_;
+  std::vector<std::pair<uint32_t, uint64_t>> listed_;  // Positions and distances, in order, while they are few.
+  std::vector<uint64_t> all_;                          // And after that, a distance for each word.
+};
+
+}  // namespace pt2kit

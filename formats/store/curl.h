@@ -1,0 +1,30 @@
+#pragma once
+
+// The options that replace the deprecated ones are newer than the libcurl of some supported systems.
+#define CURL_DISABLE_DEPRECATION
+#include <curl/curl.h>
+
+#include <memory>
+
+namespace pt2kit {
+
+/// The calls of libcurl. It is loaded on first use, since with its many libraries it takes longer to load than a local
+/// `inspect` takes to run.
+struct Curl {
+  decltype(&curl_easy_init) init;
+  decltype(&curl_easy_cleanup) cleanup;
+  decltype(&curl_easy_reset) reset;
+  decltype(&curl_easy_setopt) set;
+  decltype(&curl_easy_perform) perform;
+  decltype(&curl_easy_getinfo) get;
+  decltype(&curl_easy_strerror) describe;
+  decltype(&curl_slist_append) append;
+  decltype(&curl_slist_free_all) free_list;
+};
+
+const Curl& curl();
+
+/// A handle with no options set. It is lent from a pool of the process, so that its connections are used again.
+std::shared_ptr<CURL> borrow_curl();
+
+}  // namespace pt2kit

@@ -1,0 +1,105 @@
+#include <fcntl.h>
+#include <unistd.h>
+#include <mutex>
+#include "formats/store/store.h"
+#include "formats/support/fail.h"
+#include "formats/support/text.h"
+
+namespace pt2kit {
+namespace {
+
+class FolderStore final : public Store {
+ public:
+  using Store::Store;
+
+  // Only those that stayed empty go.
+  ~FolderStore() override {
+    for (auto folder = new_folders_.rbegin(); folder != new_folders_.rend(); ++folder) rmdir(folder->c_str());
+  }
+
+  Bytes open(const std::string& key, uint64_t /*most_bytes*/) const override {
+    const std::optional<File> file = open_if_present(key);
+    return file ? bytes_on_demand(name_of(key), file->status()) : nullptr;
+  }
+
+  std::optional<std::string> read(const std::string& key, uint64_t most_bytes) const override {
+    std::optional<File> file = open_if_present(key);
+    return file ? std::optional(file_bytes(std::move(*file))->read_all(most_bytes)) : std::nullopt;
+  }
+
+  std::optional<std::vector<Item>> list(const std::string& folder) const override {
+    std::vector<Item> items;
+    for (const Path& path : is_present(name_of(folder)) ? list_folder(name_of(folder)) : std::vector<Path>()) {
+      struct stat status{};
+      if (stat(path.c_str(), &status) != 0 || OutputFile::is_temporary(path)) continue;
+      items.push_back(
+          {path.filename().string() + (S_ISDIR(status.st_mode) ? "/" : ""), static_cast<uint64_t>(status.st_size)});
+    }
+    return items;
+  }
+
+  void check_writable() const override {}
+
+  std::unique_ptr<OutputFile> begin(const std::string& key) override {
+    make_folder(parent_folder(name_of(key)));
+    return std::make_unique<OutputFile>(name_of(key), OutputFile::Links::replace);
+  }
+
+  void finish(const std::string& /*key*/, OutputFile& file) override { file.publish(); }
+
+  void put(const std::string& key, std::string_view content) override { filled(key, content)->publish_unsynced(); }
+
+  void remove(const std::string& key) override {
+    if (unlink(name_of(key).c_str()) != 0 && errno != ENOENT) fail_errno("remove", name_of(key));
+  }
+
+  void discard_unfinished(const std::string& folder, Time before) override {
+    for (const Path& path : is_present(name_of(folder)) ? list_folder(name_of(folder)) : std::vector<Path>()) {
+      struct stat status{};
+      if (OutputFile::is_temporary(path) && stat(path.c_str(), &status) == 0 && status.st_mtime < before / 1000)
+        unlink(path.c_str());
+    }
+  }
+
+ private:
+  bool try_create(const std::string& key, std::string_view content) override {
+    return filled(key, content)->publish_if_absent();
+  }
+
+  std::optional<File> open_if_present(const std::string& key) const {
+    const std::string path = name_of(key);
+    if (access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG))
+      return std::nullopt;
+    return File::open(path, O_RDONLY);
+  }
+
+  std::unique_ptr<OutputFile> filled(const std::string& key, std::string_view content) {
+    std::unique_ptr<OutputFile> file = begin(key);
+    file->write(0, as_bytes(content));
+    return file;
+  }
+
+  void make_folder(const Path& folder) {
+    if (is_folder(folder)) return;
+    make_folder(parent_folder(folder));
+    const std::lock_guard lock(mutex_);
+    new_folders_.push_back(folder);
+    if (mkdir(folder.c_str(), 0777) == 0) return sync_parent_folder(folder);
+    const int failure = errno;
+    new_folders_.pop_back();
+    if (!is_folder(folder)) fail_errno("create the folder", folder.string(), failure);
+  }
+
+  std::mutex mutex_;
+  std::vector<Path> new_folders_;
+};
+
+}  // namespace
+
+Place place_in_folder(const Path& folder) {
+  const std::string& text = folder.native();
+  if (text.empty()) fail_usage("the channel's path is empty");
+  return {std::make_shared<FolderStore>(text.substr(0, std::max<size_t>(text.find_last_not_of('/') + 1, 1))), {}};
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,116 @@
+#include <set>
+#include "formats/io/json.h"
+#include "formats/store/remote_store.h"
+#include "formats/store/url.h"
+#include "formats/support/fail.h"
+#include "formats/support/limits.h"
+#include "formats/support/machine.h"
+#include "formats/support/text.h"
+
+namespace pt2kit {
+namespace {
+
+/// Where huggingface_hub looks for it.
+std::string hub_token() {
+  if (const auto token = environment("HF_TOKEN")) return std::string(trimmed(*token));
+  const Path cache = environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or("") + "/.cache");
+  const Path file =
+      environment("HF_TOKEN_PATH").value_or(environment("HF_HOME").value_or(cache / "huggingface") + "/token");
+  return is_present(file) ? std::string(trimmed(open_bytes(file)->read_all(limits::kNameBytes))) : "";
+}
+
+/// One commit of a model's repository.
+class HubStore final : public RemoteStore {
+ public:
+  HubStore(std::string name, const std::string& repository, const std::string& revision,
+           const std::shared_ptr<Transfers>& transfers)
+      : RemoteStore(std::move(name), transfers),
+        endpoint_(environment("HF_ENDPOINT").value_or("https://huggingface.co")),
+        token_(hub_token()) {
+    while (endpoint_.ends_with('/')) endpoint_.pop_back();
+    if (!is_url(endpoint_)) fail_usage("HF_ENDPOINT must begin with https:// or http://");
+    const std::string path = percent_encoded(repository, "/");
+    const HttpReply reply =
+        send({.name = name_of(),
+              .url = fmt::format("{}/api/models/{}/revision/{}", endpoint_, path, percent_encoded(revision))});
+    if (!reply.is_success()) fail_reply({}, reply);
+    const Json info = read_json(*reply.body);
+    reading_json(name_of(), [&] {
+      files_url_ = fmt::format("{}/{}/resolve/{}/", endpoint_, path, percent_encoded(to_text(info.at("sha"))));
+      for (const Json& file : to_array(info.at("siblings"))) files_.insert(to_text(file.at("rfilename")));
+    });
+  }
+
+  Bytes open(const std::string& key, uint64_t most_bytes) const override {
+    return files_.contains(key) ? RemoteStore::open(key, most_bytes) : nullptr;
+  }
+
+  std::optional<std::string> read(const std::string& key, uint64_t most_bytes) const override {
+    return Store::read(key, most_bytes);
+  }  // NOLINT(bugprone-parent-virtual-call)
+
+  std::optional<std::vector<Item>> list(const std::string& folder) const override {
+    const std::string prefix = folder.empty() ? "" : folder + "/";
+    std::vector<Item> items;
+    for (auto file = files_.lower_bound(prefix); file != files_.end() && file->starts_with(prefix); ++file) {
+      const size_t slash = file->find('/', prefix.size());
+      std::string name = file->substr(prefix.size(), slash == std::string::npos ? slash : slash + 1 - prefix.size());
+      if (items.empty() || items.back().name != name) items.push_back({std::move(name)});
+    }
+    return items;
+  }
+
+ private:
+  HttpReply send(HttpRequest request) const {
+    if (!token_.empty()) request.headers.push_back("Authorization: Bearer " + token_);
+    return send_request(request, transfers());
+  }
+
+  HttpReply send_for(const std::string& key, HttpRequest request) const override {
+    request.url = files_url_ + percent_encoded(key, "/");
+    return send(std::move(request));
+  }
+
+  // Only the files that the commit lists are asked for.
+  void check_absent(const std::string& key, const HttpReply& reply) const override { fail_reply(key, reply); }
+
+  // The hub limits how often it is asked, and the servers that it redirects to do not.
+  bool may_reuse(const HttpReply& reply) const override { return origin_of(reply.url) != origin_of(endpoint_); }
+
+  [[noreturn]] void fail_reply(const std::string& key, const HttpReply& reply) const {
+    const std::string code = reply.header("x-error-code");
+    const std::string name = name_of(key);
+    const std::string_view advice = token_.empty() ? "set HF_TOKEN" : "your token may not reach it";
+    if (code == "GatedRepo") fail_io("{} is gated: accept its terms on the hub; {}", name, advice);
+    if (code == "RevisionNotFound") fail_not_found("{}: the repository has no such revision", name);
+    if (reply.status == 401 || reply.status == 404)
+      fail_not_found("{} is not on the hub. If it is private, {}", name, advice);
+    fail_io("cannot read {}: the hub answered {} {}", name, reply.status, printable(reply.header("x-error-message")));
+  }
+
+  std::string endpoint_;
+  std::string token_;
+  std::string files_url_;
+  std::set<std::string> files_;
+};
+
+}  // namespace
+
+Place place_on_hub(const std::string& url, const std::shared_ptr<Transfers>& transfers) {
+  constexpr size_t kOwner = 5;
+  const size_t slash = url.find('/', kOwner);
+  size_t end = slash == std::string::npos ? slash : std::min(url.find('/', slash + 1), url.size());
+  if (slash == std::string::npos || slash == kOwner || end == slash + 1)
+    fail_usage("{} is not of the form hf://OWNER/NAME[@REVISION][/PATH]", url);
+  const size_t at = std::min(url.find('@', slash), end);
+  // A slash in any other revision is written %2F.
+  for (const std::string_view special : {"@refs/pr/", "@refs/convert/"}) {
+    if (url.substr(at).starts_with(special)) end = std::min(url.find('/', at + special.size()), url.size());
+  }
+  const std::string revision = at < end ? percent_decoded(url.substr(at + 1, end - at - 1)) : "main";
+  std::string key = url.substr(std::min(end + 1, url.size()));
+  while (key.ends_with('/')) key.pop_back();
+  return {std::make_shared<HubStore>(url.substr(0, end), url.substr(kOwner, at - kOwner), revision, transfers), key};
+}
+
+}  // namespace pt2kit

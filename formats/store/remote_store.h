@@ -1,0 +1,37 @@
+#pragma once
+
+#include <atomic>
+#include "formats/store/http.h"
+#include "formats/store/store.h"
+
+namespace pt2kit {
+
+/// A store whose objects are read by range over HTTP.
+class RemoteStore : public Store, public std::enable_shared_from_this<RemoteStore> {
+ public:
+  /// What opening an object fetches, and the least that any read should.
+  static constexpr uint64_t kPageBytes = 64 << 10;
+
+  RemoteStore(std::string name, std::shared_ptr<Transfers> transfers)
+      : Store(std::move(name)), transfers_(std::move(transfers)) {}
+
+  Bytes open(const std::string& key, uint64_t most_bytes) const override;
+  std::optional<std::string> read(const std::string& key, uint64_t most_bytes) const override;
+
+ protected:
+  /// Completes a request for an object with its URL and credentials, and sends it.
+  virtual HttpReply send_for(const std::string& key, HttpRequest request) const = 0;
+  /// For a reply that is no success: returns if it means that there is no such object, and else fails.
+  virtual void check_absent(const std::string& key, const HttpReply& reply) const = 0;
+  /// Whether a redirect's URL may be asked again with no credentials.
+  virtual bool may_reuse(const HttpReply& /*reply*/) const { return false; }
+
+  const Transfers& transfers() const { return *transfers_; }
+
+ private:
+  class Object;
+
+  std::shared_ptr<Transfers> transfers_;
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+#include "formats/io/output_file.h"
+#include "formats/store/transfers.h"
+#include "formats/support/clock.h"
+#include "pt2kit/error.h"
+
+namespace pt2kit {
+
+/// Objects under keys, in a folder or behind a URL. Any number of threads may call it. One that can only be read
+/// refuses the calls that write.
+class Store {
+ public:
+  struct Item {
+    std::string name;  // A folder's ends in a slash.
+    uint64_t size = 0;
+  };
+
+  explicit Store(std::string name) : name_(std::move(name)) {}
+  Store(const Store&) = delete;
+  Store& operator=(const Store&) = delete;
+  virtual ~Store() = default;
+
+  /// What messages call a key, or with none the store. It holds no secret.
+  std::string name_of(std::string_view key = {}) const;
+
+  /// Null if there is no such object. Every read gives the object as it was now, or fails. A server with no ranges
+  /// may send at most `most_bytes`.
+  virtual Bytes open(const std::string& key, uint64_t most_bytes) const = 0;
+  /// A small object, past any cache.
+  virtual std::optional<std::string> read(const std::string& key, uint64_t most_bytes) const;
+  /// What lies directly in a folder. Nothing if the store has no listings.
+  virtual std::optional<std::vector<Item>> list(const std::string& folder) const = 0;
+  /// Says why an object that seemed absent may be there after all, to follow a message. Mostly "".
+  virtual std::string doubt() const { return {}; }
+
+  virtual void check_writable() const { fail_read_only(); }
+  /// A file to fill, which `finish` then makes the object, whole or not at all.
+  virtual std::unique_ptr<OutputFile> begin(const std::string& /*key*/) { fail_read_only(); }
+  virtual void finish(const std::string& /*key*/, OutputFile& /*file*/) { fail_read_only(); }
+  /// Writes a small object, which need not survive a power cut.
+  virtual void put(const std::string& /*key*/, std::string_view /*content*/) { fail_read_only(); }
+  /// Writes a small object unless the key is taken. True if it now holds `content`, even if the reply was lost.
+  bool create(const std::string& key, std::string_view content);
+  /// Fails unless the store refuses to create `key` again, which holds `content`.
+  virtual void check_creates_once(const std::string& /*key*/, std::string_view /*content*/) {}
+  virtual void remove(const std::string& /*key*/) { fail_read_only(); }
+  /// Removes what writers began in a folder before some time, and never finished.
+  virtual void discard_unfinished(const std::string& /*folder*/, Time /*before*/) { fail_read_only(); }
+
+ protected:
+  virtual bool try_create(const std::string& /*key*/, std::string_view /*content*/) { fail_read_only(); }
+
+ private:
+  [[noreturn]] void fail_read_only() const;
+
+  std::string name_;
+};
+
+/// "a/b", or just one of them if the other is empty.
+std::string key_below(std::string_view folder, std::string_view name);
+
+/// An object or a folder of a store.
+struct Place {
+  std::shared_ptr<Store> store;
+  std::string key;
+
+  std::string name() const { return store->name_of(key); }
+};
+
+/// Whether a text begins as a URL of any scheme.
+bool is_url(std::string_view location);
+
+/// Of a local path or a URL.
+Place find_place(const std::string& location, const std::shared_ptr<Transfers>& transfers);
+
+// Each takes the whole location.
+Place place_in_folder(const Path& folder);
+Place place_on_web(const std::string& url, const std::shared_ptr<Transfers>& transfers);
+Place place_in_s3(const std::string& url, const std::shared_ptr<Transfers>& transfers);
+Place place_on_hub(const std::string& url, const std::shared_ptr<Transfers>& transfers);
+
+}  // namespace pt2kit

@@ -1,0 +1,172 @@
+#include "formats/store/transfers.h"
+
+#include <algorithm>
+#include <cstring>
+#include "formats/support/fail.h"
+#include "formats/support/stopwatch.h"
+
+namespace pt2kit {
+namespace {
+
+constexpr uint64_t kRunBytes = uint64_t{4} << 20;
+constexpr uint64_t kMostAheadBytes = 6 * kRunBytes;
+constexpr uint64_t kCacheBytes = 16 * kRunBytes;
+constexpr size_t kMostRuns = 1024;
+
+}  // namespace
+
+/// Some pages that are fetched together.
+struct Transfers::Run {
+  enum class State : uint8_t { waiting, running, done };
+
+  Bytes source;
+  uint64_t begin = 0;
+  uint64_t end = 0;
+  State state = State::waiting;
+  std::unique_ptr<std::byte[]> data = {};
+  std::exception_ptr failure = {};
+  uint64_t last_use = 0;
+};
+
+class Transfers::Cached final : public ByteSource {
+ public:
+  Cached(std::shared_ptr<Transfers> transfers, Bytes slow, uint64_t page_bytes)
+      : ByteSource(slow->name(), slow->size()),
+        transfers_(std::move(transfers)),
+        slow_(std::move(slow)),
+        page_bytes_(page_bytes) {}
+
+ private:
+  // What is fetched ahead may never be wanted, so it stays small beside what was.
+  void read_within(uint64_t offset, ByteSpan out) const override {
+    const bool is_bulk = out.size() >= (32 << 10);
+    const uint64_t ahead = is_bulk ? (bulk_bytes_ += out.size()) / 2 / kRunBytes * kRunBytes : 0;
+    transfers_->read(slow_, page_bytes_, offset, out, std::min(ahead, kMostAheadBytes));
+  }
+
+  std::shared_ptr<Transfers> transfers_;
+  Bytes slow_;
+  uint64_t page_bytes_;
+  mutable std::atomic<uint64_t> bulk_bytes_ = 0;
+};
+
+Bytes Transfers::cached(Bytes slow, uint64_t page_bytes) {
+  return std::make_shared<Cached>(shared_from_this(), std::move(slow), page_bytes);
+}
+
+void Transfers::close() noexcept {
+  std::unique_lock lock(mutex_);
+  is_closed_ = true;
+  lock.unlock();
+  changed_.notify_all();
+  for (std::thread& fetcher : fetchers_) fetcher.join();
+  fetchers_.clear();
+  runs_.clear();
+}
+
+void Transfers::check_cancelled() const {
+  if (is_closed_) fail_cancelled("the operation that opened it has ended");
+  job_->check_cancelled();
+}
+
+void Transfers::pause(double seconds) const {
+  for (const Stopwatch watch; watch.seconds() < seconds; job_->pause(0.01)) check_cancelled();
+}
+
+void Transfers::for_each(size_t count, const std::function<void(size_t)>& task) const {
+  Job({.threads = kRequests}).for_each(count, [&](size_t index) {
+    check_cancelled();
+    task(index);
+  });
+}
+
+/// The run that holds `offset`. A new one reaches towards `end`, but not into the next.
+std::shared_ptr<Transfers::Run> Transfers::run_at(const Bytes& slow, uint64_t offset, uint64_t end,
+                                                  uint64_t page_bytes) {
+  const auto next = runs_.upper_bound({slow.get(), offset});
+  if (next != runs_.begin()) {
+    const std::shared_ptr<Run>& run = std::prev(next)->second;
+    if (run->source == slow && offset < run->end) return run;
+  }
+  const uint64_t begin = offset / page_bytes * page_bytes;
+  const uint64_t limit = next != runs_.end() && next->second->source == slow ? next->second->begin : slow->size();
+  auto run = std::make_shared<Run>(
+      Run{.source = slow,
+          .begin = begin,
+          .end = std::min({round_up(end, page_bytes), begin + round_up(kRunBytes, page_bytes), limit}),
+          .last_use = ++uses_});
+  runs_.emplace(RunKey(slow.get(), begin), run);
+  held_bytes_ += run->end - run->begin;
+  evict();
+  return run;
+}
+
+// Whoever reads or fetches a run keeps it alive.
+void Transfers::evict() {
+  while (held_bytes_ > kCacheBytes || runs_.size() > kMostRuns) {
+    const auto oldest = std::ranges::min_element(runs_, {}, [](const auto& item) { return item.second->last_use; });
+    held_bytes_ -= oldest->second->end - oldest->second->begin;
+    runs_.erase(oldest);
+  }
+}
+
+void Transfers::queue_ahead(const Bytes& slow, uint64_t offset, uint64_t end, uint64_t page_bytes) {
+  while (offset < std::min(end, slow->size())) {
+    const uint64_t uses = uses_;
+    const std::shared_ptr<Run> run = run_at(slow, offset, offset + kRunBytes, page_bytes);
+    offset = run->end;
+    if (uses == uses_) continue;  // It was there already.
+    queue_.push_back(run);
+    changed_.notify_all();
+    try {
+      if (fetchers_.size() < kMostAheadBytes / kRunBytes) fetchers_.emplace_back([this] { fetch_queued(); });
+    } catch (
+        const std::system_error&) {  // NOLINT(bugprone-empty-catch): a reader fetches what no other thread has begun.
+    }
+  }
+}
+
+void Transfers::fetch(Run& run, std::unique_lock<std::mutex>& lock) {
+  run.state = Run::State::running;
+  lock.unlock();
+  try {
+    run.data = std::make_unique_for_overwrite<std::byte[]>(run.end - run.begin);
+    run.source->read(run.begin, {run.data.get(), run.end - run.begin});
+  } catch (const std::exception&) {
+    run.failure = std::current_exception();
+  }
+  lock.lock();
+  run.state = Run::State::done;
+  changed_.notify_all();
+}
+
+void Transfers::fetch_queued() {
+  for (std::unique_lock lock(mutex_);;) {
+    changed_.wait(lock, [&] { return is_closed_ || !queue_.empty(); });
+    if (is_closed_) return;
+    const std::shared_ptr<Run> run = queue_.front().lock();
+    queue_.pop_front();
+    if (run && run->state == Run::State::waiting) fetch(*run, lock);
+  }
+}
+
+void Transfers::read(const Bytes& slow, uint64_t page_bytes, uint64_t offset, ByteSpan out, uint64_t ahead) {
+  const uint64_t end = offset + out.size();
+  while (offset < end) {
+    check_cancelled();
+    std::unique_lock lock(mutex_);
+    const std::shared_ptr<Run> run = run_at(slow, offset, end, page_bytes);
+    if (ahead > 0) queue_ahead(slow, run->end, offset + ahead, page_bytes);
+    run->last_use = ++uses_;
+    if (run->state == Run::State::waiting) fetch(*run, lock);
+    // Now and then it looks whether it was cancelled.
+    if (!changed_.wait_for(lock, Interrupt::kInterval, [&] { return run->state == Run::State::done; })) continue;
+    lock.unlock();
+    if (run->failure) std::rethrow_exception(run->failure);
+    const uint64_t size = std::min(end, run->end) - offset;
+    std::memcpy(out.last(end - offset).data(), run->data.get() + (offset - run->begin), size);
+    offset += size;
+  }
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,57 @@
+#include "formats/store/url.h"
+
+#include <fmt/format.h>
+#include <netinet/in.h>
+#include <charconv>
+#include <cstring>
+
+namespace pt2kit {
+
+std::string percent_encoded(std::string_view text, std::string_view kept) {
+  constexpr std::string_view kPlain = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-._~";
+  std::string encoded;
+  for (const char letter : text) {
+    const bool is_kept = kPlain.find(letter) != std::string_view::npos || kept.find(letter) != std::string_view::npos;
+    encoded += is_kept ? std::string(1, letter) : fmt::format("%{:02X}", static_cast<unsigned char>(letter));
+  }
+  return encoded;
+}
+
+std::string percent_decoded(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    unsigned char code = 0;
+    const char* digits = text.data() + i + 1;
+    const bool is_escape =
+        text[i] == '%' && i + 2 < text.size() && std::from_chars(digits, digits + 2, code, 16).ptr == digits + 2;
+    decoded += is_escape ? static_cast<char>(code) : text[i];
+    if (is_escape) i += 2;
+  }
+  return decoded;
+}
+
+std::string origin_of(std::string_view url) {
+  const size_t start = url.find("://") + 3;
+  const std::string_view authority = url.substr(start, url.find_first_of("/?#", start) - start);
+  return fmt::format("{}{}", url.substr(0, start), authority.substr(authority.rfind('@') + 1));
+}
+
+bool is_metadata_address(const sockaddr& address) {
+  using namespace std::string_view_literals;
+  std::string_view bytes;
+  if (address.sa_family == AF_INET) {
+    bytes = {reinterpret_cast<const char*>(&reinterpret_cast<const sockaddr_in&>(address).sin_addr), 4};
+  } else if (address.sa_family == AF_INET6) {
+    const in6_addr& wide = reinterpret_cast<const sockaddr_in6&>(address).sin6_addr;
+    bytes = {reinterpret_cast<const char*>(&wide), 16};
+    // Amazon's fd00:ec2::/32, Google's fd20:ce::/32, and all that are link-local.
+    if (!IN6_IS_ADDR_V4MAPPED(&wide))
+      return bytes.starts_with("\xfd\x00\x0e\xc2"sv) || bytes.starts_with("\xfd\x20\x00\xce"sv) ||
+             IN6_IS_ADDR_LINKLOCAL(&wide);
+    bytes.remove_prefix(12);
+  }
+  // 169.254.0.0/16, and Alibaba's 100.100.100.200.
+  return bytes.starts_with("\xa9\xfe") || bytes == "\x64\x64\x64\xc8";
+}
+
+}  // namespace pt2kit

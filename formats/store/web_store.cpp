@@ -1,0 +1,64 @@
+#include "formats/store/remote_store.h"
+#include "formats/store/url.h"
+#include "formats/support/fail.h"
+
+namespace pt2kit {
+namespace {
+
+/// The folder around a URL, on a server with no listings. The URL's query goes with every request.
+class WebStore final : public RemoteStore {
+ public:
+  WebStore(std::string folder, std::string leaf, std::string query, const std::shared_ptr<Transfers>& transfers)
+      : RemoteStore(shown_location(folder), transfers),
+        folder_(std::move(folder)),
+        leaf_(std::move(leaf)),
+        query_(std::move(query)) {}
+
+  std::optional<std::vector<Item>> list(const std::string& /*folder*/) const override { return std::nullopt; }
+
+  std::string doubt() const override {
+    return was_forbidden_ ? "; the server answered 403 Forbidden, so it may only be closed to you" : "";
+  }
+
+ private:
+  // The user's own spelling is kept, since a signature may cover it.
+  HttpReply send_for(const std::string& key, HttpRequest request) const override {
+    const bool is_below_leaf = key == leaf_ || key.starts_with(leaf_ + "/");
+    const size_t kept = is_below_leaf ? leaf_.size() : 0;
+    request.url = folder_ + "/" + key.substr(0, kept) + percent_encoded(key.substr(kept), "/") + query_;
+    return send_request(request, transfers());
+  }
+
+  // A bucket that may not be listed answers 403 for a key that it lacks.
+  void check_absent(const std::string& key, const HttpReply& reply) const override {
+    if (reply.status == 403) was_forbidden_ = true;
+    if (reply.status == 403 || reply.status == 404 || reply.status == 410) return;
+    fail_io("cannot read {}: the server answered {}{}", name_of(key), reply.status,
+            reply.status == 401 ? ", so it wants a user and a password, or other ones" : "");
+  }
+
+  std::string folder_;
+  std::string leaf_;
+  std::string query_;
+  mutable std::atomic<bool> was_forbidden_ = false;
+};
+
+}  // namespace
+
+Place place_on_web(const std::string& url, const std::shared_ptr<Transfers>& transfers) {
+  const std::string whole = url.substr(0, url.find('#'));
+  const size_t query = std::min(whole.find('?'), whole.size());
+  const size_t host = whole.find("://") + 3;
+  const size_t path = std::min(whole.find('/', host), query);
+  if (path == host) fail_usage("the URL {} names no server", shown_location(url));
+  // As a browser does, it escapes only what a URL cannot hold.
+  std::string rest = percent_encoded(whole.substr(path, query - path), "/%:@!$&'()*+,;=");
+  while (rest.ends_with('/')) rest.pop_back();
+  const size_t slash = rest.empty() ? 0 : rest.rfind('/');
+  const std::string leaf = rest.empty() ? "" : rest.substr(slash + 1);
+  return {
+      std::make_shared<WebStore>(whole.substr(0, path) + rest.substr(0, slash), leaf, whole.substr(query), transfers),
+      leaf};
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,31 @@
+#include "formats/support/clock.h"
+
+#include <fmt/chrono.h>
+#include <chrono>
+#include <cstdlib>
+#include <ctime>
+
+namespace pt2kit {
+
+Time time_now() {
+  return std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::system_clock::now().time_since_epoch())
+      .count();
+}
+
+std::string time_text(Time time) { return fmt::format("{:%FT%T}.{:03}Z", fmt::gmtime(time / 1000), time % 1000); }
+
+std::optional<Time> parse_time(const std::string& text) {
+  std::tm fields{};
+  const char* rest = strptime(text.c_str(), "%Y-%m-%dT%H:%M:%S", &fields);
+  if (rest == nullptr) return std::nullopt;
+  Time fraction = 0;
+  if (*rest == '.') {
+    for (Time unit = 100; *++rest >= '0' && *rest <= '9'; unit /= 10) fraction += (*rest - '0') * unit;
+  }
+  std::tm zone{};
+  rest = strptime(rest, "%z", &zone);
+  if (rest == nullptr || *rest != '\0') return std::nullopt;
+  return (timegm(&fields) - zone.tm_gmtoff) * 1000 + fraction;
+}
+
+}  // namespace pt2kit

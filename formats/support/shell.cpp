@@ -1,0 +1,84 @@
+#include "formats/support/shell.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <array>
+#include <csignal>
+#include <vector>
+#include "formats/support/fail.h"
+
+namespace pt2kit {
+namespace {
+
+struct Pipe {
+  Pipe() {
+    if (pipe2(ends.data(), O_CLOEXEC) != 0) fail_errno("run", "a command");
+  }
+  Pipe(const Pipe&) = delete;
+  Pipe& operator=(const Pipe&) = delete;
+  ~Pipe() {
+    for (const int end : ends) close(end);
+  }
+
+  /// Waits a moment for output. False if none came.
+  bool read_some(std::string* output) const {
+    pollfd watched{ends[0], POLLIN, 0};
+    std::array<char, 4096> block{};
+    const ssize_t size = poll(&watched, 1, 5) > 0 ? read(ends[0], block.data(), block.size()) : 0;
+    if (size > 0 && output != nullptr) output->append(block.data(), static_cast<size_t>(size));
+    return size > 0;
+  }
+
+  std::array<int, 2> ends{};
+};
+
+pid_t start_shell(const ShellCommand& command, int output) {
+  std::vector<std::string> words{"sh", "-c", command.text};
+  std::vector<std::string> variables;
+  for (const auto& [name, value] : command.variables) variables.push_back(name + "=" + value);
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    const std::string text = *variable;
+    if (!command.variables.contains(text.substr(0, text.find('=')))) variables.push_back(text);
+  }
+  const auto pointers_to = [](std::vector<std::string>& texts) {
+    std::vector<char*> pointers;
+    for (std::string& text : texts) pointers.push_back(text.data());
+    pointers.push_back(nullptr);
+    return pointers;
+  };
+  const std::vector<char*> arguments = pointers_to(words);
+  const std::vector<char*> environment = pointers_to(variables);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  pid_t child = 0;
+  int failure = posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
+  if (failure == 0) failure = posix_spawn(&child, "/bin/sh", &actions, nullptr, arguments.data(), environment.data());
+  posix_spawn_file_actions_destroy(&actions);
+  if (failure != 0) fail_errno("run", "/bin/sh", failure);
+  return child;
+}
+
+}  // namespace
+
+int run_shell(const ShellCommand& command, const Job& job) {
+  const Pipe pipe;
+  const pid_t child = start_shell(command, command.output != nullptr ? pipe.ends[1] : command.descriptor);
+  int status = 0;
+  try {
+    for (pid_t ended = 0; ended != child; pipe.read_some(command.output)) {
+      job.check_cancelled();
+      ended = waitpid(child, &status, WNOHANG);
+      if (ended < 0 && errno != EINTR) fail_errno("wait for", "a command");
+    }
+  } catch (const std::exception&) {
+    if (waitpid(child, &status, WNOHANG) == 0 && kill(child, SIGTERM) == 0) waitpid(child, &status, 0);
+    throw;
+  }
+  while (pipe.read_some(command.output)) job.check_cancelled();
+  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,102 @@
+#include "lib/channel/first_version.h"
+
+#include "formats/checkpoint/lora.h"
+#include "formats/io/crc.h"
+#include "formats/support/text.h"
+#include "lib/describe/checks.h"
+#include "lib/match/tensor_map.h"
+#include "lib/sink/safetensors_output.h"
+
+namespace pt2kit {
+namespace {
+
+bool changes_tensors(const PublishOptions& options) {
+  const NameRules& rules = options.names;
+  return !options.dtype.empty() || !rules.rename.empty() || !rules.rename_regex.empty() || !rules.map.empty() ||
+         !rules.only.empty() || !rules.exclude.empty();
+}
+
+}  // namespace
+
+FirstVersion::FirstVersion(Operation& operation, const Path& source, const std::string& version,
+                           const PublishOptions& options)
+    : operation_(operation), options_(options), target_(open_target(operation, source, {}, options.names.key)) {
+  auto* checkpoint = std::get_if<Checkpoint>(&target_.content);
+  if (checkpoint == nullptr && (changes_tensors(options) || !options.model.empty()))
+    fail_usage(
+        "a channel begins with all of an archive as it is, so --dtype, --model and the rules for names do not apply to "
+        "{}",
+        target_.weights().name);
+  if (checkpoint != nullptr && !checkpoint->lead.empty() && is_lora(checkpoint->lead, operation.inputs()))
+    fail_usage("{} is a LoRA adapter; begin the channel with its base model, and publish the adapter with --delta",
+               checkpoint->name);
+  if (checkpoint != nullptr && (checkpoint->shards.empty() || changes_tensors(options))) {
+    add_converted(source);
+    checkpoint->shards.clear();  // They are now weights in another form.
+    std::ranges::move(companion_files(operation, *checkpoint, left_out_), std::back_inserter(files_));
+    std::erase_if(left_out_, [&](const std::string& name) {
+      return operation.inputs().find(parent_folder(checkpoint->lead) / name).has_value();
+    });
+    return;
+  }
+  check_values();
+  files_ = weight_files_of(operation, target_, version);
+  if (checkpoint != nullptr)
+    std::ranges::move(companion_files(operation, *checkpoint, left_out_), std::back_inserter(files_));
+}
+
+// The snapshot's hashes would vouch for whatever it is given.
+void FirstVersion::check_values() {
+  const Target& target = target_.weights();
+  VerifyReport found;
+  Faults faults;
+  for (const WeightId id : target.tensor_ids(target.select_models({}))) {
+    if (!target.at(id).is_missing()) continue;
+    faults.add("{}: it is a placeholder, which no delta can fill", target.label_of(id));
+    faults.advise("'pt2 materialize --weights' fills it.");
+  }
+  if (faults.empty()) find_non_finite(target, target.select_models({}), options_.strict, operation_.job(), found);
+  if (const std::vector<std::string> damaged = operation_.audit()->find_damage(operation_.job()); !damaged.empty())
+    fail_crc(join(damaged, ", "));
+  for (const Finding& finding : found.findings) {
+    const bool is_nan = finding.problem.find("NaN") != std::string::npos;
+    if (finding.is_fault && !(is_nan && options_.allow_nan)) {
+      faults.add("{}: {}", finding.subject, finding.problem);
+      if (is_nan) faults.advise("--allow-nan lets NaNs in.");
+    } else {
+      operation_.warn(finding.subject + ": " + finding.problem);
+    }
+  }
+  faults.refuse_if_any(fmt::format("cannot begin a channel with {}", target.name));
+}
+
+void FirstVersion::add_converted(const Path& source) {
+  Source opened = open_weights(operation_, source, {}, options_.names.key);
+  opened.set = mapped(std::move(opened.set), options_.names.map, operation_.inputs());
+  const Extraction& extraction =
+      extraction_.emplace(plan_extraction(opened, {.names = options_.names, .dtype = options_.dtype}));
+  files_.push_back({"model.safetensors", [&extraction, &job = operation_.job()](const OutputFile& file) {
+                      write_safetensors(file, extraction.tensors, extraction.metadata, job);
+                    }});
+}
+
+void FirstVersion::conclude(ChangeReport& report) {
+  if (extraction_) {
+    judge(*extraction_, options_.saturate);
+    Faults faults;
+    for (const OutputTensor& tensor : extraction_->tensors) {
+      const CastTally& met = tensor.outcome->tally().cast;
+      if (met.infinite > 0 && options_.strict)
+        faults.add("{}: it holds {} (--strict)", tensor.name, counted(met.infinite, "infinite value"));
+      if (met.nan == 0 || options_.allow_nan) continue;
+      faults.add("{}: it holds {}", tensor.name, counted(met.nan, "NaN"));
+      faults.advise("--allow-nan lets NaNs in.");
+    }
+    faults.refuse_if_any(fmt::format("cannot begin a channel with {}", extraction_->source));
+    report = std::move(extraction_->report);
+  }
+  if (!left_out_.empty())
+    report.notes.push_back("left out, since no delta would keep them current: " + printable(first_few(left_out_)));
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "lib/channel/snapshot_writer.h"
+#include "lib/plan/extraction.h"
+
+namespace pt2kit {
+
+/// The source that a channel begins with, read and checked.
+class FirstVersion {
+ public:
+  FirstVersion(Operation& operation, const Path& source, const std::string& version, const PublishOptions& options);
+
+  const std::vector<SnapshotFile>& files() const { return files_; }
+  /// Call once the files are written. It refuses what a cast could not carry over.
+  void conclude(ChangeReport& report);
+
+ private:
+  void check_values();
+  void add_converted(const Path& source);
+
+  Operation& operation_;
+  const PublishOptions& options_;
+  OpenTarget target_;
+  std::optional<Extraction> extraction_;
+  std::vector<SnapshotFile> files_;
+  std::vector<std::string> left_out_;
+};
+
+}  // namespace pt2kit

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "formats/io/file.h"
+#include "formats/support/job.h"
+
+namespace pt2kit {
+
+/// Where the first pull of a checkpoint writes: a hidden folder that then takes the replica's name, or the replica's
+/// own if that is there, as a mount point is. A locked file inside keeps other pulls out, and tells the next one that
+/// a killed one left what is there.
+class NewFolder {
+ public:
+  /// Whether a first pull may write at a path.
+  static bool is_free(const Path& replica);
+
+  /// Fails as a conflict if another pull was there first.
+  NewFolder(const Path& replica, const std::string& channel_id, const Job& job);
+  NewFolder(const NewFolder&) = delete;
+  NewFolder& operator=(const NewFolder&) = delete;
+  ~NewFolder();
+
+  const Path& path() const { return path_; }
+  /// Call once the files are in it.
+  void publish();
+
+ private:
+  void lock(const Job& job);
+  void claim(const std::string& channel_id);
+  void give_up() noexcept;
+
+  Path replica_;
+  Path path_;
+  File marker_{-1, {}};
+  bool may_hold_files_ = false;
+};
+
+}  // namespace pt2kit

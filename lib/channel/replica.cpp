@@ -1,0 +1,143 @@
+#include "lib/channel/replica.h"
+
+#include "formats/channel/route.h"
+#include "lib/channel/new_folder.h"
+#include "lib/channel/whole_weights.h"
+#include "lib/sink/archive_draft.h"
+#include "lib/sink/checkpoint_copy.h"
+#include "lib/sink/sink.h"
+
+namespace pt2kit {
+namespace {
+
+class Pull {
+ public:
+  Pull(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& goal, const Path& replica)
+      : operation_(operation),
+        channel_(channel),
+        goal_(goal),
+        replica_(replica),
+        report_{.version = goal.version, .way = "none"} {}
+
+  PullReport run() {
+    NewFolder::is_free(replica_) ? make() : update();
+    return std::move(report_);
+  }
+
+ private:
+  OpenTarget open_goal() {
+    const Location& location = locate(operation_, channel_, goal_);
+    OpenTarget version = open_model(operation_, location.path);
+    report_.way = "snapshot";
+    report_.bytes_read = goal_.snapshot_bytes + (location.deltas ? location.deltas->payloads->size() : 0);
+    return version;
+  }
+
+  void make() {
+    OpenTarget version = open_goal();
+    Plan plan(version.weights(), version.weights().select_models({}));
+    plan.notes = version.weights().notes;
+    auto* checkpoint = std::get_if<Checkpoint>(&version.content);
+    if (checkpoint != nullptr && checkpoint->shards.empty())
+      fail_damaged("{} is damaged: its snapshot is not whole tensors in safetensors", checkpoint->name);
+    if (checkpoint == nullptr || (replica_.extension() == ".safetensors" && !is_folder(replica_)))
+      return make_file(version, plan);
+    NewFolder folder(replica_, channel_->id(), operation_.job());
+    write_changed_checkpoint(operation_, *checkpoint, plan, folder.path());
+    operation_.finish(report_.warnings);
+    folder.publish();
+  }
+
+  void make_file(OpenTarget& version, Plan& plan) {
+    if (is_folder(replica_))
+      fail_usage("{} holds an archive, and {} is a folder; name a file, such as {}", channel_->name(),
+                 replica_.string(), (replica_ / "model.pt2").string());
+    if (auto* checkpoint = std::get_if<Checkpoint>(&version.content)) {
+      if (operation_.inputs().list(parent_folder(checkpoint->lead)).size() > 1)
+        fail_usage("{} holds a checkpoint of several files, so its replica is a folder; name one", channel_->name());
+      checkpoint->is_folder = false;
+      write_changed_checkpoint(operation_, *checkpoint, plan, replica_);
+    } else {
+      ArchiveDraft(version.archive().container, plan).write(operation_.create(replica_), operation_.job());
+    }
+    operation_.finish(report_.warnings, [&] {
+      if (is_present(replica_)) fail_conflict("another program made {} first", replica_.string());
+    });
+  }
+
+  [[noreturn]] void refuse_replica(std::string_view reason) const {
+    refuse("{} is not a replica of {}, so it is left as it is: {}. Remove it, or pull to another path",
+           replica_.string(), channel_->name(), reason);
+  }
+
+  OpenTarget open_replica() {
+    try {
+      return open_target(operation_, replica_, Destination::in_place());
+    } catch (const Error& error) {
+      if (std::ranges::count(std::array{ErrorKind::usage, ErrorKind::invalid, ErrorKind::not_found, ErrorKind::damaged},
+                             error.kind()) == 0)
+        throw;
+      refuse_replica(error.what());
+    }
+  }
+
+  void check_is_replica(const Notes& notes) {
+    const std::optional<uint64_t> number = channel_->number_in(notes.channel_mark);
+    if (!number)
+      refuse_replica(notes.channel_mark.empty() ? "it was not pulled, or was changed since"
+                                                : "it was pulled from another channel");
+    if (notes.is_modified) refuse_replica("another program has changed its weights");
+    // A release that knew no channels keeps the mark when it records another version.
+    if (*number <= channel_->version({}).number && channel_->entry(*number).version != notes.version)
+      refuse_replica("its version is not the one that was pulled");
+  }
+
+  void update() {
+    const OpenTarget target = open_replica();
+    const Notes& notes = target.weights().notes;
+    check_is_replica(notes);
+    report_.previous_version = notes.version;
+    // A killed pull may have left a journal that it had not yet named.
+    for (const Path& path : is_folder(replica_) ? list_folder(replica_) : std::vector<Path>()) {
+      if (OutputFile::is_temporary(path)) operation_.remove_afterwards(path);
+    }
+    if (notes.channel_mark == channel_->mark_of(goal_)) return operation_.finish(report_.warnings);
+    Plan plan(target.weights(), target.weights().select_models({}));
+    plan.notes.version = goal_.version;
+    plan.notes.channel_mark = channel_->mark_of(goal_);
+    if (const std::shared_ptr<const PackedDelta> delta =
+            fetch_route(*channel_, notes.channel_mark, goal_, operation_.job())) {
+      report_.way = "deltas";
+      report_.bytes_read = delta->payloads->size();
+      plan_channel_delta(plan, delta);
+    } else {
+      plan_replacement(plan, open_goal().weights());
+    }
+    try {
+      report_.warnings = carry_out(operation_, plan, *sink_for(target)).warnings;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::wrong_base) throw;
+      throw Error(
+          error.kind(),
+          fmt::format(
+              "{} no longer has the weights of its version {}, so it is left as it is. Remove it, and pull again",
+              replica_.string(), printable(notes.version.value_or(""))),
+          error.faults());
+    }
+  }
+
+  Operation& operation_;
+  const std::shared_ptr<Channel>& channel_;
+  const LogEntry& goal_;
+  const Path& replica_;
+  PullReport report_;
+};
+
+}  // namespace
+
+PullReport pull_version(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& goal,
+                        const Path& replica) {
+  return Pull(operation, channel, goal, replica).run();
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "formats/channel/channel_writer.h"
+#include "formats/channel/snapshot.h"
+#include "lib/open/open_target.h"
+#include "pt2kit/channel.h"
+
+namespace pt2kit {
+
+/// A file of a snapshot, and how to write it.
+struct SnapshotFile {
+  std::string name;
+  std::function<void(const OutputFile&)> write;
+};
+
+/// What a checkpoint's folder holds that a snapshot takes along. It leaves out the optimizer's state, and the weights
+/// in other forms, which no delta would keep current. `left_out` receives their names.
+std::vector<Path> companions_of(const InputFiles& inputs, const Checkpoint& checkpoint,
+                                std::vector<std::string>& left_out);
+std::vector<SnapshotFile> companion_files(Operation& operation, const Checkpoint& checkpoint,
+                                          std::vector<std::string>& left_out);
+/// The files of an archive, or the shards of a checkpoint, as they are. `target` must outlive the result.
+std::vector<SnapshotFile> weight_files_of(Operation& operation, const OpenTarget& target, const std::string& version);
+
+struct WrittenSnapshot {
+  StoredObject manifest;
+  uint64_t bytes = 0;
+};
+
+WrittenSnapshot write_snapshot(Batch& batch, const std::vector<SnapshotFile>& files, Job& job);
+/// Writes the version of the last of some entries, from the snapshot of the first.
+WrittenSnapshot fold_snapshot(Operation& operation, const std::shared_ptr<Channel>& channel,
+                              std::vector<LogEntry> entries, Batch& batch);
+
+}  // namespace pt2kit

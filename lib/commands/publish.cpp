@@ -1,0 +1,58 @@
+#include <algorithm>
+#include <array>
+#include "formats/support/fail.h"
+#include "lib/commands/report_json.h"
+#include "lib/commands/requests.h"
+
+namespace pt2kit {
+
+void PublishRequest::declare(OptionSet& set) {
+  set.text("CHANNEL", "", channel, "A folder, or s3://BUCKET/PREFIX", OptionSet::Times::required);
+  declare_version(set);
+  declare_publisher(set);
+}
+
+void PublishRequest::declare_version(OptionSet& set) {
+  set.text("SOURCE", "", source, "An archive or a checkpoint with all the weights");
+  set.list("--delta", "DELTA", deltas, "Publish the newest version with this applied");
+  set.text("--revert", "VERSION", reverted, "Publish an old version's weights again");
+  set.text("--new-version", "TEXT", version, "Its name; by default the entry's number");
+}
+
+void PublishRequest::declare_publisher(OptionSet& set) {
+  set.text("--dtype", "DTYPE", options.dtype, "Cast the floats of a first checkpoint");
+  set.saturate(options.saturate);
+  set.flag("--allow-nan", options.allow_nan, "Let NaNs in");
+  set.flag("--strict", options.strict, "Refuse an infinity in a parameter");
+  set.flag("--ignore-unknown", options.ignore_unknown, "Skip names that the channel lacks");
+  set.name_rules(options.names);
+  set.ties(options.names);
+  set.model(options.model);
+}
+
+void PublishRequest::run(const Execution& execution) {
+  options.keep_copy = false;
+  Publisher publisher(channel, options);
+  run_with(publisher, execution);
+}
+
+void PublishRequest::run_with(Publisher& publisher, const Execution& execution) {
+  if (std::ranges::count(std::array{source.empty(), deltas.empty(), reverted.empty()}, false) != 1)
+    fail_usage("give one of SOURCE, --delta DELTA and --revert VERSION");
+  report = !source.empty()   ? publisher.publish(source, version, execution)
+           : !deltas.empty() ? publisher.publish_delta(deltas, version, execution)
+                             : publisher.revert(reverted, version, execution);
+}
+
+Json PublishRequest::json() const {
+  Json body = {{"version", report.version},
+               {"number", report.number},
+               {"delta_bytes", report.delta_bytes},
+               {"snapshot_bytes", report.snapshot_bytes},
+               {"values_changed", report.values_changed}};
+  body.update(json_changes(report, {}));
+  body.erase("output");
+  return body;
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "formats/channel/channel.h"
+#include "formats/packed/packed_delta.h"
+#include "formats/pt2/target.h"
+#include "lib/open/operation.h"
+
+namespace pt2kit {
+
+/// A channel, and the version that follows its name.
+struct ChannelName {
+  std::shared_ptr<Channel> channel;
+  std::optional<std::string> version;
+};
+
+/// What a user's path or URL turned out to be.
+struct Location {
+  /// Where the operation's inputs have it. It holds no secret.
+  Path path;
+  Path root = {};
+  std::shared_ptr<FileTree> tree = {};  // Null if it is local.
+
+  // Of a version of a channel, whose snapshot is the tree.
+  ChannelName named = {};
+  std::vector<LogEntry> entries = {};  // From the snapshot's to its own.
+  bool needs_values = true;
+  std::shared_ptr<const PackedDelta> deltas = {};
+};
+
+/// Makes a path, a URL or a channel readable through the operation's inputs. Locating the result again changes nothing.
+Location& locate(Operation& operation, const Path& given);
+Location& locate(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& entry);
+/// The same, from entries of which the first has a snapshot. The last need not be in the channel yet.
+Location& locate(Operation& operation, const std::shared_ptr<Channel>& channel, std::vector<LogEntry> entries);
+
+/// Takes CHANNEL or CHANNEL@VERSION. The channel is null if `given` is neither.
+ChannelName find_channel(Operation& operation, const Path& given);
+/// Fails instead.
+ChannelName open_channel(Operation& operation, const Path& given);
+
+/// The entry of the version that follows the channel's name, or of `at`, or else the newest.
+LogEntry entry_named(const ChannelName& named, const std::string& at);
+
+/// If a located path is a version of a channel, turns the target that was read from its snapshot into that version.
+void bring_to_version(Operation& operation, const Path& path, Target& target);
+
+}  // namespace pt2kit

@@ -1,0 +1,24 @@
+#include "lib/channel/publisher_state.h"
+
+namespace pt2kit {
+
+Publisher::Publisher(const Path& channel, const PublishOptions& options)
+    : state_(with_error_kinds([&] { return std::make_shared<PublisherState>(channel, options); })) {}
+
+PublishReport Publisher::publish(const Path& source, const std::string& version, const Execution& execution) {
+  if (source.empty()) fail_usage("no source was given");
+  return with_error_kinds([&] { return state_->publish({.source = source, .version = version}, execution); });
+}
+
+PublishReport Publisher::publish_delta(const DeltaPaths& deltas, const std::string& version,
+                                       const Execution& execution) {
+  if (deltas.empty()) fail_usage("no delta was given");
+  return with_error_kinds([&] { return state_->publish({.deltas = deltas, .version = version}, execution); });
+}
+
+PublishReport Publisher::revert(const std::string& old_version, const std::string& version,
+                                const Execution& execution) {
+  return with_error_kinds([&] { return state_->publish({.reverted = old_version, .version = version}, execution); });
+}
+
+}  // namespace pt2kit

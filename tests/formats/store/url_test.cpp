@@ -1,0 +1,48 @@
+#include "formats/store/url.h"
+#include <arpa/inet.h>
+#include "formats/support/clock.h"
+#include "tests/support/check.h"
+
+namespace pt2kit::test {
+namespace {
+
+bool is_metadata(const char* text) {
+  sockaddr_in narrow{.sin_family = AF_INET};
+  sockaddr_in6 wide{.sin6_family = AF_INET6};
+  if (inet_pton(AF_INET, text, &narrow.sin_addr) == 1)
+    return is_metadata_address(reinterpret_cast<const sockaddr&>(narrow));
+  REQUIRE(inet_pton(AF_INET6, text, &wide.sin6_addr) == 1);
+  return is_metadata_address(reinterpret_cast<const sockaddr&>(wide));
+}
+
+// No socket is opened here.
+TEST_CASE("the addresses of instance metadata are known in every spelling") {
+  for (const char* text : {"169.254.169.254", "169.254.170.2", "::ffff:169.254.169.254", "fd00:ec2::254",
+                           "fd20:ce::254", "fe80::a9fe:a9fe", "100.100.100.200"})
+    CHECK_MESSAGE(is_metadata(text), text);
+  for (const char* text :
+       {"127.0.0.1", "169.253.0.1", "10.169.254.1", "::1", "fd00:ec3::1", "::ffff:10.0.0.1", "100.100.100.201"})
+    CHECK_MESSAGE(!is_metadata(text), text);
+}
+
+TEST_CASE("a location is shown without its secrets") {
+  CHECK(shown_location("https://me:p@ss@host:8443/a/b@v?token=1#part") == "https://host:8443/a/b@v");
+  CHECK(shown_location("http://me:secret@host?sig=/x") == "http://host");
+  CHECK(shown_location("s3://bucket/what?#") == "s3://bucket/what?#");
+  CHECK(shown_location("runs/a://b?c") == "runs/a://b?c");
+}
+
+TEST_CASE("percent escapes") {
+  CHECK(percent_encoded("run 7/α+β=1~", "/") == "run%207/%CE%B1%2B%CE%B2%3D1~");
+  CHECK(percent_decoded("%CE%b1+100%%4") == "α+100%%4");
+}
+
+TEST_CASE("times are those of date(1)") {
+  CHECK(time_text(1'798'511'810'007) == "2026-12-29T02:36:50.007Z");
+  CHECK(parse_time("2026-12-29T02:36:50.007Z") == 1'798'511'810'007);
+  CHECK(parse_time("2026-12-29T04:06:50.007999+01:30") == 1'798'511'810'007);
+  CHECK_FALSE(parse_time("2026-12-29"));
+}
+
+}  // namespace
+}  // namespace pt2kit::test
