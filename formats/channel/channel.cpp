@@ -88,15 +88,29 @@ PruneRecord Channel::prune(uint64_t number) const {
   return std::move(*found);
 }
 
-// The hint is not synced, so one that cannot be read is no fault.
+uint64_t Channel::last_listed(const std::string& folder) const {
+  int64_t last = 0;
+  for (const Store::Item& item : store().list(key_of(folder)).value_or(std::vector<Store::Item>())) {
+    if (item.name.size() == 15 && item.name.ends_with(".json"))
+      last = std::max(last, parse_integer(item.name.substr(0, 10)).value_or(0));
+  }
+  return static_cast<uint64_t>(last);
+}
+
+// The hint is not synced, so one that cannot be read is no fault. Probing alone would take a lost entry for the end.
 uint64_t Channel::hinted_number() const {
   try {
-    const std::optional<Record> hint = read_record(kHintKey);
-    return hint ? reading_record(kHintKey, [&] { return count_at(hint->members, "number"); }) : 0;
+    if (const std::optional<Record> hint = read_record(kHintKey))
+      return reading_record(kHintKey, [&] { return count_at(hint->members, "number"); });
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::invalid) throw;
-    return 0;
   }
+  return last_listed("log");
+}
+
+void Channel::check_no_gap() {
+  entries(version({}).number, last_listed("log"));
+  for (uint64_t number = last_listed("prunes"); number > 0; --number) prune(number);
 }
 
 const std::optional<LogEntry>& Channel::newest() {

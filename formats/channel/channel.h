@@ -31,6 +31,9 @@ class Channel {
   /// The entries from `first` to `last`, each checked to follow the one before.
   std::vector<LogEntry> entries(uint64_t first, uint64_t last) const;
 
+  /// Fails if a listing shows records beyond one that is missing.
+  void check_no_gap();
+
   const PruneRecord& newest_prune();
   PruneRecord prune(uint64_t number) const;
   /// The entry whose snapshot a version is built from.
@@ -52,6 +55,7 @@ class Channel {
   template <typename Kind>
   std::optional<Kind> find_numbered(const std::string& key, uint64_t number) const;
   [[noreturn]] void fail_missing(const std::string& key) const;
+  uint64_t last_listed(const std::string& folder) const;
   uint64_t hinted_number() const;
 
   Place place_;

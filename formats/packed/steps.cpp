@@ -7,13 +7,7 @@
 
 namespace pt2kit {
 
-void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally) {
-  const ConstByteSpan values(chunk.values, bytes_of(chunk.word_count, word));
-  const uint64_t found = hash_of(values);
-  if (found != chunk.base_hash) ++(found == chunk.result_hash ? tally.result_chunks : tally.foreign_chunks);
-  if (found != chunk.base_hash || !chunk.changes_values()) return;
-  ++tally.base_chunks;
-  const NonFinite before = count_non_finite(word, chunk.values, chunk.word_count);
+void take_steps_unchecked(DType word, const ChunkSteps& chunk) {
   with_word(size_of(word), [chunk, floating = is_floating(word)]<typename T>(T) {
     for (size_t i = 0; i < chunk.step_count; ++i) {
       std::byte* place = chunk.values + chunk.word_of(i) * sizeof(T);
@@ -21,6 +15,16 @@ void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally) {
       std::memcpy(place, &stepped, sizeof(T));
     }
   });
+}
+
+void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally) {
+  const ConstByteSpan values(chunk.values, bytes_of(chunk.word_count, word));
+  const uint64_t found = hash_of(values);
+  if (found != chunk.base_hash) ++(found == chunk.result_hash ? tally.result_chunks : tally.foreign_chunks);
+  if (found != chunk.base_hash || !chunk.changes_values()) return;
+  ++tally.base_chunks;
+  const NonFinite before = count_non_finite(word, chunk.values, chunk.word_count);
+  take_steps_unchecked(word, chunk);
   if (hash_of(values) != chunk.result_hash) ++tally.wrong_results;
   const NonFinite after = count_non_finite(word, chunk.values, chunk.word_count);
   tally.new_nans += std::max(after.nan, before.nan) - before.nan;

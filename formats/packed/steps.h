@@ -60,4 +60,7 @@ struct StepTally {
 /// Takes the steps only if the values have the hash of the base. `word` is a real dtype.
 void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally);
 
+/// For values that are known to be the base.
+void take_steps_unchecked(DType word, const ChunkSteps& chunk);
+
 }  // namespace pt2kit

@@ -15,12 +15,6 @@ namespace {
 
 using Profile = std::map<std::string, std::string>;
 
-Path aws_file(const char* variable, const char* name) {
-  const std::string home = environment("HOME").value_or("");
-  const std::string path = environment(variable).value_or(fmt::format("~/.aws/{}", name));
-  return path.starts_with("~/") ? home + path.substr(1) : path;
-}
-
 /// Adds the settings of a section. False if the file has no such section.
 bool read_section(const Path& path, const std::string& kind, const std::string& name, Profile& profile) {
   if (!is_present(path) || !std::filesystem::is_regular_file(path)) return false;
@@ -41,7 +35,7 @@ bool read_section(const Path& path, const std::string& kind, const std::string& 
       is_found |= is_inside;
       group.clear();
     }
-    const size_t equals = line.find('=');
+    const size_t equals = line.find_first_of("=:");
     if (!is_inside || equals == std::string_view::npos || line.starts_with('#') || line.starts_with(';')) continue;
     const std::string key = lower_case(trimmed(line.substr(0, equals)));
     const std::string_view value = trimmed(line.substr(equals + 1));
@@ -101,13 +95,20 @@ AwsCredentials credentials_from(const std::string& command, const Job& job) {
 
 }  // namespace
 
-AwsSettings::AwsSettings() : profile_name_(environment("AWS_PROFILE").value_or("default")) {
-  const Path config = aws_file("AWS_CONFIG_FILE", "config");
-  const Path keys = aws_file("AWS_SHARED_CREDENTIALS_FILE", "credentials");
+AwsSettings::AwsSettings()
+    : profile_name_(environment("AWS_PROFILE").value_or(environment("AWS_DEFAULT_PROFILE").value_or("default"))) {
+  const Path config = with_home(environment("AWS_CONFIG_FILE").value_or("~/.aws/config"));
+  const Path keys = with_home(environment("AWS_SHARED_CREDENTIALS_FILE").value_or("~/.aws/credentials"));
   const bool in_config = read_section(config, "profile ", profile_name_, profile_);
-  if (!read_section(keys, "", profile_name_, profile_) && !in_config && profile_name_ != "default")
+  Profile own;
+  if (!read_section(keys, "", profile_name_, own) && !in_config && profile_name_ != "default")
     fail_usage("AWS_PROFILE is {}, and neither {} nor {} has that profile", printable(profile_name_), config.string(),
                keys.string());
+  // The keys come whole from one file, and those of the config only if there is no process either.
+  if (own.contains("aws_access_key_id") || own.contains("credential_process") ||
+      profile_.contains("credential_process"))
+    std::erase_if(profile_, [](const auto& setting) { return setting.first.starts_with("aws_"); });
+  for (const auto& [name, value] : own) profile_[name] = value;
   if (const std::string services = setting("services"); !services.empty())
     read_section(config, "services ", services, profile_);
 }

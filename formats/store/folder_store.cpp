@@ -1,6 +1,6 @@
 #include <fcntl.h>
 #include <unistd.h>
-#include <mutex>
+
 #include "formats/store/store.h"
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
@@ -11,11 +11,6 @@ namespace {
 class FolderStore final : public Store {
  public:
   using Store::Store;
-
-  // Only those that stayed empty go.
-  ~FolderStore() override {
-    for (auto folder = new_folders_.rbegin(); folder != new_folders_.rend(); ++folder) rmdir(folder->c_str());
-  }
 
   Bytes open(const std::string& key, uint64_t /*most_bytes*/) const override {
     const std::optional<File> file = open_if_present(key);
@@ -79,19 +74,13 @@ class FolderStore final : public Store {
     return file;
   }
 
-  void make_folder(const Path& folder) {
+  static void make_folder(const Path& folder) {
     if (is_folder(folder)) return;
     make_folder(parent_folder(folder));
-    const std::lock_guard lock(mutex_);
-    new_folders_.push_back(folder);
-    if (mkdir(folder.c_str(), 0777) == 0) return sync_parent_folder(folder);
-    const int failure = errno;
-    new_folders_.pop_back();
+    const int failure = mkdir(folder.c_str(), 0777) == 0 ? 0 : errno;
     if (!is_folder(folder)) fail_errno("create the folder", folder.string(), failure);
+    sync_parent_folder(folder);
   }
-
-  std::mutex mutex_;
-  std::vector<Path> new_folders_;
 };
 
 }  // namespace
@@ -99,6 +88,11 @@ class FolderStore final : public Store {
 Place place_in_folder(const Path& folder) {
   const std::string& text = folder.native();
   if (text.empty()) fail_usage("the channel's path is empty");
+  if (const std::string first = text.substr(0, text.find('/'));
+      first != text && is_word_of("s3: hf: http: https: ~", first) && !is_present(first))
+    fail_not_found("there is no folder named {}; {}", first,
+                   first == "~" ? "only a shell reads that as your home"
+                                : "a URL has two slashes, of which a pathlib.Path drops one");
   return {std::make_shared<FolderStore>(text.substr(0, std::max<size_t>(text.find_last_not_of('/') + 1, 1))), {}};
 }
 

@@ -23,6 +23,17 @@ int64_t whole_setting(const char* name, int64_t usual, int64_t least) {
   return *value;
 }
 
+/// By Retry-After, or as the hub does by `RateLimit: "api";r=0;t=55`.
+int64_t seconds_asked_for(const HttpReply& reply) {
+  const std::string limit = reply.status == 429 ? reply.header("ratelimit") : "";
+  int64_t seconds = parse_integer(reply.header("retry-after")).value_or(0);
+  for (const std::string_view part : split(limit, ';')) {
+    if (trimmed(part).starts_with("t="))
+      seconds = std::max(seconds, std::min<int64_t>(parse_integer(trimmed(part).substr(2)).value_or(0), 3600) + 1);
+  }
+  return seconds;
+}
+
 /// One try of a request.
 class Exchange {
  public:
@@ -37,7 +48,8 @@ class Exchange {
     if (failure_) std::rethrow_exception(failure_);
     if (code != CURLE_OK) return explain(code);
     const char* url = nullptr;
-    curl().get(handle_.get(), CURLINFO_EFFECTIVE_URL, &url);
+    curl().get(handle_.get(), CURLINFO_REDIRECT_URL, &url);
+    if (url == nullptr) curl().get(handle_.get(), CURLINFO_EFFECTIVE_URL, &url);
     reply.url = url;
     reply.body = spool_ ? file_bytes(std::move(*spool_), request_.name) : memory_bytes(request_.name, std::move(body_));
     const bool is_busy = reply.status == 408 || reply.status == 429 || (reply.status >= 500 && reply.status != 501) ||
@@ -54,7 +66,17 @@ class Exchange {
       fail_io("cannot reach {}: {}", request_.name, curl().describe(code));
   }
 
+  [[noreturn]] void refuse_metadata() const {
+    refuse("{} leads to an instance metadata address, which pt2kit never contacts", request_.name);
+  }
+
+  /// Behind a proxy, the address that a socket is opened to says nothing.
+  void check_host(const std::string& url) const {
+    if (names_metadata_host(url)) refuse_metadata();
+  }
+
   void set_request() {
+    check_host(request_.url);
     set(CURLOPT_URL, request_.url.c_str());
     set(CURLOPT_PATH_AS_IS, 1L);
     set(CURLOPT_USERAGENT, "pt2kit");
@@ -64,7 +86,9 @@ class Exchange {
       set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request_.body.size()));
       set(CURLOPT_POSTFIELDS, request_.body.empty() ? "" : request_.body.data());
     }
-    for (const std::string& header : request_.headers) {
+    std::vector<std::string> headers = request_.sign ? request_.sign(request_) : std::vector<std::string>();
+    headers.insert(headers.end(), request_.headers.begin(), request_.headers.end());
+    for (const std::string& header : headers) {
       if (header.find_first_of("\r\n") != std::string::npos)
         fail_usage("a token or a key for {} holds a line break", request_.name);
       curl_slist* longer = curl().append(headers_.get(), header.c_str());
@@ -72,10 +96,6 @@ class Exchange {
       if (!headers_) headers_.reset(longer);
     }
     set(CURLOPT_HTTPHEADER, headers_.get());
-    if (request_.key_id.empty()) return;
-    set(CURLOPT_AWS_SIGV4, fmt::format("aws:amz:{}:s3", request_.region).c_str());
-    set(CURLOPT_USERNAME, request_.key_id.c_str());
-    set(CURLOPT_PASSWORD, request_.secret.c_str());
   }
 
   // libcurl verifies TLS, and keeps credentials from another host, unless it is told not to.
@@ -87,11 +107,11 @@ class Exchange {
     set(CURLOPT_MAXREDIRS, 10L);
     const int64_t seconds = whole_setting("PT2KIT_TIMEOUT", 30, 1);
     set(CURLOPT_CONNECTTIMEOUT, seconds);
-    set(CURLOPT_LOW_SPEED_TIME, seconds);
+    set(CURLOPT_LOW_SPEED_TIME, seconds * (request_.is_slow ? 60 : 1));
     set(CURLOPT_LOW_SPEED_LIMIT, 100L);
     set(CURLOPT_NOSIGNAL, 1L);
     set(CURLOPT_BUFFERSIZE, 512L << 10);
-    for (const char* name : {"SSL_CERT_FILE", "CURL_CA_BUNDLE", request_.region.empty() ? "" : "AWS_CA_BUNDLE"}) {
+    for (const char* name : {"SSL_CERT_FILE", "CURL_CA_BUNDLE", request_.certificates_variable}) {
       if (const auto bundle = environment(name)) set(CURLOPT_CAINFO, bundle->c_str());
     }
   }
@@ -129,8 +149,7 @@ class Exchange {
     set(
         CURLOPT_OPENSOCKETFUNCTION, +[](void* self, curlsocktype, curl_sockaddr* to) {
           const bool is_allowed = in_callback(self, [&](const Exchange& exchange) {
-            if (is_metadata_address(to->addr))
-              refuse("{} leads to an instance metadata address, which pt2kit never contacts", exchange.request_.name);
+            if (is_metadata_address(to->addr)) exchange.refuse_metadata();
           });
           return is_allowed ? socket(to->family, to->socktype | SOCK_CLOEXEC, to->protocol) : CURL_SOCKET_BAD;
         });
@@ -145,6 +164,7 @@ class Exchange {
     if (colon == std::string_view::npos) return;
     if (reply.headers.size() > 1000) fail_io("the reply for {} has too many headers", request_.name);
     reply.headers[lower_case(line.substr(0, colon))] = trimmed(line.substr(colon + 1));
+    if (reply.status / 100 == 3) check_host(reply.header("location"));
   }
 
   void take_body(std::string_view data) {
@@ -211,7 +231,7 @@ HttpReply send_request(const HttpRequest& request, const Transfers& transfers) {
     std::random_device random;
     const double backoff =
         std::min(0.2 * std::exp2(tries - 1), 20.0) * std::uniform_real_distribution(0.5, 1.0)(random);
-    const int64_t asked = std::min<int64_t>(parse_integer(exchange.reply.header("retry-after")).value_or(0), 300);
+    const int64_t asked = std::min<int64_t>(seconds_asked_for(exchange.reply), 310);
     transfers.pause(std::max(backoff, static_cast<double>(asked)));
   }
 }

@@ -17,10 +17,12 @@ struct HttpRequest {
   std::string range = {};  // As "0-99".
   /// A longer reply is an error.
   uint64_t most_bytes = uint64_t{64} << 20;
-  /// With these it is signed for S3.
-  std::string region = {};
-  std::string key_id = {};
-  std::string secret = {};
+  /// More headers, which are made anew for each try.
+  std::function<std::vector<std::string>(const HttpRequest&)> sign = {};
+  /// One more variable that may name the certificates to trust.
+  const char* certificates_variable = "";
+  /// For one that the server works on for minutes before it answers.
+  bool is_slow = false;
   bool follows_redirects = true;
   /// For a service that may report a passing failure under any status.
   bool (*is_passing_failure)(const struct HttpReply&) = nullptr;
@@ -30,7 +32,7 @@ struct HttpReply {
   int64_t status = 0;
   std::map<std::string, std::string> headers = {};  // By lower-case name.
   Bytes body = {};
-  std::string url = {};  // After redirects.
+  std::string url = {};  // After redirects, or of the one that was not followed.
 
   bool is_success() const { return status / 100 == 2; }
   /// Empty if there is none.

@@ -12,10 +12,12 @@ namespace {
 
 /// Where huggingface_hub looks for it.
 std::string hub_token() {
-  if (const auto token = environment("HF_TOKEN")) return std::string(trimmed(*token));
-  const Path cache = environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or("") + "/.cache");
-  const Path file =
-      environment("HF_TOKEN_PATH").value_or(environment("HF_HOME").value_or(cache / "huggingface") + "/token");
+  for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
+    if (const auto token = environment(name)) return std::string(trimmed(*token));
+  }
+  const std::string home =
+      environment("HF_HOME").value_or(environment("XDG_CACHE_HOME").value_or("~/.cache") + "/huggingface");
+  const Path file = with_home(environment("HF_TOKEN_PATH").value_or(home + "/token"));
   return is_present(file) ? std::string(trimmed(open_bytes(file)->read_all(limits::kNameBytes))) : "";
 }
 
@@ -66,16 +68,43 @@ class HubStore final : public RemoteStore {
     return send_request(request, transfers());
   }
 
+  /// The hub limits how often it is asked, and the storage that it redirects to does not.
   HttpReply send_for(const std::string& key, HttpRequest request) const override {
+    std::unique_lock lock(mutex_);
+    request.url = storage_urls_[key];
+    lock.unlock();
+    if (HttpReply reply = request.url.empty() ? HttpReply() : send_request(request, transfers()); reply.is_success())
+      return reply;
+    HttpReply reply = resolve(key, request);
+    // A URL that was signed for a range may serve no other.
+    if (is_redirect(reply)) reply = resolve(key, {.name = request.name, .most_bytes = request.most_bytes});
+    if (!is_redirect(reply)) return reply;
+    if (!reply.url.starts_with("https:") && endpoint_.starts_with("https:"))
+      fail_io("{} redirects to a less safe protocol", request.name);
+    lock.lock();
+    request.url = storage_urls_[key] = reply.url;
+    lock.unlock();
+    return send_request(request, transfers());
+  }
+
+  static bool is_redirect(const HttpReply& reply) {
+    return reply.status / 100 == 3 && reply.headers.contains("location");
+  }
+
+  /// Follows the redirects that stay on the hub, which the token goes with.
+  HttpReply resolve(const std::string& key, HttpRequest request) const {
     request.url = files_url_ + percent_encoded(key, "/");
-    return send(std::move(request));
+    request.follows_redirects = false;
+    for (int hops = 0; hops < 10; ++hops) {
+      HttpReply reply = send(request);
+      if (!is_redirect(reply) || origin_of(reply.url) != origin_of(endpoint_)) return reply;
+      request.url = reply.url;
+    }
+    fail_io("the hub redirects {} without end", request.name);
   }
 
   // Only the files that the commit lists are asked for.
   void check_absent(const std::string& key, const HttpReply& reply) const override { fail_reply(key, reply); }
-
-  // The hub limits how often it is asked, and the servers that it redirects to do not.
-  bool may_reuse(const HttpReply& reply) const override { return origin_of(reply.url) != origin_of(endpoint_); }
 
   [[noreturn]] void fail_reply(const std::string& key, const HttpReply& reply) const {
     const std::string code = reply.header("x-error-code");
@@ -92,15 +121,20 @@ class HubStore final : public RemoteStore {
   std::string token_;
   std::string files_url_;
   std::set<std::string> files_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, std::string> storage_urls_;
 };
 
 }  // namespace
 
 Place place_on_hub(const std::string& url, const std::shared_ptr<Transfers>& transfers) {
-  constexpr size_t kOwner = 5;
-  const size_t slash = url.find('/', kOwner);
+  for (const std::string_view kind : {"hf://datasets/", "hf://spaces/", "hf://buckets/"}) {
+    if (url.starts_with(kind)) fail_usage("{} is no model, and only models are read from the hub", url);
+  }
+  const size_t owner = url.starts_with("hf://models/") ? 12 : 5;
+  const size_t slash = url.find('/', owner);
   size_t end = slash == std::string::npos ? slash : std::min(url.find('/', slash + 1), url.size());
-  if (slash == std::string::npos || slash == kOwner || end == slash + 1)
+  if (slash == std::string::npos || slash == owner || end == slash + 1)
     fail_usage("{} is not of the form hf://OWNER/NAME[@REVISION][/PATH]", url);
   const size_t at = std::min(url.find('@', slash), end);
   // A slash in any other revision is written %2F.
@@ -110,7 +144,7 @@ Place place_on_hub(const std::string& url, const std::shared_ptr<Transfers>& tra
   const std::string revision = at < end ? percent_decoded(url.substr(at + 1, end - at - 1)) : "main";
   std::string key = url.substr(std::min(end + 1, url.size()));
   while (key.ends_with('/')) key.pop_back();
-  return {std::make_shared<HubStore>(url.substr(0, end), url.substr(kOwner, at - kOwner), revision, transfers), key};
+  return {std::make_shared<HubStore>(url.substr(0, end), url.substr(owner, at - owner), revision, transfers), key};
 }
 
 }  // namespace pt2kit

@@ -43,15 +43,17 @@ class RemoteStore::Object final : public ByteSource {
         store_(std::move(store)),
         key_(std::move(key)),
         start_(first.body),
-        validator_(validator_of(first)),
-        direct_url_(store_->may_reuse(first) ? first.url : "") {}
+        validator_(validator_of(first)) {}
 
  private:
   void read_within(uint64_t offset, ByteSpan out) const override {
     constexpr uint64_t kLargestRange = uint64_t{8} << 20;
     while (!out.empty()) {
-      const Bytes part = offset < start_->size() ? slice(start_, offset, start_->size() - offset)
-                                                 : fetch(offset, std::min<uint64_t>(out.size(), kLargestRange));
+      std::unique_lock lock(mutex_);
+      const Bytes start = start_;
+      lock.unlock();
+      const Bytes part = offset < start->size() ? slice(start, offset, start->size() - offset)
+                                                : fetch(offset, std::min<uint64_t>(out.size(), kLargestRange));
       const uint64_t size = std::min<uint64_t>(out.size(), part->size());
       part->read(0, out.first(size));
       offset += size;
@@ -61,32 +63,28 @@ class RemoteStore::Object final : public ByteSource {
 
   /// A server may send less than is asked for, or all of the object.
   Bytes fetch(uint64_t offset, uint64_t count) const {
-    const HttpRequest request{.name = name(),
-                              .url = direct_url_,
-                              .range = fmt::format("{}-{}", offset, offset + count - 1),
-                              .most_bytes = size()};
-    HttpReply reply;
-    if (!direct_url_.empty() && !has_url_expired_) reply = send_request(request, store_->transfers());
-    if (!reply.is_success()) {
-      has_url_expired_ = true;
-      reply = store_->send_for(key_, request);
-    }
+    const HttpReply reply = store_->send_for(
+        key_, {.name = name(), .range = fmt::format("{}-{}", offset, offset + count - 1), .most_bytes = size()});
     if (!reply.is_success() && reply.status != 416) store_->check_absent(key_, reply);
-    if (!reply.is_success()) fail_conflict("{} was removed or cut short while it was being read", name());
+    if (!reply.is_success())
+      fail_conflict("{} was removed or cut short while it was being read{}", name(), store_->doubt());
     const SentRange sent = reply.status == 206 ? sent_range(reply) : SentRange{0, reply.body->size()};
     if (sent.total != size() || validator_of(reply) != validator_)
       fail_conflict("{} changed while it was being read", name());
     if (sent.first > offset || sent.first + reply.body->size() <= offset)
       fail_io("the server of {} sent another range than it was asked for", name());
+    if (reply.body->size() == size()) {
+      const std::lock_guard lock(mutex_);
+      start_ = reply.body;
+    }
     return slice(reply.body, offset - sent.first, sent.first + reply.body->size() - offset);
   }
 
   std::shared_ptr<const RemoteStore> store_;
   std::string key_;
-  Bytes start_;
+  mutable std::mutex mutex_;
+  mutable Bytes start_;  // The first page, or all of it if the server has sent that.
   std::string validator_;
-  std::string direct_url_;
-  mutable std::atomic<bool> has_url_expired_ = false;
 };
 
 // A URL that is signed for GET does not answer HEAD, and the first page is nearly always wanted.

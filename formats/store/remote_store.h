@@ -23,9 +23,6 @@ class RemoteStore : public Store, public std::enable_shared_from_this<RemoteStor
   virtual HttpReply send_for(const std::string& key, HttpRequest request) const = 0;
   /// For a reply that is no success: returns if it means that there is no such object, and else fails.
   virtual void check_absent(const std::string& key, const HttpReply& reply) const = 0;
-  /// Whether a redirect's URL may be asked again with no credentials.
-  virtual bool may_reuse(const HttpReply& /*reply*/) const { return false; }
-
   const Transfers& transfers() const { return *transfers_; }
 
  private:

@@ -3,8 +3,8 @@
 #include <pugixml.hpp>
 #include <sstream>
 #include <utility>
-#include "formats/io/sha256.h"
 #include "formats/store/aws_settings.h"
+#include "formats/store/aws_signature.h"
 #include "formats/store/remote_store.h"
 #include "formats/store/url.h"
 #include "formats/support/fail.h"
@@ -163,9 +163,12 @@ class S3Store final : public RemoteStore {
     const auto has_failed_late = [](const HttpReply& reply) {
       return reply.is_success() ? !xml_of(reply).child("CompleteMultipartUploadResult") : is_passing_s3_failure(reply);
     };
-    const HttpReply reply =
-        call(key, upload,
-             {.name = name_of(key), .method = "POST", .body = body.view(), .is_passing_failure = has_failed_late});
+    const HttpReply reply = call(key, upload,
+                                 {.name = name_of(key),
+                                  .method = "POST",
+                                  .body = body.view(),
+                                  .is_slow = true,
+                                  .is_passing_failure = has_failed_late});
     // After a lost reply the upload is gone, and the object is there.
     const Bytes object = reply.status == 404 ? open(key, size) : nullptr;
     if (!object || object->size() != size) check_done("write", key, reply);
@@ -191,24 +194,21 @@ class S3Store final : public RemoteStore {
     return is_virtual ? endpoint.insert(endpoint.find("://") + 3, bucket_ + ".") : endpoint + "/" + bucket_;
   }
 
-  // Older versions of libcurl sign the URL as it stands, so it is given in its canonical form.
   HttpReply send_to(const std::string& region, const std::string& key, const Query& query, HttpRequest request) const {
     if (!is_plain_name(lower_case(region))) fail_usage("'{}' is not the name of a region", printable(region));
     request.url = bucket_url(region) + "/" + percent_encoded(key, "/");
     for (char separator = '?'; const auto& [name, value] : query)
       request.url += std::exchange(separator, '&') + name + "=" + percent_encoded(value);
-    const AwsCredentials credentials = settings_.credentials(transfers().job());
-    request.region = region;
-    request.key_id = credentials.key_id;
-    request.secret = credentials.secret;
+    request.sign = [&](const HttpRequest& whole) {
+      const AwsCredentials credentials = settings_.credentials(transfers().job());
+      return credentials.key_id.empty() ? std::vector<std::string>()
+                                        : signature_headers(whole, credentials, region, time_now());
+    };
+    request.certificates_variable = "AWS_CA_BUNDLE";
     request.follows_redirects = false;
     if (request.is_passing_failure == nullptr) request.is_passing_failure = &is_passing_s3_failure;
-    std::erase_if(request.headers, [](const std::string& header) { return header.starts_with("Cache-Control"); });
-    request.headers.push_back("x-amz-content-sha256: " + sha256_of(as_bytes(request.body)));
     if (request.method == "PUT" || request.method == "POST")
       request.headers.emplace_back("Content-Type: application/octet-stream");
-    if (!credentials.session_token.empty())
-      request.headers.push_back("x-amz-security-token: " + credentials.session_token);
     return send_request(request, transfers());
   }
 

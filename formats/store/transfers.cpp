@@ -1,5 +1,6 @@
 #include "formats/store/transfers.h"
 
+#include <malloc.h>
 #include <algorithm>
 #include <cstring>
 #include "formats/support/fail.h"
@@ -10,7 +11,7 @@ namespace {
 
 constexpr uint64_t kRunBytes = uint64_t{4} << 20;
 constexpr uint64_t kMostAheadBytes = 6 * kRunBytes;
-constexpr uint64_t kCacheBytes = 16 * kRunBytes;
+constexpr uint64_t kCacheBytes = 10 * kRunBytes;
 constexpr size_t kMostRuns = 1024;
 
 }  // namespace
@@ -26,6 +27,9 @@ struct Transfers::Run {
   std::unique_ptr<std::byte[]> data = {};
   std::exception_ptr failure = {};
   uint64_t last_use = 0;
+  uint64_t bytes_read = 0;
+
+  bool is_used_up() const { return bytes_read >= end - begin; }
 };
 
 class Transfers::Cached final : public ByteSource {
@@ -40,15 +44,27 @@ class Transfers::Cached final : public ByteSource {
   // What is fetched ahead may never be wanted, so it stays small beside what was.
   void read_within(uint64_t offset, ByteSpan out) const override {
     const bool is_bulk = out.size() >= (32 << 10);
-    const uint64_t ahead = is_bulk ? (bulk_bytes_ += out.size()) / 2 / kRunBytes * kRunBytes : 0;
-    transfers_->read(slow_, page_bytes_, offset, out, std::min(ahead, kMostAheadBytes));
+    const uint64_t ahead =
+        std::min(is_bulk ? (bulk_bytes_ += out.size()) / 2 / kRunBytes * kRunBytes : 0, kMostAheadBytes);
+    // A thread that lags behind the others must not ask again for what they have used up.
+    const uint64_t frontier = frontier_;
+    const bool is_near = offset < frontier && frontier - offset < kMostAheadBytes + transfers_->lag_bytes_;
+    if (ahead > 0 && (!is_near || offset + ahead > frontier)) {
+      frontier_ = offset + ahead;
+      transfers_->queue_ahead(slow_, std::max(is_near ? frontier : 0, round_up(offset + out.size(), page_bytes_)),
+                              offset + ahead, page_bytes_);
+    }
+    transfers_->read(slow_, page_bytes_, offset, out);
   }
 
   std::shared_ptr<Transfers> transfers_;
   Bytes slow_;
   uint64_t page_bytes_;
   mutable std::atomic<uint64_t> bulk_bytes_ = 0;
+  mutable std::atomic<uint64_t> frontier_ = 0;
 };
+
+Transfers::Transfers(const Job& job) : job_(&job), lag_bytes_((job.threads() + 2) * kRunBytes) {}
 
 Bytes Transfers::cached(Bytes slow, uint64_t page_bytes) {
   return std::make_shared<Cached>(shared_from_this(), std::move(slow), page_bytes);
@@ -60,8 +76,10 @@ void Transfers::close() noexcept {
   lock.unlock();
   changed_.notify_all();
   for (std::thread& fetcher : fetchers_) fetcher.join();
-  fetchers_.clear();
   runs_.clear();
+  // Each fetcher had an arena of its own, which would keep its buffers for as long as a server runs.
+  if (!fetchers_.empty()) malloc_trim(0);
+  fetchers_.clear();
 }
 
 void Transfers::check_cancelled() const {
@@ -101,16 +119,20 @@ std::shared_ptr<Transfers::Run> Transfers::run_at(const Bytes& slow, uint64_t of
   return run;
 }
 
-// Whoever reads or fetches a run keeps it alive.
+// Whoever reads or fetches a run keeps it alive. One that is still wanted goes only if readers have left many behind.
 void Transfers::evict() {
   while (held_bytes_ > kCacheBytes || runs_.size() > kMostRuns) {
-    const auto oldest = std::ranges::min_element(runs_, {}, [](const auto& item) { return item.second->last_use; });
+    const auto oldest = std::ranges::min_element(
+        runs_, {}, [](const auto& item) { return std::pair(!item.second->is_used_up(), item.second->last_use); });
+    if (!oldest->second->is_used_up() && held_bytes_ <= kCacheBytes + lag_bytes_ && runs_.size() <= kMostRuns) return;
     held_bytes_ -= oldest->second->end - oldest->second->begin;
     runs_.erase(oldest);
   }
 }
 
 void Transfers::queue_ahead(const Bytes& slow, uint64_t offset, uint64_t end, uint64_t page_bytes) {
+  check_cancelled();
+  const std::lock_guard lock(mutex_);
   while (offset < std::min(end, slow->size())) {
     const uint64_t uses = uses_;
     const std::shared_ptr<Run> run = run_at(slow, offset, offset + kRunBytes, page_bytes);
@@ -150,20 +172,24 @@ void Transfers::fetch_queued() {
   }
 }
 
-void Transfers::read(const Bytes& slow, uint64_t page_bytes, uint64_t offset, ByteSpan out, uint64_t ahead) {
+void Transfers::read(const Bytes& slow, uint64_t page_bytes, uint64_t offset, ByteSpan out) {
   const uint64_t end = offset + out.size();
   while (offset < end) {
     check_cancelled();
     std::unique_lock lock(mutex_);
     const std::shared_ptr<Run> run = run_at(slow, offset, end, page_bytes);
-    if (ahead > 0) queue_ahead(slow, run->end, offset + ahead, page_bytes);
+
     run->last_use = ++uses_;
     if (run->state == Run::State::waiting) fetch(*run, lock);
-    // Now and then it looks whether it was cancelled.
-    if (!changed_.wait_for(lock, Interrupt::kInterval, [&] { return run->state == Run::State::done; })) continue;
+    while (!changed_.wait_for(lock, Interrupt::kInterval, [&] { return run->state == Run::State::done; })) {
+      lock.unlock();
+      check_cancelled();
+      lock.lock();
+    }
+    const uint64_t size = std::min(end, run->end) - offset;
+    run->bytes_read += size;
     lock.unlock();
     if (run->failure) std::rethrow_exception(run->failure);
-    const uint64_t size = std::min(end, run->end) - offset;
     std::memcpy(out.last(end - offset).data(), run->data.get() + (offset - run->begin), size);
     offset += size;
   }

@@ -21,7 +21,7 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
   static constexpr unsigned kRequests = 8;
 
   /// Call `close` before `job` ends.
-  explicit Transfers(const Job& job) : job_(&job) {}
+  explicit Transfers(const Job& job);
 
   /// Stops reading ahead. What was opened through this fails from then on.
   void close() noexcept;
@@ -42,7 +42,7 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
   struct Run;
   using RunKey = std::pair<const ByteSource*, uint64_t>;
 
-  void read(const Bytes& slow, uint64_t page_bytes, uint64_t offset, ByteSpan out, uint64_t ahead);
+  void read(const Bytes& slow, uint64_t page_bytes, uint64_t offset, ByteSpan out);
   std::shared_ptr<Run> run_at(const Bytes& slow, uint64_t offset, uint64_t end, uint64_t page_bytes);
   void queue_ahead(const Bytes& slow, uint64_t offset, uint64_t end, uint64_t page_bytes);
   void fetch(Run& run, std::unique_lock<std::mutex>& lock);
@@ -50,6 +50,7 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
   void evict();
 
   const Job* job_;
+  uint64_t lag_bytes_;  // How far apart the threads that read one stream may be.
   std::atomic<bool> is_closed_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;

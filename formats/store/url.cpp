@@ -1,9 +1,11 @@
 #include "formats/store/url.h"
 
 #include <fmt/format.h>
+#include <netdb.h>
 #include <netinet/in.h>
 #include <charconv>
 #include <cstring>
+#include "formats/support/text.h"
 
 namespace pt2kit {
 
@@ -52,6 +54,22 @@ bool is_metadata_address(const sockaddr& address) {
   }
   // 169.254.0.0/16, and Alibaba's 100.100.100.200.
   return bytes.starts_with("\xa9\xfe") || bytes == "\x64\x64\x64\xc8";
+}
+
+bool names_metadata_host(std::string_view url) {
+  if (url.starts_with("//")) return names_metadata_host(fmt::format("http:{}", url));
+  if (url.find("://") == std::string_view::npos) return false;
+  std::string host = lower_case(percent_decoded(origin_of(url).substr(url.find("://") + 3)));
+  host = host.starts_with('[') ? host.substr(1, host.find_first_of("%]") - 1) : host.substr(0, host.find(':'));
+  if (host.ends_with('.')) host.pop_back();
+  addrinfo hints{};
+  hints.ai_flags = AI_NUMERICHOST;
+  addrinfo* found = nullptr;
+  if (getaddrinfo(host.c_str(), nullptr, &hints, &found) != 0)
+    return is_word_of("metadata metadata.google.internal metadata.goog instance-data instance-data.ec2.internal", host);
+  const bool is_metadata = is_metadata_address(*found->ai_addr);
+  freeaddrinfo(found);
+  return is_metadata;
 }
 
 }  // namespace pt2kit

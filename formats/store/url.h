@@ -16,4 +16,7 @@ std::string origin_of(std::string_view url);
 /// Whether an address is one at which clouds hand out a machine's credentials.
 bool is_metadata_address(const sockaddr& address);
 
+/// The same for the host of a URL, as far as can be told without looking a name up.
+bool names_metadata_host(std::string_view url);
+
 }  // namespace pt2kit

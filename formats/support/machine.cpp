@@ -60,4 +60,8 @@ std::optional<std::string> environment(const char* name) {
   return value == nullptr || *value == '\0' ? std::nullopt : std::optional<std::string>(value);
 }
 
+std::string with_home(const std::string& path) {
+  return path.starts_with("~/") ? environment("HOME").value_or("") + path.substr(1) : path;
+}
+
 }  // namespace pt2kit

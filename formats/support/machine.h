@@ -11,6 +11,9 @@ namespace pt2kit {
 /// Nothing if the variable is unset or empty.
 std::optional<std::string> environment(const char* name);
 
+/// Puts the home folder in the place of a leading "~/".
+std::string with_home(const std::string& path);
+
 std::string cpu_model();
 double cpu_megahertz();
 uint64_t total_memory_bytes();

@@ -95,8 +95,20 @@ void FirstVersion::conclude(ChangeReport& report) {
     faults.refuse_if_any(fmt::format("cannot begin a channel with {}", extraction_->source));
     report = std::move(extraction_->report);
   }
+  std::vector<std::string> names;
+  for (const SnapshotFile& file : files_) names.push_back(file.name);
+  if (names.size() > 1) report.notes.push_back("the snapshot holds " + printable(join(names, ", ")));
+  if (!options_.dtype.empty() && std::ranges::count(names, "config.json") > 0)
+    operation_.warn("config.json is published as it is, so tell from_pretrained the new dtype");
+  for (const std::string_view prefix : {"module.", "_orig_mod."}) {
+    const auto is_wrapped = [&](const OutputTensor& tensor) { return tensor.name.starts_with(prefix); };
+    if (extraction_ && std::ranges::all_of(extraction_->tensors, is_wrapped))
+      operation_.warn(fmt::format(
+          "every name begins with {0}, which the channel keeps for good; --rename {0}= would drop it", prefix));
+  }
   if (!left_out_.empty())
-    report.notes.push_back("left out, since no delta would keep them current: " + printable(first_few(left_out_)));
+    report.notes.push_back("left out, as hidden or because no delta would keep them current: " +
+                           printable(first_few(left_out_)));
 }
 
 }  // namespace pt2kit

@@ -48,9 +48,7 @@ void warn_of_companions(Operation& operation, Channel& channel, const Path& path
   std::vector<std::string> differing;
   std::vector<std::string> left_out;
   for (const Path& name : companions_of(operation.inputs(), checkpoint, left_out)) {
-    if (matches_any({"*.index.json", "trainer_state.json", "training_args.bin", "latest", "README.md", "runs/*"},
-                    name.string()))
-      continue;
+    if (matches_any({"*.index.json", "training_args.bin", "latest", "README.md", "runs/*"}, name.string())) continue;
     const Bytes file = operation.inputs().peek(parent_folder(checkpoint.lead) / name);
     if (std::ranges::count(snapshot.files, Snapshot::Member::of(name.string(), *file, operation.job())) == 0)
       differing.push_back(name.string());
@@ -107,13 +105,19 @@ std::optional<std::string> plan_next_version(Operation& operation, const std::sh
   if (publication.reverted) {
     plan_replacement(
         plan, open_model(operation, locate(operation, channel, channel->version(publication.reverted)).path).weights());
-  } else if (publication.deltas.empty()) {
-    plan_source(operation, channel, plan, publication.source, options);
-  } else {
-    plan_deltas(operation, plan, publication.deltas, delta_options(options));
+    plan.notes.version = publication.reverted;
   }
-  return publication.deltas.empty() || plan.notes.version == plan.source().notes.version ? std::nullopt
-                                                                                         : plan.notes.version;
+  if (!publication.source.empty()) plan_source(operation, channel, plan, publication.source, options);
+  if (publication.deltas.empty()) return std::nullopt;
+  const std::optional<std::string> base = plan.notes.version;
+  plan_deltas(operation, plan, publication.deltas, delta_options(options));
+  if (!publication.reverted && channel->version({}).number > 1 &&
+      std::ranges::count(plan.changes, Form::lora, &Change::form) > 0)
+    plan.report.warnings.push_back(
+        fmt::format("the adapter is added to version {}, on top of any that was merged before; --revert VERSION beside "
+                    "--delta adds it to that one instead",
+                    printable(base.value_or(""))));
+  return plan.notes.version == base ? std::nullopt : plan.notes.version;
 }
 
 uint64_t write_change(const OutputFile& file, const Plan& plan, const std::string& version, Job& job) {

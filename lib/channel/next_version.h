@@ -7,7 +7,7 @@
 
 namespace pt2kit {
 
-/// What a publisher was asked to publish. One of the three is set.
+/// What a publisher was asked to publish. A source, or else an old version, some deltas, or both.
 struct Publication {
   Path source = {};
   DeltaPaths deltas = {};

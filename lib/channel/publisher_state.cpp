@@ -19,8 +19,9 @@ void check_unused(Channel& channel, const std::string& version, bool is_given) {
   check_version_text(version);
   // A later entry means that this try will lose its race, and the next one looks again.
   if (const auto number = channel.number_of(version); number && *number <= channel.version({}).number)
-    fail_conflict("{} has had a version {} already, as its entry {}; {}", channel.name(), printable(version), *number,
-                  is_given ? "each is used once" : "give this one another with --new-version");
+    (is_given ? fail_conflict : refuse)("{} has had a version {} already, as its entry {}; {}", channel.name(),
+                                        printable(version), *number,
+                                        is_given ? "each is used once" : "give this one another with --new-version");
 }
 
 void warn_of_other_dtype(const Target& target, const std::string& wanted, ChangeReport& report) {
@@ -64,14 +65,17 @@ std::shared_ptr<const PackedDelta> read_back(const Bytes& file) {
 PublisherState::PublisherState(Path location, PublishOptions options)
     : location_(std::move(location)), options_(std::move(options)) {
   chosen_dtype(options_.dtype);
-  if (location_.empty()) fail_usage("the channel's path is empty");
+  if (!is_url(location_.native())) place_in_folder(location_);
   // A trainer may change its folder later.
   if (options_.keep_copy && !is_url(location_.native())) location_ = std::filesystem::absolute(location_);
 }
 
 PublishReport PublisherState::publish(const Publication& publication, const Execution& execution) {
   check_version_text(publication.version);
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_, std::defer_lock);
+  for (const Job waiting(execution, thread_interrupt()); !lock.try_lock();) waiting.pause(0.005);
+  is_publishing_ = true;
+  const std::shared_ptr<void> at_end(nullptr, [this](void*) { is_publishing_ = false; });
   for (unsigned lost = 1;; ++lost) {
     Operation operation(execution);
     if (std::optional<PublishReport> report = try_publish(operation, publication)) return std::move(*report);
@@ -142,7 +146,7 @@ std::optional<PublishReport> PublisherState::try_next(Operation& operation, cons
     set_snapshot(entry, fold_snapshot(operation, channel, std::move(entries), batch));
   }
   if (!commit(batch, entry, report)) return std::nullopt;
-  if (copy_) advance_copy(*channel, entry, steps, operation.job());
+  if (copy_) advance_copy(*channel, entry, steps, WeightCopy::Origin::this_copy, operation.job());
   return report;
 }
 
@@ -151,15 +155,16 @@ void PublisherState::bring_copy_to(Operation& operation, const std::shared_ptr<C
   const std::string mark = copy_ ? copy_->target().notes.channel_mark : "";
   if (mark == channel->mark_of(entry)) return;
   const std::shared_ptr<const PackedDelta> route = fetch_route(*channel, mark, entry, operation.job());
-  route ? advance_copy(*channel, entry, route, operation.job()) : copy_.reset();
+  route ? advance_copy(*channel, entry, route, WeightCopy::Origin::channel, operation.job()) : copy_.reset();
   if (!copy_) copy_.emplace(open_model(operation, locate(operation, channel, entry).path).weights(), operation.job());
 }
 
 // It cannot be cancelled, since the version is published by now.
 void PublisherState::advance_copy(const Channel& channel, const LogEntry& entry,
-                                  const std::shared_ptr<const PackedDelta>& delta, const Job& job) noexcept {
+                                  const std::shared_ptr<const PackedDelta>& delta, WeightCopy::Origin origin,
+                                  const Job& job) noexcept {
   try {
-    copy_.value().advance(delta, channel.name() + "@" + printable(entry.version),
+    copy_.value().advance(delta, origin, channel.name() + "@" + printable(entry.version),
                           {.version = entry.version, .channel_mark = channel.mark_of(entry)},
                           Job({.threads = job.threads()}));
   } catch (const std::exception&) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include "formats/support/after_fork.h"
 #include "lib/channel/next_version.h"
 #include "lib/channel/weight_copy.h"
 
@@ -23,12 +24,18 @@ class PublisherState {
 
   void bring_copy_to(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& entry);
   void advance_copy(const Channel& channel, const LogEntry& entry, const std::shared_ptr<const PackedDelta>& delta,
-                    const Job& job) noexcept;
+                    WeightCopy::Origin origin, const Job& job) noexcept;
 
   Path location_;
   PublishOptions options_;
   std::mutex mutex_;
   std::optional<WeightCopy> copy_;
+  std::atomic<bool> is_publishing_ = false;
+  // A child that is forked during a publish abandons the copy, which may be half changed.
+  AfterFork after_fork_{[this] {
+    std::construct_at(&mutex_);
+    if (is_publishing_.exchange(false)) std::construct_at(&copy_);
+  }};
 };
 
 }  // namespace pt2kit

@@ -1,6 +1,9 @@
 #include "lib/channel/replica.h"
 
+#include <fcntl.h>
 #include "formats/channel/route.h"
+#include "formats/channel/snapshot.h"
+#include "formats/io/crc.h"
 #include "lib/channel/new_folder.h"
 #include "lib/channel/whole_weights.h"
 #include "lib/sink/archive_draft.h"
@@ -9,6 +12,8 @@
 
 namespace pt2kit {
 namespace {
+
+uint32_t stamp_for(const std::string& mark) { return crc_of(as_bytes(mark)); }
 
 class Pull {
  public:
@@ -21,6 +26,9 @@ class Pull {
 
   PullReport run() {
     NewFolder::is_free(replica_) ? make() : update();
+    if (is_archive_)
+      operation_.try_afterwards(
+          "", [&] { stamp_crc(File::open(replica_, O_RDONLY), stamp_for(channel_->mark_of(goal_))); });
     return std::move(report_);
   }
 
@@ -58,6 +66,7 @@ class Pull {
       checkpoint->is_folder = false;
       write_changed_checkpoint(operation_, *checkpoint, plan, replica_);
     } else {
+      is_archive_ = true;
       ArchiveDraft(version.archive().container, plan).write(operation_.create(replica_), operation_.job());
     }
     operation_.finish(report_.warnings, [&] {
@@ -74,6 +83,11 @@ class Pull {
     try {
       return open_target(operation_, replica_, Destination::in_place());
     } catch (const Error& error) {
+      if (error.kind() == ErrorKind::refused)
+        refuse(
+            "{} shares its files with other names through links, which would change too. Remove it, or put a real copy "
+            "in its place",
+            replica_.string());
       if (std::ranges::count(std::array{ErrorKind::usage, ErrorKind::invalid, ErrorKind::not_found, ErrorKind::damaged},
                              error.kind()) == 0)
         throw;
@@ -92,10 +106,36 @@ class Pull {
       refuse_replica("its version is not the one that was pulled");
   }
 
+  /// A checkpoint's files are checked in this way as it is opened.
+  void check_not_written_to(const Archive& archive) {
+    is_archive_ = true;
+    if (has_crc_stamp(replica_, stamp_for(archive.notes.channel_mark))) return;
+    for (const Entry& entry : archive.container.entries) {
+      if (entry.crc && crc_of(*entry.bytes, operation_.job()) != entry.crc)
+        refuse_replica(entry.bytes->name() + " does not match its CRC");
+    }
+  }
+
+  void restore_missing_files() {
+    const Snapshot snapshot = Snapshot::read(
+        *channel_, channel_->snapshot_of(channel_->entry(channel_->base_of(goal_))).value_or(StoredObject()));
+    for (size_t i = 0; i < snapshot.files.size(); ++i) {
+      const Path name = snapshot.files[i].name;
+      if (name.empty() || is_present(replica_ / name)) continue;
+      for (Path folder = replica_; const Path& part : name.parent_path()) operation_.create_folder(folder /= part);
+      std::vector<PartRun> runs{{{part_of(snapshot.open(*channel_, i, name))}}};
+      write_runs(runs, operation_.create(replica_ / name, OutputFile::Links::replace), Checksums::none,
+                 operation_.job());
+      operation_.warn(fmt::format("{} was missing, and is restored", (replica_ / name).string()));
+    }
+  }
+
   void update() {
     const OpenTarget target = open_replica();
     const Notes& notes = target.weights().notes;
     check_is_replica(notes);
+    if (const auto* archive = std::get_if<Archive>(&target.content)) check_not_written_to(*archive);
+    if (is_folder(replica_)) restore_missing_files();
     report_.previous_version = notes.version;
     // A killed pull may have left a journal that it had not yet named.
     for (const Path& path : is_folder(replica_) ? list_folder(replica_) : std::vector<Path>()) {
@@ -131,6 +171,7 @@ class Pull {
   const LogEntry& goal_;
   const Path& replica_;
   PullReport report_;
+  bool is_archive_ = false;
 };
 
 }  // namespace

@@ -19,7 +19,9 @@ SnapshotFile file_of(std::string name, PartRun run, Job& job) {
           }};
 }
 
-bool is_other_form(const Path& name) {
+bool stays_behind(const Path& name) {
+  // A hidden file may well hold a secret.
+  if (name.filename().native().starts_with('.')) return true;
   return !name.has_parent_path() && matches_any({"*.safetensors",
                                                  "*.index.json",
                                                  "*.bin",
@@ -28,7 +30,7 @@ bool is_other_form(const Path& name) {
                                                  "*.pt2",
                                                  "*.ckpt",
                                                  "*.distcp",
-                                                 ".metadata",
+                                                 "trainer_state.json",
                                                  "*.h5",
                                                  "*.msgpack",
                                                  "*.ot",
@@ -54,7 +56,7 @@ std::vector<Path> companions_of(const InputFiles& inputs, const Checkpoint& chec
   const bool keeps_lead = !checkpoint.shards.empty();
   OtherFiles others = list_other_files(inputs, checkpoint, [&](const Path& name) {
     if (name == checkpoint.lead.filename()) return !keeps_lead;
-    const bool skips = (is_other_form(name) && name != "training_args.bin") || !is_snapshot_name(name.string());
+    const bool skips = (stays_behind(name) && name != "training_args.bin") || !is_snapshot_name(name.string());
     if (skips) left_out.push_back(name.string());
     return skips;
   });

@@ -13,8 +13,8 @@ struct SnapshotFile {
   std::function<void(const OutputFile&)> write;
 };
 
-/// What a checkpoint's folder holds that a snapshot takes along. It leaves out the optimizer's state, and the weights
-/// in other forms, which no delta would keep current. `left_out` receives their names.
+/// What a checkpoint's folder holds that a snapshot takes along. It leaves out hidden files, and what no delta would
+/// keep current: the trainer's state, and the weights in other forms. `left_out` receives their names.
 std::vector<Path> companions_of(const InputFiles& inputs, const Checkpoint& checkpoint,
                                 std::vector<std::string>& left_out);
 std::vector<SnapshotFile> companion_files(Operation& operation, const Checkpoint& checkpoint,

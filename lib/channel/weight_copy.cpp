@@ -52,8 +52,8 @@ WeightCopy::WeightCopy(const Target& version, Job& job) : target_(version) {
   }
 }
 
-void WeightCopy::advance(const std::shared_ptr<const PackedDelta>& delta, const std::string& name, Notes notes,
-                         const Job& job) {
+void WeightCopy::advance(const std::shared_ptr<const PackedDelta>& delta, Origin origin, const std::string& name,
+                         Notes notes, const Job& job) {
   struct Task {
     const PackedTensor* tensor;
     Range chunk;
@@ -77,6 +77,14 @@ void WeightCopy::advance(const std::shared_ptr<const PackedDelta>& delta, const 
     }
   }
   job.for_each(tasks.size(), [&](size_t i) {
+    if (origin == Origin::this_copy) {
+      const DecodedChunk decoded = delta->decode(*tasks[i].tensor, tasks[i].chunk);
+      const DType word = component_of(tasks[i].tensor->dtype);
+      return take_steps_unchecked(word, {.values = tasks[i].values,
+                                         .positions = decoded.positions.empty() ? nullptr : decoded.positions.data(),
+                                         .steps = decoded.steps.data(),
+                                         .step_count = static_cast<uint32_t>(decoded.steps.size() / size_of(word))});
+    }
     const StepTally tally = delta->apply(*tasks[i].tensor, tasks[i].chunk, tasks[i].values);
     if (tally.base_chunks != 1 || tally.wrong_results > 0)
       delta->fail_decoding(*tasks[i].tensor, "it does not fit the version before it");

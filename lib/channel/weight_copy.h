@@ -9,11 +9,15 @@ namespace pt2kit {
 /// A version's weights in the host's memory. It refers to no file or store.
 class WeightCopy {
  public:
+  /// A delta that was just made from the copy needs no check against it, which would read all of it again.
+  enum class Origin : uint8_t { this_copy, channel };
+
   WeightCopy(const Target& version, Job& job);
 
   const Target& target() const { return target_; }
   /// Takes it to the version of these notes. If this fails, the copy must be dropped.
-  void advance(const std::shared_ptr<const PackedDelta>& delta, const std::string& name, Notes notes, const Job& job);
+  void advance(const std::shared_ptr<const PackedDelta>& delta, Origin origin, const std::string& name, Notes notes,
+               const Job& job);
 
  private:
   class Block;

@@ -1,5 +1,4 @@
-#include <algorithm>
-#include <array>
+
 #include "formats/support/fail.h"
 #include "lib/commands/report_json.h"
 #include "lib/commands/requests.h"
@@ -15,7 +14,7 @@ void PublishRequest::declare(OptionSet& set) {
 void PublishRequest::declare_version(OptionSet& set) {
   set.text("SOURCE", "", source, "An archive or a checkpoint with all the weights");
   set.list("--delta", "DELTA", deltas, "Publish the newest version with this applied");
-  set.text("--revert", "VERSION", reverted, "Publish an old version's weights again");
+  set.text("--revert", "VERSION", reverted, "Publish an old version again, with any --delta applied");
   set.text("--new-version", "TEXT", version, "Its name; by default the entry's number");
 }
 
@@ -37,11 +36,11 @@ void PublishRequest::run(const Execution& execution) {
 }
 
 void PublishRequest::run_with(Publisher& publisher, const Execution& execution) {
-  if (std::ranges::count(std::array{source.empty(), deltas.empty(), reverted.empty()}, false) != 1)
-    fail_usage("give one of SOURCE, --delta DELTA and --revert VERSION");
-  report = !source.empty()   ? publisher.publish(source, version, execution)
-           : !deltas.empty() ? publisher.publish_delta(deltas, version, execution)
-                             : publisher.revert(reverted, version, execution);
+  if (source.empty() == (deltas.empty() && reverted.empty()))
+    fail_usage("give one of SOURCE, --delta DELTA and --revert VERSION, or the last two together");
+  report = !source.empty()    ? publisher.publish(source, version, execution)
+           : reverted.empty() ? publisher.publish_delta(deltas, version, execution)
+                              : publisher.publish_delta_on(reverted, deltas, version, execution);
 }
 
 Json PublishRequest::json() const {

@@ -41,7 +41,10 @@ std::vector<VersionInfo> list_versions(Channel& channel) {
 
 void check_channel(Channel& channel, Job& job, VerifyReport& report) {
   std::vector<LogEntry> entries;
-  check_part(channel.name(), report, [&] { entries = kept_entries(channel); });
+  check_part(channel.name(), report, [&] {
+    channel.check_no_gap();
+    entries = kept_entries(channel);
+  });
   for (size_t i = 0; i < entries.size(); ++i) {
     const LogEntry& entry = entries[i];
     const std::string subject = "version " + printable(entry.version);

@@ -2,9 +2,11 @@
 
 #include "formats/channel/route.h"
 #include "formats/channel/snapshot.h"
+#include "formats/pt2/container.h"
 #include "formats/store/store_tree.h"
 #include "formats/store/url.h"
 #include "formats/support/text.h"
+#include "lib/open/checkpoint_target.h"
 #include "lib/open/loans.h"
 #include "lib/open/patched_storage.h"
 
@@ -34,6 +36,16 @@ ChannelName find_channel_at(Operation& operation, const Place& place, const std:
       return {std::move(channel), version};
   }
   return {};
+}
+
+/// CHANNEL@VERSION, unless a user could mean anything else by that.
+std::string root_of(const Channel& channel, const LogEntry& entry) {
+  const std::string& version = entry.version;
+  std::string root = channel.name() + "@" + version;
+  if (printable(version) != version || version.find_first_of("/%@?#") != std::string::npos || is_present(root))
+    root = fmt::format("{} (entry {})", channel.name(), entry.number);
+  while (is_present(root)) root += "'";
+  return root;
 }
 
 Location& remember(Operation& operation, Location location) {
@@ -81,14 +93,16 @@ Location& locate(Operation& operation, const std::shared_ptr<Channel>& channel, 
   const std::optional<StoredObject> manifest = channel->snapshot_of(entries.front());
   if (!manifest)
     fail_damaged("{} is damaged: its entry {} should have a snapshot", channel->name(), entries.front().number);
-  std::string root = channel->name() + "@";
-  for (const char letter : printable(entries.back().version)) root += letter == '/' ? "%2F" : std::string(1, letter);
-  if (is_present(root)) root += " (the version)";
-  return remember(operation, {.path = root,
-                              .root = root,
-                              .tree = tree_of(channel, Snapshot::read(*channel, *manifest), root),
-                              .named = {channel, std::nullopt},
-                              .entries = std::move(entries)});
+  const std::string root = root_of(*channel, entries.back());
+  const std::shared_ptr<FileTree> tree = tree_of(channel, Snapshot::read(*channel, *manifest), root);
+  Location& location = remember(
+      operation,
+      {.path = root, .root = root, .tree = tree, .named = {channel, std::nullopt}, .entries = std::move(entries)});
+  // Any other single file could name files beside it, which lie outside the channel.
+  if (tree->kind_of("") == FileTree::Kind::file &&
+      (looks_like_checkpoint(root, operation.inputs()) || !is_archive_zip(read_zip(tree->open("")))))
+    fail_damaged("{} is damaged: its snapshot is one file, and no archive", root);
+  return location;
 }
 
 Location& locate(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& entry) {

@@ -24,7 +24,7 @@ void Operation::create_folder(const Path& path) {
   if (mkdir(path.c_str(), 0777) != 0) fail_errno("create", path.string());
 }
 
-OutputFile& Operation::create(const Path& path, OutputFile::Links links) {
+void Operation::claim_output(const Path& path) {
   refuse_url_as_output(path);
   if (const auto input = inputs_.find(path);
       input && path != replaced_target_ && std::ranges::count(replaced_parts_, path) == 0)
@@ -38,6 +38,15 @@ OutputFile& Operation::create(const Path& path, OutputFile::Links links) {
                    path.filename())
            .second)
     fail_usage("{} would be written twice; give each output a name of its own", path.string());
+}
+
+OutputFile& Operation::create_first(const Path& path) {
+  claim_output(path);
+  return outputs_.emplace_front(path, OutputFile::Links::replace);
+}
+
+OutputFile& Operation::create(const Path& path, OutputFile::Links links) {
+  claim_output(path);
   if (links == OutputFile::Links::follow) warn_of_link(path);
   return outputs_.emplace_back(path, links);
 }

@@ -54,6 +54,8 @@ class Operation {
 
   /// A file that `finish` will publish, after those created before it. Open all inputs first.
   OutputFile& create(const Path& path, OutputFile::Links links = OutputFile::Links::follow);
+  /// The same for one that is published before all others.
+  OutputFile& create_first(const Path& path);
   void discard_last_output() { outputs_.pop_back(); }
   /// Makes a folder for outputs, unless it is there. It is removed again if they are not published.
   void create_folder(const Path& path);
@@ -88,6 +90,7 @@ class Operation {
     ~NewFolders();
   };
 
+  void claim_output(const Path& path);
   void sync_folders() const;
 
   Job job_;

@@ -16,9 +16,15 @@ PublishReport Publisher::publish_delta(const DeltaPaths& deltas, const std::stri
   return with_error_kinds([&] { return state_->publish({.deltas = deltas, .version = version}, execution); });
 }
 
+PublishReport Publisher::publish_delta_on(const std::string& old_version, const DeltaPaths& deltas,
+                                          const std::string& version, const Execution& execution) {
+  return with_error_kinds(
+      [&] { return state_->publish({.deltas = deltas, .reverted = old_version, .version = version}, execution); });
+}
+
 PublishReport Publisher::revert(const std::string& old_version, const std::string& version,
                                 const Execution& execution) {
-  return with_error_kinds([&] { return state_->publish({.reverted = old_version, .version = version}, execution); });
+  return publish_delta_on(old_version, {}, version, execution);
 }
 
 }  // namespace pt2kit

@@ -1,6 +1,5 @@
 #include <utility>
 #include "formats/support/shell.h"
-#include "lib/channel/new_folder.h"
 #include "lib/channel/replica.h"
 
 namespace pt2kit {
@@ -15,19 +14,26 @@ Path checked_replica(const Path& given) {
   return replica;
 }
 
-/// Gives nothing, and leaves the replica unopened, if the version is still the one that `mark` names.
+/// Differs once the channel has another newest version, or another program has changed the replica.
+std::string state_of(const Channel& channel, const LogEntry& goal, const Path& replica) {
+  struct stat status{};
+  stat(replica.c_str(), &status);
+  return fmt::format("{} {} {} {}", channel.mark_of(goal), status.st_ino, status.st_mtim.tv_sec,
+                     status.st_mtim.tv_nsec);
+}
+
+/// Gives nothing, and leaves the replica unopened, if all is as the last pull left it.
 std::optional<PullReport> pull_once(const Path& channel, const Path& replica, const PullOptions& options,
-                                    const Execution& execution, std::string& mark) {
+                                    const Execution& execution, std::string& state) {
   constexpr int kMostRaces = 5;
   for (int tries = 1;; ++tries) {
-    const bool is_new = NewFolder::is_free(replica);
     Operation operation(execution);
     const ChannelName named = open_channel(operation, channel);
     const LogEntry goal = entry_named(named, options.at);
-    if (!is_new && mark == named.channel->mark_of(goal)) return std::nullopt;
+    if (state == state_of(*named.channel, goal, replica)) return std::nullopt;
     try {
       PullReport report = pull_version(operation, named.channel, goal, replica);
-      mark = named.channel->mark_of(goal);
+      state = state_of(*named.channel, goal, replica);
       return report;
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::conflict || tries == kMostRaces) throw;  // Else another pull was quicker.
@@ -61,14 +67,14 @@ bool may_pass(ErrorKind kind) {
 [[noreturn]] void follow_channel(const Path& channel, const Path& replica, const FollowOptions& options,
                                  const Execution& execution) {
   constexpr double kLongestPause = 10;
-  std::string mark;
+  std::string state;
   std::string outage;
   for (double pause = 0;;) {
     std::optional<PullReport> report;
-    const bool is_first = mark.empty();
+    const bool is_first = state.empty();
     try {
       Job(execution, thread_interrupt()).pause(pause);
-      report = pull_once(channel, replica, options, execution, mark);
+      report = pull_once(channel, replica, options, execution, state);
       outage.clear();
       pause = options.interval_seconds;
     } catch (const Error& error) {
@@ -90,8 +96,8 @@ bool may_pass(ErrorKind kind) {
 
 PullReport pull(const Path& channel, const Path& replica, const PullOptions& options, const Execution& execution) {
   return with_error_kinds([&] {
-    std::string mark;
-    PullReport report = pull_once(channel, checked_replica(replica), options, execution, mark).value_or(PullReport());
+    std::string state;
+    PullReport report = pull_once(channel, checked_replica(replica), options, execution, state).value_or(PullReport());
     run_hook(replica, options, execution, report);
     return report;
   });

@@ -24,6 +24,14 @@ struct Assignment {
   bool leaves_part_out = false;
 };
 
+/// Every fresh bias is zeros, and every fresh norm ones.
+bool is_equal_by_chance(const Proposal& a, const Proposal& b) {
+  if (a.form != Form::whole || a.elements == 0 || a.values->tensor.is_alias_of(b.values->tensor)) return false;
+  const Tensor& values = a.values->tensor;
+  const std::string start = values.read_string({0, std::min(values.count(), kChunkElements)});
+  return start.substr(size_of(values.dtype)) == start.substr(0, start.size() - size_of(values.dtype));
+}
+
 class DeltaPlanner {
  public:
   DeltaPlanner(Plan& plan, const DeltaOptions& options)
@@ -105,7 +113,7 @@ class DeltaPlanner {
     for (const auto& [id, proposal] : assignment.matched) matched.add(*proposal);
     std::erase_if(unknown, [&](const Proposal* proposal) {
       const Proposal* twin = matched.find(*proposal);
-      if (twin == nullptr) return false;
+      if (twin == nullptr || is_equal_by_chance(*proposal, *twin)) return false;
       assignment.repeated.insert(twin);
       plan_.report.notes.push_back(fmt::format("{} equals {}, and is taken as tied to it", proposal->name, twin->name));
       return true;

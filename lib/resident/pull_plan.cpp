@@ -1,5 +1,6 @@
 #include "lib/resident/pull_plan.h"
 
+#include <utility>
 #include "formats/channel/route.h"
 #include "formats/support/text.h"
 #include "lib/channel/whole_weights.h"
@@ -14,9 +15,11 @@ void plan_version(Operation& operation, const Channel& channel, const LogEntry& 
                   DeltaOptions options) {
   options.allow_nan = true;  // Its publisher let them in.
   delta.set.metadata[kVersionKey] = goal.version;
-  delta.set.metadata[kBaseModifiedKey] = "1";
+  const bool was_modified = std::exchange(plan.notes.is_modified, false);
   plan_delta(operation, plan, std::move(delta), options);
+  // It is modified now only if part of the version was left out.
   if (!plan.notes.is_modified) plan.notes.channel_mark = channel.mark_of(goal);
+  plan.notes.is_modified |= was_modified;
 }
 
 }  // namespace
@@ -38,7 +41,10 @@ void plan_pull_whole(Operation& operation, const std::shared_ptr<Channel>& chann
   std::vector<WeightId> settled;
   plan_version(operation, *channel, goal, delta_of_whole(std::move(set), plan, options.names, true, settled), plan,
                options);
-  if (const std::vector<std::string> names = weights_left_out(plan, settled); !names.empty() && !plan.notes.is_modified)
+  if (plan.notes.channel_mark.empty()) return;
+  const std::vector<std::string> names = weights_left_out(plan, settled);
+  plan.notes.is_modified = !names.empty();
+  if (!names.empty())
     plan.report.warnings.push_back(
         fmt::format("{} has no values for {}, which stay as they were", channel->name(), printable(first_few(names))));
 }

@@ -88,7 +88,10 @@ class CheckpointWriter {
   void write_version(const std::optional<VersionFile>& record, const Path& lead) {
     if (!record) return operation_.remove_afterwards(VersionFile::path_beside(lead));
     if (is_same_file(lead, checkpoint_.lead)) operation_.allow_replacing(VersionFile::path_beside(lead));
-    copy(memory_bytes("the version", record->text()), VersionFile::path_beside(lead));
+    // Alone it says nothing, whereas weights without it would be a replica that no pull knows for one.
+    const std::string text = record->text();
+    operation_.create_first(VersionFile::path_beside(lead)).write(0, as_bytes(text));
+    size_ += text.size();
   }
 
   Operation& operation_;

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import channels
 import file_speed
 import gpu_budget
 import gpu_model
@@ -25,6 +26,9 @@ GROUPS = {
         gpu_budget.gpu_budget,
         gpu_model.gpu_model,
         training.training,
+        channels.relay,
+        channels.followers,
+        channels.history,
         real_models.fill,
         real_models.finetune,
         real_models.package,

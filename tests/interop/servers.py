@@ -201,12 +201,14 @@ def hub(commits, token=None):
         if file.suffix == ".json":
             return request.serve(file.read_bytes(), {"X-Repo-Commit": sha, "ETag": f'"{sha}"'})
         request.reply(
-            302, headers={"X-Repo-Commit": sha, "Location": f"{storage.url}{file}?Signature={len(server.requests)}"}
+            302, headers={"X-Repo-Commit": sha, "Location": f"{storage.url}{file}?range={request.headers['Range']}"}
         )
 
-    with (
-        Server(lambda request: request.serve(Path(urlsplit(request.path).path).read_bytes())) as storage,
-        Server(answer) as server,
-    ):
+    def serve_signed(request):
+        path, query = urlsplit(request.path)[2:4]
+        is_allowed = query in ("range=None", f"range={request.headers['Range']}")
+        request.serve(Path(path).read_bytes()) if is_allowed else request.reply(403)
+
+    with Server(serve_signed) as storage, Server(answer) as server:
         server.storage = storage
         yield server

@@ -209,3 +209,25 @@ def test_a_channel_and_a_replica_of_format_1():
     assert_weights("replica.pt2", old)
     run("publish channel new.safetensors")
     run("diff channel new.safetensors")
+
+
+def test_a_snapshot_cannot_name_files_beside_its_channel():
+    history(1)
+    index = json.dumps({"weight_map": {"w": "new.safetensors"}}).encode()
+
+    def become_index(files, path):
+        files[:] = [{"name": "", "size": len(index), "blocks": sha256(index)}]
+        Path(f"{path}.0").write_bytes(index)
+
+    rewrite_manifest(become_index)
+    for line in ("pull channel replica", "inspect channel", "materialize channel"):
+        assert "no archive" in error_of(line)
+
+
+def test_a_lost_entry_is_not_taken_for_the_end():
+    history(5)
+    Path("channel/log/0000000003.json").unlink()
+    write_record("channel/latest.json", record("channel/latest.json") | {"number": 2})
+    assert "0000000003.json is missing" in run("verify channel", 1).stdout.replace("\n           ", " ")
+    Path("channel/latest.json").unlink()
+    assert "is missing" in error_of("publish channel new.safetensors")

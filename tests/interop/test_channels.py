@@ -1,10 +1,12 @@
 """Publishing, pulling and pruning, with transformers and PyTorch as the judges of each replica."""
 
+import itertools
 import json
 import os
 import resource
 import shlex
 import shutil
+import signal
 from pathlib import Path
 
 import pt2kit
@@ -36,6 +38,7 @@ from harness import (
     zip_up,
 )
 from safetensors.torch import load_file
+from servers import running, wait_for
 
 
 def live_state(weights):
@@ -54,12 +57,12 @@ def test_transformers_loads_the_replica_of_a_tied_model(saved_as):
     model = tiny_llama(tie_word_embeddings=True)
     model.save_pretrained("first", max_shard_size=2000 if saved_as == "shards" else "1GB")
     Path("first/chat").mkdir()
-    for name in ("chat/template.jinja", "optimizer.pt", "tf_model.h5"):
+    for name in ("chat/template.jinja", "optimizer.pt", "tf_model.h5", ".env"):
         Path("first", name).write_text(name)
     if saved_as == "pickle":
         os.remove("first/model.safetensors")
         torch.save(model.state_dict(), "first/pytorch_model.bin")
-    assert "optimizer.pt, tf_model.h5" in run("publish channel first").stdout
+    assert ".env, optimizer.pt, tf_model.h5" in " ".join(run("publish channel first").stdout.split())
     for _ in range(2):
         train(model).save_pretrained("next")
         pt2kit.publish("channel", model.state_dict() if saved_as == "state dict" else "next")
@@ -67,6 +70,8 @@ def test_transformers_loads_the_replica_of_a_tied_model(saved_as):
         served = transformers.LlamaForCausalLM.from_pretrained("replica")
         assert torch.equal(served(TOKENS[None]).logits, model(TOKENS[None]).logits)
     assert Path("replica/chat/template.jinja").exists() and not list(Path("replica").glob("*.[ph][t5]"))
+    shutil.rmtree("replica/chat")
+    assert "restored" in run("pull channel replica").stderr and Path("replica/chat/template.jinja").exists()
     model.config.rms_norm_eps = 0.5
     model.save_pretrained("next")
     assert "config.json" in run("publish channel next").stderr
@@ -329,3 +334,84 @@ def test_one_model_of_several_follows():
         pt2kit.publish("channel", other, model=model)
         assert weights.pull("channel") and not weights.modified
         assert_same_state(live_state(weights), dict(other if model == "b" else programs["b"].state_dict))
+
+
+def test_versions_that_look_alike_stay_apart():
+    names = ["a%2Fb", "a\\x01", "a\x01", "a/b"]
+    for value, name in enumerate(names):
+        pt2kit.publish("channel", {"w": torch.full([900], value)}, new_version=name)
+    for first, second in itertools.permutations(names, 2):
+        run(f"diff 'channel@{first}' 'channel@{second}'", 1)
+    assert pt2kit.publish("channel", "channel@a%2Fb")["values_changed"] == 900
+
+
+def test_weights_that_the_channel_lacks_do_not_keep_a_server_from_its_deltas():
+    pt2kit.publish("channel", state := {"w": torch.randn(900)})
+    weights = pt2kit.load(checkpoint(state | {"own": torch.ones(2)}, version="0"))
+    weights.apply_delta({"own": torch.zeros(2)})
+    with pytest.warns(UserWarning, match="no values for own"):
+        assert weights.pull("channel") and weights.modified
+    assert not weights.pull("channel")
+
+
+def test_a_follower_mends_a_replica_that_was_moved_or_removed():
+    for value in (1, 2):
+        pt2kit.publish("channel", {"w": torch.full([900], value)})
+    line = "pull channel replica --follow --interval 20ms --exec 'echo $PT2_VERSION >> seen'"
+    with running([os.environ["PT2"], *shlex.split(line)]):
+        wait_for(Path("seen").exists)
+        run("pull channel replica --at 1")
+        wait_for(lambda: Path("seen").read_text() == "2\n2\n")
+        os.rename("replica", "moved")
+        wait_for(lambda: Path("seen").read_text() == "2\n2\n2\n")
+
+
+def test_an_archive_replica_that_was_written_to_is_refused():
+    state = archive(Scorer()).state_dict()
+    run("publish channel in.pt2")
+    run("pull channel replica.pt2")
+    shutil.copy("replica.pt2", "copy.pt2")
+    flip_bit_in("replica.pt2", state["table.weight"])
+    run(f"publish channel --delta {checkpoint({'head.bias': torch.ones(12)})}")
+    refuse("pull channel replica.pt2", "CRC")
+    run("pull channel copy.pt2")
+
+
+def test_each_adapter_goes_on_the_base_that_is_named():
+    import peft
+
+    tiny_llama().save_pretrained("base")
+    publisher = pt2kit.Publisher("channel")
+    publisher.publish("base", "base")
+    for name in ("first", "second"):
+        peft.get_peft_model(tiny_llama(), peft.LoraConfig(r=2, init_lora_weights=False)).save_pretrained(name)
+        publisher.publish_delta(name, on="base")
+        run(f"apply-delta base {name} -o merged")
+        run("diff channel merged")
+    assert "on top of any that was merged" in run("publish channel --delta second").stderr
+
+
+def test_mistakes_that_would_otherwise_pass():
+    state = {"w": torch.randn(9), "norm.bias": torch.zeros(4)}
+    for channel in (Path("s3://models/policy"), "~/channel"):
+        with pytest.raises(pt2kit.Error, match="no folder named"):
+            pt2kit.Publisher(channel)
+    pt2kit.publish("channel", state)
+    with pytest.raises(pt2kit.Error, match="value.bias"):
+        pt2kit.publish("channel", state | {"value.bias": torch.zeros(4)})
+    pt2kit.publish("channel", state | {"tied.bias": state["norm.bias"]})
+
+
+def test_a_child_that_is_forked_during_a_publish_can_publish():
+    publisher, statuses = pt2kit.Publisher("channel"), []
+    publisher.publish({"w": torch.zeros(900)})
+    state = {"w": torch.ones(900)}
+
+    def fork_once(*_):
+        if not statuses and not (child := os.fork()):
+            signal.alarm(20)
+            os._exit(publisher.publish(state)["number"])
+        statuses.append(statuses or os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    assert publisher.publish({"w": torch.full([900], 2.0)}, progress=fork_once, threads=1)["number"] == 3
+    assert statuses[0] == 2

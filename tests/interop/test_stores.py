@@ -209,6 +209,7 @@ def test_credentials_from_a_profile_a_process_and_nowhere(s3, monkeypatch):
     Path("aws_config_file").write_text(
         f"\ufeff[default]\r\n{endpoint}\r\n[profile keys]\n# a comment\ns3 =\n  addressing_style = path\n{endpoint}\n"
         f"[profile tool]\n{endpoint}\ncredential_process = sh -c 'echo ran >> runs; cat keys.json'\n"
+        f"[profile keys]\naws_session_token: stale\n"
         f"[profile role]\n{endpoint}\nrole_arn = arn:aws:iam::1:role/r\n"
     )
     Path("aws_shared_credentials_file").write_text(
@@ -332,6 +333,19 @@ def test_an_object_that_changes_between_two_ranges_is_a_conflict():
     assert not Path("out.safetensors").exists()
 
 
+def test_a_server_that_stops_taking_ranges_is_asked_for_the_whole_no_more_than_once_for_each_reader():
+    content = Path(checkpoint({"w": torch.randn(5_000_000)})).read_bytes()
+
+    def answer(request):
+        if not request.path.endswith("a.safetensors"):
+            return request.reply(404)
+        request.serve(content) if len(server.requests) == 1 else request.reply(200, content)
+
+    with Server(answer) as server:
+        run(f"diff {server.url}/a.safetensors new.safetensors --threads 1")
+    assert sum(path.endswith("a.safetensors") for _, path, _ in server.requests) == 2
+
+
 def test_a_silent_server_times_out_and_a_signal_ends_the_wait(monkeypatch):
     with Server(lambda request: request.rfile.read(1)) as server:
         with running([os.environ["PT2"], "inspect", f"{server.url}/a.pt2"]) as process:
@@ -343,12 +357,13 @@ def test_a_silent_server_times_out_and_a_signal_ends_the_wait(monkeypatch):
         assert "too slow" in error_of(f"inspect {server.url}/a.pt2")
 
 
-def test_retry_after_is_obeyed():
+@pytest.mark.parametrize("header", [{"Retry-After": "1"}, {"RateLimit": '"api";r=0;t=0'}])
+def test_a_wait_that_the_server_asks_for_is_kept(header):
     times, content = [], Path(checkpoint({"w": torch.ones(2)})).read_bytes()
 
     def answer(request):
         times.append(time.monotonic())
-        request.reply(429, headers={"Retry-After": "1"}) if len(times) == 1 else request.serve(content)
+        request.reply(429, headers=header) if len(times) == 1 else request.serve(content)
 
     with Server(answer) as server:
         run(f"inspect {server.url}/a.safetensors")
@@ -400,7 +415,7 @@ def test_the_hub(monkeypatch):
         run("diff new hf://team/model")
         assert [path for _, path, _ in hub.requests if "safetensors" in path] == [
             f"/team/model/resolve/{'b' * 40}/model.safetensors"
-        ]
+        ] * 2
         assert len(hub.storage.requests) > 2 and not any(
             headers["Authorization"] for _, _, headers in hub.storage.requests
         )

@@ -51,6 +51,9 @@ class PT2KIT_API Publisher {
   /// Deltas of any form, which must apply to the newest version.
   PublishReport publish_delta(const DeltaPaths& deltas, const std::string& version = {},
                               const Execution& execution = {});
+  /// The same on top of any version that is kept, as each new adapter for one base model needs.
+  PublishReport publish_delta_on(const std::string& old_version, const DeltaPaths& deltas,
+                                 const std::string& version = {}, const Execution& execution = {});
   /// A new version with the weights of an old one.
   PublishReport revert(const std::string& old_version, const std::string& version = {},
                        const Execution& execution = {});

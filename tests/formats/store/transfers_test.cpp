@@ -62,6 +62,19 @@ TEST_SUITE("threads") {
     CHECK(slow->fetched <= slow->size() + 4096);
   }
 
+  TEST_CASE("many threads that read one stream fetch it once") {
+    const Job job({.threads = 48});
+    const auto transfers = std::make_shared<Transfers>(job);
+    const auto slow = std::make_shared<CountedBytes>(200 << 20);
+    const Bytes cached = transfers->cached(slow, 1 << 20);
+    job.for_each(100, [&](size_t tile) {
+      for (uint64_t at = 0; at < 2 << 20; at += 128 << 10, std::this_thread::yield())
+        cached->read_string((tile << 21) + at, 128 << 10);
+    });
+    transfers->close();
+    CHECK(slow->fetched < slow->size() * 5 / 4);
+  }
+
   TEST_CASE_FIXTURE(CachedSource, "a failure ahead of the reader counts only once it gets there") {
     slow->fails_from = 30'000'000;
     for (uint64_t at = 0; at < 24'000'000; at += 1'000'000) cached->read_string(at, 1'000'000);

@@ -1,5 +1,6 @@
 #include "formats/store/url.h"
 #include <arpa/inet.h>
+#include "formats/store/aws_signature.h"
 #include "formats/support/clock.h"
 #include "tests/support/check.h"
 
@@ -25,9 +26,26 @@ TEST_CASE("the addresses of instance metadata are known in every spelling") {
     CHECK_MESSAGE(!is_metadata(text), text);
 }
 
+TEST_CASE("a URL that names a metadata host is known without a lookup") {
+  for (const char* url : {"http://169.254.169.254/a", "http://u:p@2852039166:80", "//[fd00:ec2::254]/",
+                          "http://Metadata.Google.Internal./"})
+    CHECK_MESSAGE(names_metadata_host(url), url);
+  for (const char* url : {"http://127.0.0.1/169.254.169.254", "/metadata", "https://metadata.example/", ""})
+    CHECK_MESSAGE(!names_metadata_host(url), url);
+}
+
+TEST_CASE("a request is signed as the example in Amazon's documentation is") {
+  const HttpRequest request{.name = "", .url = "https://examplebucket.s3.amazonaws.com/?max-keys=2&prefix=J"};
+  const AwsCredentials example{"AKIAIOSFODNN7EXAMPLE", "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY"};
+  check_mentions(signature_headers(request, example, "us-east-1", 1'369'353'600'000).back(),
+                 "Signature=34b48302e7b5fa45bde8084f4b7868a86f0a534bc59db6670ed5711ef69dc6f7");
+}
+
 TEST_CASE("a location is shown without its secrets") {
   CHECK(shown_location("https://me:p@ss@host:8443/a/b@v?token=1#part") == "https://host:8443/a/b@v");
   CHECK(shown_location("http://me:secret@host?sig=/x") == "http://host");
+  CHECK(shown_location("http://me:pa/s?s@host/a") == "http://host/a");
+  CHECK(shown_location("http://[::1]/a@v") == "http://[::1]/a@v");
   CHECK(shown_location("s3://bucket/what?#") == "s3://bucket/what?#");
   CHECK(shown_location("runs/a://b?c") == "runs/a://b?c");
 }

@@ -126,6 +126,18 @@ TEST_CASE_FIXTURE(
   }
 }
 
+TEST_CASE_FIXTURE(SmallChannel, "a first pull to one safetensors file recovers from a kill at any step") {
+  Publisher(channel).publish(source(1) / "model.safetensors");
+  const Path file = folder / "replica.safetensors";
+  at_each_step(
+      IoFault::Kind::kill, [&] { fs::remove(file), fs::remove(Path(file) += ".pt2-version"); },
+      [&] { pull(channel, file, {}, kOneThread); },
+      [&](bool /*succeeded*/) {
+        pull(channel, file);
+        CHECK(values_in(file, "w") == values_of(1));
+      });
+}
+
 TEST_CASE_FIXTURE(SmallChannel,
                   "a prune that is killed at any step breaks nothing, and the next one leaves no litter") {
   at_each_step(

@@ -29,10 +29,15 @@ class Publisher:
         return self._run({"source": source}, progress, new_version=version, threads=threads)
 
     def publish_delta(
-        self, *deltas: Sources, version: Version = None, threads: int | None = None, progress: Progress = None
+        self,
+        *deltas: Sources,
+        version: Version = None,
+        on: Version = None,
+        threads: int | None = None,
+        progress: Progress = None,
     ) -> Report:
-        """Publishes the newest version with deltas of any form applied."""
-        return self._run({"delta": deltas}, progress, new_version=version, threads=threads)
+        """Publishes the newest version, or the one that `on` names, with deltas of any form applied."""
+        return self._run({"delta": deltas}, progress, revert=on, new_version=version, threads=threads)
 
     def revert(
         self, old_version: str | int, version: Version = None, *, threads: int | None = None, progress: Progress = None

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "formats/store/aws_settings.h"
+#include "formats/store/http.h"
+
+namespace pt2kit {
+
+/// The headers that sign a request for S3 by Signature Version 4. Its URL must be canonical: the path escaped, and the
+/// query escaped and sorted. libcurl can sign, but from 8.14 on it refuses keys with dots for parts and misreads a plus
+/// in a query.
+std::vector<std::string> signature_headers(const HttpRequest& request, const AwsCredentials& credentials,
+                                           const std::string& region, Time time);
+
+}  // namespace pt2kit
