@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include <cmath>
 #include "cli/output.h"
 
 namespace pt2 {
@@ -19,7 +20,8 @@ std::vector<ChangeGroup> group_changes(const std::vector<pt2kit::TensorChange>& 
   std::vector<ChangeGroup> groups;
   for (const pt2kit::TensorChange& change : changes) {
     const auto group = std::ranges::find_if(groups, [&](const ChangeGroup& other) {
-      return other.total.form == change.form && other.total.from == change.from && other.total.to == change.to;
+      return other.total.form == change.form && other.total.from == change.from && other.total.to == change.to &&
+             other.total.scheme == change.scheme && other.total.recipe == change.recipe;
     });
     if (group == groups.end()) {
       groups.push_back({1, change});
@@ -31,10 +33,22 @@ std::vector<ChangeGroup> group_changes(const std::vector<pt2kit::TensorChange>& 
     total.flushed_to_zero += change.flushed_to_zero;
     total.saturated += change.saturated;
     total.erased += change.erased;
+    total.relative_error = std::max(total.relative_error, change.relative_error);
+    if (change.erased_share)
+      total.erased_share = std::lerp(total.erased_share.value_or(*change.erased_share), *change.erased_share,
+                                     static_cast<double>(change.elements) / static_cast<double>(total.elements));
     if (change.max_error > total.max_error)
       std::tie(total.max_error, total.name) = std::pair(change.max_error, change.name);
   }
   return groups;
+}
+
+std::string quantization_text(const pt2kit::TensorChange& total) {
+  if (total.recipe.empty()) return fmt::format(", already {}", total.scheme);
+  return fmt::format(
+      " to {} by the recipe of {}, off by up to {:.2g}%, largest error {:.3g} ({}){}", total.scheme, total.recipe,
+      total.relative_error * 100, total.max_error, total.name,
+      total.erased_share ? fmt::format(", {:.3g}% of the changes erased by rounding", *total.erased_share * 100) : "");
 }
 
 }  // namespace
@@ -47,12 +61,14 @@ void print_changes(const pt2kit::ChangeReport& report, std::string_view verb) {
                                                       : " by " + total.form;
     std::string text =
         fmt::format("{}{}: {}, {}", counted(tensors, "tensor"), form, counted(total.elements, "value"), total.from);
-    if (total.from != total.to) {
+    if (!total.scheme.empty()) {
+      text += quantization_text(total);
+    } else if (total.from != total.to) {
       text += fmt::format(" to {}, largest error {:.3g}{}, {} flushed to zero", total.to, total.max_error,
                           total.max_error > 0 ? " (" + total.name + ")" : "", count_text(total.flushed_to_zero));
     }
     if (total.saturated > 0) text += fmt::format(", {} saturated", count_text(total.saturated));
-    if (total.form == "lora")
+    if (total.form == "lora" && total.scheme.empty())
       text += fmt::format(", {} of the changes erased by rounding", percent_text(total.erased, total.elements));
     print_wrapped(fmt::format("{:<11}", verb), text);
   }

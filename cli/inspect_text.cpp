@@ -112,6 +112,7 @@ void print_tensors(const ModelInfo& model) {
   for (const TensorInfo& tensor : model.tensors) {
     const std::string state = tensor.xl                            ? "xl"
                               : tensor.placeholder                 ? "missing"
+                              : !tensor.scheme.empty()             ? "quantized"
                               : tensor.shares_storage_with.empty() ? ""
                                                                    : "shared";
     table.add({tensor.name, tensor.kind, tensor.dtype, shape_text(tensor.shape), bytes_text(tensor.bytes),

@@ -1,3 +1,4 @@
+#include "cli/change_report.h"
 #include "cli/command.h"
 #include "cli/inspect_text.h"
 #include "cli/output.h"
@@ -18,6 +19,7 @@ class MakeDelta final : public CommandFor<pt2kit::MakeDeltaRequest> {
     say("wrote {}: {}, which is {} of the weights' {}", request.output.string(), bytes_text(report.bytes_written),
         percent_text(report.bytes_written, report.weight_bytes), bytes_text(report.weight_bytes));
     print_delta(report.delta, false);
+    print_changes({.changes = report.quantized}, "quantized");
   }
 };
 

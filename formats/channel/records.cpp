@@ -12,7 +12,7 @@ constexpr size_t kHashedFrom = kHashOpening.size() + 64 + 2;
 
 std::optional<StoredObject> object_from(const Json& json) {
   if (json.is_null()) return std::nullopt;
-  const StoredObject object{to_text(json.at("object")), count_at(json, "size"), to_text(json.at("sha256"))};
+  StoredObject object{to_text(json.at("object")), count_at(json, "size"), to_text(json.at("sha256"))};
   if (object.name.empty() || object.name.starts_with('.') ||
       object.name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-.") != std::string::npos)
     fail_damaged("{} is not a name that an object may have", printable(object.name));

@@ -44,6 +44,13 @@ TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options) {
   set.warnings.insert(set.warnings.end(), warnings.begin(), warnings.end());
 
   add_tied_names(set);
+  SchemeClues& clues = set.clues[""];
+  clues.config = quantization_config_beside(files.front(), options.reading.files);
+  for (const auto& [name, text] : set.metadata) {
+    if (text.starts_with('{') && text.find("\"_type\"") != std::string::npos &&
+        text.find("\"_data\"") != std::string::npos)
+      clues.subclasses.emplace(name, text);
+  }
   return set;
 }
 

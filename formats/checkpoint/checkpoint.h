@@ -48,6 +48,9 @@ std::vector<Path> checkpoint_files(const Path& folder, const InputFiles& inputs)
 
 /// The same, minding the folder's config.json, and warning of weights that are passed over.
 std::vector<Path> choose_checkpoint_files(const Path& folder, InputFiles& inputs, std::vector<std::string>& warnings);
+/// From the config.json beside a file of weights, as JSON. Empty if there is none.
+std::string quantization_config_beside(const Path& file, InputFiles& inputs);
+
 /// The index decides which shard holds each tensor, since others may hold stale copies.
 TensorSet read_shard_index(const ByteSource& index, const CheckpointOptions& options);
 

@@ -75,4 +75,20 @@ std::vector<Path> choose_checkpoint_files(const Path& folder, InputFiles& inputs
   return files;
 }
 
+std::string quantization_config_beside(const Path& file, InputFiles& inputs) {
+  constexpr uint64_t kLargestConfig = uint64_t{64} << 20;
+  const Path path = parent_folder(file) / "config.json";
+  if (!inputs.is_present(path) || inputs.is_folder(path)) return {};
+  const Bytes bytes = inputs.peek(path);
+  const std::string text = bytes->size() > kLargestConfig ? "" : bytes->read_all(kLargestConfig);
+  std::string letters = text;
+  std::erase(letters, '\0');  // So that UTF-16 is refused, and not passed over.
+  if (letters.find("\"quantization_config\"") == std::string::npos) return {};
+  const Json config = parse_json(text, inputs.open(path)->name());
+  for (const Json* owner : {&config, &member_or_null(config, "text_config")}) {
+    if (const Json& found = member_or_null(*owner, "quantization_config"); found.is_object()) return dump_json(found);
+  }
+  return {};
+}
+
 }  // namespace pt2kit

@@ -6,6 +6,7 @@
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
 #include "formats/torch/raw_values.h"
+#include "formats/torch/subclass.h"
 
 namespace pt2kit {
 namespace {
@@ -136,6 +137,13 @@ TensorSet read_state_dict(const TorchFile& torch, const std::string& key) {
     for (size_t i = 0; i < dict.members.size(); i += 2) {
       const PickleValue& name = *dict.members[i];
       const bool is_named = name.kind == PickleValue::Kind::text;
+      if (const auto whole = is_named ? as_torchao_tensor(*dict.members[i + 1]) : std::nullopt) {
+        if (!seen.insert(name.text).second) fail_invalid("the name {} appears twice", printable(name.text));
+        for (const auto& [attribute, part] : whole->parts)
+          set.tensors.push_back({torchao_part_name(name.text, attribute), torch.values_of(part)});
+        set.metadata[name.text] = whole->description;
+        continue;
+      }
       auto item = is_named ? read_member(torch, name.text, *dict.members[i + 1], raw) : std::nullopt;
       if (item && !seen.insert(name.text).second) fail_invalid("the name {} appears twice", printable(name.text));
       if (item) set.tensors.push_back(std::move(*item));

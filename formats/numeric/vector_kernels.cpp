@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #ifndef HWY_DISABLED_TARGETS
@@ -379,6 +380,8 @@ size_t differences_for_target(size_t width, const std::byte* a, const std::byte*
   }
 }
 
+#include "formats/numeric/quantize_kernels-inl.h"
+
 VectorKernels kernels_for_target() {
   return {.target = hwy::TargetName(HWY_TARGET),
           .cast_floats = cast_floats_for_target,
@@ -387,7 +390,12 @@ VectorKernels kernels_for_target() {
           .multiply = multiply_for_target,
           .add_products = add_products_for_target,
           .count_erased = count_erased_for_target,
-          .find_differences = differences_for_target};
+          .find_differences = differences_for_target,
+          .extremes = extremes_for_target,
+          .map_values = map_values_for_target,
+          .narrow_steps = narrow_steps_for_target,
+          .widen_steps = widen_steps_for_target,
+          .deviation = deviation_for_target};
 }
 
 }  // namespace pt2kit::HWY_NAMESPACE

@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <vector>
 
+#include <algorithm>
+#include <limits>
 #include "formats/numeric/element.h"
 
 namespace pt2kit {
@@ -22,6 +24,36 @@ struct MatrixSizes {
   size_t rows = 0;
   size_t rank = 0;
   size_t columns = 0;
+};
+
+struct Extremes {
+  float min = std::numeric_limits<float>::infinity();
+  float max = -std::numeric_limits<float>::infinity();
+  bool is_finite = true;
+
+  void merge(const Extremes& other) {
+    *this = {std::min(min, other.min), std::max(max, other.max), is_finite && other.is_finite};
+  }
+};
+
+/// `clamp(round((x + shift) * factor + before) + after)`, with each operation rounded to float32. Adding -0 changes no
+/// value, not even -0.
+struct ValueMap {
+  float shift = -0.0F;
+  float factor = 1;
+  bool divides = false;  // By the factor.
+  float before = -0.0F;
+  bool rounds = false;  // To a whole number.
+  float after = -0.0F;
+  float low = -std::numeric_limits<float>::infinity();
+  float high = std::numeric_limits<float>::infinity();
+};
+
+/// How far some values are from those that they stand for.
+struct Deviation {
+  float largest = 0;
+  double squares = 0;
+  double squares_of_exact = 0;
 };
 
 constexpr size_t kDifferencesSlack = 2;
@@ -44,6 +76,13 @@ struct VectorKernels {
   /// Lists the words of 1, 2, 4 or 8 bytes that differ, and returns their number. `positions` needs room for `count`
   /// and the slack.
   size_t (*find_differences)(size_t width, const std::byte* a, const std::byte* b, size_t count, uint32_t* positions);
+  Extremes (*extremes)(const float* values, size_t count);
+  /// For values that are finite. `out` may be `in`.
+  void (*map_values)(const ValueMap& map, const float* in, float* out, size_t count);
+  /// Between bytes and floats that are whole numbers in their range.
+  void (*narrow_steps)(const float* in, std::byte* out, size_t count);
+  void (*widen_steps)(const std::byte* in, bool is_signed, float* out, size_t count);
+  Deviation (*deviation)(const float* exact, const float* found, size_t count);
 };
 
 /// Those that this processor can run, best first.

@@ -60,7 +60,7 @@ void read_exported(ArchiveBuilder& builder, Model& model) {
   model.program = read_program(*graph.bytes, graph.crc);
   (model.legacy_entries.empty() ? read_raw_weights : read_legacy_weights)(builder, model);
   for (Weight& weight : model.weights) {
-    const auto input = model.program->weights.find(weight.name);
+    const auto input = model.program->weights.find(weight.graph_name());
     const bool in_graph = input != model.program->weights.end();
     weight.expected_device = in_graph ? model.program->values[input->second.value].device() : weight.meta.device;
     weight.kind = in_graph ? input->second.kind : weight.listed_as;

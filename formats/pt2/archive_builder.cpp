@@ -1,6 +1,7 @@
 #include "formats/pt2/archive_builder.h"
 
 #include "formats/support/fail.h"
+#include "formats/torch/subclass.h"
 
 namespace pt2kit {
 
@@ -38,6 +39,23 @@ void ArchiveBuilder::add_home(Weight& weight, Home home) {
   } catch (const Error& error) {
     reject(weight, fmt::format("{} {}", name_of(home.dtype), error.what()));
   }
+}
+
+bool ArchiveBuilder::add_parts(Model& model, const Weight& whole, size_t entry, const TorchFile& torch,
+                               const PickleValue& value) {
+  const std::optional<TorchaoTensor> tensor = as_torchao_tensor(value);
+  if (!tensor) return false;
+  for (const auto& [attribute, part] : tensor->parts) {
+    Weight weight{.name = torchao_part_name(whole.name, attribute),
+                  .listed_as = whole.listed_as,
+                  .meta = part.meta,
+                  .path_name = whole.path_name,
+                  .wrapper = whole.name};
+    add_home(weight, {storage_of_nested(entry, torch, part), part.meta.dtype, part.meta.layout});
+    model.weights.push_back(std::move(weight));
+  }
+  model.clues.subclasses[whole.name] = tensor->description;
+  return true;
 }
 
 void ArchiveBuilder::reject(Weight& weight, std::string_view fault) {

@@ -20,6 +20,8 @@ class ArchiveBuilder {
 
   /// Adds a home after checking that the view fits its storage.
   void add_home(Weight& weight, Home home);
+  /// Adds the parts of a torchao tensor in the place of `whole`. False, with nothing added, for any other value.
+  bool add_parts(Model& model, const Weight& whole, size_t entry, const TorchFile& torch, const PickleValue& value);
   /// Fails, or notes the fault and makes the weight opaque.
   void reject(Weight& weight, std::string_view fault);
 

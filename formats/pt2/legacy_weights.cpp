@@ -48,7 +48,12 @@ void read_legacy_weights(ArchiveBuilder& builder, Model& model) {
                                                     root.members[i]->as_text(), *root.members[i + 1]));
         Weight& weight = model.weights.back();
         if (path == model.legacy_entries.back()) weight.listed_as = WeightKind::constant;
-        if (!weight.meta.opaque.empty()) weight.raw = raw.of(*root.members[i + 1]);
+        if (weight.meta.opaque.empty()) continue;
+        Weight whole = std::move(weight);
+        model.weights.pop_back();
+        if (builder.add_parts(model, whole, builder.container().index.at(path), torch, *root.members[i + 1])) continue;
+        whole.raw = raw.of(*root.members[i + 1]);
+        model.weights.push_back(std::move(whole));
       }
     });
   }

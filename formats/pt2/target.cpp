@@ -43,6 +43,7 @@ TensorSet Target::tensors(const std::string& model_name) const {
   TensorSet set{name, {}};
   for (const size_t index : selected) {
     const Model& model = models[index];
+    (set.clues[model.name] = model.clues).program = model.program;
     for (const Weight& weight : model.weights) {
       if (!weight.is_tensor()) continue;
       NamedTensor& item = set.tensors.emplace_back();

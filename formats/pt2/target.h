@@ -42,6 +42,7 @@ struct Weight {
     placeholder,  // Nothing. The weight may still have a home among the xl weights.
     subclass,     // The pickle of a tensor subclass.
     object,       // The pickle of something that is no tensor.
+    decoded,      // The floats that some other weights encode. Only `LogicalWeights` has such a one.
   };
   /// Which of a model's exported program and compiled code take the weight.
   enum class Takers : uint8_t {
@@ -62,12 +63,17 @@ struct Weight {
   std::string path_name = {};
   /// If it is opaque, the bytes that stand for it; see `NamedTensor::raw`.
   std::vector<Bytes> raw = {};
+  /// The tensor subclass that it is a part of, which is what its config and its graph name.
+  std::string wrapper = {};
 
-  bool is_tensor() const { return content != Content::object; }
+  bool is_tensor() const { return content != Content::object && content != Content::decoded; }
   bool is_placeholder() const { return content == Content::placeholder; }
   bool is_missing() const { return is_placeholder() && homes.empty(); }
+  const std::string& graph_name() const { return wrapper.empty() ? name : wrapper; }
   /// Whether it has an entry of its own that is a pickle.
-  bool is_pickled() const { return (content == Content::subclass || !is_tensor()) && !path_name.empty(); }
+  bool is_pickled() const {
+    return (content == Content::subclass || !is_tensor() || !wrapper.empty()) && !path_name.empty();
+  }
   bool in_constants() const { return listed_as == WeightKind::constant; }
   /// The entry that its config names.
   std::string entry_name() const { return std::string(in_constants() ? kConstantsFolder : kWeightsFolder) + path_name; }
@@ -105,6 +111,7 @@ struct Model {
   bool has_xl_config = false;  // In our layout.
   /// In a checkpoint, the embedding that its config ties to an output layer which is not stored.
   std::optional<size_t> tied_to_head = {};
+  SchemeClues clues = {};  // Without the program.
 };
 
 /// What pt2kit itself records beside the weights.

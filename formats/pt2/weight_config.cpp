@@ -2,6 +2,7 @@
 
 #include <unordered_set>
 
+#include <utility>
 #include "formats/checkpoint/safetensors.h"
 #include "formats/io/json_stream.h"
 #include "formats/io/sniff.h"
@@ -70,6 +71,21 @@ Json weight_record(const Weight& weight) {
           {"is_param", weight.listed_as == WeightKind::parameter},
           {"use_pickle", false},
           {"tensor_meta", tensor_meta_record(weight.meta)}};
+}
+
+/// A subclass whose pickle cannot be read stays opaque, and can still be carried over.
+bool take_apart(ArchiveBuilder& builder, Model& model, Weight& weight, size_t entry) {
+  std::optional<TorchFile> torch;
+  try {
+    torch = read_torch_file(builder.container().entries[entry].bytes, builder.audit());
+    if (const auto tensor = as_tensor(*torch->pickle.root);
+        tensor && tensor->meta.opaque.find("torchao") != std::string::npos)
+      weight.meta.opaque = tensor->meta.opaque;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::invalid && error.kind() != ErrorKind::damaged) throw;
+    return false;
+  }
+  return builder.add_parts(model, weight, entry, *torch, *torch->pickle.root);
 }
 
 /// Gives the model's placeholders homes from our xl config.
@@ -178,6 +194,7 @@ void read_raw_weights(ArchiveBuilder& builder, Model& model) {
           builder.add_home(weight, {builder.storage_of_entry(*entry), weight.meta.dtype, weight.meta.layout});
         }
       }
+      if (entry && weight.content == Weight::Content::subclass && take_apart(builder, model, weight, *entry)) continue;
       if (entry && !weight.meta.opaque.empty()) weight.raw = {container.entries[*entry].bytes};
       model.weights.push_back(std::move(weight));
     }
@@ -204,8 +221,13 @@ std::string config_text(const Container& container, const Model& model, bool con
   const size_t kept = records.size();
   bool changed = false;
   size_t position = 0;  // Weights are in the order of their records.
+  std::string_view wrapper;
   for (const Weight& weight : model.weights) {
     if (weight.in_constants() != constants || weight.takers == Weight::Takers::code_only) continue;
+    if (!weight.wrapper.empty()) {
+      if (std::exchange(wrapper, weight.wrapper) != weight.wrapper) ++position;
+      continue;
+    }
     if (position >= kept) {
       add_member(document.at("config"), weight.name, weight_record(weight));
       changed = true;

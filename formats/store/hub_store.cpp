@@ -48,8 +48,8 @@ class HubStore final : public RemoteStore {
   }
 
   std::optional<std::string> read(const std::string& key, uint64_t most_bytes) const override {
-    return Store::read(key, most_bytes);
-  }  // NOLINT(bugprone-parent-virtual-call)
+    return Store::read(key, most_bytes);  // NOLINT(bugprone-parent-virtual-call)
+  }
 
   std::optional<std::vector<Item>> list(const std::string& folder) const override {
     const std::string prefix = folder.empty() ? "" : folder + "/";

@@ -24,10 +24,11 @@ class StoreTree final : public FileTree {
     // Some servers ignore what follows a file's name.
     if (const auto file = files_.find(folder); !name.empty() && file != files_.end() && file->second)
       return Kind::absent;
-    const auto parent = listings_.find(folder);
-    if (!name.empty() && parent != listings_.end() && parent->second) {
-      const auto item = parent->second->find(name.substr(slash + 1));
-      return item == parent->second->end() ? Kind::absent : item->second;
+    if (const auto parent = listings_.find(folder); !name.empty() && parent != listings_.end()) {
+      if (const auto& listing = parent->second) {
+        const auto item = listing->find(name.substr(slash + 1));
+        return item == listing->end() ? Kind::absent : item->second;
+      }
     }
     if (find(name)) return Kind::file;
     return list(name).empty() ? Kind::absent : Kind::folder;

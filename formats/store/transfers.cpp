@@ -24,7 +24,7 @@ struct Transfers::Run {
   uint64_t begin = 0;
   uint64_t end = 0;
   State state = State::waiting;
-  std::unique_ptr<std::byte[]> data = {};
+  std::unique_ptr<std::byte[]> data = {};  // NOLINT(modernize-avoid-c-arrays): a vector would zero it.
   std::exception_ptr failure = {};
   uint64_t last_use = 0;
   uint64_t bytes_read = 0;
@@ -142,8 +142,8 @@ void Transfers::queue_ahead(const Bytes& slow, uint64_t offset, uint64_t end, ui
     changed_.notify_all();
     try {
       if (fetchers_.size() < kMostAheadBytes / kRunBytes) fetchers_.emplace_back([this] { fetch_queued(); });
-    } catch (
-        const std::system_error&) {  // NOLINT(bugprone-empty-catch): a reader fetches what no other thread has begun.
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
+                                          // A reader fetches what no other thread has begun.
     }
   }
 }
@@ -152,6 +152,7 @@ void Transfers::fetch(Run& run, std::unique_lock<std::mutex>& lock) {
   run.state = Run::State::running;
   lock.unlock();
   try {
+    // NOLINTNEXTLINE(modernize-avoid-c-arrays)
     run.data = std::make_unique_for_overwrite<std::byte[]>(run.end - run.begin);
     run.source->read(run.begin, {run.data.get(), run.end - run.begin});
   } catch (const std::exception&) {

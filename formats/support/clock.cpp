@@ -20,7 +20,8 @@ std::optional<Time> parse_time(const std::string& text) {
   if (rest == nullptr) return std::nullopt;
   Time fraction = 0;
   if (*rest == '.') {
-    for (Time unit = 100; *++rest >= '0' && *rest <= '9'; unit /= 10) fraction += (*rest - '0') * unit;
+    ++rest;
+    for (Time unit = 100; *rest >= '0' && *rest <= '9'; unit /= 10, ++rest) fraction += (*rest - '0') * unit;
   }
   std::tm zone{};
   rest = strptime(rest, "%z", &zone);

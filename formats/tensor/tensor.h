@@ -54,6 +54,17 @@ void write_elements(WritableBytes& storage, const Layout& layout, uint64_t eleme
 /// The `unreadable` of a meta or fake tensor.
 constexpr std::string_view kNoValues = "a placeholder with no values";
 
+struct Program;
+struct QuantizedWeight;
+
+/// What tells how a model's weights are quantized, besides their names, dtypes and shapes.
+struct SchemeClues {
+  std::shared_ptr<const Program> program = {};
+  std::string config = {};  // The JSON of a transformers `quantization_config`.
+  /// By the name of each torchao tensor, the JSON with which torchao describes it in safetensors.
+  std::map<std::string, std::string> subclasses = {};
+};
+
 struct NamedTensor {
   std::string name;
   Tensor tensor;
@@ -69,6 +80,10 @@ struct NamedTensor {
   std::vector<std::string> stored_as = {};
   /// Its model, if it is an archive's.
   std::string model = {};
+  /// Set if its values are decoded from the parts of a quantized weight, which it stands for.
+  std::shared_ptr<const QuantizedWeight> quantized = {};
+  /// It serves such a weight, and a float model has no use for it.
+  bool is_accessory = false;
 
   std::string dtype_name() const { return unknown_dtype.empty() ? std::string(name_of(tensor.dtype)) : unknown_dtype; }
   /// The name without the "MODEL:" that it has if several models hold it.
@@ -92,6 +107,8 @@ struct TensorSet {
   std::vector<Bytes> safetensors_files = {};
   /// Tensors that a shard holds, though the index puts their names in another.
   std::vector<NamedTensor> stray_copies = {};
+  /// By the `model` of its tensors.
+  std::map<std::string, SchemeClues> clues = {};
 };
 
 /// Fails past the limit for one archive or checkpoint.

@@ -8,7 +8,7 @@
 #include "lib/describe/graph_diff.h"
 #include "lib/logical/logical_weights.h"
 #include "lib/logical/weight_spans.h"
-#include "lib/match/tensor_map.h"
+#include "lib/match/folding.h"
 #include "lib/plan/delta_plan.h"
 #include "lib/plan/planned_values.h"
 #include "lib/sink/packed_output.h"
@@ -22,7 +22,8 @@ DeltaOptions delta_options(const PublishOptions& options) {
           .saturate = options.saturate,
           .allow_nan = options.allow_nan,
           .ignore_unknown = options.ignore_unknown,
-          .strict = options.strict};
+          .strict = options.strict,
+          .recipe = options.recipe};
 }
 
 void check_same_graph(Operation& operation, const std::shared_ptr<Channel>& channel, const Source& source,
@@ -70,7 +71,7 @@ void plan_source(Operation& operation, const std::shared_ptr<Channel>& channel, 
   if (source.archive && !plan.source().is_checkpoint)
     check_same_graph(operation, channel, source, options.model, plan.report);
   if (!source.archive) warn_of_companions(operation, *channel, path, options.names.key, plan.report);
-  TensorSet set = mapped(std::move(source.set), options.names.map, operation.inputs());
+  TensorSet set = mapped_for(plan.source(), plan.models, std::move(source.set), options.names, operation.inputs());
   plan_delta(operation, plan, delta_of_whole(std::move(set), plan, options.names, false, settled),
              delta_options(options));
   if (!options.names.only.empty() || !options.names.exclude.empty()) return;

@@ -163,10 +163,10 @@ void PublisherState::bring_copy_to(Operation& operation, const std::shared_ptr<C
 void PublisherState::advance_copy(const Channel& channel, const LogEntry& entry,
                                   const std::shared_ptr<const PackedDelta>& delta, WeightCopy::Origin origin,
                                   const Job& job) noexcept {
+  if (!copy_) return;
   try {
-    copy_.value().advance(delta, origin, channel.name() + "@" + printable(entry.version),
-                          {.version = entry.version, .channel_mark = channel.mark_of(entry)},
-                          Job({.threads = job.threads()}));
+    copy_->advance(delta, origin, channel.name() + "@" + printable(entry.version),
+                   {.version = entry.version, .channel_mark = channel.mark_of(entry)}, Job({.threads = job.threads()}));
   } catch (const std::exception&) {
     copy_.reset();  // It is read from the channel again.
   }

@@ -91,8 +91,17 @@ std::vector<std::string> weights_left_out(const Plan& plan, std::vector<WeightId
   for (const WeightId id : target.tensor_ids(plan.models)) {
     const Weight& weight = target.at(id);
     if (!weight.homes.empty() && weight.byte_count() > 0 && !weight.in_constants() && !logical.is_idle_counter(id) &&
-        !spans.overlapping(id))
+        !logical.quantized().is_accessory(id) && !spans.overlapping(id))
       names.push_back(target.label_of(id));
+  }
+  std::set<std::pair<WeightId, int64_t>> tables;  // With -1 for all of a buffer.
+  for (const Change& change : plan.changes) tables.emplace(change.id, change.window ? change.window->offset : -1);
+  for (const QuantizedIndex::Entry& entry : logical.quantized().entries()) {
+    const std::optional<Layout>& window = entry.weight->parts[0].window;
+    if (window && window->count() > 0 && entry.parts.size() == 1 &&
+        std::ranges::count(plan.models, entry.floats.model) > 0 && !tables.contains({entry.parts[0], -1}) &&
+        !tables.contains({entry.parts[0], window->offset}))
+      names.push_back(logical.target().label_of(entry.floats));
   }
   return names;
 }

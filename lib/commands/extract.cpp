@@ -10,6 +10,7 @@ void ExtractRequest::declare(OptionSet& set) {
   set.option("--max-shard-size", "BYTES", "Split between tensors at this size, with an index",
              OptionSet::Times::optional,
              [this](const std::string& size) { options.max_shard_bytes = std::max<uint64_t>(parse_size(size), 1); });
+  set.flag("--dequantize", options.dequantize, "Write quantized weights as floats");
   set.saturate(options.saturate);
   set.name_rules(options.names);
   set.shard(options.shard);

@@ -39,6 +39,8 @@ Json json_tensor(const TensorInfo& tensor, bool with_stats) {
                {"entries", tensor.entries},
                {"shares_storage_with", tensor.shares_storage_with.empty() ? Json() : Json(tensor.shares_storage_with)},
                {"note", tensor.note.empty() ? Json() : Json(tensor.note)}};
+  json["scheme"] = tensor.scheme.empty() ? Json() : Json(tensor.scheme);
+  json["parts"] = tensor.parts;
   if (with_stats) json["stats"] = tensor.stats ? json_stats(*tensor.stats) : Json();
   return json;
 }

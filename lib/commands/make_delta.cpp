@@ -7,10 +7,11 @@ void MakeDeltaRequest::declare(OptionSet& set) {
   set.text("OLD", "", old_path, "An archive or a checkpoint", OptionSet::Times::required);
   set.text("NEW", "", new_path, "An archive or a checkpoint", OptionSet::Times::required);
   set.text("-o,--output", "DELTA", output, "The delta to write", OptionSet::Times::required);
-  set.text("--like", "TARGET", options.like, "Cast both sides to the dtypes of this archive or checkpoint");
+  set.text("--like", "TARGET", options.like, "Cast or quantize both sides as this archive or checkpoint is");
   set.text("--base-version", "TEXT", options.base_version, "The version that the delta applies to");
   set.text("--new-version", "TEXT", options.version, "The version that applying it records");
   set.saturate(options.saturate);
+  set.recipe(options.recipe);
   set.name_rules(options.names);
   set.model(options.model);
 }
@@ -24,7 +25,8 @@ Json MakeDeltaRequest::json() const {
           {"bytes_written", report.bytes_written},
           {"weight_bytes", report.weight_bytes},
           {"warnings", report.warnings},
-          {"delta", json_delta(report.delta)}};
+          {"delta", json_delta(report.delta)},
+          {"quantized", json_changes({.changes = report.quantized}, {}).at("changes")}};
 }
 
 }  // namespace pt2kit

@@ -21,6 +21,7 @@ void PublishRequest::declare_version(OptionSet& set) {
 void PublishRequest::declare_publisher(OptionSet& set) {
   set.text("--dtype", "DTYPE", options.dtype, "Cast the floats of a first checkpoint");
   set.saturate(options.saturate);
+  set.recipe(options.recipe);
   set.flag("--allow-nan", options.allow_nan, "Let NaNs in");
   set.flag("--strict", options.strict, "Refuse an infinity in a parameter");
   set.flag("--ignore-unknown", options.ignore_unknown, "Skip names that the channel lacks");

@@ -42,7 +42,13 @@ Json json_changes(const ChangeReport& report, const std::filesystem::path& outpu
                        {"flushed_to_zero", change.flushed_to_zero},
                        {"saturated", change.saturated},
                        {"nan", change.nan},
-                       {"erased", change.erased}});
+                       {"erased", change.erased},
+                       {"quantization", nullptr}});
+    if (change.scheme.empty()) continue;
+    changes.back()["quantization"] = {{"scheme", change.scheme},
+                                      {"recipe", change.recipe.empty() ? Json() : Json(change.recipe)},
+                                      {"relative_error", json_number(change.relative_error)},
+                                      {"erased_share", change.erased_share ? Json(*change.erased_share) : Json()}};
   }
   return {{"bytes_written", report.bytes_written},
           {"changes", std::move(changes)},

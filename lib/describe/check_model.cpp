@@ -57,7 +57,7 @@ class ModelChecker {
     }
     std::set<std::string_view> listed;
     for (const Weight& weight : model_.weights) {
-      listed.insert(weight.name);
+      listed.insert(weight.graph_name());
       const auto input = program.weights.find(weight.name);
       if (input == program.weights.end() || !weight.meta.opaque.empty()) continue;
       const TensorMeta expected = program.meta_of(input->second.value);

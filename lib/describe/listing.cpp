@@ -5,6 +5,7 @@
 #include "lib/describe/delta_info.h"
 #include "lib/describe/model_info.h"
 #include "lib/describe/statistics.h"
+#include "lib/logical/find_quantized.h"
 
 namespace pt2kit {
 namespace {
@@ -25,6 +26,31 @@ std::vector<std::string> other_entries(const Archive& archive) {
       names.push_back(entry.name);
   }
   return names;
+}
+
+/// A stored tensor that has a quantized weight's name stands for it. Any other is listed after them, with no bytes.
+void list_quantized(const QuantizedWeights& weights, ModelInfo& model, std::vector<std::optional<Tensor>>& values) {
+  if (weights.empty()) return;
+  std::unordered_map<std::string, size_t> places;
+  for (size_t i = 0; i < model.tensors.size(); ++i) places.emplace(model.tensors[i].name, i);
+  for (const auto& weight : weights) {
+    const auto [place, is_new] = places.emplace(weight->name, model.tensors.size());
+    if (is_new) {
+      const TensorInfo codes = model.tensors[places.at(weight->parts[0].name)];
+      model.tensors.push_back({.name = weight->name,
+                               .kind = codes.kind,
+                               .dtype = codes.dtype,
+                               .shape = weight->shape,
+                               .strides = Layout::row_major(weight->shape).strides,
+                               .device = codes.device});
+      values.emplace_back();
+    }
+    TensorInfo& tensor = model.tensors[place->second];
+    tensor.scheme = weight->scheme;
+    for (const QuantizedPart& part : weight->parts) tensor.parts.push_back(part.name);
+    if (tensor.note.empty()) tensor.note = weight->is_known() ? weight->scheme : unknown_scheme_text(*weight);
+    if (weight->values) values[place->second] = weight->values;
+  }
 }
 
 InspectReport describe_archive(const Archive& archive, const InspectOptions& options, ListedValues& values) {
@@ -51,6 +77,7 @@ InspectReport describe_archive(const Archive& archive, const InspectOptions& opt
     auto& listed = values.emplace_back();
     for (const Weight& weight : model.weights)
       listed.push_back(weight.homes.empty() ? std::nullopt : std::optional(archive.values_of(weight.homes[0])));
+    list_quantized(find_quantized(archive, index), report.models.back(), listed);
   }
   return report;
 }
@@ -78,6 +105,7 @@ InspectReport describe_delta(const DeltaFile& delta, ListedValues& values) {
     if (!item.implied) model.weight_bytes += tensor.bytes;
     listed.push_back(readable ? std::optional(item.tensor) : std::nullopt);
   }
+  list_quantized(find_quantized(delta.set), model, listed);
   for (const DeltaTensorInfo& tensor : explained.tensors) report.bytes += tensor.bytes;
   if (!delta.packed && !delta.lora) report.bytes = model.weight_bytes;
   return report;

@@ -83,12 +83,7 @@ std::string note_on(const LogicalWeights& logical, WeightId id) {
   if (weight.takers == Weight::Takers::graph_only) return "not a weight of the compiled code";
   if (weight.is_missing() && !weight.meta.device.is_meta() && weight.takers != Weight::Takers::code_only)
     return "PyTorch loads it as zeros";
-  switch (logical.scheme_of(id)) {
-    case Scheme::rowwise_8_bit: return "a row-wise quantized 8-bit table";
-    case Scheme::rowwise_4_bit: return "a row-wise quantized 4-bit table";
-    case Scheme::table_batched: return "an FBGEMM table-batched buffer";
-    case Scheme::plain: break;
-  }
+  if (logical.quantized().holder_of(id) != nullptr) return {};
   if (const std::string scale = is_narrow(weight.meta.dtype) ? logical.scale_of(id) : ""; !scale.empty())
     return "codes for the scale " + scale;
   return logical.use_of(id) == Use::unread && !weight.is_missing() ? "the graph never reads it" : "";

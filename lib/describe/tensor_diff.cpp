@@ -7,6 +7,7 @@
 #include "formats/numeric/cast.h"
 #include "formats/numeric/summary.h"
 #include "formats/support/fail.h"
+#include "lib/logical/quantized_weight.h"
 
 namespace pt2kit {
 namespace {
@@ -77,14 +78,18 @@ void compare_chunk(const Tensor& before, const Tensor& after, const DiffOptions&
   }
 }
 
+std::string stored_dtype_of(const NamedTensor& item) {
+  return item.quantized ? std::string(name_of(item.quantized->parts[0].values.dtype)) : item.dtype_name();
+}
+
 /// Everything that can be said without reading values. `change` stays empty if they must decide.
 TensorDifference compare_descriptions(const TensorPair& pair, std::vector<std::string>& warnings) {
   TensorDifference out;
   out.name = pair.name;
   if (pair.old_side != nullptr)
-    std::tie(out.old_dtype, out.old_shape) = std::pair(pair.old_side->dtype_name(), pair.old_side->tensor.shape);
+    std::tie(out.old_dtype, out.old_shape) = std::pair(stored_dtype_of(*pair.old_side), pair.old_side->tensor.shape);
   if (pair.new_side != nullptr)
-    std::tie(out.new_dtype, out.new_shape) = std::pair(pair.new_side->dtype_name(), pair.new_side->tensor.shape);
+    std::tie(out.new_dtype, out.new_shape) = std::pair(stored_dtype_of(*pair.new_side), pair.new_side->tensor.shape);
   if (pair.old_side == nullptr || pair.new_side == nullptr) {
     out.change = pair.old_side == nullptr ? "added" : "removed";
     return out;

@@ -7,7 +7,7 @@ namespace pt2kit {
 void EditTally::merge(const EditTally& other) {
   cast.merge(other.cast);
   conflicts += other.conflicts;
-  unquantizable += other.unquantizable;
+
   base_chunks += other.base_chunks;
   result_chunks += other.result_chunks;
   foreign_chunks += other.foreign_chunks;

@@ -13,8 +13,8 @@ namespace pt2kit {
 /// What an edit met while it ran. The run goes on past a fault, so that the refusal can count them all.
 struct EditTally {
   CastTally cast = {};
-  uint64_t conflicts = 0;       // Ranges in which two names gave one element different values.
-  uint64_t unquantizable = 0;   // Rows that are not finite.
+  uint64_t conflicts = 0;  // Ranges in which two names gave one element different values.
+
   uint64_t base_chunks = 0;     // Of a packed delta: chunks found as its base,
   uint64_t result_chunks = 0;   // as its result,
   uint64_t foreign_chunks = 0;  // and as neither.

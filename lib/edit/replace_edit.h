@@ -11,20 +11,17 @@ class ReplaceEdit final : public Edit {
   explicit ReplaceEdit(ValueReader values) : values_(std::move(values)) {}
 
   void apply(Range range, std::byte* values, EditTally& tally) const override { values_.read(range, values, tally); }
-  void apply_to(Draft& draft, Range range, Outcome& outcome) const override {
-    if (values_.quantized_bits != 0) return Edit::apply_to(draft, range, outcome);
+  void apply_to(Draft& draft, Range /*range*/, Outcome& outcome) const override {
     draft.replace(values_.source, [&outcome](const CastTally& cast) { outcome.add({.cast = cast}); });
   }
   bool overwrites_all() const override { return true; }
 
   bool same_as(const Edit& other) const override {
     const auto* replace = dynamic_cast<const ReplaceEdit*>(&other);
-    return replace != nullptr && values_.source.is_alias_of(replace->values_.source) &&
-           values_.quantized_bits == replace->values_.quantized_bits;
+    return replace != nullptr && values_.source.is_alias_of(replace->values_.source);
   }
 
   std::shared_ptr<const Edit> permuted(const std::vector<size_t>& order) const override {
-    if (values_.quantized_bits != 0) return nullptr;
     return std::make_shared<ReplaceEdit>(ValueReader{values_.source.permuted(order), values_.dtype});
   }
 

@@ -26,6 +26,11 @@ void TargetRules::check_changeable(WeightId id) const {
 
 void TargetRules::check_cast_to(WeightId id, DType from) const {
   const DType to = meta_of(id).dtype;
+  if (const auto* holder = logical_.quantized().holder_of(id);
+      holder != nullptr && is_floating(from) && from != to && could_be_codes(to)) {
+    refuse("it is a part of {} ({}); give floats under that name, or values that are already {}", holder->weight->name,
+           holder->weight->scheme, name_of(to));
+  }
   if (!cast_needs_scale(from, to)) return check_cast(from, to, {});
   check_cast(from, to, logical_.scale_of(id),
              fmt::format(" in the archive; give it values that are already {}", name_of(to)));
@@ -61,27 +66,9 @@ ValueReader TargetRules::reader_for(WeightId id, const NamedTensor& values, cons
   if (!values.unreadable.empty()) refuse("its source {} is {}", values.name, values.unreadable);
   const Tensor& source = values.tensor;
   ValueReader reader{source, weight.meta.dtype};
-  const Scheme table = logical_.scheme_of(id);
-  if (table != Scheme::plain && is_floating(source.dtype)) {
-    if (table == Scheme::table_batched) {
-      refuse(
-          "it is an FBGEMM table-batched buffer, which takes no float rows; give it uint8 values that FBGEMM packed");
-    }
-    if (is_narrow(source.dtype)) check_source_scale(id, values);
-    reader.quantized_bits = table == Scheme::rowwise_8_bit ? 8 : 4;
-    if (source.shape.size() != 2 || source.shape[1] == 0 || (reader.quantized_bits == 4 && source.shape[1] % 2 != 0) ||
-        shape.size() != 2) {
-      refuse("it is a row-wise quantized table, which takes whole rows of floats, not shape {}",
-             shape_text(source.shape));
-    }
-  } else {
-    check_source_scale(id, values);
-    check_cast_to(id, source.dtype);
-  }
-  if (reader.shape() != shape) {
-    refuse("expected shape {}, found {}{}", shape_text(shape), shape_text(source.shape),
-           reader.quantized_bits != 0 ? fmt::format(", which is {} once quantized", shape_text(reader.shape())) : "");
-  }
+  check_source_scale(id, values);
+  check_cast_to(id, source.dtype);
+  if (source.shape != shape) refuse("expected shape {}, found {}", shape_text(shape), shape_text(source.shape));
   return reader;
 }
 

@@ -29,7 +29,7 @@ class TargetRules {
   void check_changeable(WeightId id) const;
   /// Checks a cast to the weight's dtype against any scale that it has in the target.
   void check_cast_to(WeightId id, DType from) const;
-  /// Checks the cast, the scales on both sides, and that the values have `shape` once converted.
+  /// Checks the cast, the scales on both sides, and that the values have `shape`.
   ValueReader reader_for(WeightId id, const NamedTensor& values, const Shape& shape) const;
   /// The same for a weight that is to be changed.
   ValueReader reader_for_change(WeightId id, const NamedTensor& values, const Shape& shape) const;

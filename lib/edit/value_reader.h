@@ -1,19 +1,16 @@
 #pragma once
 
-#include "formats/tensor/tensor.h"
+#include "formats/numeric/cast.h"
 #include "lib/edit/edit.h"
 
 namespace pt2kit {
 
-/// A source tensor's values as a target needs them: cast to its dtype, or quantized row by row.
+/// A source tensor's values as a target needs them: cast to its dtype.
 struct ValueReader {
   Tensor source;
   DType dtype = DType::uint8;
-  int quantized_bits = 0;  // 8 or 4 for a row-wise quantized table, whose elements are bytes.
 
-  /// The shape of the values in the target's terms.
-  Shape shape() const;
-  void read(Range range, std::byte* out, EditTally& tally) const;
+  void read(Range range, std::byte* out, EditTally& tally) const { read_as(source, range, dtype, out, tally.cast); }
 };
 
 }  // namespace pt2kit

@@ -11,7 +11,7 @@ namespace {
 bool could_be_copy_of(const Weight& copy, const Weight& weight) {
   const Shape& shape = copy.meta.layout.shape;
   const Shape& original = weight.meta.layout.shape;
-  const bool is_derived = is_frozen(copy) || is_narrow(copy.meta.dtype) || copy.meta.dtype == DType::int32;
+  const bool is_derived = is_frozen(copy) || could_be_codes(copy.meta.dtype);
   if (!is_derived || shape.size() < 2 || original.size() < 2 || !is_floating(weight.meta.dtype)) return false;
   const auto count = static_cast<uint64_t>(weight.meta.layout.count());
   const uint64_t bytes = copy.byte_count();
@@ -31,13 +31,22 @@ TensorSet names_and_shapes(const Model& model) {
 
 LogicalWeights::Listing::Listing(const Model& model) : set(names_and_shapes(model)), scales(set) {}
 
-LogicalWeights::LogicalWeights(const Target& target) : target_(target) {
-  for (size_t index = 0; index < target.models.size(); ++index) models_.push_back(study(index));
+LogicalWeights::LogicalWeights(const Target& target) : quantized_(target), target_(quantized_.target()) {
+  for (size_t index = 0; index < target.models.size(); ++index) models_.push_back(study(target, index));
+  for (const QuantizedIndex::Entry& entry : quantized_.entries()) {
+    ModelFacts& facts = models_[entry.floats.model];
+    facts.uses.push_back(use_of(entry.parts[0]));
+    WeightFlow flow;
+    for (const WeightId part : entry.parts) {
+      if (flow.orientation == Orientation::unknown) flow.orientation = orientation_of(part);
+    }
+    if (!facts.flows.empty()) facts.flows.push_back(flow);
+  }
 }
 
-LogicalWeights::ModelFacts LogicalWeights::study(size_t index) const {
-  const Model& model = target_.models[index];
-  ModelFacts facts{.uses = std::vector(model.weights.size(), Use::unknown), .tables = find_quantized_tables(model)};
+LogicalWeights::ModelFacts LogicalWeights::study(const Target& target, size_t index) {
+  const Model& model = target.models[index];
+  ModelFacts facts{.uses = std::vector(model.weights.size(), Use::unknown)};
   facts.has_frozen_code = std::ranges::any_of(model.weights, [](const Weight& weight) {
     return weight.takers == Weight::Takers::code_only && is_frozen(weight) && !weight.meta.opaque.empty();
   });
@@ -54,21 +63,15 @@ LogicalWeights::ModelFacts LogicalWeights::study(size_t index) const {
     if (flow.is_read && is_frozen(model.weights[i])) facts.frozen.emplace(model.weights[i].meta.layout.shape, i);
   }
   if (unread.empty()) return facts;
-  const WeightSpans read_spans(target_, read);
+  const WeightSpans read_spans(target, read);
   for (const WeightId id : unread) {
     const auto other = read_spans.overlapping(id);
     if (!other) continue;
     facts.uses[id.weight] = facts.uses[other->weight];
-    if (target_.at(id).homes[0].layout.same_view(target_.at(*other).homes[0].layout))
+    if (target.at(id).homes[0].layout.same_view(target.at(*other).homes[0].layout))
       facts.flows[id.weight] = facts.flows[other->weight];
   }
   return facts;
-}
-
-Scheme LogicalWeights::scheme_of(WeightId id) const {
-  const auto& tables = models_[id.model].tables;
-  const auto table = tables.find(target_.at(id).name);
-  return table == tables.end() ? Scheme::plain : table->second;
 }
 
 Orientation LogicalWeights::orientation_of(WeightId id) const {
@@ -76,6 +79,7 @@ Orientation LogicalWeights::orientation_of(WeightId id) const {
 }
 
 std::string LogicalWeights::scale_of(WeightId id) const {
+  if (!target_.at(id).is_tensor()) return {};
   const Listing& listing = listings_.try_emplace(id.model, target_.models[id.model]).first->second;
   const NamedTensor& item = listing.set.tensors[id.weight];
   if (use_of(id) == Use::unknown) return listing.scales.scale_of(item);

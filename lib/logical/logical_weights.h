@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 #include "formats/pt2/target.h"
+#include "lib/logical/quantized_index.h"
 #include "lib/logical/scales.h"
-#include "lib/logical/tables.h"
 #include "lib/logical/weight_flow.h"
 
 namespace pt2kit {
@@ -20,14 +20,15 @@ enum class Use : uint8_t {
 };
 
 /// A target's weights as its users think of them: how each is stored, what goes with it, and what the graph makes of
-/// it. No value is read. One thread uses it.
+/// it. No weight is read. One thread uses it.
 class LogicalWeights {
  public:
   /// `target` must outlive it.
   explicit LogicalWeights(const Target& target);
 
+  /// With a weight for the values of each quantized one.
   const Target& target() const { return target_; }
-  Scheme scheme_of(WeightId id) const;
+  const QuantizedIndex& quantized() const { return quantized_; }
   Use use_of(WeightId id) const { return models_[id.model].uses[id.weight]; }
   Orientation orientation_of(WeightId id) const;
   /// Words that name its scale, or "" if it has none.
@@ -49,7 +50,7 @@ class LogicalWeights {
   struct ModelFacts {
     std::vector<WeightFlow> flows;  // Empty without a graph.
     std::vector<Use> uses;
-    std::unordered_map<std::string_view, Scheme> tables;
+
     std::multimap<std::string_view, size_t> read_by;  // The inverse of `WeightFlow::readers`.
     std::multimap<Shape, size_t> frozen;
     bool has_frozen_code = false;
@@ -62,8 +63,9 @@ class LogicalWeights {
     ScaleFinder scales;
   };
 
-  ModelFacts study(size_t index) const;
+  static ModelFacts study(const Target& target, size_t index);
 
+  QuantizedIndex quantized_;
   const Target& target_;
   std::vector<ModelFacts> models_;
   mutable std::map<size_t, Listing> listings_;

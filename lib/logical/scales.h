@@ -13,6 +13,8 @@ using NameSet = std::unordered_set<std::string>;
 
 /// Whether its elements are few enough bits to be codes, which mean nothing without their scale.
 inline bool is_narrow(DType dtype) { return size_of(dtype) == 1 && dtype != DType::boolean; }
+/// That, or words that several are packed into.
+inline bool could_be_codes(DType dtype) { return is_narrow(dtype) || dtype == DType::int32; }
 /// Whether a cast between these would be wrong for a tensor that has a scale.
 bool cast_needs_scale(DType from, DType to);
 /// Whether a tensor could hold one scale for all of `scaled`, or one for each channel, group or block of it.

@@ -60,7 +60,7 @@ class Tracer {
     const std::vector<bool> live = live_values(program_);
     const std::vector<bool> written = written_values(program_);
     for (size_t i = 0; i < flows_.size(); ++i) {
-      const auto input = program_.weights.find(model_.weights[i].name);
+      const auto input = program_.weights.find(model_.weights[i].graph_name());
       if (input == program_.weights.end()) continue;
       const size_t value = input->second.value;
       flows_[i].is_written = written[value] || program_.mutated_buffers.contains(input->first);

@@ -33,6 +33,13 @@ NameMatcher::NameMatcher(const Target& target, const std::vector<size_t>& models
   for (const WeightId id : target.tensor_ids(models)) add({id, target.models[id.model].name, target.at(id).name});
 }
 
+NameMatcher::NameMatcher(const QuantizedIndex& quantized, const std::vector<size_t>& models, const NameRules& rules)
+    : NameMatcher(quantized.target(), models, rules) {
+  for (const auto& [key, id] : quantized.new_names()) {
+    if (std::ranges::count(models, id.model) > 0) add({id, quantized.target().models[id.model].name, key.second});
+  }
+}
+
 NameMatcher::NameMatcher(const TensorSet& set, const NameRules& rules)
     : holder_(set.name), rules_(rules), rename_(rules.rename, rules.rename_regex) {
   for (size_t i = 0; i < set.tensors.size(); ++i) add({{0, i}, set.tensors[i].model, set.tensors[i].bare_name()});

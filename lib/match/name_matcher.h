@@ -6,6 +6,7 @@
 #include <span>
 #include "formats/pt2/target.h"
 #include "formats/support/fail.h"
+#include "lib/logical/quantized_index.h"
 #include "lib/match/renamer.h"
 #include "pt2kit/changes.h"
 
@@ -23,6 +24,8 @@ struct NameMatch {
 class NameMatcher {
  public:
   NameMatcher(const Target& target, const std::vector<size_t>& models, const NameRules& rules);
+  /// It also knows the float names of quantized weights.
+  NameMatcher(const QuantizedIndex& quantized, const std::vector<size_t>& models, const NameRules& rules);
   /// The `weight` of a target is then an index of the set's tensors.
   NameMatcher(const TensorSet& set, const NameRules& rules);
 

@@ -11,34 +11,18 @@
 #include "formats/packed/packed_delta.h"
 #include "formats/support/limits.h"
 #include "formats/support/text.h"
+#include "formats/tensor/computed.h"
 #include "lib/open/loans.h"
 #include "lib/open/location.h"
 
 namespace pt2kit {
 namespace {
 
-/// The row-major bytes of a tensor that lies in several pieces.
-class JoinedBytes final : public ByteSource {
- public:
-  JoinedBytes(std::string name, Tensor tensor)
-      : ByteSource(std::move(name), tensor.byte_count()), tensor_(std::move(tensor)) {}
-
- private:
-  void read_within(uint64_t offset, ByteSpan out) const override {
-    const uint64_t width = size_of(tensor_.dtype);
-    const uint64_t first = offset / width;
-    const Buffer elements((divide_up(offset + out.size(), width) - first) * width);
-    tensor_.read({static_cast<int64_t>(first), static_cast<int64_t>(elements.size() / width)}, elements.data());
-    std::memcpy(out.data(), elements.data() + offset % width, out.size());
-  }
-
-  Tensor tensor_;
-};
-
 class CheckpointBuilder {
  public:
   CheckpointBuilder(Checkpoint& checkpoint, const TensorSet& set) : checkpoint_(checkpoint) {
     checkpoint.models.push_back({.name = "model"});
+    if (const auto clues = set.clues.find(""); clues != set.clues.end()) checkpoint.models[0].clues = clues->second;
     for (const Bytes& file : set.safetensors_files) {
       shard_of_.emplace(file.get(), checkpoint.shards.size());
       const Path path = file->name();
@@ -81,7 +65,10 @@ class CheckpointBuilder {
  private:
   Home home_of(const Tensor& tensor) {
     const bool is_whole = tensor.pieces.size() == 1;
-    const Bytes bytes = is_whole ? tensor.pieces[0].bytes : std::make_shared<JoinedBytes>(checkpoint_.name, tensor);
+    const auto read_joined = [tensor](Range range, std::byte* out) { tensor.read(range, out); };
+    const Bytes bytes = (is_whole ? tensor : computed_tensor(checkpoint_.name, tensor.dtype, tensor.shape, read_joined))
+                            .pieces[0]
+                            .bytes;
     const auto [storage, is_new] = storage_of_.emplace(bytes.get(), checkpoint_.storages.size());
     if (is_new) {
       const auto [file, offset] = bytes->origin();

@@ -44,7 +44,7 @@ std::string root_of(const Channel& channel, const LogEntry& entry) {
   std::string root = channel.name() + "@" + version;
   if (printable(version) != version || version.find_first_of("/%@?#") != std::string::npos || is_present(root))
     root = fmt::format("{} (entry {})", channel.name(), entry.number);
-  while (is_present(root)) root += "'";
+  while (is_present(root)) root += '\'';
   return root;
 }
 

@@ -90,13 +90,13 @@ class PatchedStorage final : public ByteSource {
     return copy_ = copy;
   }
 
-  static inline std::atomic<uint64_t> count_ = 0;
+  static inline std::atomic<uint64_t> made = 0;
 
   Bytes base_;
   std::shared_ptr<const PackedDelta> delta_;
   std::vector<PatchedView> views_;
   bool lie_apart_;
-  uint64_t serial_ = ++count_;
+  uint64_t serial_ = ++made;
   mutable std::mutex mutex_;
   mutable Bytes copy_;
 };

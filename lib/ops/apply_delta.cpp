@@ -1,6 +1,7 @@
 #include "pt2kit/apply_delta.h"
 
 #include "lib/plan/delta_plan.h"
+#include "lib/plan/graph_scales.h"
 #include "lib/sink/checkpoint_copy.h"
 #include "lib/sink/packed_output.h"
 #include "lib/sink/sink.h"
@@ -15,7 +16,9 @@ ChangeReport apply_to(const Destination& destination, const Path& archive, const
       fail_usage("a dry run writes nothing, so it cannot go with --save-undo");
     const OpenTarget target = open_target(operation, archive, destination, options.names.key);
     Plan plan(target.weights(), target.weights().select_models(options.model));
+    plan.may_change_graph = options.save_undo.empty();
     plan_deltas(operation, plan, deltas, options);
+    if (!plan.graph_scales.empty()) plan_graph_scales(target.archive(), plan);
     if (!options.save_undo.empty()) {
       if (const auto* checkpoint = std::get_if<Checkpoint>(&target.content))
         make_room_for_undo(operation, *checkpoint, target.destination.path, options.save_undo);

@@ -2,6 +2,7 @@
 
 #include "lib/describe/graph_diff.h"
 #include "lib/describe/tensor_diff.h"
+#include "lib/match/folding.h"
 #include "lib/match/tensor_map.h"
 
 namespace pt2kit {
@@ -10,8 +11,9 @@ DiffReport diff(const Path& old_path, const Path& new_path, const DiffOptions& o
   return operate(execution, OnDamage::warn, [&](Operation& operation) {
     if (!(options.atol.value_or(0) >= 0) || !(options.rtol.value_or(0) >= 0))
       fail_usage("--atol and --rtol must not be negative");
-    const Source before = open_weights(operation, old_path, options.model, options.names.key);
+    Source before = open_weights(operation, old_path, options.model, options.names.key);
     Source after = open_weights(operation, new_path, options.model, options.names.key);
+    fold_sides(before.set, after.set, SharedParts::folded, options.names, operation.inputs());
     after.set = mapped(std::move(after.set), options.names.map, operation.inputs());
     DiffReport report;
     const std::vector<TensorPair> pairs = pair_tensors(before.set, after.set, options.names, report.warnings);

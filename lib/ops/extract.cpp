@@ -1,5 +1,6 @@
 #include "pt2kit/extract.h"
 
+#include "lib/logical/find_quantized.h"
 #include "lib/match/tensor_map.h"
 #include "lib/match/ties.h"
 #include "lib/plan/sharding.h"
@@ -14,6 +15,8 @@ ChangeReport extract(const Path& source_path, const Path& output, const ExtractO
     refuse_named_ties(options.names);
     if (by_rank && options.max_shard_bytes != 0) fail_usage("--shard and --max-shard-size cannot be combined");
     Source source = open_weights(operation, source_path, options.model, options.names.key);
+    if (options.dequantize)
+      source.set = folded(source.set, find_quantized(source.set), [](const QuantizedWeight&) { return true; });
     source.set = mapped(std::move(source.set), options.names.map, operation.inputs());
     Extraction extraction = plan_extraction(source, options);
     const Path path = checkpoint_path(output, options.shard);

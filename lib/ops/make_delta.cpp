@@ -12,7 +12,7 @@ MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Pat
   return operate(execution, OnDamage::fail, [&](Operation& operation) {
     Source before = open_weights(operation, old_path, options.model, options.names.key);
     Source after = open_weights(operation, new_path, options.model, options.names.key);
-    map_sides(operation, before, after, options);
+
     MakeDeltaReport report;
     Packing packing = plan_packing(operation, before, after,
                                    graph_differences(before, after, options.model, report.warnings), options);
@@ -24,6 +24,7 @@ MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Pat
       judge(packing, options.saturate);
       report.warnings.insert(report.warnings.begin(), packing.warnings.begin(), packing.warnings.end());
       report.weight_bytes = packing.weight_bytes;
+      report.quantized = quantized_changes(packing);
       report.delta = explain_packed({nullptr, packing.listed_tensors()});
       report.delta.base_version = options.base_version;
       report.delta.version = options.version;

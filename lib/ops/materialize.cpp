@@ -1,6 +1,7 @@
 #include "pt2kit/materialize.h"
 
 #include "lib/plan/fill.h"
+#include "lib/plan/graph_scales.h"
 #include "lib/plan/move.h"
 #include "lib/sink/sink.h"
 
@@ -12,7 +13,9 @@ ChangeReport materialize(const Path& archive, const Path& output, const Material
     const OpenTarget target = open_archive_target(operation, archive, Destination::file(output));
     Plan plan(target.archive(), target.archive().select_models(options.model));
     check_move_options(plan, options);
+    plan.may_change_graph = true;
     plan_fill(operation, plan, options);
+    plan_graph_scales(target.archive(), plan);
     plan_move(operation, plan, target.archive(), options);
     return carry_out(operation, plan, *sink_for(target));
   });

@@ -113,6 +113,10 @@ void OptionSet::ties(NameRules& rules) {
 
 void OptionSet::saturate(bool& value) { flag("--saturate", value, "Clamp values that overflow, instead of refusing"); }
 
+void OptionSet::recipe(std::string& name) {
+  text("--recipe", "LIBRARY", name, "Quantize as transformers, compressed-tensors, vllm or torchao");
+}
+
 void OptionSet::new_version(std::string& version) {
   text("--new-version", "TEXT", version, "The version to record for the result");
 }
@@ -141,6 +145,7 @@ void OptionSet::load(LoadOptions& options) {
   flag("--strict", options.strict, "Refuse unused or unreplaced tensors, and infinity");
   new_version(options.version);
   saturate(options.saturate);
+  recipe(options.recipe);
   name_rules(options.names);
   ties(options.names);
   shard(options.shard);
@@ -149,6 +154,7 @@ void OptionSet::load(LoadOptions& options) {
 
 void OptionSet::delta(DeltaOptions& options) {
   saturate(options.saturate);
+  recipe(options.recipe);
   flag("--allow-nan", options.allow_nan, "Let NaNs in");
   flag("--strict", options.strict, "Refuse an infinity in a parameter");
   new_version(options.version);

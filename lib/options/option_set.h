@@ -58,6 +58,7 @@ class OptionSet {
   void name_rules(NameRules& rules);
   void ties(NameRules& rules);
   void saturate(bool& value);
+  void recipe(std::string& name);
   void new_version(std::string& version);
   void shard(Shard& shard);
   void load(LoadOptions& options);

@@ -4,11 +4,12 @@
 #include <unordered_map>
 #include "formats/checkpoint/xor_delta.h"
 #include "formats/support/text.h"
+#include "lib/match/folding.h"
 #include "lib/match/suggestions.h"
-#include "lib/match/tensor_map.h"
 #include "lib/match/ties.h"
 #include "lib/plan/lineage.h"
 #include "lib/plan/proposals.h"
+#include "lib/plan/quantizer.h"
 #include "lib/plan/reach.h"
 #include "lib/plan/xor_packing.h"
 
@@ -36,11 +37,12 @@ class DeltaPlanner {
  public:
   DeltaPlanner(Plan& plan, const DeltaOptions& options)
       : plan_(plan),
-        target_(plan.result()),
+        logical_(plan.result()),
+        target_(logical_.target()),
         options_(options),
-        matcher_(target_, plan.models, options.names),
+        matcher_(logical_.quantized(), plan.models, options.names),
         ties_(matcher_, options.names),
-        logical_(target_),
+        quantizer_(plan, logical_, options.recipe),
         first_change_(plan.changes.size()) {
     for (const Change& change : plan.changes) step_ = std::max(step_, change.step + 1);
   }
@@ -58,14 +60,16 @@ class DeltaPlanner {
     pass_along_ties(assignment);
     if (delta.lora) check_no_tie_is_split(assignment);
     const ScaleFinder scales(delta.set, assignment.taken);
+    const size_t first = plan_.changes.size();
     for (const auto& [id, proposal] : assignment.matched)
       add_change(id, *proposal, TargetRules(logical_, &scales), file);
+    quantizer_.follow_copies(first);
     // The versions of a channel may differ only in tensors that were not loaded, or in none.
     if (assignment.matched.empty() && faults_.empty() && !(delta.is_from_channel && delta.packed))
       faults_.add("no name in {} matches a tensor of the {}", file, target_.noun());
     if (!faults_.empty()) suggest_flags(assignment, delta.lora.has_value());
     ++step_;
-    return coverage_of(assignment);
+    return coverage_of(assignment, first);
   }
 
   void finish() {
@@ -165,7 +169,7 @@ class DeltaPlanner {
     return fmt::format("{} {} {}", home.storage, home.layout.offset, home.layout.extent());
   }
 
-  Coverage coverage_of(const Assignment& assignment) const {
+  Coverage coverage_of(const Assignment& assignment, size_t first_change) const {
     if (assignment.leaves_part_out) return Coverage::part_of_delta;
     if (!plan_.notes.is_modified) return Coverage::whole_delta;
     std::set<std::string> settled;
@@ -173,9 +177,14 @@ class DeltaPlanner {
       const bool is_whole = proposal->form == Form::whole || proposal->form == Form::packed;
       if (is_whole && !target_.at(id).homes.empty()) settled.insert(place_of(target_.at(id).homes[0]));
     }
+    for (const Change& change : std::span(plan_.changes).subspan(first_change)) {
+      if (change.quantization && change.form == Form::whole && !change.window)
+        settled.insert(place_of(target_.at(change.id).homes[0]));
+    }
     const bool settles_all = std::ranges::all_of(target_.tensor_ids(target_.select_models({})), [&](WeightId id) {
       const Weight& weight = target_.at(id);
-      return weight.in_constants() || weight.homes.empty() || settled.contains(place_of(weight.homes[0]));
+      return weight.in_constants() || weight.homes.empty() || logical_.quantized().is_accessory(id) ||
+             settled.contains(place_of(weight.homes[0]));
     });
     return settles_all ? Coverage::whole_model : Coverage::whole_delta;
   }
@@ -213,6 +222,12 @@ class DeltaPlanner {
     if (proposal.form == Form::packed && proposal.optional && target_.at(id).homes.empty()) return;
     if (proposal.form == Form::packed && proposal.elements == 0 && logical_.is_cache(id)) return;
     try {
+      const auto takers = quantized_takers(logical_, id, proposal.form, proposal.dtype);
+      for (const QuantizedIndex::Entry* entry : takers) {
+        for (const WeightId part : entry->parts) check_has_values(target_.at(part));
+        quantizer_.add(*entry, proposal, rules, file, step_);
+      }
+      if (!takers.empty()) return;
       auto edit = proposal.make_edit(rules, id);
       check_has_values(target_.at(id));
       plan_.changes.push_back({.id = id,
@@ -232,7 +247,7 @@ class DeltaPlanner {
 
   void suggest_flags(Assignment& assignment, bool is_adapter) {
     std::vector<NameAndShape> wanted;
-    for (const WeightId id : target_.tensor_ids(plan_.models)) {
+    for (const WeightId id : logical_.quantized().named_ids(plan_.models)) {
       if (!assignment.matched.contains(id))
         wanted.push_back({target_.at(id).name, target_.at(id).meta.layout.shape, target_.at(id).meta.dtype});
     }
@@ -246,24 +261,25 @@ class DeltaPlanner {
   }
 
   Plan& plan_;
+  LogicalWeights logical_;
   const Target& target_;
   const DeltaOptions& options_;
   NameMatcher matcher_;
   Ties ties_;
-  LogicalWeights logical_;
+  Quantizer quantizer_;
   size_t first_change_;
   size_t step_ = 0;
   bool checks_reach_ = true;
   Faults faults_;
 };
 
-DeltaFile open_mapped_delta(Operation& operation, const Path& path, const NameRules& rules, ChangeReport& report) {
+DeltaFile open_mapped_delta(Operation& operation, const Path& path, const NameRules& rules, Plan& plan) {
   DeltaFile delta = open_delta(operation, path, rules.key);
   if (!delta.packed && !delta.lora && !is_xor_delta(delta.set)) {
-    delta.set = mapped(std::move(delta.set), rules.map, operation.inputs());
+    delta.set = mapped_for(plan.result(), plan.models, std::move(delta.set), rules, operation.inputs());
   } else if (!rules.map.empty()) {
     operation.inputs().open(rules.map);  // So that no output replaces it.
-    report.warnings.push_back(
+    plan.report.warnings.push_back(
         fmt::format("--map does not apply to {}, which holds no plain tensors to map; --rename does", delta.set.name));
   }
   return delta;
@@ -290,7 +306,7 @@ void plan_deltas(Operation& operation, Plan& plan, const DeltaPaths& deltas, con
   if (deltas.empty()) fail_usage("no delta was given");
   plan_each(
       operation, plan, deltas.size(),
-      [&](size_t i) { return open_mapped_delta(operation, deltas[i], options.names, plan.report); }, options);
+      [&](size_t i) { return open_mapped_delta(operation, deltas[i], options.names, plan); }, options);
 }
 
 void plan_delta(Operation& operation, Plan& plan, DeltaFile delta, const DeltaOptions& options) {

@@ -6,7 +6,8 @@ namespace pt2kit {
 namespace {
 
 bool can_move(const Weight& weight, const ExternalizeOptions& options) {
-  return !weight.homes.empty() && weight.byte_count() > 0 && (!weight.is_placeholder() || !options.to.empty());
+  return !weight.homes.empty() && weight.wrapper.empty() && weight.byte_count() > 0 &&
+         (!weight.is_placeholder() || !options.to.empty());
 }
 
 /// The storages of the weights that the options choose.
@@ -26,8 +27,10 @@ std::set<size_t> choose_storages(Plan& plan, const ExternalizeOptions& options) 
     std::erase_if(unmatched, [&](const std::string& glob) { return matches_weight({glob}, model, weight.name); });
     if (weight.byte_count() < min_bytes && !matches_weight(options.match, model, weight.name)) continue;
     if (can_move(weight, options)) storages.insert(weight.homes[0].storage);
-    if (!weight.meta.opaque.empty())
-      plan.report.warnings.push_back(fmt::format("{} stays: it is {}", target.label_of(id), weight.meta.opaque));
+    if (!weight.meta.opaque.empty() || !weight.wrapper.empty())
+      plan.report.warnings.push_back(
+          fmt::format("{} stays: it is {}", target.label_of(id),
+                      weight.wrapper.empty() ? weight.meta.opaque : "part of a tensor subclass"));
   }
   if (largest == 0) refuse("{}: no tensor to move: all are placeholders or xl weights already", target.name);
   if (storages.empty()) {

@@ -7,22 +7,27 @@
 #include "lib/edit/target_rules.h"
 #include "lib/logical/scales.h"
 #include "lib/match/name_matcher.h"
+#include "lib/plan/extracted_parts.h"
 #include "lib/plan/judge.h"
 #include "lib/plan/sharding.h"
 
 namespace pt2kit {
 namespace {
 
-std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractOptions& options) {
+std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractedParts& parts,
+                                         const ExtractOptions& options) {
   const std::optional<DType> dtype = chosen_dtype(options.dtype);
 
   const ScaleFinder scales(set);
   std::vector<OutputTensor> tensors;
   Faults faults;
   for (const NamedTensor& item : set.tensors) {
-    if (!is_selected(item.model, item.bare_name(), options.names.only, options.names.exclude)) continue;
+    if (item.is_accessory || !parts.is_selected(item, options.names)) continue;
     const DType from = item.tensor.dtype;
-    const DType to = is_floating(from) && !item.tensor.shape.empty() ? dtype.value_or(from) : from;
+    const bool is_part = parts.has(item.name);
+    const DType to =
+        is_floating(from) && !item.tensor.shape.empty() && (!is_part || is_narrow(from)) ? dtype.value_or(from) : from;
+    if (is_part && to != from) faults.advise("--dequantize writes the values of quantized weights.");
     if (!item.unreadable.empty()) faults.add("{}: it is {}", item.name, item.unreadable);
     if (info(to).safetensors_name.empty()) faults.add("{}: safetensors cannot hold {}", item.name, name_of(to));
     try {
@@ -77,13 +82,14 @@ void warn_of_constants(const Archive& archive, Extraction& extraction) {
                   first_few(std::move(written))));
 }
 
-void rename_tensors(Extraction& extraction, const TensorSet& set, const NameRules& rules) {
-  const NameMatcher matcher(set, rules);
+void rename_tensors(Extraction& extraction, const ExtractedParts& parts, const NameRules& rules) {
+  const NameMatcher matcher(parts.with_float_names(), rules);
   std::unordered_set<std::string> taken;
   for (OutputTensor& tensor : extraction.tensors) {
-    tensor.source_name = std::exchange(tensor.name, matcher.rename(tensor.name));
+    tensor.source_name = std::exchange(tensor.name, parts.rename(tensor.name, matcher));
     if (!taken.insert(tensor.name).second) refuse("the rules give two tensors the name {}", printable(tensor.name));
   }
+  extraction.metadata = parts.descriptions(extraction.tensors, matcher);
   matcher.warn_of_idle_rules(extraction.report.warnings);
 }
 
@@ -105,10 +111,11 @@ std::optional<DType> chosen_dtype(std::string name) {
 }
 
 Extraction plan_extraction(const Source& source, const ExtractOptions& options) {
-  Extraction extraction{source.set.name, choose_tensors(source.set, options)};
+  const ExtractedParts parts(source.set);
+  Extraction extraction{source.set.name, choose_tensors(source.set, parts, options)};
   extraction.report.warnings = source.set.warnings;
   if (source.archive) warn_of_constants(*source.archive, extraction);
-  rename_tensors(extraction, source.set, options.names);
+  rename_tensors(extraction, parts, options.names);
   if (asks_for_shard(options.shard)) {
     // A distributed checkpoint has no way to record a tie, so each name is written.
     const auto tables = choose_tables(options.shard, source.set, source.archive ? &*source.archive : nullptr);
@@ -117,9 +124,10 @@ Extraction plan_extraction(const Source& source, const ExtractOptions& options) 
     extraction.report.notes.emplace_back(kPartialReadNote);
     return extraction;
   }
-  extraction.metadata = drop_tied(extraction.tensors);
-  for (const auto& [dropped, kept] : extraction.metadata)
+  Metadata ties = drop_tied(extraction.tensors);
+  for (const auto& [dropped, kept] : ties)
     extraction.report.notes.push_back(fmt::format("{} is tied to {}, and stored once", dropped, kept));
+  extraction.metadata.merge(ties);
   return extraction;
 }
 

@@ -5,6 +5,7 @@
 #include "lib/match/ties.h"
 #include "lib/plan/lineage.h"
 #include "lib/plan/offers.h"
+#include "lib/plan/quantizer.h"
 #include "lib/plan/reach.h"
 #include "lib/plan/unfilled.h"
 
@@ -24,7 +25,8 @@ void join_aliases(const Plan& plan, const LogicalWeights& logical, const Offers&
     if (!weight.homes.empty()) note(id, target.values_of(weight.homes[0]));
     // Two caches may well start from one tensor of zeros, and must not end up as one.
     const bool may_be_written = logical.use_of(id) == Use::written;
-    if (const Offer* offer = offers.named(id); offer != nullptr && weight.is_missing() && !may_be_written)
+    if (const Offer* offer = offers.named(id);
+        offer != nullptr && !offer->part && weight.is_missing() && !may_be_written)
       note(id, offer->values.tensor);
   }
 }
@@ -84,11 +86,11 @@ class Filler {
         source_(plan.source()),
         options_(options),
         logical_(source_),
-        matcher_(source_, plan.models, options.names),
-        offers_(operation, plan, matcher_, options, faults_) {}
+        matcher_(logical_.quantized(), plan.models, options.names),
+        offers_(operation, plan, logical_, matcher_, options, faults_) {}
 
   void fill() {
-    Ties ties(matcher_, options_.names);
+    Ties ties(matcher_, offers_.plain_ties());
     check_same_shapes(ties);
     join_aliases(plan_, logical_, offers_, ties);
     check_traced_ties(plan_, logical_, offers_, ties, faults_);
@@ -96,6 +98,7 @@ class Filler {
     for (const WeightId id : source_.tensor_ids(plan_.models)) {
       if (ties.first_of(id) == id) fill_tensor(ties.group_of(id));
     }
+    quantize();
     if (const size_t count = by_fate_[Fate::adopted].size(); count > 0)
       plan_.report.notes.push_back(fmt::format("took {} from the xl weights, unchanged", counted(count, "tensor")));
     report_zeros();
@@ -119,6 +122,41 @@ class Filler {
       if (best && (fate == Fate::replaced || fate == Fate::copied)) take_values(id, *best);
       settle(id, housed);
     }
+  }
+
+  void quantize() {
+    Quantizer quantizer(plan_, logical_, options_.recipe);
+    quantizer.follow_copies(0);
+    for (const auto& [id, offered] : offers_.quantized()) {
+      const auto& [entry, offer] = offered;
+      try {
+        quantizer.add(*entry, propose_whole(offer.values), TargetRules(logical_, offer.scales), offer.file,
+                      offer.source);
+      } catch (const Error& error) {
+        faults_.add_error(logical_.target().label_of(id), error, offer.file);
+      }
+    }
+    for (const QuantizedIndex::Entry& entry : logical_.quantized().entries()) {
+      const Weight& buffer = source_.at(entry.parts[0]);
+      const Offer* offer = offers_.named(entry.parts[0]);
+      if (offer == nullptr || !offer->part || offers_.quantized().contains(entry.floats) ||
+          element_count(entry.weight->shape) == 0)
+        continue;
+      if (options_.strict || (buffer.is_placeholder() && !can_adopt_home(buffer)))
+        faults_.add("{}: the sources have other tables of {}, and not this one",
+                    logical_.target().label_of(entry.floats), buffer.name);
+    }
+  }
+
+  /// The changes of a part come from `quantize`, and reach another name only through the bytes that both share.
+  void check_follows_part(WeightId id, WeightId part) {
+    const Weight& weight = source_.at(id);
+    const Weight& other = source_.at(part);
+    const bool is_shared = !weight.is_placeholder() && !weight.homes.empty() && !other.homes.empty() &&
+                           source_.values_of(weight.homes[0]).is_alias_of(source_.values_of(other.homes[0]));
+    if (id != part && !is_shared)
+      faults_.add("{}: it is tied to {}, a part of a quantized weight; give it values under its own name",
+                  source_.label_of(id), source_.label_of(part));
   }
 
   bool takes_zeros(const std::vector<WeightId>& names) const {
@@ -202,6 +240,7 @@ class Filler {
   }
 
   void add_change(WeightId id, const Offer& offer) {
+    if (offer.part) return check_follows_part(id, *offer.part);
     const Tensor& values = offer.values.tensor;
     try {
       ValueReader reader =
@@ -258,7 +297,7 @@ class Filler {
       faults_.add("{}: no tensor of the archive takes it (--strict)", name);
     for (const WeightId id : by_fate_[Fate::kept]) {
       const Weight& weight = source_.at(id);
-      if (weight.byte_count() > 0 && !logical_.is_idle_counter(id) &&
+      if (weight.byte_count() > 0 && !logical_.is_idle_counter(id) && !logical_.quantized().is_accessory(id) &&
           is_selected(source_.models[id.model].name, weight.name, options_.names.only, options_.names.exclude))
         faults_.add("{}: no source replaces it (--strict)", source_.label_of(id));
     }

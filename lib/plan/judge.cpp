@@ -111,9 +111,6 @@ void judge_cast(const CastMet& cast, bool saturate, Faults& faults) {
   }
   if (tally.cast.inexact > 0)
     faults.add("{}: {} cannot be held exactly in {}", label, values(tally.cast.inexact), name_of(to));
-  if (tally.unquantizable > 0)
-    faults.add("{}: {} in {} cannot be quantized: a value or the range is not finite", label,
-               counted(tally.unquantizable, "row"), source);
 }
 
 TensorChange with_tally(TensorChange change, const EditTally& tally) {
@@ -131,13 +128,22 @@ void judge(Plan& plan) {
   std::set<WeightId> changed;
   judge_bases(target, plan.changes, faults, plan.report);
   judge_conflicts(target, plan.changes, faults);
+  std::vector<const Quantization*> quantizations;
   for (const Change& change : plan.changes) {
     judge_values(target, change, plan.policy, faults, plan.report);
     const bool only_checked = change.form == Form::packed && change.outcome->tally().base_chunks == 0;
     if (only_checked) continue;
-    plan.report.changes.push_back(report_of(target, change));
     changed.insert(change.id);
+    const Quantization* quantization = change.quantization.get();
+    if (quantization == nullptr) {
+      plan.report.changes.push_back(report_of(target, change));
+    } else if (quantizations.empty() || quantizations.back() != quantization) {
+      quantizations.push_back(quantization);
+      judge_quantization(*quantization, quantization->weight->name, change.source, faults);
+      plan.report.changes.push_back(with_quantization(report_of(target, change), *quantization));
+    }
   }
+  note_quantizations(quantizations, plan.report.notes);
   faults.refuse_if_any(fmt::format("refusing these values for {}", target.name));
   note_side_effects(plan, changed);
 }

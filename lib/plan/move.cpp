@@ -61,13 +61,23 @@ void plan_move(Operation& operation, Plan& plan, const Archive& archive, const M
     const Placement placement(model, options);
     Faults faults;
     place_weights(model, placement, faults);
+    for (size_t i = 0; i < model.weights.size(); ++i) {
+      const Weight& weight = model.weights[i];
+      if (!weight.wrapper.empty() && weight.meta.device != archive.models[index].weights[i].meta.device)
+        faults.add(
+            "{}: it is part of a tensor subclass, which cannot be moved to {}; export it after run_decompositions()",
+            weight.name, weight.meta.device.text());
+    }
     const auto graph = model.program ? std::optional(place_graph(model, placement, faults)) : std::nullopt;
     if (model.compiled) check_compiled_stays(plan.result(), model, *model.compiled, placement, faults);
     faults.refuse_if_any(fmt::format("cannot place the model {} of {}", printable(model.name), archive.name));
     note_moves(plan, index);
     if (!graph) continue;
     if (!graph->is_empty()) {
-      plan.entries[model.graph_entry] = graph->apply(archive.container.require(model.graph_entry).bytes);
+      // New scales have left every offset as it was.
+      Bytes& text =
+          plan.entries.try_emplace(model.graph_entry, archive.container.require(model.graph_entry).bytes).first->second;
+      text = graph->apply(text);
       plan.restructured.insert(index);
     }
     record_inputs(plan, model, prepare_inputs(archive, model, placement, *graph, inputs), inputs != nullptr);

@@ -2,15 +2,23 @@
 
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/checkpoint/xor_delta.h"
-#include "lib/match/tensor_map.h"
+#include "lib/match/folding.h"
 #include "lib/open/location.h"
 #include "lib/open/source.h"
+#include "lib/plan/quantizer.h"
 
 namespace pt2kit {
 
-Offers::Offers(Operation& operation, Plan& plan, const NameMatcher& matcher, const MaterializeOptions& options,
-               Faults& faults)
-    : plan_(plan) {
+Offers::Offers(Operation& operation, Plan& plan, const LogicalWeights& logical, const NameMatcher& matcher,
+               const MaterializeOptions& options, Faults& faults)
+    : plan_(plan), logical_(logical) {
+  for (const auto& tie : options.names.ties) {
+    const WeightId a = matcher.require(tie.first);
+    const WeightId b = matcher.require(tie.second);
+    logical.quantized().named_by(a).empty() && logical.quantized().named_by(b).empty()
+        ? plain_ties_.ties.push_back(tie)
+        : quantized_ties_.insert({{a, b}, {b, a}});
+  }
   for (const Path& given : options.weights) {
     const Path path = locate(operation, given).path;
     if (is_lora(path, operation.inputs()))
@@ -18,7 +26,9 @@ Offers::Offers(Operation& operation, Plan& plan, const NameMatcher& matcher, con
     TensorSet source = open_source(operation, path, {}, options.names.key).set;
     if (is_packed_delta(source)) fail_usage("{} is a packed delta, which 'pt2 apply-delta' applies", source.name);
     if (is_xor_delta(source)) fail_usage("{} is an XOR delta, which 'pt2 apply-delta' applies", source.name);
-    take(sources_.emplace_back(mapped(std::move(source), options.names.map, operation.inputs())), matcher, faults);
+    take(sources_.emplace_back(
+             mapped_for(plan.source(), plan.models, std::move(source), options.names, operation.inputs())),
+         matcher, faults);
   }
   if (!options.weights.empty() && offers_.empty())
     faults.add("no name in the sources matches a tensor of the {}", plan.source().noun());
@@ -43,15 +53,31 @@ void Offers::take(const TensorSet& source, const NameMatcher& matcher, Faults& f
     const NamedTensor& item = source.tensors[i];
     if (item.unreadable == kNoValues || matches[i].skipped) continue;
     if (const auto& id = matches[i].id) {
-      offers_[*id] = {
+      const Offer made{
           .source = sources_.size(), .file = source.name, .values = item, .scales = &scales, .version = version};
+      offer(*id, made);
+      for (auto [tie, end] = quantized_ties_.equal_range(*id); tie != end; ++tie) {
+        if (std::ranges::count(matches, tie->second, &NameMatch::id) == 0) offer(tie->second, made);
+      }
       names_.settled.push_back(item.name);
-    } else if (!item.implied) {
+    } else if (!item.implied && !item.is_accessory) {
       plan_.report.unused.push_back(item.name);
       names_.spare.push_back({item.name, item.tensor.shape, item.tensor.dtype});
       if (!plan_.source().has_compiled_code(plan_.models)) continue;
       faults.add("{}: the compiled package has no such weight", item.name);
       faults.advise(std::string(kInlinedAdvice));
+    }
+  }
+}
+
+void Offers::offer(WeightId id, const Offer& offer) {
+  const auto takers = quantized_takers(logical_, id, Form::whole, offer.values.tensor.dtype);
+  if (takers.empty()) offers_[id] = offer;
+  for (const QuantizedIndex::Entry* entry : takers) {
+    quantized_[entry->floats] = {entry, offer};
+    // Bytes that a source has for a part still count: they may be the other tables of its buffer.
+    for (const WeightId part : entry->parts) {
+      if (const auto [own, is_new] = offers_.emplace(part, offer); is_new) own->second.part = part;
     }
   }
 }

@@ -4,10 +4,13 @@
 #include <optional>
 #include "formats/support/text.h"
 #include "lib/edit/target_rules.h"
+#include "lib/match/folding.h"
 #include "lib/match/name_matcher.h"
 #include "lib/match/tensor_map.h"
 #include "lib/open/open_target.h"
 #include "lib/plan/judge.h"
+#include "lib/plan/quantized_packing.h"
+#include "lib/plan/quantizer.h"
 
 namespace pt2kit {
 namespace {
@@ -65,18 +68,36 @@ bool renames_both_sides(const Source& before, const Source& after, const MakeDel
   return !options.like.empty() && !before.archive && are_saved_alike(before.set, after.set);
 }
 
+/// `--map` applies to the new side. Under `--like` it also applies to an old side that is saved in the same way.
+void map_sides(Operation& operation, Source& before, Source& after, const Target* like,
+               const MakeDeltaOptions& options) {
+  const bool maps_both = !options.names.map.empty() && renames_both_sides(before, after, options);
+  if (like != nullptr || before.archive) {
+    const bool takes_codes =
+        like == nullptr || std::ranges::any_of(like->tensor_ids(like->select_models(options.model)),
+                                               [&](WeightId id) { return could_be_codes(like->at(id).meta.dtype); });
+    fold_sides(before.set, after.set, takes_codes ? SharedParts::kept : SharedParts::folded, options.names,
+               operation.inputs());
+  }
+  if (maps_both) before.set = mapped(std::move(before.set), options.names.map, operation.inputs());
+  after.set = mapped(std::move(after.set), options.names.map, operation.inputs());
+}
+
 /// Gives the pairs the archive's names, and drops those that are not selected.
 void rename_for(const Target& like, const MakeDeltaOptions& options, std::vector<TensorPair>& pairs, Faults& faults,
                 std::vector<std::string>& warnings) {
   std::vector<std::string> names;
   for (const TensorPair& pair : pairs) names.push_back(pair.name);
-  const NameMatcher matcher(like, like.select_models(options.model), options.names);
+  const QuantizedIndex quantized(like);
+  const NameMatcher matcher(quantized, like.select_models(options.model), options.names);
   const std::vector<NameMatch> matches = matcher.match(names, faults, warnings);
   matcher.warn_of_idle_rules(warnings);
   std::vector<TensorPair> kept;
   for (size_t i = 0; i < pairs.size(); ++i) {
-    if (const auto& id = matches[i].id)
-      pairs[i].name = matcher.is_ambiguous(like.at(*id).name) ? like.label_of(*id) : like.at(*id).name;
+    if (const auto& id = matches[i].id) {
+      const std::string& name = quantized.target().at(*id).name;
+      pairs[i].name = matcher.is_ambiguous(name) ? quantized.target().label_of(*id) : name;
+    }
     if (!matches[i].skipped) kept.push_back(std::move(pairs[i]));
   }
   pairs = std::move(kept);
@@ -105,12 +126,36 @@ void drop_repeats_for(const Target& like, std::vector<TensorPair>& pairs) {
   const NameRules no_rules;
   std::vector<std::string> names;
   for (const TensorPair& pair : pairs) names.push_back(pair.name);
-  const std::vector<NameMatch> matches = NameMatcher(like, {0}, no_rules).match_quietly(names);
+  const std::vector<NameMatch> matches = NameMatcher(QuantizedIndex(like), {0}, no_rules).match_quietly(names);
   std::set<std::string> lacking;
   for (size_t i = 0; i < names.size(); ++i) {
     if (!matches[i].id) lacking.insert(names[i]);
   }
   drop_repeated_pairs(pairs, [&](const TensorPair& pair) { return lacking.contains(pair.name); });
+}
+
+/// A checkpoint stores a tie once, and the target may have quantized its other name.
+void add_quantized_copies(const LogicalWeights& logical, const std::vector<TensorPair>& pairs,
+                          const std::vector<NameMatch>& matches, QuantizedPacker& packer, Packing& packing,
+                          Faults& faults) {
+  std::set<WeightId> given;
+  for (const NameMatch& match : matches) {
+    if (match.id) given.insert(*match.id);
+  }
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    const auto& id = matches[i].id;
+    if (!id) continue;
+    for (const QuantizedIndex::Entry* copy : logical.quantized().copies_of(*id)) {
+      if (packer.has(*copy) || given.contains(copy->parts[0])) continue;
+      packing.warnings.push_back(
+          fmt::format("{} is a quantized copy of {}, and is taken as tied to it", copy->weight->name, pairs[i].name));
+      try {
+        packer.add(*copy, pairs[i]);
+      } catch (const Error& error) {
+        faults.add_error(copy->weight->name, error);
+      }
+    }
+  }
 }
 
 /// Converts both sides as `apply-delta` would for the weights of `model`.
@@ -120,17 +165,21 @@ void add_for_target(const Target& model, const MakeDeltaOptions& options, const 
   const NameRules no_rules;
   std::vector<std::string> names;
   for (const TensorPair& pair : pairs) names.push_back(pair.name);
-  const std::vector<NameMatch> matches =
-      NameMatcher(model, model.select_models(options.model), no_rules).match(names, faults, packing.warnings);
   const LogicalWeights logical(model);
+  const std::vector<NameMatch> matches = NameMatcher(logical.quantized(), model.select_models(options.model), no_rules)
+                                             .match(names, faults, packing.warnings);
   const ScaleFinder old_scales(before.set, carried(pairs, &TensorPair::old_side));
   const ScaleFinder new_scales(after.set, carried(pairs, &TensorPair::new_side));
   const TargetRules old_rules(logical, is_old_side ? nullptr : &old_scales);
   const TargetRules new_rules(logical, &new_scales);
+  QuantizedPacker packer(packing, old_rules, new_rules, options.recipe);
   for (size_t i = 0; i < pairs.size(); ++i) {
     const auto& id = matches[i].id;
     try {
       if (!id) refuse("{} has no such tensor; --exclude leaves it out", model.name);
+      const auto takers = quantized_takers(logical, *id, Form::whole, pairs[i].new_side->tensor.dtype);
+      for (const QuantizedIndex::Entry* entry : takers) packer.add(*entry, pairs[i]);
+      if (!takers.empty()) continue;
       const Weight& weight = model.at(*id);
       const bool is_shared_name = model.models.size() > 1 && pairs[i].name.ends_with(":" + weight.name);
       packing.add(is_shared_name ? pairs[i].name : weight.name,
@@ -141,6 +190,8 @@ void add_for_target(const Target& model, const MakeDeltaOptions& options, const 
       faults.add_error(pairs[i].name, error);
     }
   }
+  add_quantized_copies(logical, pairs, matches, packer, packing, faults);
+  packer.finish();
 }
 
 void add_for_checkpoint(const std::vector<TensorPair>& pairs, const Source& before, const Source& after,
@@ -197,6 +248,10 @@ void judge_casts(Packing& packing, bool saturate) {
     if (after_tally.cast.infinite > before_tally.cast.infinite)
       packing.warnings.push_back(fmt::format("{} gains infinite values", name));
   }
+  for (const auto& [before, after, from] : packing.quantized) {
+    judge_quantization(before, before.weight->name, "the old side", faults);
+    judge_quantization(after, after.weight->name, "the new side", faults);
+  }
   faults.refuse_if_any("cannot make the delta");
 }
 
@@ -223,27 +278,26 @@ void Packing::add(const std::string& name, Subject subject) {
       return tensors[*twin].tied.push_back(name);
     aliases.push_back(subjects.size());
   }
-  weight_bytes += bytes_of(element_count(before.shape()), before.dtype);
-  tensors.push_back({name, before.dtype, before.shape()});
+  weight_bytes += bytes_of(before.source.count(), before.dtype);
+  tensors.push_back({name, before.dtype, before.source.shape});
   subjects.push_back(std::move(subject));
 }
 
-void map_sides(Operation& operation, Source& before, Source& after, const MakeDeltaOptions& options) {
-  if (!options.names.map.empty() && renames_both_sides(before, after, options))
-    before.set = mapped(std::move(before.set), options.names.map, operation.inputs());
-  after.set = mapped(std::move(after.set), options.names.map, operation.inputs());
-}
-
-Packing plan_packing(Operation& operation, const Source& before, const Source& after,
-                     const std::vector<std::string>& graph_changes, const MakeDeltaOptions& options) {
+Packing plan_packing(Operation& operation, Source& before, Source& after, const std::vector<std::string>& graph_changes,
+                     const MakeDeltaOptions& options) {
   Packing packing{.old_ties_bind = before.archive && options.like.empty()};
   const std::optional<OpenTarget> opened =
       options.like.empty() ? std::nullopt : std::optional(open_model(operation, options.like));
   const Target* like = opened ? &opened->weights() : nullptr;
+  map_sides(operation, before, after, like, options);
   const bool renames_both = like != nullptr && renames_both_sides(before, after, options);
   std::vector<TensorPair> pairs = pair_tensors(
       before.set, after.set, renames_both ? NameRules{.ties = options.names.ties} : options.names, packing.warnings);
   if (before.archive && !after.archive) drop_constants(*before.archive, pairs);
+  std::erase_if(pairs, [](const TensorPair& pair) {
+    return pair.old_side == nullptr ? pair.new_side->is_accessory
+                                    : pair.new_side == nullptr && pair.old_side->is_accessory;
+  });
   Faults faults;
   if (renames_both) rename_for(*like, options, pairs, faults, packing.warnings);
   if (!before.archive && (like == nullptr || like->is_checkpoint))
@@ -265,6 +319,19 @@ Packing plan_packing(Operation& operation, const Source& before, const Source& a
 void judge(Packing& packing, bool saturate) {
   judge_casts(packing, saturate);
   if (packing.old_ties_bind) judge_ties(packing);
+}
+
+std::vector<TensorChange> quantized_changes(const Packing& packing) {
+  std::vector<TensorChange> changes;
+  for (const auto& [before, after, from] : packing.quantized) {
+    const QuantizedWeight& weight = *after.weight;
+    changes.push_back(with_quantization({.model = weight.model,
+                                         .form = name_of(Form::whole),
+                                         .from = std::string(name_of(from)),
+                                         .to = std::string(name_of(weight.parts[0].values.dtype))},
+                                        after));
+  }
+  return changes;
 }
 
 }  // namespace pt2kit

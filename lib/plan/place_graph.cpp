@@ -94,7 +94,7 @@ class GraphPlacer {
   }
 
   void pin_weight(const Weight& weight) {
-    const auto input = program_.weights.find(weight.name);
+    const auto input = program_.weights.find(weight.graph_name());
     if (input == program_.weights.end()) return;
     at_start_[input->second.value] = weight.meta.layout.offset == 0;
     const Pin& pin =

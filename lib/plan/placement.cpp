@@ -111,7 +111,7 @@ void place_weights(Model& model, const Placement& placement, Faults& faults) {
       device = shared;
     }
     if (device == weight.meta.device) continue;
-    if (weight.is_pickled())
+    if (weight.is_pickled() && weight.wrapper.empty())
       faults.add("{}: it is {}, which cannot be moved to {}", weight.name, weight.meta.opaque, device.text());
     weight.meta.device = device;
   }

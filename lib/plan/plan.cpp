@@ -11,16 +11,19 @@ Plan::Plan(const Target& source, std::vector<size_t> chosen_models)
   }
 }
 
-StorageEdits Plan::edits_by_storage() const {
+StorageEdits Plan::edits_by_storage(size_t before_step) const {
   StorageEdits edits;
   for (size_t index = 0; index < result().storages.size(); ++index) {
     if (result().storages[index].is_patched) edits[index];
   }
   for (const Change& change : changes) {
+    if (change.step >= before_step) continue;
     const std::vector<Home>& homes = result().at(change.id).homes;
     for (const Home& home : homes) {
+      Layout layout = change.window.value_or(home.layout);
+      if (change.window) layout.offset += home.layout.offset;
       edits[home.storage].push_back({.dtype = home.dtype,
-                                     .layout = home.layout,
+                                     .layout = std::move(layout),
                                      .step = change.step,
                                      .edit = change.edit,
                                      .outcome = change.outcome.get(),

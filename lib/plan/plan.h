@@ -4,6 +4,7 @@
 #include <set>
 #include "formats/pt2/target.h"
 #include "lib/open/delta_file.h"
+#include "lib/plan/quantization.h"
 #include "lib/plan/view_edit.h"
 #include "pt2kit/changes.h"
 
@@ -20,6 +21,10 @@ struct Change {
   DType from = DType::uint8;
   uint64_t elements = 0;
   std::unique_ptr<Outcome> outcome = std::make_unique<Outcome>();
+  /// The table that the edit is of, if the weight is a buffer of several.
+  std::optional<Layout> window = {};
+  /// Shared by the changes to the parts of one quantized weight.
+  std::shared_ptr<const Quantization> quantization = {};
 };
 
 /// Which of the values that the edits meet are refused.
@@ -46,7 +51,7 @@ class Plan {
 
   /// The edits of each storage that is a home of a changed weight. A patched storage is listed even with none, so that
   /// no sink copies its entry.
-  StorageEdits edits_by_storage() const;
+  StorageEdits edits_by_storage(size_t before_step = SIZE_MAX) const;
 
   std::vector<size_t> models;
   /// The models that must come out as they went in. At first, all the others.
@@ -60,6 +65,9 @@ class Plan {
   std::set<size_t> restructured;
   /// The weights that become placeholders.
   std::set<WeightId> emptied;
+  /// Whether the result is an archive, whose graph can take these.
+  bool may_change_graph = false;
+  std::map<WeightId, GraphScale> graph_scales;
   /// New content for entries that hold no weights.
   std::map<std::string, Bytes> entries;
   ChangeReport report;

@@ -10,8 +10,8 @@ class PlannedValues {
   /// What the edits meet counts only if no sink runs them too. Each value should then be read once.
   enum class Tallies : uint8_t { ignored, counted };
 
-  explicit PlannedValues(const Plan& plan, Tallies tallies = Tallies::ignored)
-      : target_(plan.result()), edits_(plan.edits_by_storage()), tallies_(tallies) {}
+  explicit PlannedValues(const Plan& plan, Tallies tallies = Tallies::ignored, size_t before_step = SIZE_MAX)
+      : target_(plan.result()), edits_(plan.edits_by_storage(before_step)), tallies_(tallies) {}
 
   /// Of a weight that has a home. Any thread may read the result.
   Tensor of(WeightId id);

@@ -52,7 +52,7 @@ Proposal propose_plain(const DeltaItem& item) {
           .shape = values.shape,
           .elements = static_cast<uint64_t>(values.count()),
           .make_edit = make,
-          .optional = item.values->implied,
+          .optional = item.values->implied || item.values->is_accessory,
           .values = item.values,
           .ids = item.ids};
 }
@@ -136,6 +136,8 @@ const Proposal* EqualProposals::find(const Proposal& proposal) const {
   }
   return nullptr;
 }
+
+Proposal propose_whole(const NamedTensor& values) { return propose_plain({.name = values.name, .values = &values}); }
 
 bool looks_like_half_of_pair(const std::string& name) {
   const std::string_view leaf = leaf_name(name);

@@ -36,6 +36,9 @@ class EqualProposals {
   std::multimap<std::string, const Proposal*> by_opening_;
 };
 
+/// It refers to `values`.
+Proposal propose_whole(const NamedTensor& values);
+
 /// The proposals refer to `delta`, but the edits that they make do not.
 std::vector<Proposal> proposals_of(const DeltaFile& delta, const LogicalWeights& logical, const NameMatcher& matcher);
 

@@ -135,6 +135,41 @@ class ReachChecker {
   std::set<WeightId> renewed_;
 };
 
+/// An adapter changes one module, so it leaves such a copy as it should be.
+void check_quantized_copies(const Plan& plan, const LogicalWeights& logical, Faults& faults) {
+  if (logical.quantized().entries().empty()) return;
+  const Target& target = logical.target();
+  std::set<WeightId> renewed;
+  std::set<WeightId> floats;
+  for (const Change& change : plan.changes) {
+    renewed.insert(change.id);
+    if (change.elements > 0 && change.form != Form::lora && change.source != target.name) floats.insert(change.id);
+  }
+  std::vector<std::string> flags;
+  for (const WeightId id : floats) {
+    for (const QuantizedIndex::Entry* copy : logical.quantized().copies_of(id)) {
+      if (!renewed.insert(copy->parts[0]).second) continue;
+      faults.add("{}: {} is a quantized copy of it, which would go stale", target.label_of(id),
+                 target.label_of(copy->floats));
+      flags.push_back("--tie " + shell_quoted(target.label_of(id) + "=" + target.label_of(copy->floats)));
+    }
+  }
+  advise_flags(flags, faults);
+}
+
+/// PT2E folds a batch norm into the convolution before it, and may leave no trace of that in the archive.
+void check_no_norm_is_lost(const Plan& plan, Faults& faults) {
+  const auto norm = std::ranges::find(plan.report.unused, "running_var", leaf_name);
+  const auto convolution = std::ranges::find_if(plan.changes, [](const Change& change) {
+    return change.quantization && !change.quantization->recipe.empty() && change.quantization->weight->shape.size() > 2;
+  });
+  if (norm != plan.report.unused.end() && convolution != plan.changes.end())
+    faults.add(
+        "{}: the target lacks this batch norm, so it may be folded into a quantized convolution such as {}; quantize "
+        "the new model afresh",
+        *norm, convolution->quantization->weight->name);
+}
+
 /// Drops the weights whose new values also go to one that is read, as --tie sends them.
 void drop_followed(const Plan& plan, const LogicalWeights& logical, std::set<WeightId>& unread) {
   std::set<std::pair<std::string_view, std::string_view>> read;
@@ -149,6 +184,8 @@ void drop_followed(const Plan& plan, const LogicalWeights& logical, std::set<Wei
 }  // namespace
 
 void check_reach(Plan& plan, const LogicalWeights& logical, const std::vector<WeightId>& replaced, Faults& faults) {
+  check_quantized_copies(plan, logical, faults);
+  check_no_norm_is_lost(plan, faults);
   std::set<WeightId> unread;
   for (const WeightId id : replaced) {
     if (logical.use_of(id) == Use::unread && !logical.is_idle_counter(id)) unread.insert(id);

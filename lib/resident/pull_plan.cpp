@@ -4,7 +4,7 @@
 #include "formats/channel/route.h"
 #include "formats/support/text.h"
 #include "lib/channel/whole_weights.h"
-#include "lib/match/tensor_map.h"
+#include "lib/match/folding.h"
 #include "lib/open/source.h"
 #include "lib/plan/delta_plan.h"
 
@@ -36,8 +36,9 @@ bool plan_pull_by_deltas(Operation& operation, Channel& channel, const LogEntry&
 
 void plan_pull_whole(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& goal, Plan& plan,
                      const DeltaOptions& options) {
-  TensorSet set = mapped(open_weights(operation, locate(operation, channel, goal).path, {}, {}).set, options.names.map,
-                         operation.inputs());
+  TensorSet set =
+      mapped_for(plan.source(), plan.models, open_weights(operation, locate(operation, channel, goal).path, {}, {}).set,
+                 options.names, operation.inputs());
   std::vector<WeightId> settled;
   plan_version(operation, *channel, goal, delta_of_whole(std::move(set), plan, options.names, true, settled), plan,
                options);

@@ -42,7 +42,10 @@ std::unique_ptr<StagedDelta> ResidentState::prepare(const DeltaPaths& deltas, co
   Operation operation({.threads = job_.threads()},
                       weights.options.shard.count != 0 ? OnDamage::ignore : OnDamage::fail);
   plan_deltas(operation, plan, deltas, options);
-  return stage(operation, plan, options, options.no_staging && DirectSink::is_possible(weights, deltas));
+  // Requantizing reads the present codes, which a direct commit would be writing.
+  const bool quantizes =
+      std::ranges::any_of(plan.changes, [](const Change& change) { return change.quantization != nullptr; });
+  return stage(operation, plan, options, options.no_staging && !quantizes && DirectSink::is_possible(weights, deltas));
 }
 
 std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, const std::string& at,

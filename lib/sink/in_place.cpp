@@ -5,6 +5,7 @@
 #include "formats/support/fail.h"
 #include "formats/zip/zip_format.h"
 #include "formats/zip/zip_writer.h"
+#include "lib/plan/graph_scales.h"
 
 namespace pt2kit {
 namespace {
@@ -33,6 +34,9 @@ InPlaceUpdate::InPlaceUpdate(const File& file, const Archive& archive, const Pla
              .new_size = file.size(),
              .new_end_offset = zip_.end_offset} {
   stage_storages(plan, job);
+  for (const auto& [entry, patches] : graph_scale_patches(archive, plan)) {
+    for (const BytePatch& patch : patches) patch_entry(archive.container.index.at(entry), patch.offset, *patch.text);
+  }
   const Notes& notes = plan.notes;
   const bool writes_notes = notes != archive.notes || (notes.version && !crc_changes_.empty());
   const bool has_notes = archive.container.find(kNotesEntry).has_value();

@@ -33,11 +33,12 @@ class WeightFiles {
  private:
   void modernize(const Model& model, ChangeReport& report) {
     for (const Weight& weight : model.weights) {
-      if (weight.meta.opaque.empty()) continue;
+      if (weight.meta.opaque.empty() && weight.wrapper.empty()) continue;
       refuse(
           "{}: {} is {}, which cannot be carried into the current layout; load and save the archive with PyTorch 2.9 "
           "or later first",
-          result_.name, printable(weight.name), weight.meta.opaque);
+          result_.name, printable(weight.graph_name()),
+          weight.wrapper.empty() ? weight.meta.opaque : "a tensor subclass");
     }
     for (const std::string& entry : model.legacy_entries) draft_.remove(entry);
     report.notes.push_back(
@@ -59,7 +60,8 @@ class WeightFiles {
 
   bool keeps_entry(const Weight& weight) const {
     const auto entry = container_.find(weight.entry_name());
-    if (!weight.meta.opaque.empty() || weight.takers == Weight::Takers::code_only) return true;
+    if (!weight.meta.opaque.empty() || !weight.wrapper.empty() || weight.takers == Weight::Takers::code_only)
+      return true;
     if (!entry || (weight.homes.empty() && !weight.is_placeholder())) return false;
     if (weight.is_placeholder()) return container_.entries[*entry].bytes->size() == 0;
     const Storage& storage = result_.storages[weight.homes[0].storage];

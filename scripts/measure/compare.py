@@ -9,6 +9,7 @@ import file_speed
 import gpu_budget
 import gpu_model
 import many
+import quantized
 import real_models
 import training
 from timing import TABLE_HEADER
@@ -29,6 +30,9 @@ GROUPS = {
         channels.relay,
         channels.followers,
         channels.history,
+        quantized.fp8,
+        quantized.batched_rows,
+        quantized.quantized_model,
         real_models.fill,
         real_models.finetune,
         real_models.package,

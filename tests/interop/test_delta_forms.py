@@ -140,29 +140,3 @@ def test_quantized_tables_are_packed_as_pytorch_packs_them(width, columns):
     assert torch.equal(weights_of("out.pt2")["q"], prepack(table))
     checkpoint({"q.rows": torch.tensor([5]), "q.values": torch.full((1, columns), torch.inf)})
     refuse(f"{APPLY} --allow-nan", "q:", "not finite")
-
-
-def test_a_table_batched_buffer_takes_only_its_own_bytes():
-    # A stand-in with the name and the leading arguments of FBGEMM's operator.
-    library = torch.library.Library("fbgemm", "FRAGMENT")
-    library.define("int_nbit_split_embedding_codegen_lookup_function(Tensor dev_weights, Tensor indices) -> Tensor")
-    library.impl(
-        "int_nbit_split_embedding_codegen_lookup_function",
-        lambda weights, ids: weights[ids],
-        "CompositeExplicitAutograd",
-    )
-
-    class Batched(Bag):
-        def forward(self, tokens):
-            return torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function(self.packed, tokens)
-
-    archive(Batched({"packed": torch.zeros(32, dtype=torch.uint8)}))
-    checkpoint({"packed.rows": torch.tensor([1]), "packed.values": torch.ones(1)})
-    refuse(APPLY, "packed", "FBGEMM")
-    new = {"packed": torch.arange(32, dtype=torch.uint8)}
-    checkpoint(new)
-    run(APPLY)
-    assert_weights("out.pt2", new)
-    assert run_json("verify out.pt2")["custom_operators"] == [
-        "fbgemm.int_nbit_split_embedding_codegen_lookup_function.default"
-    ]

@@ -23,6 +23,9 @@ struct DeltaOptions {
   /// For a resident model on the CPU, and deltas that are all `LentTensors` there: the commit reads the tensors itself,
   /// so nothing is staged. They must then stay valid and unchanged until it is done. It has no effect otherwise.
   bool no_staging = false;
+  /// Whose arithmetic quantizes floats: "transformers", "compressed-tensors", "vllm" or "torchao". Empty takes the
+  /// library that the target names.
+  std::string recipe = {};
 };
 
 using DeltaPaths = std::vector<std::filesystem::path>;

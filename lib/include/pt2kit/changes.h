@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -40,6 +41,12 @@ struct TensorChange {
   uint64_t saturated = 0;
   uint64_t nan = 0;
   uint64_t erased = 0;  // Of a LoRA's changes, those that rounding undid.
+  // For a quantized weight:
+  std::string scheme = {};
+  std::string recipe = {};    // Empty if its codes were copied.
+  double relative_error = 0;  // The norm of the errors over that of the floats.
+  /// The share of the changed values that kept their codes, if the floats that they replace are known.
+  std::optional<double> erased_share = {};
 };
 
 struct ChangeReport {

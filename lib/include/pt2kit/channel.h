@@ -27,6 +27,8 @@ struct PublishOptions {
   bool strict = false;
   /// Keeps the newest weights in memory, so that the next version is made without reading the channel's.
   bool keep_copy = true;
+  /// As in `DeltaOptions`.
+  std::string recipe = {};
 };
 
 struct PublishReport : ChangeReport {

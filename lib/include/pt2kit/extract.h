@@ -19,6 +19,8 @@ struct ExtractOptions {
   uint64_t max_shard_bytes = 0;
   /// Writes this rank's rows as `torch.distributed.checkpoint` does. Rank 0 also writes all other tensors.
   Shard shard;
+  /// Writes each quantized weight as its values, under its float name.
+  bool dequantize = false;
 };
 
 /// Writes the tensors of an archive or a checkpoint as safetensors. `output` may be a folder that exists.

@@ -51,6 +51,9 @@ struct TensorInfo {
   std::string shares_storage_with;   // The first tensor over the same storage, if that is another.
   std::string note;                  // Such as why its values cannot be read.
   std::optional<TensorStats> stats;
+  /// Of a quantized weight: its scheme in words, and the stored tensors that it is made of. `stats` are of its values.
+  std::string scheme = {};
+  std::vector<std::string> parts = {};
 };
 
 /// An input or an output of a model.

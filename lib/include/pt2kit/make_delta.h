@@ -13,6 +13,8 @@ struct MakeDeltaOptions {
   std::string base_version;
   std::string version;
   bool saturate = false;
+  /// As in `DeltaOptions`.
+  std::string recipe = {};
 };
 
 struct MakeDeltaReport {
@@ -20,6 +22,8 @@ struct MakeDeltaReport {
   uint64_t bytes_written = 0;
   uint64_t weight_bytes = 0;  // Of the tensors that it covers.
   std::vector<std::string> warnings;
+  /// What quantizing did to the new side.
+  std::vector<TensorChange> quantized = {};
 };
 
 /// Writes a packed delta that turns the old weights into the new, bit for bit, and applies to nothing else.

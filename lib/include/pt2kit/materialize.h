@@ -27,6 +27,8 @@ struct MaterializeOptions {
   std::vector<std::string> zeros = {};
   /// Recorded as the version of the result.
   std::string version = {};
+  /// As in `DeltaOptions`.
+  std::string recipe = {};
 };
 
 /// Writes a self-contained archive that PyTorch loads straight onto the chosen devices. `output` may be `archive`.

@@ -44,6 +44,20 @@ def _places_in(model: Any) -> dict[str, _Place]:
     }
 
 
+def _with_parts(places: dict[str, _Place], weights: Weights) -> dict[str, _Place]:
+    """Takes apart each of torchao's tensors that the weights hold in parts."""
+    parts = {}
+    for name, place in places.items():
+        module, dot, leaf = name.rpartition(".")
+        prefix = f"{module}{dot}_{leaf}_"
+        if f"{prefix}qdata" in weights and hasattr(place.tensor, "__tensor_flatten__"):
+            for key in place.tensor.__tensor_flatten__()[0]:
+                parts[prefix + key] = _Place(vars(place.tensor), key, place.is_saved)
+        else:
+            parts[name] = place
+    return parts
+
+
 def _stored_names(model: Any, places: dict[str, _Place], weights: Weights) -> dict[str, str]:
     """The name in the weights for each of the model's names that has one: its own, or that of a tie."""
     names = {name: name for name in places if name in weights}
@@ -125,7 +139,7 @@ def bind(model: Any, weights: Weights, *, strict: bool = True) -> None:
 
     if hasattr(model, "get_constant_fqns"):
         return _bind_package(model, weights, strict)
-    places = _places_in(model)
+    places = _with_parts(_places_in(model), weights)
     stored = _stored_names(model, places, weights)
     lacking = {name: place for name, place in places.items() if name not in stored}
     faults = [

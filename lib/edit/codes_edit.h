@@ -1,0 +1,24 @@
+#pragma once
+
+#include "lib/edit/value_reader.h"
+
+namespace pt2kit {
+
+/// Replaces a part of a quantized weight with values that are encoded as they are read. That is done on the host and in
+/// row-major order, so a GPU gets the codes and never the floats.
+class CodesEdit final : public Edit {
+ public:
+  /// With `ranges`, which are sorted and apart, it replaces only those.
+  CodesEdit(ValueReader values, std::optional<std::vector<Range>> ranges)
+      : values_(std::move(values)), ranges_(std::move(ranges)) {}
+
+  void apply(Range range, std::byte* values, EditTally& tally) const override;
+  bool overwrites_all() const override { return !ranges_; }
+  std::optional<std::vector<Range>> touched(int64_t /*gap*/) const override { return ranges_; }
+
+ private:
+  ValueReader values_;
+  std::optional<std::vector<Range>> ranges_;
+};
+
+}  // namespace pt2kit

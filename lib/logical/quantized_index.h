@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include "formats/pt2/target.h"
+#include "lib/logical/quantized_weight.h"
+
+namespace pt2kit {
+
+/// A target's quantized weights. Each gets a weight of float32 for its values, after the model's own. That one has no
+/// home, and is not among the target's tensors.
+class QuantizedIndex {
+ public:
+  struct Entry {
+    std::shared_ptr<const QuantizedWeight> weight;
+    WeightId floats;
+    std::vector<WeightId> parts;
+  };
+
+  /// `target` must outlive it.
+  explicit QuantizedIndex(const Target& target);
+
+  /// With those weights.
+  const Target& target() const { return extended_ ? *extended_ : stored_; }
+  const std::deque<Entry>& entries() const { return entries_; }
+  /// The names that no stored tensor has.
+  const std::map<std::pair<size_t, std::string>, WeightId>& new_names() const { return new_names_; }
+  /// The tensors of some models, and those names.
+  std::vector<WeightId> named_ids(const std::vector<size_t>& models) const;
+  /// Those that floats given for `id` are meant for.
+  std::span<const Entry* const> named_by(WeightId id) const;
+  /// One that `id` is a part of. Null if there is none.
+  const Entry* holder_of(WeightId id) const { return holders_.contains(id) ? holders_.at(id) : nullptr; }
+  bool is_accessory(WeightId id) const { return accessories_.contains(id); }
+  /// Those whose first values are about those of a float weight. Quantizing one name of a tie leaves no other trace.
+  std::vector<const Entry*> copies_of(WeightId id) const;
+
+ private:
+  void add_model(size_t model);
+
+  const Target& stored_;
+  std::optional<Target> extended_;
+  std::deque<Entry> entries_;
+  std::map<std::pair<size_t, std::string>, WeightId> new_names_;
+  std::map<WeightId, std::vector<const Entry*>> named_;
+  std::map<WeightId, const Entry*> holders_;
+  std::multimap<Shape, const Entry*> by_shape_;
+  std::set<WeightId> accessories_;
+};
+
+}  // namespace pt2kit

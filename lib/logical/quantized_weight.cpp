@@ -1,0 +1,55 @@
+#include "lib/logical/quantized_weight.h"
+
+#include <algorithm>
+#include "formats/numeric/cast.h"
+
+namespace pt2kit {
+namespace {
+
+Tensor scalar_of(double value) {
+  std::string bytes;
+  append(bytes, value);
+  return Tensor::view(DType::float64, memory_bytes("a number in the graph", std::move(bytes)), Layout::row_major({1}));
+}
+
+}  // namespace
+
+const QuantizedPart* QuantizedWeight::part(QuantizedPart::Role role) const {
+  const auto found = std::ranges::find(parts, role, &QuantizedPart::role);
+  return found == parts.end() ? nullptr : &*found;
+}
+
+Codes QuantizedWeight::codes_from(const std::function<Tensor(const QuantizedPart&)>& read,
+                                  const std::optional<GraphScale>& in_graph) const {
+  Codes found{read(parts[0])};
+  if (in_graph) return {found.codes, scalar_of(in_graph->scale), scalar_of(static_cast<double>(in_graph->zero_point))};
+  if (const QuantizedPart* scales = part(QuantizedPart::Role::scales)) found.scales = read(*scales);
+  if (const QuantizedPart* zeros = part(QuantizedPart::Role::zero_points)) found.zero_points = read(*zeros);
+  return found;
+}
+
+Tensor QuantizedWeight::decode(const Codes& codes) const {
+  if (!codes.scales) return decode_rows(std::get<RowScheme>(codec), codes.codes);
+  return decode_blocks(std::get<BlockScheme>(codec), {codes.codes, *codes.scales, codes.zero_points});
+}
+
+bool QuantizedWeight::has_layout_of(const QuantizedWeight& other) const {
+  if (shape != other.shape || codec.index() != other.codec.index() || !is_known()) return false;
+  if (const auto* rows = std::get_if<RowScheme>(&codec)) return *rows == std::get<RowScheme>(other.codec);
+  const auto layout_of = [](const QuantizedWeight& weight) {
+    const auto& blocks = std::get<BlockScheme>(weight.codec);
+    return std::tuple(blocks.block, blocks.codes, blocks.scales, blocks.has_powers_of_two,
+                      weight.graph_scale || weight.part(QuantizedPart::Role::zero_points) != nullptr);
+  };
+  return layout_of(*this) == layout_of(other);
+}
+
+std::vector<double> numbers_of(const Tensor& tensor, int64_t most) {
+  std::vector<double> numbers(tensor.pieces.empty() ? 0 : static_cast<size_t>(std::min(tensor.count(), most)));
+  CastTally ignored;
+  if (!numbers.empty())
+    read_as(tensor, {0, std::ssize(numbers)}, DType::float64, reinterpret_cast<std::byte*>(numbers.data()), ignored);
+  return numbers;
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <functional>
+#include <variant>
+#include "formats/pt2/graph/program.h"
+#include "formats/quantized/block_codec.h"
+#include "formats/quantized/row_codec.h"
+
+namespace pt2kit {
+
+/// A stored tensor that belongs to a quantized weight.
+struct QuantizedPart {
+  enum class Role : uint8_t {
+    codes,
+    scales,
+    zero_points,
+    floats,  // What it was quantized from, which PT2E leaves behind.
+    other,   // Of a scheme that we do not know.
+  };
+
+  Role role = Role::codes;
+  size_t index = 0;  // In the set where it was found.
+  std::string name;
+  Tensor values;  // With no pieces if it is a placeholder.
+  /// Its place, if it is one table of a buffer. `values` are then the table's.
+  std::optional<Layout> window = {};
+};
+
+/// A scale that is a number in the graph.
+struct GraphScale {
+  double scale = 1;
+  int64_t zero_point = 0;
+  std::vector<const Node*> nodes = {};
+};
+
+/// All that a quantized weight's values follow from.
+struct Codes {
+  Tensor codes;
+  std::optional<Tensor> scales = {};
+  std::optional<Tensor> zero_points = {};
+};
+
+/// One tensor under its float name, which is stored as codes and scales.
+struct QuantizedWeight {
+  using Study = std::function<void(const QuantizedWeight&, BlockScheme&)>;
+
+  std::string name;
+  std::string scheme;  // In words.
+  Shape shape;
+  /// The first holds its codes. Any more codes are copies.
+  std::vector<QuantizedPart> parts;
+  /// Neither, for a scheme that we do not know.
+  std::variant<std::monostate, BlockScheme, RowScheme> codec = {};
+  /// The library that the file names, if it names one.
+  std::string recipe = {};
+  /// Why it takes no floats, though it may be decoded.
+  std::string refusal = {};
+  std::string second_name = {};
+  std::string model = {};
+  /// Tensors of the set that no float model has: the scales of activations, and what describes a buffer of tables.
+  std::vector<size_t> accessories = {};
+  bool is_calibrated = false;
+  std::optional<GraphScale> graph_scale = {};
+  /// Finds the settings that only the stored values show.
+  Study study = {};
+  /// In float32. Nothing for a placeholder, or for a scheme that we do not know.
+  std::optional<Tensor> values = {};
+
+  bool is_known() const { return codec.index() != 0; }
+  /// Null if it has none.
+  const QuantizedPart* part(QuantizedPart::Role role) const;
+  /// The parts that it has, as `read` gives them, and `in_graph` for those that the graph holds.
+  Codes codes_from(const std::function<Tensor(const QuantizedPart&)>& read,
+                   const std::optional<GraphScale>& in_graph) const;
+  Codes stored_codes() const { return codes_from(&QuantizedPart::values, graph_scale); }
+  Tensor decode(const Codes& codes) const;
+  /// Whether the other's codes and scales mean the same here.
+  bool has_layout_of(const QuantizedWeight& other) const;
+};
+
+using QuantizedWeights = std::vector<std::shared_ptr<const QuantizedWeight>>;
+
+/// All of a small tensor. Empty for a placeholder.
+std::vector<double> numbers_of(const Tensor& tensor, int64_t most = INT64_MAX);
+
+}  // namespace pt2kit

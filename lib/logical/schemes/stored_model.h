@@ -1,0 +1,82 @@
+#pragma once
+
+#include <map>
+#include <unordered_map>
+#include "lib/logical/quantized_weight.h"
+
+namespace pt2kit {
+
+/// One model's tensors by their stored names, and whatever else says how they are quantized.
+class StoredModel {
+ public:
+  struct Item {
+    size_t index;  // In the set.
+    const NamedTensor* stored;
+    std::string name;
+
+    DType dtype() const { return stored->tensor.dtype; }
+    const Shape& shape() const { return stored->tensor.shape; }
+    int64_t count() const { return stored->tensor.count(); }
+    QuantizedPart as(QuantizedPart::Role role) const { return {role, index, stored->name, stored->tensor}; }
+  };
+
+  /// `set` must outlive it.
+  StoredModel(const TensorSet& set, const std::string& model);
+
+  const std::vector<Item>& items() const { return items_; }
+  /// These give null if there is none.
+  const Item* find(std::string_view name) const;
+  /// The weight that a node takes as this argument.
+  const Item* behind(const Node& node, std::string_view argument) const;
+  /// Those whose names begin with `prefix`.
+  std::vector<const Item*> starting_with(std::string_view prefix) const;
+
+  const SchemeClues& clues() const { return clues_; }
+  /// The `quantization_config`, or null.
+  const Json& config() const { return config_; }
+  /// The library that it names, or "".
+  std::string method() const;
+  /// Those of every graph, in order.
+  const std::vector<const Node*>& nodes() const { return nodes_; }
+
+ private:
+  std::vector<Item> items_;
+  std::map<std::string_view, const Item*> by_name_;
+  std::unordered_map<size_t, const Item*> by_value_;
+  SchemeClues clues_;
+  Json config_;
+  std::vector<const Node*> nodes_;
+};
+
+/// Null if the node has none of this name.
+const Argument* argument_of(const Node& node, std::string_view name);
+/// Null unless it is written in the graph.
+Json literal_of(const Node& node, std::string_view name);
+
+/// "module.leaf", or "leaf" at the root.
+std::string name_in(std::string_view module, std::string_view leaf);
+/// A block of the last two dimensions. A size of 0 stands for the whole of one.
+Shape block_in(const Shape& shape, int64_t rows, int64_t columns);
+/// Whether there is one scale for each block, in the same order.
+bool fits_blocks(const Shape& scales, const Shape& shape, const Shape& block);
+
+/// A weight whose codes are one byte each, with a scale for each block.
+QuantizedWeight block_weight(std::string name, std::string_view family, const StoredModel::Item& codes,
+                             const StoredModel::Item* scales, const StoredModel::Item* zero_points, const Shape& block,
+                             Recipe recipe);
+/// A weight that we can name, and neither read nor write as floats. The first part holds its codes.
+QuantizedWeight unknown_weight(std::string name, std::string scheme,
+                               const std::vector<const StoredModel::Item*>& parts);
+/// Notes the scales of its module's activations, as transformers checkpoints name them.
+void add_activation_scales(const StoredModel& model, QuantizedWeight& weight);
+
+// Each scheme adds the weights that it recognizes. A weight whose codes an earlier one has is dropped.
+void find_torchao(const StoredModel& model, std::vector<QuantizedWeight>& found);
+void find_pt2e(const StoredModel& model, std::vector<QuantizedWeight>& found);
+void find_batched_tables(const StoredModel& model, std::vector<QuantizedWeight>& found);
+void find_rowwise_tables(const StoredModel& model, std::vector<QuantizedWeight>& found);
+void find_compressed_tensors(const StoredModel& model, std::vector<QuantizedWeight>& found);
+void find_block_fp8(const StoredModel& model, std::vector<QuantizedWeight>& found);
+void find_unknown_schemes(const StoredModel& model, std::vector<QuantizedWeight>& found);
+
+}  // namespace pt2kit

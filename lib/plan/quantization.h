@@ -1,0 +1,45 @@
+#pragma once
+
+#include "formats/support/fail.h"
+#include "lib/logical/quantized_weight.h"
+#include "pt2kit/changes.h"
+
+namespace pt2kit {
+
+/// What became of the values that one source gave for one quantized weight.
+struct Quantization {
+  std::shared_ptr<const QuantizedWeight> weight;
+  std::string recipe = {};  // Empty if they were its codes already.
+  uint64_t elements = 0;
+  uint64_t requantized = 0;  // Values that were not given, and share a scale with one that was.
+  std::shared_ptr<EncodeTally> tally = std::make_shared<EncodeTally>();
+};
+
+constexpr std::string_view kScaleInGraph =
+    "its scale is a number in the graph, which a live model, a channel, a packed delta and compiled code cannot "
+    "change; quantize it per channel, or patch the archive itself without --save-undo";
+
+/// What `--recipe` names. Nothing if it is empty.
+inline std::optional<Recipe> chosen_recipe(const std::string& name) {
+  return name.empty() ? std::nullopt : std::optional(recipe_named(name));
+}
+
+/// Fails with the reason if the weight takes no floats.
+void check_takes_floats(const QuantizedWeight& weight);
+/// The weight that a source's tensor was decoded from, if its codes serve as they are. Otherwise null.
+const QuantizedWeight* same_layout_source(const QuantizedWeight& weight, const NamedTensor& source);
+/// Encodes all of a weight's values, or whole rows that have scales of their own. `given_as` is their source's dtype.
+Codes encode(Quantization& quantization, std::optional<Recipe> recipe, const Tensor& values, DType given_as,
+             std::optional<Unquantized::Previous> previous = {});
+/// The tensor for a part that holds codes, scales or zero points.
+Tensor values_for(const QuantizedPart& part, const Codes& codes);
+
+// Call these once the codes have been read.
+void judge_quantization(const Quantization& quantization, std::string_view label, std::string_view source,
+                        Faults& faults);
+/// The change of its codes, as one of the weight.
+TensorChange with_quantization(TensorChange change, const Quantization& quantization);
+/// Says which values were requantized, and that calibration is left alone.
+void note_quantizations(const std::vector<const Quantization*>& all, std::vector<std::string>& notes);
+
+}  // namespace pt2kit

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "lib/plan/planned_values.h"
+#include "lib/plan/proposals.h"
+#include "lib/plan/quantization.h"
+
+namespace pt2kit {
+
+/// Turns floats for a quantized weight into changes of its parts.
+class Quantizer {
+ public:
+  using Entry = QuantizedIndex::Entry;
+
+  Quantizer(Plan& plan, const LogicalWeights& logical, const std::string& recipe)
+      : plan_(plan), logical_(logical), recipe_(chosen_recipe(recipe)) {}
+
+  /// Fails with the reason if the weight cannot take the proposal.
+  void add(const Entry& entry, const Proposal& proposal, const TargetRules& rules, const std::string& file,
+           size_t step);
+  /// TorchRec's state dict has only the copy of each table that the graph does not read. This gives the table itself
+  /// the bytes that the changes from `first` on give to such a copy.
+  void follow_copies(size_t first);
+
+ private:
+  /// The new values of a weight's parts.
+  struct Encoded {
+    Codes codes;
+    /// The rows that they replace, if they are of some rows alone.
+    std::optional<Tensor> row_ids = {};
+    /// Or the bands that change. Nothing means all.
+    std::optional<std::vector<Range>> bands = {};
+  };
+
+  Encoded encode_change(const Entry& entry, const Proposal& proposal, const std::shared_ptr<const Edit>& edit,
+                        size_t step, Quantization& quantization);
+  Codes codes_before(const Entry& entry, size_t step);
+  void set_graph_scale(const Entry& entry, const Codes& codes);
+  static std::shared_ptr<const Edit> edit_of(const QuantizedWeight& weight, const QuantizedPart& part,
+                                             const Encoded& encoded);
+
+  Plan& plan_;
+  const LogicalWeights& logical_;
+  std::optional<Recipe> recipe_;
+  std::map<size_t, PlannedValues> planned_;  // By the step that they come before.
+};
+
+/// The quantized weights that a proposal for `id` gives floats for. None if it is for the stored tensor itself.
+std::span<const QuantizedIndex::Entry* const> quantized_takers(const LogicalWeights& logical, WeightId id, Form form,
+                                                               DType dtype);
+
+}  // namespace pt2kit

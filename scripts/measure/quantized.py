@@ -1,0 +1,71 @@
+"""Floats onto FP8 and into FBGEMM's tables, and a real language model that torchao has quantized."""
+
+import shutil
+import statistics
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import transformers
+from quantizers import BLOCK_FP8, TableBatched, by_torchao, folder
+from safetensors.torch import load_file, save_file
+from timing import Figure, Figures, both, from_rest, output_of, peak_megabytes, pt2, report_of, seconds_of
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
+from workloads import State, require_bits
+
+
+def as_fp8(state: State) -> State:
+    converter = Fp8Quantize(SimpleNamespace(quantization_config=BLOCK_FP8))
+    return {name: part for key, weight in state.items() for name, part in converter.convert({key: weight}).items()}
+
+
+def fp8() -> Figures:
+    state = {f"{layer}.weight": torch.randn(2048, 2048).bfloat16() for layer in range(64)}
+    save_file(state, "floats.st")
+    folder(as_fp8({name: -weight for name, weight in state.items()}), BLOCK_FP8, "fp8")
+
+    def convert() -> None:
+        save_file(as_fp8(load_file("floats.st")), "expected.st")
+        output_of("sync expected.st")
+
+    line = pt2("apply-delta fp8/model.safetensors floats.st -o out")
+    pairs = [(seconds_of(convert), from_rest(line)) for _ in range(3)]
+    theirs, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
+    require_bits(load_file("out"), load_file("expected.st"), line)
+    yield Figure("bfloat16 onto block FP8: times faster", theirs / ours, both(ours, theirs), at_least=5)
+    yield Figure("the same: peak MB", peak_megabytes(line), at_most=128)
+
+
+def batched_rows() -> Figures:
+    rows = 8_000_000
+    model = TableBatched([torch.zeros(rows, 128)] + [torch.zeros(8, 128)] * 4, 1)
+    torch.export.save(torch.export.export(model, model.IDS), "tables.pt2")
+    del model
+    line, times = pt2("apply-delta tables.pt2 rows.st --in-place"), []
+    for _ in range(5):
+        delta = {"rows": torch.randperm(rows)[:2000].clone(), "values": torch.randn(2000, 128)}
+        save_file({f"bags.tables.0.weight.{key}": tensor for key, tensor in delta.items()}, "rows.st")
+        times.append((from_rest(line), from_rest("cp tables.pt2 out && sync out")))
+    ours, copy = (statistics.median(side) for side in zip(*times, strict=True))
+    yield Figure("2,000 float rows into 1 GB of tables: over cp + sync", ours / copy, both(ours, copy), at_most=0.15)
+    yield Figure("the same: peak MB", peak_megabytes(line), at_most=128)
+    Path("tables.pt2").unlink()
+
+
+def quantized_model() -> Figures:
+    ids = torch.arange(100, 116)[None]
+    base, tuned = (
+        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, use_cache=False)
+        for name in ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    )
+    for model, path in ((base, "base"), (tuned, "tuned")):
+        shutil.rmtree(path, ignore_errors=True)
+        model.save_pretrained(path)
+    torch.export.save(torch.export.export(by_torchao(base), (ids,)), "int8.pt2")
+    report_of("apply-delta int8.pt2 tuned --tie model.embed_tokens.weight=lm_head.weight -o patched.pt2")
+    found = torch.export.load("patched.pt2").module()(ids).logits
+    yield Figure("SmolLM2 in int8: logits that differ", int((found != by_torchao(tuned)(ids).logits).sum()), at_most=0)
+    made = report_of("make-delta base tuned --like int8.pt2 -o step.st")
+    report_of("apply-delta int8.pt2 step.st --in-place")
+    report_of("diff int8.pt2 patched.pt2")
+    yield Figure("its packed delta: MB", made["bytes_written"] / 1e6, f"of {made['weight_bytes'] / 1e6:.1f} MB")
