@@ -24,19 +24,25 @@ std::vector<std::string> stored_names_of(const NamedTensor& item) {
   return item.stored_as.empty() ? std::vector{item.name} : item.stored_as;
 }
 
-/// By its name in the file, the dtype of the weight that takes each tensor.
-std::unordered_map<std::string, DType> takers_of(const TensorSet& set, const Target& target,
-                                                 const NameMatcher& matcher) {
+/// By its name in the file, the weight that takes each tensor.
+std::unordered_map<std::string, WeightId> takers_of(const TensorSet& set, const NameMatcher& matcher) {
   std::vector<std::string> names;
   for (const NamedTensor& item : set.tensors) names.push_back(item.name);
   const std::vector<NameMatch> matches = matcher.match_quietly(names);
-  std::unordered_map<std::string, DType> takers;
+  std::unordered_map<std::string, WeightId> takers;
   for (size_t i = 0; i < matches.size(); ++i) {
     const std::optional<WeightId>& id = matches[i].id;
     if (!id) continue;
-    for (const std::string& name : stored_names_of(set.tensors[i])) takers.emplace(name, target.at(*id).meta.dtype);
+    for (const std::string& name : stored_names_of(set.tensors[i])) takers.emplace(name, *id);
   }
   return takers;
+}
+
+/// Whether a weight's parts mean the same in the target, where `holder` has the codes that they replace.
+bool do_parts_suffice(const QuantizedWeight& weight, const QuantizedIndex::Entry* holder) {
+  if (weight.graph_scale) return false;  // It would stay behind.
+  if (holder == nullptr || !holder->weight->is_known() || weight.recipe.empty() || weight.parts[0].window) return true;
+  return holder->weight->shape != weight.shape || holder->weight->has_layout_of(weight);  // A map may join several.
 }
 
 bool is_chosen_by_part(const QuantizedWeight& weight, const NameRules& rules) {
@@ -81,17 +87,18 @@ TensorSet mapped_for(const Target& target, const std::vector<size_t>& models, Te
   const QuantizedIndex index(target);
   const NameMatcher matcher(index, models, rules);
   const auto all = [](const QuantizedWeight&) { return true; };
-  const auto parts_taken = takers_of(mapped_if_possible(set, rules, files), index.target(), matcher);
-  const auto wholes_taken =
-      takers_of(mapped_if_possible(folded(set, weights, all), rules, files), index.target(), matcher);
+  const auto parts_taken = takers_of(mapped_if_possible(set, rules, files), matcher);
+  const auto wholes_taken = takers_of(mapped_if_possible(folded(set, weights, all), rules, files), matcher);
   const auto is_folded = [&](const QuantizedWeight& weight) {
     if (matches_weight(rules.exclude, weight.model, weight.name)) return true;
     const auto taken = static_cast<size_t>(std::ranges::count_if(
         weight.parts, [&](const QuantizedPart& part) { return parts_taken.contains(part.name); }));
-    // A scale in the graph would stay behind.
-    if (taken == weight.parts.size() && parts_taken.at(weight.parts[0].name) == weight.parts[0].values.dtype &&
-        !weight.graph_scale)
-      return false;
+    const auto codes = parts_taken.find(weight.parts[0].name);
+    if (codes != parts_taken.end() && index.target().at(codes->second).meta.dtype == weight.parts[0].values.dtype) {
+      const auto is_left_out = [&](const QuantizedPart& part) { return matches_any(rules.exclude, part.name); };
+      if (!weight.is_known() || std::ranges::any_of(weight.parts, is_left_out)) return false;
+      if (taken == weight.parts.size() && do_parts_suffice(weight, index.holder_of(codes->second))) return false;
+    }
     return taken == 0 || wholes_taken.contains(label_in_set(weight));
   };
   return mapped(folded(std::move(set), weights, is_folded), rules.map, files);

@@ -198,4 +198,12 @@ std::vector<NameMatch> NameMatcher::match_quietly(const std::vector<std::string>
   return match(names, ignored, no_notes);
 }
 
+std::set<WeightId> matched_ids(const std::vector<NameMatch>& matches) {
+  std::set<WeightId> ids;
+  for (const NameMatch& match : matches) {
+    if (match.id) ids.insert(*match.id);
+  }
+  return ids;
+}
+
 }  // namespace pt2kit

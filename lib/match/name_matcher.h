@@ -20,6 +20,9 @@ struct NameMatch {
   std::optional<WeightId> skipped_id = {};
 };
 
+/// The weights that some name found.
+std::set<WeightId> matched_ids(const std::vector<NameMatch>& matches);
+
 /// Matches sources' names to the weights of some of an archive's models, or to the tensors of another source.
 class NameMatcher {
  public:

@@ -87,6 +87,7 @@ class DeltaPlanner {
     std::vector<std::string> names;
     for (const Proposal& proposal : proposals) names.push_back(proposal.name);
     const std::vector<NameMatch> matches = matcher_.match(names, faults_, plan_.report.notes);
+    given_ = matched_ids(matches);
     Assignment assignment;
     std::vector<const Proposal*> unknown;
     for (size_t i = 0; i < matches.size(); ++i) {
@@ -222,7 +223,7 @@ class DeltaPlanner {
     if (proposal.form == Form::packed && proposal.optional && target_.at(id).homes.empty()) return;
     if (proposal.form == Form::packed && proposal.elements == 0 && logical_.is_cache(id)) return;
     try {
-      const auto takers = quantized_takers(logical_, id, proposal.form, proposal.dtype);
+      const auto takers = quantized_takers(logical_, id, proposal.form, proposal.dtype, given_);
       for (const QuantizedIndex::Entry* entry : takers) {
         for (const WeightId part : entry->parts) check_has_values(target_.at(part));
         quantizer_.add(*entry, proposal, rules, file, step_);
@@ -269,6 +270,7 @@ class DeltaPlanner {
   Quantizer quantizer_;
   size_t first_change_;
   size_t step_ = 0;
+  std::set<WeightId> given_;  // By the present delta.
   bool checks_reach_ = true;
   Faults faults_;
 };

@@ -32,7 +32,7 @@ std::set<size_t> choose_storages(Plan& plan, const ExternalizeOptions& options) 
           fmt::format("{} stays: it is {}", target.label_of(id),
                       weight.wrapper.empty() ? weight.meta.opaque : "part of a tensor subclass"));
   }
-  if (largest == 0) refuse("{}: no tensor to move: all are placeholders or xl weights already", target.name);
+  if (largest == 0) refuse("{}: no tensor to move: all are placeholders, xl weights or tensor subclasses", target.name);
   if (storages.empty()) {
     refuse(
         "{}: no tensor to move: none that has values in the archive matches --match or reaches --min-size; the largest "

@@ -27,7 +27,7 @@ std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractedPa
     const bool is_part = parts.has(item.name);
     const DType to =
         is_floating(from) && !item.tensor.shape.empty() && (!is_part || is_narrow(from)) ? dtype.value_or(from) : from;
-    if (is_part && to != from) faults.advise("--dequantize writes the values of quantized weights.");
+    if (is_part && to != from) faults.advise("'pt2 extract --dequantize' writes the values of quantized weights.");
     if (!item.unreadable.empty()) faults.add("{}: it is {}", item.name, item.unreadable);
     if (info(to).safetensors_name.empty()) faults.add("{}: safetensors cannot hold {}", item.name, name_of(to));
     try {

@@ -42,6 +42,7 @@ void Offers::take(const TensorSet& source, const NameMatcher& matcher, Faults& f
   std::vector<std::string> names;
   for (const NamedTensor& item : source.tensors) names.push_back(item.name);
   const std::vector<NameMatch> matches = matcher.match(names, faults, plan_.report.notes);
+  const std::set<WeightId> given = matched_ids(matches);
   std::vector<const NamedTensor*> taken;
   for (size_t i = 0; i < matches.size(); ++i) {
     if (matches[i].id) taken.push_back(&source.tensors[i]);
@@ -55,9 +56,9 @@ void Offers::take(const TensorSet& source, const NameMatcher& matcher, Faults& f
     if (const auto& id = matches[i].id) {
       const Offer made{
           .source = sources_.size(), .file = source.name, .values = item, .scales = &scales, .version = version};
-      offer(*id, made);
+      offer(*id, made, given);
       for (auto [tie, end] = quantized_ties_.equal_range(*id); tie != end; ++tie) {
-        if (std::ranges::count(matches, tie->second, &NameMatch::id) == 0) offer(tie->second, made);
+        if (!given.contains(tie->second)) offer(tie->second, made, given);
       }
       names_.settled.push_back(item.name);
     } else if (!item.implied && !item.is_accessory) {
@@ -70,8 +71,8 @@ void Offers::take(const TensorSet& source, const NameMatcher& matcher, Faults& f
   }
 }
 
-void Offers::offer(WeightId id, const Offer& offer) {
-  const auto takers = quantized_takers(logical_, id, Form::whole, offer.values.tensor.dtype);
+void Offers::offer(WeightId id, const Offer& offer, const std::set<WeightId>& given) {
+  const auto takers = quantized_takers(logical_, id, Form::whole, offer.values.tensor.dtype, given);
   if (takers.empty()) offers_[id] = offer;
   for (const QuantizedIndex::Entry* entry : takers) {
     quantized_[entry->floats] = {entry, offer};

@@ -41,7 +41,7 @@ class Offers {
  private:
   void take(const TensorSet& source, const NameMatcher& matcher, Faults& faults);
 
-  void offer(WeightId id, const Offer& offer);
+  void offer(WeightId id, const Offer& offer, const std::set<WeightId>& given);
 
   Plan& plan_;
   const LogicalWeights& logical_;

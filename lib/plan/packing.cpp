@@ -138,10 +138,7 @@ void drop_repeats_for(const Target& like, std::vector<TensorPair>& pairs) {
 void add_quantized_copies(const LogicalWeights& logical, const std::vector<TensorPair>& pairs,
                           const std::vector<NameMatch>& matches, QuantizedPacker& packer, Packing& packing,
                           Faults& faults) {
-  std::set<WeightId> given;
-  for (const NameMatch& match : matches) {
-    if (match.id) given.insert(*match.id);
-  }
+  const std::set<WeightId> given = matched_ids(matches);
   for (size_t i = 0; i < pairs.size(); ++i) {
     const auto& id = matches[i].id;
     if (!id) continue;
@@ -172,12 +169,13 @@ void add_for_target(const Target& model, const MakeDeltaOptions& options, const 
   const ScaleFinder new_scales(after.set, carried(pairs, &TensorPair::new_side));
   const TargetRules old_rules(logical, is_old_side ? nullptr : &old_scales);
   const TargetRules new_rules(logical, &new_scales);
+  const std::set<WeightId> given = matched_ids(matches);
   QuantizedPacker packer(packing, old_rules, new_rules, options.recipe);
   for (size_t i = 0; i < pairs.size(); ++i) {
     const auto& id = matches[i].id;
     try {
       if (!id) refuse("{} has no such tensor; --exclude leaves it out", model.name);
-      const auto takers = quantized_takers(logical, *id, Form::whole, pairs[i].new_side->tensor.dtype);
+      const auto takers = quantized_takers(logical, *id, Form::whole, pairs[i].new_side->tensor.dtype, given);
       for (const QuantizedIndex::Entry* entry : takers) packer.add(*entry, pairs[i]);
       if (!takers.empty()) continue;
       const Weight& weight = model.at(*id);
@@ -211,6 +209,8 @@ void add_for_checkpoint(const std::vector<TensorPair>& pairs, const Source& befo
       packing.add(pair.name, {{old_values, old_values.dtype}, {new_values, old_values.dtype}});
     } catch (const Error& error) {
       faults.add_error(pair.name, error);
+      if (is_narrow(old_values.dtype))
+        faults.advise("For a quantized OLD, --like OLD quantizes the new floats in the same way.");
     }
   }
 }
@@ -267,6 +267,8 @@ std::vector<PackedTensor> Packing::listed_tensors() const {
 }
 
 void Packing::add(const std::string& name, Subject subject) {
+  if (!names.insert(name).second)
+    refuse("{} is given both as it is stored and through floats; --exclude one of them", name);
   const ValueReader& before = subject.before;
   const ValueReader& after = subject.after;
   if (!before.source.pieces.empty()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include "formats/packed/packed_delta.h"
 #include "lib/edit/edit.h"
 #include "lib/edit/value_reader.h"
@@ -38,6 +39,7 @@ struct Packing {
   std::vector<Subject> subjects;  // Of each of `tensors`.
   std::unordered_map<std::string, std::vector<size_t>> by_old_values;
   std::vector<Quantized> quantized;
+  std::set<std::string> names;
   uint64_t weight_bytes = 0;
   bool old_ties_bind = false;  // Whether the old side is the archive that the delta is for.
   std::vector<std::string> warnings;

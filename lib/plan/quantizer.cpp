@@ -59,11 +59,18 @@ Tensor settled_copy(const Tensor& planned) {
 }  // namespace
 
 std::span<const QuantizedIndex::Entry* const> quantized_takers(const LogicalWeights& logical, WeightId id, Form form,
-                                                               DType dtype) {
+                                                               DType dtype, const std::set<WeightId>& given) {
   const Weight& weight = logical.target().at(id);
   const bool are_its_bytes = could_be_codes(weight.meta.dtype) && (dtype == weight.meta.dtype || !is_floating(dtype));
   if (weight.is_tensor() && (form == Form::packed || are_its_bytes)) return {};
-  return logical.quantized().named_by(id);
+  const auto takers = logical.quantized().named_by(id);
+  // Beside their codes, floats are only those that PT2E left behind.
+  const auto has_codes = [&](const QuantizedIndex::Entry* entry) {
+    return entry->parts[0] != id && given.contains(entry->parts[0]) && !entry->weight->graph_scale;
+  };
+  return !could_be_codes(weight.meta.dtype) && weight.is_tensor() && std::ranges::any_of(takers, has_codes)
+             ? takers.first(0)
+             : takers;
 }
 
 void Quantizer::add(const Entry& entry, const Proposal& proposal, const TargetRules& rules, const std::string& file,

@@ -45,7 +45,8 @@ class Quantizer {
 };
 
 /// The quantized weights that a proposal for `id` gives floats for. None if it is for the stored tensor itself.
+/// `given` are all the weights that its source has something for.
 std::span<const QuantizedIndex::Entry* const> quantized_takers(const LogicalWeights& logical, WeightId id, Form form,
-                                                               DType dtype);
+                                                               DType dtype, const std::set<WeightId>& given);
 
 }  // namespace pt2kit

@@ -135,7 +135,8 @@ class ReachChecker {
   std::set<WeightId> renewed_;
 };
 
-/// An adapter changes one module, so it leaves such a copy as it should be.
+/// An adapter changes one module, so it leaves such a copy as it should be. A packed delta was checked when it was
+/// made.
 void check_quantized_copies(const Plan& plan, const LogicalWeights& logical, Faults& faults) {
   if (logical.quantized().entries().empty()) return;
   const Target& target = logical.target();
@@ -143,7 +144,8 @@ void check_quantized_copies(const Plan& plan, const LogicalWeights& logical, Fau
   std::set<WeightId> floats;
   for (const Change& change : plan.changes) {
     renewed.insert(change.id);
-    if (change.elements > 0 && change.form != Form::lora && change.source != target.name) floats.insert(change.id);
+    if (change.elements > 0 && change.form != Form::lora && change.form != Form::packed && change.source != target.name)
+      floats.insert(change.id);
   }
   std::vector<std::string> flags;
   for (const WeightId id : floats) {
@@ -157,17 +159,34 @@ void check_quantized_copies(const Plan& plan, const LogicalWeights& logical, Fau
   advise_flags(flags, faults);
 }
 
-/// PT2E folds a batch norm into the convolution before it, and may leave no trace of that in the archive.
+void warn_of_old_scales(Plan& plan, const LogicalWeights& logical) {
+  if (logical.quantized().entries().empty()) return;
+  std::map<WeightId, Form> forms;
+  for (const Change& change : plan.changes) forms[change.id] = change.form;
+  std::vector<std::string> names;
+  for (const QuantizedIndex::Entry& entry : logical.quantized().entries()) {
+    const auto codes = forms.find(entry.parts[0]);
+    if (codes != forms.end() && codes->second != Form::packed &&
+        entry.weight->part(QuantizedPart::Role::scales) != nullptr && !forms.contains(entry.parts[1]))
+      names.push_back(entry.weight->name);
+  }
+  if (!names.empty())
+    plan.report.warnings.push_back(
+        fmt::format("the new codes of {} are taken under the old scales", first_few(std::move(names))));
+}
+
+/// PT2E folds a batch norm into the layer before it, and may leave no trace of that in the archive.
 void check_no_norm_is_lost(const Plan& plan, Faults& faults) {
   const auto norm = std::ranges::find(plan.report.unused, "running_var", leaf_name);
-  const auto convolution = std::ranges::find_if(plan.changes, [](const Change& change) {
-    return change.quantization && !change.quantization->recipe.empty() && change.quantization->weight->shape.size() > 2;
+  const auto layer = std::ranges::find_if(plan.changes, [](const Change& change) {
+    return change.quantization && !change.quantization->recipe.empty() &&
+           change.quantization->weight->scheme.starts_with("PT2E");
   });
-  if (norm != plan.report.unused.end() && convolution != plan.changes.end())
+  if (norm != plan.report.unused.end() && layer != plan.changes.end())
     faults.add(
-        "{}: the target lacks this batch norm, so it may be folded into a quantized convolution such as {}; quantize "
+        "{}: the target lacks this batch norm, so it may be folded into a quantized layer such as {}; quantize "
         "the new model afresh",
-        *norm, convolution->quantization->weight->name);
+        *norm, layer->quantization->weight->name);
 }
 
 /// Drops the weights whose new values also go to one that is read, as --tie sends them.
@@ -186,6 +205,7 @@ void drop_followed(const Plan& plan, const LogicalWeights& logical, std::set<Wei
 void check_reach(Plan& plan, const LogicalWeights& logical, const std::vector<WeightId>& replaced, Faults& faults) {
   check_quantized_copies(plan, logical, faults);
   check_no_norm_is_lost(plan, faults);
+  warn_of_old_scales(plan, logical);
   std::set<WeightId> unread;
   for (const WeightId id : replaced) {
     if (logical.use_of(id) == Use::unread && !logical.is_idle_counter(id)) unread.insert(id);

@@ -32,7 +32,7 @@ GROUPS = {
         channels.history,
         quantized.fp8,
         quantized.batched_rows,
-        quantized.quantized_model,
+        quantized.quantized_models,
         real_models.fill,
         real_models.finetune,
         real_models.package,

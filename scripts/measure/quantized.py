@@ -1,9 +1,11 @@
 """Floats onto FP8 and into FBGEMM's tables, and a real language model that torchao has quantized."""
 
+import copy
 import shutil
 import statistics
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import transformers
@@ -52,20 +54,33 @@ def batched_rows() -> Figures:
     Path("tables.pt2").unlink()
 
 
-def quantized_model() -> Figures:
+def follow_in_int8(what: str, base: Any, tuned: Any, flags: str = "") -> Figures:
     ids = torch.arange(100, 116)[None]
-    base, tuned = (
-        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, use_cache=False)
-        for name in ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    )
     for model, path in ((base, "base"), (tuned, "tuned")):
         shutil.rmtree(path, ignore_errors=True)
-        model.save_pretrained(path)
+        model.eval().save_pretrained(path)
     torch.export.save(torch.export.export(by_torchao(base), (ids,)), "int8.pt2")
-    report_of("apply-delta int8.pt2 tuned --tie model.embed_tokens.weight=lm_head.weight -o patched.pt2")
+    report_of(f"apply-delta int8.pt2 tuned {flags} -o patched.pt2")
     found = torch.export.load("patched.pt2").module()(ids).logits
-    yield Figure("SmolLM2 in int8: logits that differ", int((found != by_torchao(tuned)(ids).logits).sum()), at_most=0)
+    yield Figure(f"{what} in int8: logits that differ", int((found != by_torchao(tuned)(ids).logits).sum()), at_most=0)
     made = report_of("make-delta base tuned --like int8.pt2 -o step.st")
     report_of("apply-delta int8.pt2 step.st --in-place")
     report_of("diff int8.pt2 patched.pt2")
     yield Figure("its packed delta: MB", made["bytes_written"] / 1e6, f"of {made['weight_bytes'] / 1e6:.1f} MB")
+
+
+def quantized_models() -> Figures:
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    name = "distilbert/distilbert-base-uncased"
+    pair = (load(name + suffix, dtype=torch.bfloat16) for suffix in ("", "-finetuned-sst-2-english"))
+    yield from follow_in_int8("DistilBERT to SST-2", next(pair), next(pair))
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    tuned, ids = copy.deepcopy(base), torch.arange(1000, 1032)[None]
+    optimizer = torch.optim.AdamW(tuned.parameters(), lr=1e-5)
+    for _ in range(3):
+        tuned(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    yield from follow_in_int8("SmolLM2 after 3 steps", base, tuned, "--tie model.embed_tokens.weight=lm_head.weight")

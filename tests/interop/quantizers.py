@@ -1,6 +1,7 @@
 """The libraries that own each scheme, as judges: each turns float weights into the tensors that it would store."""
 
 import copy
+import dataclasses
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -86,11 +87,12 @@ def by_torchao(model, kind="Int8WeightOnly", **settings):
     return model
 
 
-def by_pt2e(model, example, per_channel):
+def by_pt2e(model, example, per_channel, **weight_spec):
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
     from torchao.testing.pt2e import _xnnpack_quantizer as xnnpack
 
     settings = xnnpack.get_symmetric_quantization_config(is_per_channel=per_channel)
+    settings = dataclasses.replace(settings, weight=dataclasses.replace(settings.weight, **weight_spec))
     graph = torch.export.export(copy.deepcopy(model), (example,)).module()
     observed = prepare_pt2e(graph, xnnpack.XNNPACKQuantizer().set_global(settings))
     observed(example)

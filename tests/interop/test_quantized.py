@@ -164,12 +164,53 @@ def test_pt2e(per_channel):
         assert (parts_of(path), weight_scale(path)) == (parts_of("fresh.pt2"), weight_scale("fresh.pt2"))
 
 
+def test_pt2e_in_unsigned_codes():
+    spec, new = {"dtype": torch.uint8, "quant_min": 0, "quant_max": 255}, awkward(40, 96)
+    for weight, path in ((torch.randn(40, 96), "in.pt2"), (new, "fresh.pt2")):
+        archive(by_pt2e(layer_of(weight), X, True, **spec), path, args=(X,))
+    checkpoint({"0.weight": new})
+    run(APPLY)
+    assert parts_of("out.pt2") == parts_of("fresh.pt2")
+    checkpoint({"_frozen_param0": torch.ones(40, 96, dtype=torch.uint8)})
+    assert "under the old scales" in run(APPLY).stderr
+
+
 @pytest.mark.parametrize("bias", [True, False])
-def test_pt2e_takes_no_floats_for_a_convolution_with_a_folded_norm(bias):
-    model, image = nn.Sequential(nn.Conv2d(3, 4, 3, bias=bias), nn.BatchNorm2d(4)).eval(), torch.randn(1, 3, 5, 5)
-    archive(by_pt2e(model, image, True), args=(image,))
+@pytest.mark.parametrize("kind", ["convolution", "linear"])
+def test_pt2e_takes_only_codes_for_a_layer_with_a_folded_norm(bias, kind):
+    model, example = nn.Sequential(nn.Linear(96, 4, bias=bias), nn.BatchNorm1d(4)).eval(), X
+    if kind == "convolution":
+        model, example = nn.Sequential(nn.Conv2d(2, 4, 3, bias=bias), nn.BatchNorm2d(4)).eval(), X.view(1, 2, 8, 12)
+    archive(by_pt2e(model, example, True), args=(example,))
     checkpoint(model.state_dict() if bias else {"0.weight": model[0].weight})
     refuse(f"{APPLY} --ignore-unknown", "batch norm")
+    nn.init.normal_(model[0].weight)
+    archive(by_pt2e(model, example, True), "fresh.pt2", args=(example,))
+    run("extract fresh.pt2 -o new.safetensors")
+    run("make-delta in.pt2 new.safetensors -o step.safetensors")
+    for delta in ("new", "step"):
+        run(f"apply-delta in.pt2 {delta}.safetensors -o out.pt2")
+        assert parts_of("out.pt2") == parts_of("fresh.pt2")
+
+
+@pytest.mark.parametrize("folded", [lambda weight: weight * 0.9, torch.t])
+def test_pt2e_takes_no_floats_where_it_has_folded_more_than_the_weight(folded):
+    forward = {"forward": lambda self, x: nn.functional.linear(x, folded(self.weight))}
+    model = nn.Sequential(type("Layer", (nn.Linear,), forward)(96, 96))
+    archive(by_pt2e(model, X, True), args=(X,))
+    checkpoint(model.state_dict())
+    refuse(APPLY, "folded")
+
+
+def test_codes_of_another_layout_are_decoded_and_quantized_again():
+    symmetric = {"type": "int", "strategy": "channel"}
+    parts, config = by_compressed_tensors(torch.randn(8, 64), symmetric)
+    folder(parts, config, "new")
+    folder(*by_compressed_tensors(torch.rand(8, 64), symmetric | {"symmetric": False}))
+    run("apply-delta in new --in-place")
+    values = parts["a.weight"] * parts["a.weight_scale"]
+    assert_weights(STORED, by_compressed_tensors(values, symmetric | {"symmetric": False})[0])
+    refuse("apply-delta new new --exclude a.weight_scale -o out", "left behind")
 
 
 @pytest.mark.parametrize("alignment", [1, 16])

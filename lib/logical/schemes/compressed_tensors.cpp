@@ -11,16 +11,17 @@ namespace {
 struct GroupLayout {
   Shape block;
   bool is_symmetric = true;
+  int bits = 8;
   auto operator<=>(const GroupLayout&) const = default;
 };
 
 /// What the `weights` of one of the `config_groups` would make of these codes.
 std::optional<GroupLayout> layout_by(const Json& rules, const StoredModel::Item& codes) {
   const auto rule = [&](std::string_view key) -> const Json& { return member_or_null(rules, key); };
-  if (!rules.is_object() || rules.value("num_bits", 8) != 8 || rule("dynamic") == true ||
+  if (!rules.is_object() || rule("dynamic") == true ||
       codes.dtype() != (rule("type") == "float" ? DType::float8_e4m3fn : DType::int8))
     return std::nullopt;
-  GroupLayout layout{.block = {}, .is_symmetric = rule("symmetric") != false};
+  GroupLayout layout{.block = {}, .is_symmetric = rule("symmetric") != false, .bits = rules.value("num_bits", 8)};
   const Json& strategy = rule("strategy");
   const Json& sizes = rule("block_structure");
   if (strategy == "tensor") layout.block = codes.shape();
@@ -39,7 +40,7 @@ std::optional<GroupLayout> layout_of(const Json& config, const StoredModel::Item
     const auto layout = layout_by(member_or_null(group, "weights"), codes);
     if (layout && fits_blocks(scales.shape(), codes.shape(), layout->block)) fitting.insert(*layout);
   }
-  return fitting.size() == 1 ? std::optional(*fitting.begin()) : std::nullopt;
+  return fitting.size() == 1 && fitting.begin()->bits == 8 ? std::optional(*fitting.begin()) : std::nullopt;
 }
 
 }  // namespace

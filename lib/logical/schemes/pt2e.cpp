@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include "formats/io/json.h"
 #include "formats/pt2/graph/operators.h"
 #include "formats/support/fail.h"
@@ -59,18 +60,33 @@ const Item* leftover_of(const StoredModel& model, const Dequantized& weight) {
   return fitting.size() == 1 ? fitting[0] : nullptr;
 }
 
+/// PT2E also folds what a layer does to its weight, such as a factor or a transpose. The codes are then of other
+/// floats.
+void check_made_from_leftover(const QuantizedWeight& weight, const std::vector<double>& scales) {
+  constexpr double kMostSteps = 3;  // Each adapter that was merged may have added half of one.
+  const QuantizedPart* leftover = weight.part(QuantizedPart::Role::floats);
+  if (leftover == nullptr || !weight.values) return;
+  const double tolerance = kMostSteps * std::ranges::max(scales);
+  const auto is_near = [&](double exact, double decoded) { return std::abs(exact - decoded) <= tolerance; };
+  const std::vector<double> floats = numbers_of(leftover->values, kChunkElements);
+  if (!std::ranges::equal(floats, numbers_of(*weight.values, std::ssize(floats)), is_near))
+    refuse("{} does not hold its values, so PT2E may have folded more into that; quantize the new model with PT2E",
+           weight.parts[0].name);
+}
+
 /// A symmetric observer gives every block the middle of the range. Both quantizers that torchao ships keep scales
 /// above 2^-12, and an observer by itself does not.
 void study_observer(const QuantizedWeight& weight, BlockScheme& scheme) {
   constexpr float kUsualLeast = 0x1p-12F;
   const Codes stored = weight.stored_codes();
-  const float middle = scheme.codes == DType::int8 ? 0 : (scheme.low + scheme.high + 1) / 2;
-  const bool is_symmetric = std::ranges::all_of(numbers_of(stored.zero_points.value_or(Tensor())),
-                                                [&](double zero) { return zero == middle; });
-  scheme.fixed_zero = is_symmetric ? std::optional(middle) : std::nullopt;
-  if (std::ranges::all_of(numbers_of(stored.scales.value_or(Tensor())),
-                          [](double scale) { return scale >= kUsualLeast; }))
-    scheme.least_scale = kUsualLeast;
+  const std::vector<double> zeros = numbers_of(stored.zero_points.value_or(Tensor()));
+  // For uint8 that is rounded down if the range was given, and up if it is the dtype's.
+  const float below = std::floor((scheme.low + scheme.high) / 2);
+  const float middle = scheme.codes == DType::int8 ? 0 : !zeros.empty() && zeros[0] == below ? below : below + 1;
+  scheme.fixed_zero = std::ranges::count(zeros, middle) == std::ssize(zeros) ? std::optional(middle) : std::nullopt;
+  const std::vector<double> scales = numbers_of(stored.scales.value_or(Tensor()));
+  check_made_from_leftover(weight, scales);
+  if (std::ranges::all_of(scales, [](double scale) { return scale >= kUsualLeast; })) scheme.least_scale = kUsualLeast;
 }
 
 std::optional<QuantizedWeight> per_channel(const StoredModel& model, const std::string& name, const Item& codes,
@@ -120,7 +136,7 @@ std::optional<QuantizedWeight> pt2e_weight(const StoredModel& model, const std::
   return weight;
 }
 
-/// The sizes of the batch norms that the graph no longer runs, since `prepare_pt2e` folded them into convolutions.
+/// The sizes of the batch norms that the graph no longer runs, since `prepare_pt2e` folded them into other layers.
 std::set<int64_t> folded_norm_sizes(const StoredModel& model) {
   std::set<const Item*> run;
   for (const Node* node : model.nodes()) run.insert(model.behind(*node, "running_var"));
@@ -153,8 +169,9 @@ void find_pt2e(const StoredModel& model, std::vector<QuantizedWeight>& found) {
             .value_or(unknown_weight(name, fmt::format("PT2E by {}", traced.nodes[0]->target), {traced.codes})));
     if (leftover != nullptr) weight.parts.push_back(leftover->as(QuantizedPart::Role::floats));
     weight.is_calibrated = is_calibrated;
-    const bool is_convolution = traced.consumer->target.starts_with("aten.conv") && weight.shape.size() > 2;
-    if (is_convolution &&
+    if (name.find("parametrizations.") != std::string::npos)
+      weight.refusal = "PT2E has folded a parametrization into it; quantize the new model with PT2E";
+    if (weight.shape.size() > 1 &&
         (folded.contains(weight.shape[0]) || folded.contains(weight.shape[1]) || model.find(name + "_bias") != nullptr))
       weight.refusal =
           "a batch norm may be folded into it, which a trainer's weight lacks; quantize the new model with PT2E";
