@@ -38,7 +38,44 @@ void map_values_for_target(const ValueMap& map, const float* in, float* out, siz
   map_vectors(OneFloat(), map, in, out, map_vectors(Floats(), map, in, out, 0, count), count);
 }
 
-// The compiler vectorizes these two.
+template <typename Tag>
+HWY_INLINE size_t e4m3_vectors(Tag tag, const ValueMap map, float scale, const float* in, std::byte* codes,
+                               float* decoded, size_t first, size_t count) {
+  constexpr int32_t kLeastExponent = (127 - 6) << 23;  // Below it, the steps get no smaller.
+  constexpr int32_t kDroppedBits = 20;
+  const hn::RebindToSigned<Tag> words;
+  const hn::Rebind<uint8_t, Tag> bytes;
+  for (; first + hn::Lanes(tag) <= count; first += hn::Lanes(tag)) {
+    auto value = hn::LoadU(tag, in + first);
+    value = map.divides ? hn::Div(value, hn::Set(tag, map.factor)) : hn::Mul(value, hn::Set(tag, map.factor));
+    value = hn::Add(value, hn::Set(tag, map.before));
+    const auto size = hn::Min(hn::Abs(value), hn::Set(tag, map.high));
+    const auto exponent =
+        hn::Max(hn::And(hn::BitCast(words, size), hn::Set(words, 0x7F800000)), hn::Set(words, kLeastExponent));
+    // The last place of this number is one step of the codes, so adding it rounds to even.
+    const auto large = hn::Add(exponent, hn::Set(words, kDroppedBits << 23));
+    const auto sum = hn::Add(size, hn::BitCast(tag, large));
+    const auto code = hn::Add(hn::Sub(hn::BitCast(words, sum), large),
+                              hn::ShiftRight<kDroppedBits>(hn::Sub(exponent, hn::Set(words, kLeastExponent))));
+    const auto sign = hn::And(hn::ShiftRight<24>(hn::BitCast(words, value)), hn::Set(words, 0x80));
+    hn::StoreU(hn::DemoteTo(bytes, hn::Or(code, sign)), bytes, reinterpret_cast<uint8_t*>(codes) + first);
+    hn::StoreU(hn::Mul(hn::CopySignToAbs(hn::Sub(sum, hn::BitCast(tag, large)), value), hn::Set(tag, scale)), tag,
+               decoded + first);
+  }
+  return first;
+}
+
+void encode_e4m3_for_target(const ValueMap& map, float scale, const float* in, std::byte* codes, float* decoded,
+                            size_t count) {
+  e4m3_vectors(OneFloat(), map, scale, in, codes, decoded,
+               e4m3_vectors(Floats(), map, scale, in, codes, decoded, 0, count), count);
+}
+
+// The compiler vectorizes these three.
+void widen_bfloat16_for_target(const uint16_t* HWY_RESTRICT in, float* HWY_RESTRICT out, size_t count) {
+  for (size_t i = 0; i < count; ++i) out[i] = std::bit_cast<float>(uint32_t{in[i]} << 16);
+}
+
 void narrow_steps_for_target(const float* HWY_RESTRICT in, std::byte* HWY_RESTRICT out, size_t count) {
   for (size_t i = 0; i < count; ++i) out[i] = static_cast<std::byte>(static_cast<int32_t>(in[i]));
 }

@@ -393,6 +393,8 @@ VectorKernels kernels_for_target() {
           .find_differences = differences_for_target,
           .extremes = extremes_for_target,
           .map_values = map_values_for_target,
+          .encode_e4m3 = encode_e4m3_for_target,
+          .widen_bfloat16 = widen_bfloat16_for_target,
           .narrow_steps = narrow_steps_for_target,
           .widen_steps = widen_steps_for_target,
           .deviation = deviation_for_target};

@@ -79,6 +79,11 @@ struct VectorKernels {
   Extremes (*extremes)(const float* values, size_t count);
   /// For values that are finite. `out` may be `in`.
   void (*map_values)(const ValueMap& map, const float* in, float* out, size_t count);
+  /// The same with no shift or rounding, then a cast to float8_e4m3fn, and each code times `scale`, all in one pass.
+  void (*encode_e4m3)(const ValueMap& map, float scale, const float* in, std::byte* codes, float* decoded,
+                      size_t count);
+  /// Unlike a cast, it counts nothing.
+  void (*widen_bfloat16)(const uint16_t* in, float* out, size_t count);
   /// Between bytes and floats that are whole numbers in their range.
   void (*narrow_steps)(const float* in, std::byte* out, size_t count);
   void (*widen_steps)(const std::byte* in, bool is_signed, float* out, size_t count);

@@ -144,6 +144,15 @@ class BlockEncoder {
         visit(at, size, params[static_cast<size_t>(scale - first_scale)]);
       });
     };
+    const auto is_ordinary = [](const BlockParams& block) { return block.is_sound && block.factor != 0; };
+    if (scheme_.codes == DType::float8_e4m3fn && step_count(scheme_) == 1 && !floats_.previous &&
+        std::ranges::all_of(params, is_ordinary)) {
+      for_each_block([&](int64_t at, size_t size, const BlockParams& block) {
+        kernels.encode_e4m3(step_of(scheme_, block, 0), rounded(block.scale, scheme_.scales), values + at, out + at,
+                            steps + at, size);
+      });
+      return figures.add(kernels.deviation(values, steps, count));
+    }
     for (size_t step = 0; step < step_count(scheme_); ++step) {
       if (step > 0) round_all(steps, count, scheme_.working);
       for_each_block([&](int64_t at, size_t size, const BlockParams& block) {
@@ -151,7 +160,7 @@ class BlockEncoder {
       });
     }
     for_each_block([&](int64_t at, size_t size, const BlockParams& block) {
-      if (block.is_sound && block.factor != 0) return;
+      if (is_ordinary(block)) return;
       figures.unsound += block.is_sound ? 0 : size;
       // torchao divides a block of zeros by zero, and keeps the NaN.
       for (size_t i = at; i < at + size; ++i)

@@ -48,7 +48,13 @@ float rounded(float value, DType dtype) {
 
 void read_rounded(const Tensor& values, Range range, DType dtype, float* out) {
   CastTally tally;
-  read_as(values, range, DType::float32, reinterpret_cast<std::byte*>(out), tally);
+  if (values.dtype == DType::bfloat16) {
+    const Buffer stored(bytes_of(range.count, values.dtype));
+    values.read(range, stored.data());
+    vector_kernels().widen_bfloat16(stored.as<uint16_t>(), out, static_cast<size_t>(range.count));
+  } else {
+    read_as(values, range, DType::float32, reinterpret_cast<std::byte*>(out), tally);
+  }
   if (tally.overflow > 0) out[0] = std::numeric_limits<float>::infinity();
   if (values.dtype != dtype) round_all(out, static_cast<size_t>(range.count), dtype);
 }

@@ -61,6 +61,8 @@ class Edit {
   virtual bool is_repeatable() const { return true; }
   /// The sorted ranges that it may change, joined across gaps of up to `gap` elements. Nothing means all.
   virtual std::optional<std::vector<Range>> touched(int64_t /*gap*/) const { return std::nullopt; }
+  /// Whether its values cost little once the other edits have run.
+  virtual bool is_by_product() const { return false; }
   virtual bool same_as(const Edit& /*other*/) const { return false; }
   /// The same edit for a tensor with its dimensions reordered, or null if it needs row-major order.
   virtual std::shared_ptr<const Edit> permuted(const std::vector<size_t>& /*order*/) const { return nullptr; }

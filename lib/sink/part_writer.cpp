@@ -1,5 +1,6 @@
 #include "lib/sink/part_writer.h"
 
+#include <algorithm>
 #include "formats/io/buffer.h"
 #include "formats/io/crc.h"
 #include "formats/support/fail.h"
@@ -28,9 +29,16 @@ std::vector<TileTask> for_each_tile(std::vector<PartRun>& runs, Job& job, const 
     }
     job.expect(run.size());
   }
-  job.for_each(tasks.size(), [&](size_t index) {
-    work(tasks[index], *tasks[index].part->plan);
-    job.advance(tasks[index].tile.size);
+  // Scales come first in a file, and would keep the disk waiting for a pass over all the floats. Codes yield them
+  // anyway.
+  std::vector<TileTask*> order;
+  for (TileTask& task : tasks) order.push_back(&task);
+  std::ranges::stable_partition(order, [](const TileTask* task) {
+    return task->tile.view == nullptr || !task->tile.view->edits.back().edit->is_by_product();
+  });
+  job.for_each(order.size(), [&](size_t index) {
+    work(*order[index], *order[index]->part->plan);
+    job.advance(order[index]->tile.size);
   });
   return tasks;
 }
