@@ -13,7 +13,8 @@ import pt2kit
 import pt2kit.distributed
 import pytest
 import torch
-from harness import COMMANDS, FIXTURES, Scorer, archive, compile_to, output_of, run, run_json
+from harness import COMMANDS, FIXTURES, Scorer, archive, checkpoint, compile_to, output_of, run, run_json
+from quantizers import BLOCK_FP8, by_vllm, folder
 
 PREFIX = Path(os.environ["PT2"]).parents[1]
 
@@ -78,7 +79,11 @@ def json_keys():
     model = archive(Scorer())
     compile_to("package.pt2", torch.export.load("in.pt2"))
     archive(model.half(), "half.pt2")
+    floats = checkpoint({"a.weight": torch.randn(8, 8)}, "floats.safetensors")
+    folder(by_vllm(torch.randn(8, 8)), BLOCK_FP8, "fp8")
     for line, status in {
+        f"apply-delta fp8 {floats} --dry-run": 0,
+        f"make-delta fp8 {floats} --like fp8 -o codes.safetensors": 0,
         "inspect old.pt2 --stats --graph": 0,
         f"inspect {FIXTURES}/saved/branches.pt2 --graph": 0,
         "inspect package.pt2": 0,
