@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from harness import ROOT, Bag, archive, checkpoint, run_json
+from quantizers import BLOCK_FP8, by_vllm, folder
 
 if "PT2KIT_DOUBLE" not in os.environ:
     pytest.skip("the double is built only where there is a CUDA Toolkit", allow_module_level=True)
@@ -31,6 +32,15 @@ def test_the_budgets_hold_for_a_small_model():
     workloads.save_rows(40_000, "rows.st")
     figures = list(gpu_budget.budgets("in.pt2", checkpoint(state), "float32.st", "rows.st"))
     assert len(figures) == 21 and [figure.row() for figure in figures if figure.is_missed] == []
+
+
+def test_floats_for_a_quantized_weight_reach_the_device_as_codes():
+    folder(by_vllm(torch.randn(1024, 1000)), BLOCK_FP8)
+    weights, new = double.pt2kit.load("in", device="cuda:0"), torch.randn(1024, 1000)
+    counts = double.counts_of(lambda: weights.apply_delta({"a.weight": new}, recipe="vllm"))
+    assert new.numel() < counts["uploaded"] < 1.01 * new.numel() and counts["downloaded"] == 0
+    for name, part in by_vllm(new).items():
+        assert torch.equal(double.live(weights, name, part).view(torch.uint8), part.view(torch.uint8))
 
 
 class Reader:

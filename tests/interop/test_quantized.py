@@ -271,6 +271,17 @@ def test_partial_changes_requantize_the_rows_that_share_their_scales():
     assert_weights(STORED, parts)
 
 
+def test_a_rank_quantizes_its_own_rows():
+    settings, new = {"type": "int", "strategy": "channel"}, awkward(6000, 128)
+    folder(*by_compressed_tensors(torch.randn(6000, 128), settings))
+    weights = pt2kit.load("in", shard="1/2", shard_tables="a.weight*")
+    weights.apply_delta({"a.weight": new})
+    new[[5999, 3]] = torch.randn(2, 128)
+    weights.apply_delta({"a.weight.rows": torch.tensor([5999, 3]), "a.weight.values": new[[5999, 3]]})
+    for name, part in by_compressed_tensors(new, settings)[0].items():
+        assert torch.equal(torch.from_dlpack(weights[name]), part[3000:])
+
+
 def test_a_lora_after_new_floats_and_what_rounding_erases():
     folder(by_transformers(torch.randn(256, 384)), BLOCK_FP8)
     base, left, right = torch.randn(256, 384), torch.randint(1, 9, (256, 1)) / 64, torch.randint(1, 9, (1, 384)) / 64
