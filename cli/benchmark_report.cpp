@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cli/output.h"
+#include "cli/page.h"
 #include "lib/commands/phase_figures.h"
 
 namespace pt2 {
@@ -11,23 +12,6 @@ namespace {
 using pt2kit::BenchmarkReport;
 using pt2kit::GateReport;
 using pt2kit::Phase;
-
-class Page {
- public:
-  explicit Page(bool markdown) : markdown_(markdown) {}
-
-  void text(const std::string& line) const {
-    markdown_ ? print_line("- " + markdown_escaped(line)) : print_wrapped("", line);
-  }
-  void table(const Table& table) const {
-    print_line();
-    markdown_ ? table.print_markdown() : table.print();
-    print_line();
-  }
-
- private:
-  bool markdown_;
-};
 
 void print_forward(const Page& page, const pt2kit::ForwardReport& forward) {
   constexpr size_t kMostRows = 15;

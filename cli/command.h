@@ -59,6 +59,21 @@ class CommandFor : public Command {
   Request request;
 };
 
+/// One that can print Markdown too.
+template <typename Request>
+class SummaryCommand : public CommandFor<Request> {
+ public:
+  Status run(const Context& context) override {
+    if (context.json && markdown) fail_usage("give --json or --markdown, not both");
+    return CommandFor<Request>::run(context);
+  }
+
+ protected:
+  void declare_markdown(Flags& flags) { flags.flag("--markdown", markdown, "Print Markdown, for a CI summary"); }
+
+  bool markdown = false;
+};
+
 std::unique_ptr<Command> make_inspect();
 std::unique_ptr<Command> make_verify();
 std::unique_ptr<Command> make_materialize();
@@ -68,6 +83,7 @@ std::unique_ptr<Command> make_diff();
 std::unique_ptr<Command> make_make_delta();
 std::unique_ptr<Command> make_apply_delta();
 std::unique_ptr<Command> make_benchmark();
+std::unique_ptr<Command> make_run();
 std::unique_ptr<Command> make_publish();
 std::unique_ptr<Command> make_pull();
 std::unique_ptr<Command> make_prune();

@@ -12,7 +12,7 @@ class Inspect final : public CommandFor<pt2kit::InspectRequest> {
                    "pt2 inspect model.pt2 --stats --only 'emb.*'");
   }
 
-  bool writes_files() const override { return false; }
+  bool writes_files() const override { return !request.options.html.empty(); }
 
  private:
   void print() const override {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "lib/commands/figure_text.h"
 #include "pt2kit/error.h"
 
 namespace pt2 {
@@ -33,14 +34,14 @@ void print_wrapped(std::string_view lead, std::string_view text);
 void print_error(const pt2kit::Error& error);
 void print_warnings(const std::vector<std::string>& warnings);
 
-std::string bytes_text(uint64_t bytes);
+using pt2kit::bytes_text;
+using pt2kit::count_text;
+using pt2kit::percent_text;
+
 std::string seconds_text(double seconds);
 std::string markdown_escaped(std::string_view text);
-/// "1,234,567".
-std::string count_text(uint64_t count);
 /// "1 tensor", "1,200 tensors".
 std::string counted(uint64_t count, std::string_view noun);
-std::string percent_text(uint64_t part, uint64_t whole);
 std::string shape_text(const std::vector<int64_t>& shape);
 /// Joins with commas. Past `most` items, says how many more there are.
 std::string listed(const std::vector<std::string>& items, size_t most = SIZE_MAX);

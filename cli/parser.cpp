@@ -21,6 +21,7 @@ constexpr auto kCommands = std::to_array<std::pair<const char*, std::unique_ptr<
     {"publish", &make_publish},
     {"pull", &make_pull},
     {"prune", &make_prune},
+    {"run", &make_run},
     {"benchmark", &make_benchmark},
 });
 

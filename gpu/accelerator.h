@@ -86,6 +86,9 @@ class Accelerator {
 /// Fails with the cause if there is no driver or no such GPU. Every kernel is loaded when it returns.
 std::shared_ptr<Accelerator> open_cuda(int index);
 
+/// Ten times the major version plus the minor, as 90 for an H100. It starts no context, and fails as `open_cuda` does.
+int cuda_capability(int index);
+
 /// The GPU that a bare "cuda" means to the calling thread. It is 0 if there is none.
 int current_cuda_index();
 

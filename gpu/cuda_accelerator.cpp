@@ -168,9 +168,7 @@ int64_t local_rank() {
   return 0;
 }
 
-}  // namespace
-
-std::shared_ptr<Accelerator> open_cuda(int index) {
+void check_gpu_is_there(int index) {
   int count = 0;  // With no driver, the call leaves it unwritten.
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (means_no_gpu(status)) {
@@ -182,7 +180,20 @@ std::shared_ptr<Accelerator> open_cuda(int index) {
   CudaContext::check(status, index, "count the GPUs");
   if (index >= count)
     fail_device("cuda:{} is not available: this machine shows {}", index, counted(static_cast<uint64_t>(count), "GPU"));
+}
+
+}  // namespace
+
+std::shared_ptr<Accelerator> open_cuda(int index) {
+  check_gpu_is_there(index);
   return std::make_shared<CudaAccelerator>(index);
+}
+
+int cuda_capability(int index) {
+  check_gpu_is_there(index);
+  cudaDeviceProp properties{};
+  CudaContext::check(cudaGetDeviceProperties(&properties, index), index, "describe the device");
+  return properties.major * 10 + properties.minor;
 }
 
 int current_cuda_index() {

@@ -125,6 +125,15 @@ void DeviceLane::merge(DType dtype, const LowRankMerge& merge, const Report<Merg
   launch_for(add, accelerator_.blocks_for(static_cast<uint64_t>(add(nullptr).work())), report);
 }
 
+void DeviceLane::measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
+                         const Report<Distance>& report) {
+  const auto sum = [&](Distance* total) {
+    return DistanceKernel{
+        .before = before, .after = after, .count = count, .format = info(word).format, .total = total};
+  };
+  launch_for(sum, accelerator_.blocks_for(count / kAccessBytes), report);
+}
+
 const std::byte* DeviceLane::fetch(const std::byte* from, size_t size) {
   std::byte* pinned = take_pinned(size);
   stream_->copy(pinned, from, size);

@@ -26,6 +26,8 @@ class DeviceLane final : public Lane {
   void move(const Move& move, Direction direction) override;
   void take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) override;
   void merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) override;
+  void measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
+               const Report<Distance>& report) override;
   void read(const std::byte* from, ByteSpan out) override;
   void wait() override;
 

@@ -46,4 +46,9 @@ void HostLane::merge(DType dtype, const LowRankMerge& merge, const Report<MergeT
   report(tally);
 }
 
+void HostLane::measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
+                       const Report<Distance>& report) {
+  report(distance_between(word, before, after, count));
+}
+
 }  // namespace pt2kit

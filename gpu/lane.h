@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "formats/numeric/distance.h"
 #include "formats/numeric/low_rank.h"
 #include "formats/packed/steps.h"
 #include "formats/tensor/tensor.h"
@@ -44,6 +45,8 @@ class Lane {
   /// Of the chunks of one tile.
   virtual void take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) = 0;
   virtual void merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) = 0;
+  virtual void measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
+                       const Report<Distance>& report) = 0;
 
   // These two wait for the lane's earlier work.
   virtual void read(const std::byte* from, ByteSpan out) = 0;

@@ -10,6 +10,10 @@ std::shared_ptr<Accelerator> open_cuda(int index) {
       index);
 }
 
+int cuda_capability(int index) {
+  fail_device("this pt2kit was built without the CUDA Toolkit, and cannot see cuda:{}", index);
+}
+
 int current_cuda_index() { return 0; }
 
 }  // namespace pt2kit

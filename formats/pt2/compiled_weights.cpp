@@ -31,6 +31,7 @@ class PackageReader {
     const Entry& entry = container_.entries[*source_entry];
     const std::string text = entry.read(limits::kJsonBytes);
     WrapperSource source = in_context(entry.bytes->name(), [&] { return parse_wrapper_source(text); });
+    code_.source_entry = *source_entry;
     code_.inputs = std::move(source.inputs);
     code_.outputs = std::move(source.outputs);
     code_.folds_at_load =
@@ -39,7 +40,7 @@ class PackageReader {
     for (const WrapperConstant& constant : constants_) total_bytes_ = checked_add(total_bytes_, constant.data_bytes);
 
     add_weights();
-    const auto library = find_file("wrapper.so");
+    const auto library = code_.library_entry = find_file("wrapper.so");
     const auto blob = find_file("wrapper_weights.blob");
     const auto pickles = find_file("/weights_config.json");
     if (blob) read_blob(*blob);

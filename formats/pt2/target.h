@@ -90,6 +90,9 @@ struct CompiledCode {
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
   bool folds_at_load = false;
+  /// Among the entries of its archive.
+  size_t source_entry = 0;
+  std::optional<size_t> library_entry = {};
 
   /// Whether its loader finds the weights without being asked to read the pickles.
   bool loads_own_weights() const {

@@ -39,6 +39,11 @@ std::string cpu_model() {
   return model.empty() ? "CPU part " + field_of("/proc/cpuinfo", "CPU part") : model;
 }
 
+std::string cpu_features() {
+  return field_of("/proc/cpuinfo", "flags") + field_of("/proc/cpuinfo", "Features") +
+         field_of("/proc/cpuinfo", "features");
+}
+
 double cpu_megahertz() { return static_cast<double>(number_of("/proc/cpuinfo", "cpu MHz")); }
 
 uint64_t total_memory_bytes() { return number_of("/proc/meminfo", "MemTotal") * 1024; }

@@ -15,6 +15,8 @@ std::optional<std::string> environment(const char* name);
 std::string with_home(const std::string& path);
 
 std::string cpu_model();
+/// As /proc/cpuinfo lists them, with spaces between.
+std::string cpu_features();
 double cpu_megahertz();
 uint64_t total_memory_bytes();
 /// What can be allocated without swapping or passing the container's limit.

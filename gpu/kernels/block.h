@@ -78,7 +78,7 @@ template <typename T>
 PT2KIT_HOST_DEVICE void atomic_add(T* total, T value) {
   if (value == 0) return;
 #ifdef __CUDA_ARCH__
-  if constexpr (sizeof(T) == 8) {
+  if constexpr (sizeof(T) == 8 && std::is_integral_v<T>) {
     atomicAdd(reinterpret_cast<unsigned long long*>(total), value);
   } else {
     atomicAdd(total, value);

@@ -21,7 +21,7 @@ constexpr char kAnswered = '!';
                                   int pipe_end) {
   const auto tell = [&](std::string_view text) { return write(pipe_end, text.data(), text.size()) > 0; };
   try {
-    ForwardSession session(archive, options, execution);
+    ForwardSession session(archive, setup_of(options), execution);
     session.run();
     tell({&kAnswered, 1});
   } catch (const std::exception& error) {

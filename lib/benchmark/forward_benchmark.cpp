@@ -89,8 +89,8 @@ Answer answer_of(ForwardSession& session) {
 }
 
 /// Swaps the weights once while callers keep asking. Returns their answers before, during and after it.
-std::array<std::vector<Answer>, 3> swap_under_load(ForwardSession& session, unsigned callers, const Job& job,
-                                                   double& pause) {
+std::array<std::vector<Answer>, 3> swap_under_load(ForwardSession& session, const BenchmarkOptions& options,
+                                                   unsigned callers, const Job& job, double& pause) {
   enum Stage : size_t { before, during, after, over };
   std::atomic<size_t> stage = before;
   std::array<std::vector<Answer>, 3> answers;
@@ -121,7 +121,7 @@ std::array<std::vector<Answer>, 3> swap_under_load(ForwardSession& session, unsi
     while (threads.size() < callers) threads.emplace_back(call);
     let_run(before);
     stage = during;
-    pause = session.swap_weights();
+    pause = session.swap_weights(options.deltas, options.delta);
     stage = after;
     let_run(after);
   } catch (const std::exception&) {
@@ -139,9 +139,9 @@ void time_swaps(const Path& archive, const BenchmarkOptions& options, unsigned c
   bool is_repeatable = true;
   for (unsigned i = 0; i < options.repetitions; ++i) {
     // A delta can be applied only once, so each repetition starts from the archive.
-    ForwardSession session(archive, options, execution);
+    ForwardSession session(archive, setup_of(options), execution);
     double pause = 0;
-    const auto answers = swap_under_load(session, callers, Job(execution), pause);
+    const auto answers = swap_under_load(session, options, callers, Job(execution), pause);
     const auto& [before, during, after] = answers;
     phase_named(report.phases, "swap/pause").seconds.push_back(pause);
     for (const auto& [name, group] :
@@ -185,8 +185,8 @@ std::vector<HostTensor> benchmark_forward(const Path& archive, const BenchmarkOp
   ForwardReport& forward = report.forward.emplace();
   std::vector<HostTensor> outputs;
   {
-    ForwardSession session(archive, options, execution);
-    if (session.has_stand_in_inputs()) {
+    ForwardSession session(archive, setup_of(options), execution);
+    if (session.inputs().are_stand_ins) {
       if (!chosen.expect_outputs.empty())
         refuse(
             "--expect-outputs needs real inputs, and these are stand-in zeros, which can hide broken weights; give "
@@ -196,10 +196,14 @@ std::vector<HostTensor> benchmark_forward(const Path& archive, const BenchmarkOp
     }
     report.workload +=
         fmt::format(", forward on {} from {}", session.input_shapes(), counted(chosen.concurrency, "caller"));
-    if (!options.deltas.empty()) session.swap_weights();
+    if (!options.deltas.empty()) session.swap_weights(options.deltas, options.delta);
     // The very first run, since a model may change its own buffers.
     session.run(&outputs);
-    forward.failures = judge_outputs(outputs, chosen);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (const uint64_t nan = outputs[i].non_finite().nan; nan > 0)
+        forward.failures.push_back(fmt::format("output {} holds {}", i, counted(nan, "NaN")));
+    }
+    compare_with_expected(outputs, chosen, forward.failures);
     time_forward(session, options.repetitions, chosen.concurrency, execution, report.phases, forward);
     if (chosen.profile && session.is_compiled())
       report.warnings.emplace_back("--profile has nothing to list for a compiled package, whose operators are fused");

@@ -23,7 +23,8 @@ DeltaOptions delta_options(const PublishOptions& options) {
           .allow_nan = options.allow_nan,
           .ignore_unknown = options.ignore_unknown,
           .strict = options.strict,
-          .recipe = options.recipe};
+          .recipe = options.recipe,
+          .max_change = options.max_change};
 }
 
 void check_same_graph(Operation& operation, const std::shared_ptr<Channel>& channel, const Source& source,
@@ -103,6 +104,7 @@ std::vector<WeightId> weights_to_pack(const Plan& plan) {
 std::optional<std::string> plan_next_version(Operation& operation, const std::shared_ptr<Channel>& channel, Plan& plan,
                                              const Publication& publication, const PublishOptions& options) {
   plan.is_named_by_caller = true;
+  plan.policy.max_change = options.max_change;
   if (publication.reverted) {
     plan_replacement(
         plan, open_model(operation, locate(operation, channel, channel->version(publication.reverted)).path).weights());

@@ -5,6 +5,7 @@
 #include "formats/io/sha256.h"
 #include "formats/packed/packed_chain.h"
 #include "lib/channel/first_version.h"
+#include "lib/plan/change_limit.h"
 #include "lib/plan/judge.h"
 
 namespace pt2kit {
@@ -131,8 +132,12 @@ std::optional<PublishReport> PublisherState::try_next(Operation& operation, cons
   const std::string object = batch.object_name("safetensors");
   const std::unique_ptr<OutputFile> file = batch.begin(object);
   PublishReport report;
+  const ChangeLimit limit(plan);
   report.values_changed = write_change(*file, plan, entry.version, operation.job());
-  operation.finish(plan.report.warnings, [&] { judge(plan); });
+  operation.finish(plan.report.warnings, [&] {
+    judge(plan);
+    limit.judge(operation.job());
+  });
   static_cast<ChangeReport&>(report) = std::move(plan.report);
   const Bytes delta = file_bytes(file->file().duplicate());
   entry.delta = {object, delta->size(), sha256_of(*delta)};

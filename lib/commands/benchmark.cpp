@@ -92,18 +92,13 @@ void BenchmarkRequest::declare(OptionSet& set) {
   set.flag("--fail-inconclusive", fail_inconclusive, "Exit 1 when the comparison cannot tell");
   set.flag("--ignore-mismatch", gate.ignore_mismatch, "Accept a baseline of other hardware or another workload");
   set.flag("--forward", runs_forward, "Run the model too; a compiled package's code is run");
-  set.count("--batch-size", forward.batch_size, 1, "Tile the inputs along their dynamic first dimension");
   set.count("--concurrency", forward.concurrency, 1, "Callers that run at once");
   set.flag("--profile", forward.profile, "List time by operator and by module");
-  set.list("--load-library", "FILE", forward.libraries, "Load a library of custom operators");
   set.text("--save-outputs", "FILE", forward.save_outputs, "Write the outputs as safetensors");
   set.text("--expect-outputs", "FILE", forward.expect_outputs, "Exit 1 if the outputs differ from these");
   set.number("--atol", atol, "Absolute tolerance for that; by default, 1e-5");
   set.number("--rtol", rtol, "Relative tolerance for that; by default, 1e-4");
-  set.flag("--allow-nan", options.delta.allow_nan, "Let the delta bring in NaNs");
-  set.flag("--ignore-unknown", options.delta.ignore_unknown, "Skip the delta's names that the target lacks");
-  set.load(options.load);
-  set.text("--inputs", "FILE", options.load.inputs, "Replace the sample inputs");
+  set.forward(options.load, options.delta, forward);
 }
 
 void BenchmarkRequest::run(const Execution& execution) {
@@ -120,8 +115,7 @@ void BenchmarkRequest::run(const Execution& execution) {
   forward.rtol = rtol.value_or(forward.rtol);
   if (runs_forward) options.forward = forward;
   if (!gate.baseline.empty()) options.gate = gate;
-  options.delta.names = options.load.names;
-  options.delta.saturate = options.load.saturate;
+  share_with_delta(options.load, options.delta);
   report = benchmark(archive, options, execution);
 }
 

@@ -8,6 +8,8 @@ void DiffRequest::declare(OptionSet& set) {
   set.text("NEW", "", new_path, "An archive or a checkpoint", OptionSet::Times::required);
   set.number("--atol", options.atol, "Compare values, not bits, with this absolute tolerance");
   set.number("--rtol", options.rtol, "Compare values, not bits, with this relative tolerance");
+  set.text("--sort", "KEY", options.sort, "change, max_error, changed_elements or name");
+  set.html(options.html);
   set.name_rules(options.names);
   set.model(options.model);
 }

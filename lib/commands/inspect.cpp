@@ -88,6 +88,7 @@ void InspectRequest::declare(OptionSet& set) {
   set.flag("--tensors", tensors, "List every tensor");
   set.flag("--stats", options.stats, "Read the values: extremes, mean, NaNs, a histogram");
   set.flag("--graph", options.graph, "List the graph, its subgraphs and operator counts");
+  set.html(options.html);
   set.selection(options.only, options.exclude);
   set.model(options.model);
   set.key(options.key);

@@ -22,6 +22,7 @@ void PublishRequest::declare_publisher(OptionSet& set) {
   set.text("--dtype", "DTYPE", options.dtype, "Cast the floats of a first checkpoint");
   set.saturate(options.saturate);
   set.recipe(options.recipe);
+  set.max_change(options.max_change);
   set.flag("--allow-nan", options.allow_nan, "Let NaNs in");
   set.flag("--strict", options.strict, "Refuse an infinity in a parameter");
   set.flag("--ignore-unknown", options.ignore_unknown, "Skip names that the channel lacks");

@@ -15,6 +15,7 @@ std::unique_ptr<Request> make_request(std::string_view command) {
   if (command == "make-delta") return std::make_unique<MakeDeltaRequest>();
   if (command == "apply-delta") return std::make_unique<ApplyDeltaRequest>();
   if (command == "benchmark") return std::make_unique<BenchmarkRequest>();
+  if (command == "run") return std::make_unique<RunRequest>();
   if (command == "publish") return std::make_unique<PublishRequest>();
   if (command == "pull") return std::make_unique<PullRequest>();
   if (command == "prune") return std::make_unique<PruneRequest>();

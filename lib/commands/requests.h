@@ -10,6 +10,7 @@
 #include "pt2kit/inspect.h"
 #include "pt2kit/make_delta.h"
 #include "pt2kit/resident_model.h"
+#include "pt2kit/run.h"
 #include "pt2kit/verify.h"
 
 namespace pt2kit {
@@ -125,6 +126,18 @@ struct BenchmarkRequest final : Request {
   bool runs_forward = false;
   bool fail_inconclusive = false;
   BenchmarkReport report;
+};
+
+struct RunRequest final : Request {
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path archive;
+  RunOptions options;
+  std::optional<double> atol;
+  std::optional<double> rtol;
+  RunReport report;
 };
 
 struct PublishRequest final : Request {

@@ -124,6 +124,27 @@ void Draft::add_product(const Tensor& left, const Tensor& right, float scale, co
   lane_->merge(dtype_, merge, report);
 }
 
+void Draft::measure(ChangeMeter& meter, bool may_edits_meet) {
+  meter_ = &meter;
+  if (!may_edits_meet) return;
+  is_whole_ = true;  // A place in two lists would count twice.
+  values();
+}
+
+// The lists have their new values by now, so the scratch is free for the old ones.
+void Draft::measure_lists() {
+  int64_t place = range_.first;
+  for (const List& list : lists_) {
+    const Move old = in_live({lane_->scratch(), list.count, list.places});
+    const bool is_in_order = is_whole_ && live_.view.axes == 0;
+    if (!is_in_order) lane_->move(old, Direction::gather);
+    lane_->measure(component_of(dtype_), is_in_order ? old.address_of(0) : old.packed, list.packed, old.count,
+                   [meter = meter_, at = place++, elements = list.count / components_](const Distance& distance) {
+                     meter->add(at, {distance, elements});
+                   });
+  }
+}
+
 void Draft::finish() {
   if (is_whole_) {
     lists_ = {whole(values_are_staged_ ? values_ : set_.staging_.reserve(tile_bytes()))};
@@ -137,6 +158,7 @@ void Draft::finish() {
     if (values_ != nullptr && list.packed != values_) lane_->move(in_values(list), Direction::gather);
     writes.push_back(in_live(list));
   }
+  if (meter_ != nullptr) measure_lists();
   if (writes.empty()) return;
   const std::lock_guard lock(set_.mutex_);
   for (const Move& move : writes) set_.bytes_to_write_ += move.bytes();

@@ -4,6 +4,7 @@
 
 #include "formats/packed/packed_delta.h"
 #include "gpu/memory_space.h"
+#include "lib/edit/change_meter.h"
 
 namespace pt2kit {
 
@@ -53,6 +54,9 @@ class Draft {
   /// Adds `scale * left @ right`. `right` is sent once for all tiles, and must live as long as they are drafted.
   void add_product(const Tensor& left, const Tensor& right, float scale, const Lane::Report<MergeTally>& report);
 
+  /// Has `finish` tell the meter how far the tile moves. Call it before any edit.
+  void measure(ChangeMeter& meter, bool may_edits_meet);
+
   /// Adds its writes to the set.
   void finish();
 
@@ -73,6 +77,7 @@ class Draft {
   std::byte* room();
   /// The same, holding the values as the edits so far have left them.
   std::byte* values();
+  void measure_lists();
   const float* upload_floats(const Tensor& tensor, Range range);
   const float* shared_floats(const Tensor& tensor);
 
@@ -87,6 +92,7 @@ class Draft {
   bool is_whole_ = false;
   std::vector<List> lists_;  // In staging. They hold every place that changes, unless the tile is kept whole.
   uint64_t step_list_bytes_ = 0;
+  ChangeMeter* meter_ = nullptr;
 };
 
 }  // namespace pt2kit

@@ -23,6 +23,8 @@ struct EditTally {
   void merge(const EditTally& other);
 };
 
+class ChangeMeter;
+
 /// Gathers one edit's tallies from all threads.
 class Outcome {
  public:
@@ -30,6 +32,9 @@ class Outcome {
   /// Says that another edit does this one's work, as for a tied name.
   void defer_to(const Outcome* other) { deferred_ = other; }
   const EditTally& tally() const { return deferred_ != nullptr ? deferred_->tally_ : tally_; }
+
+  /// Where to say how far the edit's tensor moves. Null unless that is wanted.
+  std::shared_ptr<ChangeMeter> meter;
 
  private:
   std::mutex mutex_;

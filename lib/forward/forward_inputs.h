@@ -1,6 +1,8 @@
 #pragma once
 
+#include "formats/numeric/cast.h"
 #include "formats/pt2/archive.h"
+#include "formats/tensor/input_port.h"
 
 namespace pt2kit {
 
@@ -11,10 +13,14 @@ struct HostTensor {
   std::string data;
 
   Tensor tensor() const { return Tensor::view(dtype, memory_bytes("a tensor", data), Layout::row_major(shape)); }
+  NonFinite non_finite() const {
+    return count_non_finite(dtype, as_bytes(data).data(), static_cast<size_t>(element_count(shape)));
+  }
 };
 
 struct ForwardInputs {
-  std::vector<HostTensor> tensors;  // One for each tensor that the graph takes.
+  std::vector<InputPort> ports;
+  std::vector<HostTensor> tensors;  // One for each port.
   bool are_stand_ins = false;
 };
 
@@ -22,5 +28,11 @@ struct ForwardInputs {
 /// dimension.
 ForwardInputs read_forward_inputs(const Archive& archive, const Model& model, const Path& replacement,
                                   unsigned batch_size);
+
+/// The inputs of another model, in the order that this one takes them.
+ForwardInputs borrow_inputs(const Archive& archive, const Model& model, const ForwardInputs& others);
+
+/// Gives each floating tensor the dtype of its port, if that is floating too.
+void cast_floats_to_ports(ForwardInputs& inputs);
 
 }  // namespace pt2kit

@@ -39,15 +39,9 @@ std::string difference(const HostTensor& found, const Tensor& expected, const Fo
 
 }  // namespace
 
-std::vector<std::string> judge_outputs(const std::vector<HostTensor>& outputs, const ForwardOptions& options) {
-  std::vector<std::string> failures;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const uint64_t nan = count_non_finite(outputs[i].dtype, as_bytes(outputs[i].data).data(),
-                                          static_cast<size_t>(element_count(outputs[i].shape)))
-                             .nan;
-    if (nan > 0) failures.push_back(fmt::format("output {} holds {}", i, counted(nan, "NaN")));
-  }
-  if (options.expect_outputs.empty()) return failures;
+void compare_with_expected(const std::vector<HostTensor>& outputs, const ForwardOptions& options,
+                           std::vector<std::string>& failures) {
+  if (options.expect_outputs.empty()) return;
   const std::vector<Tensor> expected = read_numbered_tensors(open_bytes(options.expect_outputs));
   if (expected.size() != outputs.size())
     failures.push_back(fmt::format("the model gives {}, and {} holds {}", counted(outputs.size(), "output"),
@@ -56,7 +50,6 @@ std::vector<std::string> judge_outputs(const std::vector<HostTensor>& outputs, c
     if (const std::string text = difference(outputs[i], expected[i], options); !text.empty())
       failures.push_back(fmt::format("output {} {}", i, text));
   }
-  return failures;
 }
 
 void save_outputs(const std::vector<HostTensor>& outputs, const OutputFile& file, Job& job) {

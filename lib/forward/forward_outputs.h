@@ -6,8 +6,9 @@
 
 namespace pt2kit {
 
-/// Says which outputs hold NaNs, or differ from those that the options expect.
-std::vector<std::string> judge_outputs(const std::vector<HostTensor>& outputs, const ForwardOptions& options);
+/// Adds a failure for each output that differs from those that the options expect.
+void compare_with_expected(const std::vector<HostTensor>& outputs, const ForwardOptions& options,
+                           std::vector<std::string>& failures);
 
 void save_outputs(const std::vector<HostTensor>& outputs, const OutputFile& file, Job& job);
 

@@ -3,6 +3,7 @@
 #include "formats/io/json.h"
 #include "formats/support/limits.h"
 #include "formats/support/stopwatch.h"
+#include "lib/describe/host.h"
 #include "lib/open/location.h"
 #include "lib/open/open_target.h"
 #include "lib/plan/placement.h"
@@ -20,30 +21,59 @@ void keep_output(void* outputs, const ForwardTensor* output) {
   static_cast<std::vector<HostTensor>*>(outputs)->push_back(std::move(tensor));
 }
 
+/// Calls the function that `context` points to.
+template <typename Record>
+void relay_record(void* context, const Record* record) {
+  (*static_cast<std::function<void(const Record&)>*>(context))(*record);
+}
+
+/// Code that the machine cannot run would end the process.
+void refuse_foreign_code(const Archive& archive, const Model& model, const CompiledCode& code,
+                         const LoadOptions& options) {
+  VerifyReport report;
+  check_host(archive, model, this_host({}, Placement(model, options).of_saved({code.device})), report);
+  Faults faults;
+  for (const Finding& finding : report.findings) {
+    if (finding.is_fault) faults.add("{}; {}", finding.problem, finding.remedy);
+  }
+  faults.refuse_if_any(fmt::format("this machine cannot run {}", archive.name));
+}
+
+std::vector<Shape> strides_to_give(const ForwardInputs& inputs) {
+  std::vector<GivenInput> given;
+  for (const HostTensor& tensor : inputs.tensors) given.push_back({tensor.dtype, tensor.shape});
+  return fit_inputs(inputs.ports, given);
+}
+
 }  // namespace
 
-ForwardSession::ForwardSession(const Path& path, const BenchmarkOptions& options, const Execution& execution)
-    : api_(forward_api()), options_(options), model_(nullptr, api_.close) {
-  Operation operation(execution, on_damage_for(options.load));
+ForwardSession::ForwardSession(const Path& path, const SessionSetup& setup, const Execution& execution)
+    : api_(forward_api()), model_(nullptr, api_.close) {
+  Operation operation(execution, on_damage_for(setup.load));
   const OpenTarget target = open_archive_target(operation, path, {});
-  if (target.archive().select_models(options.load.model).size() != 1)
-    fail_usage("{} holds several models; choose one to run with --model", target.archive().name);
-  resident_ =
-      std::make_unique<ResidentState>(load_weights(operation, target.archive(), options.load), execution.threads);
-  const ForwardOptions forward = options.forward.value_or(ForwardOptions());
-  check(api_.set_threads(static_cast<int32_t>(operation.job().threads())));
-  for (const Path& library : forward.libraries) check(api_.load_library(std::filesystem::absolute(library).c_str()));
+  const Archive& archive = target.archive();
+  const std::vector<size_t> chosen = archive.select_models(setup.load.model);
+  if (chosen.size() != 1) fail_usage("{} holds several models; choose one to run with --model", archive.name);
+  const Model& saved = archive.models[chosen[0]];
+  if (saved.compiled && locate(operation, path).tree)
+    fail_usage("PyTorch loads compiled code only from a local file; fetch {} first", archive.name);
+  if (saved.compiled) refuse_foreign_code(archive, saved, *saved.compiled, setup.load);
+
+  resident_ = std::make_unique<ResidentState>(load_weights(operation, archive, setup.load), execution.threads);
+  warnings_ = live().report.warnings;
   const Model& model = live().target.models[live().models[0]];
-  ForwardInputs inputs = read_forward_inputs(target.archive(), model, options.load.inputs, forward.batch_size);
-  stand_ins_ = inputs.are_stand_ins;
-  if (model.compiled) {
-    if (locate(operation, path).tree)
-      fail_usage("PyTorch loads compiled code only from a local file; fetch {} first", target.archive().name);
-    open_package(path, model, *model.compiled);
-  } else {
-    open_program(model, target.archive().container);
-  }
-  set_inputs(inputs.tensors);
+  ForwardInputs inputs = inputs_ =
+      setup.inputs != nullptr ? borrow_inputs(archive, model, *setup.inputs)
+                              : read_forward_inputs(archive, model, setup.load.inputs, setup.forward.batch_size);
+  if (setup.casts_inputs) cast_floats_to_ports(inputs);
+  const std::vector<Shape> strides = in_context(archive.name, [&] { return strides_to_give(inputs); });
+
+  check(api_.set_threads(static_cast<int32_t>(operation.job().threads())));
+  for (const Path& library : setup.forward.libraries)
+    check(api_.load_library(std::filesystem::absolute(library).c_str()));
+  model.compiled ? open_package(path, model, *model.compiled, setup.forward.concurrency)
+                 : open_program(model, archive.container);
+  set_inputs(inputs.tensors, strides);
 }
 
 void ForwardSession::check(bool succeeded) const {
@@ -85,27 +115,25 @@ void ForwardSession::open_program(const Model& model, const Container& container
   check(model_ != nullptr);
 }
 
-void ForwardSession::open_package(const Path& path, const Model& model, const CompiledCode& code) {
+void ForwardSession::open_package(const Path& path, const Model& model, const CompiledCode& code, unsigned runners) {
   compiled_ = true;
   const Device device = Placement(model, live().options).of_saved({code.device});
   if (device.type != code.device)
     refuse("{}: its code was compiled for {}, and cannot be moved to {}", path.string(), code.device, device.text());
   package_gpu_ = gpu_of(device);
-  model_.reset(api_.open_package(path.c_str(), model.name.c_str(), package_gpu_,
-                                 static_cast<int32_t>(options_.forward.value_or(ForwardOptions()).concurrency)));
+  model_.reset(api_.open_package(path.c_str(), model.name.c_str(), package_gpu_, static_cast<int32_t>(runners)));
   check(model_ != nullptr);
-  if ((code.loads_own_weights() && options_.load.weights.empty()) || live().tensors.empty()) return;
+  if ((code.loads_own_weights() && live().options.weights.empty()) || live().tensors.empty()) return;
   const std::vector<ForwardTensor> list = weights();
   check(api_.stage_constants(model_.get(), {list.data(), list.size()}) && api_.swap_constants(model_.get()));
 }
 
-void ForwardSession::set_inputs(std::vector<HostTensor>& inputs) {
-  std::deque<Shape> strides;
+void ForwardSession::set_inputs(std::vector<HostTensor>& inputs, const std::vector<Shape>& strides) {
   std::vector<ForwardTensor> list;
   for (HostTensor& input : inputs) {
     const int32_t gpu = compiled_ ? package_gpu_ : input_gpus_[list.size()];
     list.push_back({"", input.data.data(), info(input.dtype).schema_code, gpu, input.shape.size(), input.shape.data(),
-                    strides.emplace_back(Layout::row_major(input.shape).strides).data()});
+                    strides[list.size()].data()});
     input_shapes_ += shape_text(input.shape);
   }
   check(api_.set_inputs(model_.get(), {list.data(), list.size()}));
@@ -123,8 +151,9 @@ double ForwardSession::run(std::vector<HostTensor>* outputs) {
   return seconds;
 }
 
-double ForwardSession::swap_weights() {
-  const std::unique_ptr<StagedDelta> staged = resident_->prepare(options_.deltas, options_.delta);
+double ForwardSession::swap_weights(const DeltaPaths& deltas, const DeltaOptions& options) {
+  const std::unique_ptr<StagedDelta> staged = resident_->prepare(deltas, options);
+  std::ranges::copy(staged->report.warnings, std::back_inserter(warnings_));
   const Stopwatch commit;
   resident_->commit(*staged);
   if (!compiled_) return commit.seconds();
@@ -143,6 +172,24 @@ void ForwardSession::profile(const std::function<void(const char*, const char*, 
     (*static_cast<Observer*>(context))(target, module, seconds);
   };
   check(api_.profile(model_.get(), relay, &observer));
+}
+
+std::vector<HostTensor> ForwardSession::compare(ForwardSession& reference, double tolerance,
+                                                const std::function<void(const ForwardComparison&)>& observe) {
+  auto observer = observe;
+  const std::unique_ptr<ForwardResult, void (*)(ForwardResult*)> result(
+      api_.compare(model_.get(), reference.model_.get(), tolerance, relay_record<ForwardComparison>, &observer),
+      api_.release);
+  if (result == nullptr)
+    refuse("cannot run {} against {}: {}", live().target.name, reference.live().target.name, api_.last_error());
+  std::vector<HostTensor> outputs;
+  check(api_.visit(result.get(), keep_output, &outputs));
+  return outputs;
+}
+
+void ForwardSession::trace(const std::function<void(const ForwardFault&)>& observe) {
+  auto observer = observe;
+  check(api_.trace(model_.get(), relay_record<ForwardFault>, &observer));
 }
 
 }  // namespace pt2kit

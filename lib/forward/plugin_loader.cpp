@@ -24,10 +24,10 @@ Path plugin_path() {
 const ForwardApi& load_plugin() {
   constexpr std::string_view kRemedy =
       "Build it for this machine's PyTorch with scripts/add-forward, or from the installed share/pt2kit/forward as "
-      "'man pt2-benchmark' shows";
+      "'man pt2-run' shows";
   const Path path = plugin_path();
   if (std::error_code ignored; !std::filesystem::exists(path, ignored))
-    fail_not_found("--forward needs the libtorch plug-in, and {} is not there. {}", path.string(), kRemedy);
+    fail_not_found("running a model needs the libtorch plug-in, and {} is not there. {}", path.string(), kRemedy);
   // Global, because a compiled package expects to find libtorch's symbols already in the process.
   void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_GLOBAL);
   void* entry = library == nullptr ? nullptr : dlsym(library, "pt2kit_forward_api");

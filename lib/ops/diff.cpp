@@ -1,9 +1,12 @@
 #include "pt2kit/diff.h"
 
+#include <algorithm>
+#include "lib/describe/diff_order.h"
 #include "lib/describe/graph_diff.h"
 #include "lib/describe/tensor_diff.h"
 #include "lib/match/folding.h"
 #include "lib/match/tensor_map.h"
+#include "lib/page/pages.h"
 
 namespace pt2kit {
 
@@ -11,6 +14,7 @@ DiffReport diff(const Path& old_path, const Path& new_path, const DiffOptions& o
   return operate(execution, OnDamage::warn, [&](Operation& operation) {
     if (!(options.atol.value_or(0) >= 0) || !(options.rtol.value_or(0) >= 0))
       fail_usage("--atol and --rtol must not be negative");
+    const DifferenceOrder order = options.sort.empty() ? nullptr : difference_order(options.sort);
     Source before = open_weights(operation, old_path, options.model, options.names.key);
     Source after = open_weights(operation, new_path, options.model, options.names.key);
     fold_sides(before.set, after.set, SharedParts::folded, options.names, operation.inputs());
@@ -18,7 +22,10 @@ DiffReport diff(const Path& old_path, const Path& new_path, const DiffOptions& o
     DiffReport report;
     const std::vector<TensorPair> pairs = pair_tensors(before.set, after.set, options.names, report.warnings);
     report.graph = graph_differences(before, after, options.model, report.warnings);
+    const OutputFile* page = options.html.empty() ? nullptr : &operation.create(options.html);
     compare_tensors(pairs, options, operation.job(), report);
+    if (order) std::ranges::stable_sort(report.tensors, order);
+    if (page != nullptr) page->write(0, as_bytes(diff_page(old_path, new_path, pairs, report, operation.job())));
     operation.finish(report.warnings);
     return report;
   });

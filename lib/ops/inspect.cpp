@@ -5,6 +5,7 @@
 #include "lib/describe/listing.h"
 #include "lib/open/location.h"
 #include "lib/open/open_target.h"
+#include "lib/page/pages.h"
 
 namespace pt2kit {
 
@@ -29,6 +30,7 @@ InspectReport inspect(const Path& path, const InspectOptions& options, const Exe
       report.version = checkpoint.notes.version;
       report.modified = checkpoint.notes.is_modified;
     }
+    if (!options.html.empty()) operation.create(options.html).write(0, as_bytes(inspect_page(path, report)));
     operation.finish(report.warnings);
     return report;
   });

@@ -2,8 +2,10 @@
 
 #include "lib/describe/channel_info.h"
 #include "lib/describe/checks.h"
+#include "lib/describe/host.h"
 #include "lib/open/location.h"
 #include "lib/open/open_target.h"
+#include "pt2kit/benchmark.h"
 
 namespace pt2kit {
 namespace {
@@ -35,6 +37,12 @@ void verify_archive(Operation& operation, const Path& path, const VerifyOptions&
     const std::vector<size_t> models = archive->select_models(options.model);
     for (const size_t index : models)
       as_finding(path, report, [&] { check_model(*archive, archive->models[index], options, report); });
+    if (options.host) {
+      const Host host =
+          this_host(runtime_to_preload(), options.device.empty() ? Device() : parse_target_device(options.device));
+      for (const size_t index : models)
+        as_finding(path, report, [&] { check_host(*archive, archive->models[index], host, report); });
+    }
     list_code(*archive, models, options.strict, report);
     as_finding(path, report, [&] { find_non_finite(*archive, models, options.strict, operation.job(), report); });
   }

@@ -155,6 +155,7 @@ void OptionSet::load(LoadOptions& options) {
 void OptionSet::delta(DeltaOptions& options) {
   saturate(options.saturate);
   recipe(options.recipe);
+  max_change(options.max_change);
   flag("--allow-nan", options.allow_nan, "Let NaNs in");
   flag("--strict", options.strict, "Refuse an infinity in a parameter");
   new_version(options.version);
@@ -166,8 +167,29 @@ void OptionSet::delta(DeltaOptions& options) {
   model(options.model);
 }
 
+void OptionSet::max_change(std::optional<double>& limit) {
+  number("--max-change", limit, "Refuse a tensor whose relative L2 change is larger");
+}
+
+void OptionSet::html(Path& page) { text("--html", "FILE", page, "Write a page with charts"); }
+
+void OptionSet::forward(LoadOptions& load_options, DeltaOptions& delta_options, ForwardOptions& options) {
+  text("--inputs", "FILE", load_options.inputs, "Replace the sample inputs");
+  count("--batch-size", options.batch_size, 1, "Tile the inputs along their dynamic first dimension");
+  list("--load-library", "FILE", options.libraries, "Load a library of custom operators");
+  flag("--allow-nan", delta_options.allow_nan, "Let the delta bring in NaNs");
+  flag("--ignore-unknown", delta_options.ignore_unknown, "Skip the delta's names that the target lacks");
+  load(load_options);
+}
+
 void OptionSet::threads(Execution& execution) {
   count("--threads", execution.threads, 1, "Threads to use; by default OMP_NUM_THREADS, or every core");
+}
+
+void share_with_delta(const LoadOptions& load, DeltaOptions& delta) {
+  delta.names = load.names;
+  delta.saturate = load.saturate;
+  delta.recipe = load.recipe;
 }
 
 uint64_t parse_size(const std::string& text) {

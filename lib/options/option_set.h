@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 #include <vector>
-#include "pt2kit/resident_model.h"
+#include "pt2kit/benchmark.h"
 
 namespace pt2kit {
 
@@ -63,12 +63,19 @@ class OptionSet {
   void shard(Shard& shard);
   void load(LoadOptions& options);
   void delta(DeltaOptions& options);
+  void max_change(std::optional<double>& limit);
+  void html(Path& page);
+  /// For the commands that run a model.
+  void forward(LoadOptions& load_options, DeltaOptions& delta_options, ForwardOptions& options);
   void threads(Execution& execution);
 
  private:
   /// Fails for text that cannot have been meant as a value.
   virtual std::string checked_text(const std::string& given) const = 0;
 };
+
+/// Gives a delta the flags that `OptionSet::forward` takes once for it and the load.
+void share_with_delta(const LoadOptions& load, DeltaOptions& delta);
 
 /// Reads "4096", "64KB", "1.5GiB" or "2G". As in coreutils, a bare letter counts in 1024s.
 uint64_t parse_size(const std::string& text);

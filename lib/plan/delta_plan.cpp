@@ -289,7 +289,10 @@ DeltaFile open_mapped_delta(Operation& operation, const Path& path, const NameRu
 
 void plan_each(Operation& operation, Plan& plan, size_t count, const std::function<DeltaFile(size_t)>& open,
                const DeltaOptions& options) {
-  plan.policy = {.saturate = options.saturate, .refuse_nan = !options.allow_nan, .refuse_infinity = options.strict};
+  plan.policy = {.saturate = options.saturate,
+                 .refuse_nan = !options.allow_nan,
+                 .refuse_infinity = options.strict,
+                 .max_change = options.max_change};
   DeltaPlanner planner(plan, options);
   for (size_t i = 0; i < count; ++i) {
     DeltaFile delta = open(i);

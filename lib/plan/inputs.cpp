@@ -21,14 +21,16 @@ void check_same_nesting(const SampleInputs& saved, const SampleInputs& given, co
 }
 
 std::optional<SampleInputs> replaced_inputs(const Archive& archive, const Model& model, const Bytes& file) {
-  const std::vector<size_t> ports = values_in(model.program->user_inputs);
+  const std::vector<InputPort> ports = input_ports(*model.program);
   std::optional<SampleInputs> inputs;
   if (looks_like_safetensors(file_start(*file))) {
     inputs = saved_inputs(archive, model);
     if (!inputs)
       refuse("{} saved no sample inputs to take their nesting from; give --inputs a torch.save of (args, kwargs)",
              archive.name);
-    const std::vector<Tensor> tensors = read_numbered_tensors(file);
+    const bool are_in_order = inputs->is_plain() && inputs->count() == ports.size();
+    const std::vector<Tensor> tensors =
+        read_numbered_tensors(file, std::span(ports).first(are_in_order ? ports.size() : 0));
     if (tensors.size() != inputs->count())
       refuse("{} holds {}, but the model takes {}", file->name(), counted(tensors.size(), "tensor"), inputs->count());
     for (size_t i = 0; i < tensors.size(); ++i) inputs->set_values(i, tensors[i]);
@@ -38,16 +40,16 @@ std::optional<SampleInputs> replaced_inputs(const Archive& archive, const Model&
   }
   if (inputs->count() < ports.size())
     refuse("{} holds {}, but the model takes {}", file->name(), counted(inputs->count(), "tensor"), ports.size());
+  std::vector<GivenInput> given;
   for (size_t i = 0; i < inputs->count(); ++i) {
     if (!inputs->has_data(i)) refuse("{}: input {} has no data", file->name(), i);
     // A registered container may hold more tensors than it flattens to, and then positions say nothing.
     if (inputs->count() != ports.size() && !inputs->is_plain()) continue;
     if (i >= ports.size())
       refuse("{} holds {}, but the model takes {}", file->name(), counted(inputs->count(), "tensor"), ports.size());
-    if (inputs->is_plain())
-      in_context(file->name(),
-                 [&] { check_input(*model.program, ports[i], inputs->meta(i).dtype, inputs->meta(i).layout.shape); });
+    given.push_back({inputs->meta(i).dtype, inputs->meta(i).layout.shape});
   }
+  if (inputs->is_plain()) in_context(file->name(), [&] { fit_inputs(ports, given); });
   return inputs;
 }
 
@@ -82,34 +84,35 @@ PreparedInputs prepare_inputs(const Archive& archive, const Model& model, const 
   return prepared;
 }
 
-std::vector<Tensor> read_numbered_tensors(const Bytes& file) {
+std::vector<Tensor> read_numbered_tensors(const Bytes& file, std::span<const InputPort> ports) {
   const TensorSet set = read_safetensors(file);
-  std::vector<Tensor> tensors(set.tensors.size());
+  const size_t count = ports.empty() ? set.tensors.size() : ports.size();
+  std::map<std::string, size_t> positions;
+  std::vector<std::string> names;
+  for (size_t i = 0; i < count; ++i) {
+    positions.emplace(std::to_string(i), i);
+    // Export writes an argument's name in lower case.
+    if (!ports.empty()) positions.emplace(lower_case(names.emplace_back(ports[i].name)), i);
+  }
+  const std::string expected =
+      ports.empty() ? fmt::format("0 to {}", count - 1) : printable(join(names, ", ")) + ", or numbered from 0";
+  std::map<size_t, Tensor> found;
   for (const NamedTensor& item : set.tensors) {
-    const int64_t position = parse_integer(item.name).value_or(-1);
-    if (position < 0 || position >= std::ssize(tensors) || std::to_string(position) != item.name) {
-      refuse("{}: expected tensors named 0 to {}, found {}", file->name(), tensors.size() - 1, printable(item.name));
-    }
+    const auto position = positions.find(lower_case(item.name));
+    if (position == positions.end())
+      refuse("{}: expected tensors named {}; found {}", file->name(), expected, printable(item.name));
     if (!item.unreadable.empty()) refuse("{}: tensor {} is {}", file->name(), item.name, item.unreadable);
-    tensors[static_cast<size_t>(position)] = item.tensor;
+    if (!found.emplace(position->second, item.tensor).second)
+      refuse("{}: it gives input {} twice", file->name(), position->second);
+  }
+  std::vector<Tensor> tensors;
+  for (size_t i = 0; i < count; ++i) {
+    if (!found.contains(i))
+      refuse("{} holds {}, but the model takes {}; {} is missing", file->name(), counted(found.size(), "tensor"), count,
+             printable(names.at(i)));
+    tensors.push_back(found.at(i));
   }
   return tensors;
-}
-
-void check_input(const Program& program, size_t value, DType dtype, const Shape& shape) {
-  const std::vector<std::string> sizes = symbolic_shape(program, value);
-  const TensorMeta meta = program.meta_of(value);
-  const auto fits = [&](const std::string& size, int64_t found) {
-    if (const auto largest = largest_size(program, size); largest && found > *largest) {
-      refuse("input {}: the size {} is past the largest that it was exported for, {}",
-             printable(program.values[value].name), found, *largest);
-    }
-    return parse_integer(size).value_or(found) == found;
-  };
-  if (dtype != meta.dtype || !std::ranges::equal(sizes, shape, fits)) {
-    refuse("input {}: expected {} [{}], found {} {}", printable(program.values[value].name), meta.dtype_name(),
-           join(sizes, ", "), name_of(dtype), shape_text(shape));
-  }
 }
 
 }  // namespace pt2kit

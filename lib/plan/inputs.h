@@ -2,6 +2,7 @@
 
 #include "formats/pt2/archive.h"
 #include "formats/pt2/sample_inputs.h"
+#include "formats/tensor/input_port.h"
 #include "lib/plan/placement.h"
 
 namespace pt2kit {
@@ -19,10 +20,7 @@ struct PreparedInputs {
 PreparedInputs prepare_inputs(const Archive& archive, const Model& model, const Placement& placement,
                               const GraphRewrite& graph, const Bytes& replacement);
 
-/// The tensors "0", "1" and so on of a safetensors file.
-std::vector<Tensor> read_numbered_tensors(const Bytes& file);
-
-/// Fails unless a tensor has the dtype and the fixed sizes that a graph input demands.
-void check_input(const Program& program, size_t value, DType dtype, const Shape& shape);
+/// The tensors of a safetensors file in order. They are named "0", "1" and so on, or as the ports are.
+std::vector<Tensor> read_numbered_tensors(const Bytes& file, std::span<const InputPort> ports = {});
 
 }  // namespace pt2kit

@@ -32,6 +32,7 @@ struct ValuePolicy {
   bool saturate = false;
   bool refuse_nan = false;
   bool refuse_infinity = false;  // In a parameter.
+  std::optional<double> max_change = {};
 };
 
 using StorageEdits = std::map<size_t, std::vector<ViewEdit>>;
@@ -68,6 +69,8 @@ class Plan {
   /// Whether the result is an archive, whose graph can take these.
   bool may_change_graph = false;
   std::map<WeightId, GraphScale> graph_scales;
+  /// Of each sharded table, by storage, the elements that this rank has.
+  std::map<size_t, Range> held;
   /// New content for entries that hold no weights.
   std::map<std::string, Bytes> entries;
   ChangeReport report;

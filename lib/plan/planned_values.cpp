@@ -6,12 +6,21 @@
 #include "lib/plan/storage_plan.h"
 
 namespace pt2kit {
+
+/// Those of all the storages, so that their number does not grow with the model.
+struct PlannedValues::RecentTiles {
+  std::mutex mutex;
+  std::deque<std::pair<std::pair<const ByteSource*, uint64_t>, std::shared_ptr<const Buffer>>> tiles;
+};
+
 namespace {
 
 class PlannedBytes final : public ByteSource {
  public:
-  PlannedBytes(const Bytes& base, std::vector<ViewEdit> edits, bool is_counted)
+  PlannedBytes(const Bytes& base, std::vector<ViewEdit> edits, bool is_counted,
+               std::shared_ptr<PlannedValues::RecentTiles> recent)
       : ByteSource(base->name(), base->size()),
+        recent_(std::move(recent)),
         is_read_by_tiles_(std::ranges::all_of(edits, &Layout::is_row_major, &ViewEdit::layout) &&
                           !may_overlap(group_by_view(uncounted(edits)))),
         plan_(base, is_counted ? std::move(edits) : uncounted(std::move(edits))),
@@ -30,14 +39,31 @@ class PlannedBytes final : public ByteSource {
       const uint64_t size = std::min<uint64_t>(out.size(), tile->offset + tile->size - offset);
       if (size == tile->size) {
         plan_.produce(*tile, out.data());
+      } else if (plan_.is_verbatim(*tile)) {
+        plan_.base().read(offset, out.first(size));
       } else {
-        const Buffer bytes(tile->size);
-        plan_.produce(*tile, bytes.data());
-        std::memcpy(out.data(), bytes.data() + (offset - tile->offset), size);
+        std::memcpy(out.data(), recent_tile(*tile)->data() + (offset - tile->offset), size);
       }
       offset += size;
       out = out.subspan(size);
     }
+  }
+
+  /// Codecs read in small pieces, and each would otherwise run the edits on a whole tile.
+  std::shared_ptr<const Buffer> recent_tile(const StoragePlan::Tile& tile) const {
+    constexpr size_t kKeptTiles = 16;
+    std::unique_lock lock(recent_->mutex);
+    const std::pair<const ByteSource*, uint64_t> key(this, tile.offset);
+    for (const auto& [known, bytes] : recent_->tiles) {
+      if (known == key) return bytes;
+    }
+    lock.unlock();
+    const auto bytes = std::make_shared<const Buffer>(tile.size);
+    plan_.produce(tile, bytes->data());
+    lock.lock();
+    if (recent_->tiles.size() == kKeptTiles) recent_->tiles.pop_back();
+    recent_->tiles.emplace_front(key, bytes);
+    return bytes;
   }
 
   /// Reads of another layout would make each tile many times.
@@ -53,6 +79,7 @@ class PlannedBytes final : public ByteSource {
     return copy_ = copy;
   }
 
+  std::shared_ptr<PlannedValues::RecentTiles> recent_;
   Outcome ignored_;
   bool is_read_by_tiles_;
   StoragePlan plan_;
@@ -64,14 +91,28 @@ class PlannedBytes final : public ByteSource {
 }  // namespace
 
 Tensor PlannedValues::of(WeightId id) {
+  if (!recent_) recent_ = std::make_shared<RecentTiles>();
   const Home& home = target_.at(id).homes.at(0);
   Bytes& bytes = storages_[home.storage];
   if (!bytes) {
     bytes = target_.storages[home.storage].bytes;
     if (edits_.contains(home.storage))
-      bytes = std::make_shared<PlannedBytes>(bytes, std::move(edits_.at(home.storage)), tallies_ == Tallies::counted);
+      bytes = std::make_shared<PlannedBytes>(bytes, std::move(edits_.at(home.storage)), tallies_ == Tallies::counted,
+                                             recent_);
   }
   return Tensor::view(home.dtype, bytes, home.layout);
+}
+
+Codes planned_codes(const Plan& plan, PlannedValues& planned, const QuantizedIndex::Entry& entry) {
+  const QuantizedWeight& weight = *entry.weight;
+  const auto read = [&](const QuantizedPart& part) {
+    const Tensor whole = planned.of(entry.parts[static_cast<size_t>(&part - weight.parts.data())]);
+    const Bytes& bytes = whole.pieces[0].bytes;
+    return bytes == part.values.pieces[0].bytes ? part.values
+                                                : Tensor::view(whole.dtype, bytes, part.values.pieces[0].layout);
+  };
+  const auto changed = plan.graph_scales.find(entry.parts[0]);
+  return weight.codes_from(read, changed == plan.graph_scales.end() ? weight.graph_scale : changed->second);
 }
 
 }  // namespace pt2kit

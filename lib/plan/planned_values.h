@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lib/logical/quantized_index.h"
 #include "lib/plan/plan.h"
 
 namespace pt2kit {
@@ -9,6 +10,8 @@ class PlannedValues {
  public:
   /// What the edits meet counts only if no sink runs them too. Each value should then be read once.
   enum class Tallies : uint8_t { ignored, counted };
+
+  struct RecentTiles;
 
   explicit PlannedValues(const Plan& plan, Tallies tallies = Tallies::ignored, size_t before_step = SIZE_MAX)
       : target_(plan.result()), edits_(plan.edits_by_storage(before_step)), tallies_(tallies) {}
@@ -21,6 +24,10 @@ class PlannedValues {
   StorageEdits edits_;
   Tallies tallies_;
   std::map<size_t, Bytes> storages_;
+  std::shared_ptr<RecentTiles> recent_;
 };
+
+/// The codes and scales that a quantized weight will have.
+Codes planned_codes(const Plan& plan, PlannedValues& planned, const QuantizedIndex::Entry& entry);
 
 }  // namespace pt2kit

@@ -1,8 +1,6 @@
 #include "lib/plan/quantizer.h"
 
 #include <algorithm>
-#include "formats/io/buffer.h"
-#include "formats/io/file.h"
 #include "formats/quantized/block_grid.h"
 #include "formats/tensor/computed.h"
 #include "lib/edit/codes_edit.h"
@@ -43,17 +41,6 @@ std::vector<Range> bands_touched(const BlockGrid& grid, const std::vector<Range>
     bands.back().count = reached.end() - bands.back().first;
   }
   return bands;
-}
-
-/// Codecs read in small pieces, and each read of planned values would run their edits on a whole tile.
-Tensor settled_copy(const Tensor& planned) {
-  const auto copy = scratch_bytes(planned.pieces[0].bytes->name(), planned.byte_count());
-  for (const Range range : cut({0, planned.count()}, 16 * kChunkElements)) {
-    const Buffer values(bytes_of(range.count, planned.dtype));
-    planned.read(range, values.data());
-    copy->write(bytes_of(range.first, planned.dtype), values.span());
-  }
-  return Tensor::view(planned.dtype, copy, Layout::row_major(planned.shape));
 }
 
 }  // namespace
@@ -141,15 +128,7 @@ Quantizer::Encoded Quantizer::encode_change(const Entry& entry, const Proposal& 
 
 Codes Quantizer::codes_before(const Entry& entry, size_t step) {
   PlannedValues& planned = planned_.try_emplace(step, plan_, PlannedValues::Tallies::ignored, step).first->second;
-  const QuantizedWeight& weight = *entry.weight;
-  const auto read = [&](const QuantizedPart& part) {
-    const Tensor whole = planned.of(entry.parts[static_cast<size_t>(&part - weight.parts.data())]);
-    const Bytes& bytes = whole.pieces[0].bytes;
-    if (bytes == part.values.pieces[0].bytes) return part.values;
-    return settled_copy(Tensor::view(whole.dtype, bytes, part.values.pieces[0].layout));
-  };
-  const auto changed = plan_.graph_scales.find(entry.parts[0]);
-  return weight.codes_from(read, changed == plan_.graph_scales.end() ? weight.graph_scale : changed->second);
+  return planned_codes(plan_, planned, entry);
 }
 
 void Quantizer::set_graph_scale(const Entry& entry, const Codes& codes) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/io/buffer.h"
 #include "lib/edit/draft.h"
 
 namespace pt2kit {
@@ -30,6 +31,24 @@ int64_t tile_elements(uint64_t tile_bytes, DType dtype) {
 
 StoragePlan::Tile tile_of(const ViewEdits& view, Range range) {
   return {view.begin_byte() + bytes_of(range.first, view.dtype), bytes_of(range.count, view.dtype), &view};
+}
+
+Range range_of(const StoragePlan::Tile& tile) {
+  const uint64_t width = size_of(tile.view->dtype);
+  return {static_cast<int64_t>((tile.offset - tile.view->begin_byte()) / width),
+          static_cast<int64_t>(tile.size / width)};
+}
+
+/// Reads the tile's old values in blocks that stay in the cache.
+Distance distance_from(const ByteSource& base, const StoragePlan::Tile& tile, const std::byte* values) {
+  const Buffer block(std::min<uint64_t>(tile.size, 256 << 10));
+  Distance total;
+  for (uint64_t done = 0; done < tile.size; done += block.size()) {
+    const ByteSpan old = block.span().first(std::min<uint64_t>(block.size(), tile.size - done));
+    base.read(tile.offset + done, old);
+    total.merge(distance_between(tile.view->dtype, old.data(), values + done, old.size() / size_of(tile.view->dtype)));
+  }
+  return total;
 }
 
 }  // namespace
@@ -95,13 +114,20 @@ void StoragePlan::produce(const Tile& tile, std::byte* out, const std::byte* pre
     lock.unlock();
     return copy->read(tile.offset, {out, tile.size});
   }
-  if (tile.view == nullptr || tile.view->needs_present_values())
+  const bool reads_present = tile.view == nullptr || tile.view->needs_present_values();
+  if (reads_present)
     present != nullptr ? void(std::memcpy(out, present, tile.size)) : base_->read(tile.offset, {out, tile.size});
   if (tile.view == nullptr) return;
-  const uint64_t width = size_of(tile.view->dtype);
-  tile.view->apply(
-      {static_cast<int64_t>((tile.offset - tile.view->begin_byte()) / width), static_cast<int64_t>(tile.size / width)},
-      out);
+  ChangeMeter* meter = tile.view->meter();
+  const Buffer kept(meter != nullptr && reads_present && present == nullptr ? tile.size : 0);
+  if (kept.size() > 0) present = static_cast<std::byte*>(std::memcpy(kept.data(), out, tile.size));
+  const Range range = range_of(tile);
+  tile.view->apply(range, out);
+  if (meter == nullptr) return;
+  meter->add(range.first,
+             {present != nullptr ? distance_between(tile.view->dtype, present, out, static_cast<size_t>(range.count))
+                                 : distance_from(*base_, tile, out),
+              range.count});
 }
 
 uint64_t tile_bytes_for(const Job& job) {

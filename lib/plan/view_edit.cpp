@@ -57,6 +57,18 @@ void check_staged(const ViewEdit& edit, const Bytes& before, const Bytes& after)
   }
 }
 
+void measure_staged(const ViewEdits& view, const Bytes& before, const Bytes& after) {
+  for (const Range range : cut({0, view.layout.count()}, kStagedElements)) {
+    const Buffer old(bytes_of(range.count, view.dtype));
+    const Buffer values(old.size());
+    Tensor::view(view.dtype, before, view.layout).read(range, old.data());
+    Tensor::view(view.dtype, after, view.layout).read(range, values.data());
+    view.meter()->add(
+        range.first,
+        {distance_between(view.dtype, old.data(), values.data(), static_cast<size_t>(range.count)), range.count});
+  }
+}
+
 /// The edits of tied names in one step. Each adds to what the step found, or a tie would take one LoRA twice.
 void apply_together(std::span<const ViewEdit> edits, Range range, std::byte* values) {
   const bool any_adds = !std::ranges::all_of(edits, [](const ViewEdit& edit) { return edit.edit->is_repeatable(); });
@@ -98,6 +110,12 @@ bool ViewEdits::needs_present_values() const {
   });
 }
 
+ChangeMeter* ViewEdits::meter() const {
+  const auto metered =
+      std::ranges::find_if(edits, [](const ViewEdit& edit) { return edit.counted && edit.outcome->meter; });
+  return metered == edits.end() ? nullptr : metered->outcome->meter.get();
+}
+
 void ViewEdits::apply(Range range, std::byte* values) const {
   for (auto first = edits.begin(); first != edits.end();) {
     const auto end = std::find_if(first, edits.end(), [&](const ViewEdit& edit) { return edit.step != first->step; });
@@ -111,6 +129,7 @@ bool ViewEdits::has_values_to_compare() const {
 }
 
 void ViewEdits::apply_to(Draft& draft, Range range) const {
+  if (ChangeMeter* own = meter()) draft.measure(*own, edits.size() > 1);
   if (has_values_to_compare())
     return draft.make_on_host(needs_present_values(), [&](std::byte* values) { apply(range, values); });
   for (const ViewEdit& edit : edits) edit.edit->apply_to(draft, range, *edit.outcome);
@@ -179,6 +198,9 @@ Bytes stage_edits(const Bytes& base, const std::vector<ViewEdits>& views) {
     for (const ViewEdit* edit : edits) stage_edit(*edit, before, storage);
     if (!may_disagree) continue;
     for (const ViewEdit* edit : edits) check_staged(*edit, before, storage);
+  }
+  for (const ViewEdits& view : views) {
+    if (view.meter() != nullptr) measure_staged(view, base, storage);
   }
   return storage;
 }

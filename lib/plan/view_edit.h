@@ -30,6 +30,8 @@ struct ViewEdits {
   uint64_t begin_byte() const { return bytes_of(layout.offset, dtype); }
   uint64_t end_byte() const { return bytes_of(layout.extent(), dtype); }
   bool needs_present_values() const;
+  /// Null unless it is wanted to know how far the view moves.
+  ChangeMeter* meter() const;
   /// Whether tied names give values in one step that must be compared, which only the host does.
   bool has_values_to_compare() const;
   void apply(Range range, std::byte* values) const;

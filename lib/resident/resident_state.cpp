@@ -31,6 +31,9 @@ Plan ResidentState::begin_plan(const DeltaOptions& options) const {
   Plan plan(weights.target, options.model.empty() ? weights.models : weights.target.select_models(options.model));
   plan.notes = notes();
   plan.notes.channel_mark.clear();
+  for (const auto& [index, storage] : weights.storages) {
+    if (storage.held) plan.held.emplace(index, *storage.held);
+  }
   std::erase_if(plan.bystanders, [&](size_t model) { return std::ranges::count(weights.models, model) == 0; });
   if (!std::ranges::includes(weights.models, plan.models)) fail_not_found("the model {} was not loaded", options.model);
   return plan;

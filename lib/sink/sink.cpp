@@ -1,5 +1,6 @@
 #include "lib/sink/sink.h"
 
+#include "lib/plan/change_limit.h"
 #include "lib/plan/judge.h"
 #include "lib/sink/checkpoint_copy.h"
 #include "lib/sink/checkpoint_update.h"
@@ -86,8 +87,12 @@ std::unique_ptr<Sink> sink_for(const OpenTarget& target) {
 }
 
 ChangeReport carry_out(Operation& operation, Plan& plan, Sink& sink) {
+  const ChangeLimit limit(plan);
   sink.run(operation, plan);
-  operation.finish(plan.report.warnings, [&] { judge(plan); });
+  operation.finish(plan.report.warnings, [&] {
+    judge(plan);
+    limit.judge(operation.job());
+  });
   return std::move(plan.report);
 }
 

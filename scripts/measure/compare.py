@@ -6,6 +6,7 @@ from pathlib import Path
 
 import channels
 import file_speed
+import gates
 import gpu_budget
 import gpu_model
 import many
@@ -33,6 +34,8 @@ GROUPS = {
         quantized.fp8,
         quantized.batched_rows,
         quantized.quantized_models,
+        gates.blame,
+        gates.max_change,
         real_models.fill,
         real_models.finetune,
         real_models.package,

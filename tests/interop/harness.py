@@ -27,6 +27,7 @@ COMMANDS = [
     "publish",
     "pull",
     "prune",
+    "run",
     "benchmark",
 ]
 

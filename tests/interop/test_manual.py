@@ -2,10 +2,11 @@ import os
 import re
 import shutil
 import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
-from harness import COMMANDS, FIXTURES, ROOT, run
+from harness import COMMANDS, FIXTURES, ROOT, TOKENS, Scorer, archive, checkpoint, run
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -20,3 +21,18 @@ def test_each_page_is_installed_and_its_examples_run(command):
         ["bash", "-ec", examples], check=True, env=os.environ | {"PATH": f"{binary.parent}:{os.environ['PATH']}"}
     )
     assert max(map(len, run(f"{command} --help").stdout.splitlines())) <= 100
+
+
+def test_the_gate_for_ci_passes_a_small_step_and_stops_a_large_one():
+    page = (ROOT / "man/pt2-run.1.md").read_text()
+    script = textwrap.dedent(re.search(r"- run: \|\n(.*?)\n    - ", page, re.DOTALL)[1])
+    settings = {"CHANNEL": "channel", "DEVICE": "cpu", "GITHUB_STEP_SUMMARY": "summary"}
+    settings["PATH"] = f"{Path(os.environ['PT2']).parent}:{os.environ['PATH']}"
+    weight = archive(Scorer()).head.weight
+    checkpoint({"tokens": TOKENS}, "inputs.safetensors")
+    run("publish channel in.pt2")
+    for factor, status, verdict in ((1.01, 0, "passed"), (2, 1, "failed")):
+        run(f"publish channel --delta {checkpoint({'head.weight': weight * factor})}")
+        assert subprocess.run(["bash", "-ec", script], env=os.environ | settings).returncode == status
+        assert f"**next.pt2 {verdict}" in Path("summary").read_text()
+    assert "divergence is in head" in Path("gate.html").read_text()

@@ -141,6 +141,7 @@ def test_each_command(column, kind):
             lambda: run_json("materialize in.pt2")["bytes_by_device"]["cpu"] > table.nbytes,
         ),
         "externalize": (f"externalize in.pt2 --match {name} -o out.pt2", comes_back),
+        "run": ("run in.pt2 --delta rows.st --inputs inputs.st -o y.st", lambda: answers_like_patched()),
         "benchmark": ("benchmark in.pt2 --delta rows.st --repetitions 1", times_the_two_rows),
         "benchmark --forward": (
             "benchmark in.pt2 --forward --delta rows.st --inputs inputs.st --repetitions 1 --save-outputs y.st",

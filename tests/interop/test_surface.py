@@ -102,6 +102,7 @@ def json_keys():
         "inspect channel": 0,
         "pull channel replica.pt2": 0,
         "prune channel --keep 1": 0,
+        f"run in.pt2 --against in.pt2 --allow-nan --delta {checkpoint({'head.bias': torch.full((12,), torch.nan)}, 'nan')}": 1,
         "benchmark old.pt2 --baseline baseline.json --ignore-mismatch --max-regression 1e12": 0,
         "benchmark old.pt2 --delta packed.safetensors --forward --profile --repetitions 1": 0,
     }.items():

@@ -81,9 +81,20 @@ std::vector<std::string> symbol_ranges(const Program& program) {
   });
 }
 
-std::optional<int64_t> largest_size(const Program& program, const std::string& symbol) {
-  const Json& bound = member_or_null(member_or_null(program.range_constraints, symbol), "max_val");
-  return bound.is_number_integer() ? std::optional(bound.get<int64_t>()) : std::nullopt;
+std::vector<InputPort> input_ports(const Program& program) {
+  std::vector<InputPort> ports;
+  for (const size_t value : values_in(program.user_inputs)) {
+    InputPort& port =
+        ports.emplace_back(InputPort{std::string(program.values[value].name), program.meta_of(value).dtype_name()});
+    for (const std::string& text : symbolic_shape(program, value)) {
+      const auto bound = [&](const char* key, int64_t otherwise) {
+        const Json& number = member_or_null(member_or_null(program.range_constraints, text), key);
+        return number.is_number_integer() ? number.get<int64_t>() : otherwise;
+      };
+      port.sizes.push_back({text, bound("min_val", 0), bound("max_val", INT64_MAX)});
+    }
+  }
+  return ports;
 }
 
 std::string argument_text(const Program& program, const Argument& argument) {

@@ -3,6 +3,7 @@
 // A program as people read it.
 
 #include "formats/pt2/graph/program.h"
+#include "formats/tensor/input_port.h"
 
 namespace pt2kit {
 
@@ -12,8 +13,8 @@ std::vector<std::string> symbolic_shape(const Program& program, size_t value);
 /// Each symbol with its range, as "2 <= s0 <= 1024".
 std::vector<std::string> symbol_ranges(const Program& program);
 
-/// The upper bound of a symbol, if it has one.
-std::optional<int64_t> largest_size(const Program& program, const std::string& symbol);
+/// One for each tensor that the user gives.
+std::vector<InputPort> input_ports(const Program& program);
 
 std::string argument_text(const Program& program, const Argument& argument);
 

@@ -1,4 +1,5 @@
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/InferenceMode.h>
@@ -9,7 +10,7 @@
 #include <algorithm>
 #include <array>
 
-#include "model.h"
+#include "program.h"
 
 struct ForwardResult {
   pt2kit::plugin::Values outputs;
@@ -92,11 +93,6 @@ NamedValues borrow_all(ForwardTensors weights) {
   return values;
 }
 
-at::Tensor as_host_tensor(const c10::IValue& value) {
-  if (value.isTensor()) return value.toTensor().cpu().resolve_conj().resolve_neg().contiguous();
-  return at::scalar_tensor(value.toScalar(), value.isBool() ? at::kBool : value.isInt() ? at::kLong : at::kDouble);
-}
-
 bool load_library(const char* path) {
   return guarded([&] {
     if (dlopen(path, RTLD_NOW | RTLD_GLOBAL) == nullptr)
@@ -113,8 +109,9 @@ bool set_threads(int32_t threads) {
 }
 
 ForwardModel* open_exported(const char* json, size_t size, ForwardTensors weights) {
-  return guarded([&] {
-    auto model = open_program({json, size}, borrow_all(weights));
+  return guarded([&]() -> ForwardModel* {
+    auto model =
+        std::make_unique<Program>(Json::parse(std::string_view(json, size)).at("graph_module"), borrow_all(weights));
     for (size_t i = 0; i < weights.count; ++i) note_gpu(*model, weights.items[i].gpu);
     return model.release();
   });
@@ -132,34 +129,61 @@ bool set_inputs(ForwardModel* model, ForwardTensors inputs) {
   return guarded([&] {
     model->inputs.clear();
     for (size_t i = 0; i < inputs.count; ++i) {
-      const at::Tensor host = borrow(inputs.items[i], c10::kCPU);
-      model->inputs.push_back(host.to(host.options().device(device_of(inputs.items[i].gpu)), false, true));
+      const ForwardTensor& input = inputs.items[i];
+      const at::Tensor host = at::from_blob(input.data, {input.shape, input.rank}, scalar_type_of(input.dtype));
+      model->inputs.push_back(
+          at::empty_strided(host.sizes(), {input.strides, input.rank}, host.options().device(device_of(input.gpu)))
+              .copy_(host));
       note_gpu(*model, inputs.items[i].gpu);
     }
     return true;
   });
 }
 
-ForwardResult* run(ForwardModel* model) {
+/// Returns once `work` has finished on each of the GPUs.
+template <typename Work>
+ForwardResult* result_of(const std::vector<c10::Device>& gpus, const Work& work) {
   return guarded([&] {
     at::internal::lazy_init_num_threads();
     auto result = std::make_unique<ForwardResult>();
     try {
-      result->outputs = model->run(nullptr);
+      result->outputs = work();
     } catch (const std::exception&) {
-      synchronize(model->gpus);  // What was queued still reads the weights, and the lease is about to end.
+      synchronize(gpus);  // What was queued still reads the weights, and the lease is about to end.
       throw;
     }
-    synchronize(model->gpus);
+    synchronize(gpus);
     return result.release();
   });
 }
 
+ForwardResult* run(ForwardModel* model) {
+  return result_of(model->gpus, [&] { return model->run(nullptr); });
+}
+
+ForwardResult* compare(ForwardModel* model, ForwardModel* reference, double tolerance,
+                       void (*visitor)(void*, const ForwardComparison*), void* context) {
+  std::vector<c10::Device> gpus = model->gpus;
+  gpus.insert(gpus.end(), reference->gpus.begin(), reference->gpus.end());
+  return result_of(gpus, [&] {
+    return compare_models(*model, *reference, tolerance,
+                          [&](const ForwardComparison& call) { visitor(context, &call); });
+  });
+}
+
+bool trace(ForwardModel* model, void (*visitor)(void*, const ForwardFault*), void* context) {
+  const std::unique_ptr<ForwardResult> result(result_of(model->gpus, [&] {
+    if (Program* program = model->as_program())
+      trace_faults(*program, [&](const ForwardFault& fault) { visitor(context, &fault); });
+    return Values();
+  }));
+  return result != nullptr;
+}
+
 bool visit(ForwardResult* result, void (*visitor)(void*, const ForwardTensor*), void* context) {
   return guarded([&] {
-    for (const c10::IValue& value : result->outputs) {
-      if (!value.isTensor() && !value.isScalar()) continue;
-      const at::Tensor host = as_host_tensor(value);
+    for (const at::Tensor& tensor : tensors_among(result->outputs)) {
+      const at::Tensor host = tensor.cpu().resolve_conj().resolve_neg().contiguous();
       const ForwardTensor output{"",
                                  host.data_ptr(),
                                  schema_code_of(host.scalar_type()),
@@ -214,6 +238,18 @@ int32_t schema_code_of(c10::ScalarType type) {
   throw std::runtime_error(std::string("an output has the dtype ") + c10::toString(type) + ", which cannot be saved");
 }
 
+std::vector<at::Tensor> tensors_among(const Values& outputs) {
+  std::vector<at::Tensor> tensors;
+  for (const c10::IValue& value : outputs) {
+    if (value.isTensor()) tensors.push_back(value.toTensor());
+    if (value.isScalar())
+      tensors.push_back(at::scalar_tensor(value.toScalar(), value.isBool()  ? at::kBool
+                                                            : value.isInt() ? at::kLong
+                                                                            : at::kDouble));
+  }
+  return tensors;
+}
+
 void synchronize(const std::vector<c10::Device>& gpus) {
   for (const c10::Device gpu : gpus) c10::impl::VirtualGuardImpl(gpu.type()).getStream(gpu).synchronize();
 }
@@ -234,6 +270,8 @@ const ForwardApi* pt2kit_forward_api() {
                                  plugin::visit,
                                  [](ForwardResult* result) { delete result; },
                                  plugin::profile,
+                                 plugin::compare,
+                                 plugin::trace,
                                  plugin::stage_constants,
                                  plugin::swap_constants};
   return &api;

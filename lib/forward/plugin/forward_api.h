@@ -8,7 +8,7 @@
 
 extern "C" {
 
-constexpr uint32_t kForwardApiVersion = 1;
+constexpr uint32_t kForwardApiVersion = 2;
 
 struct ForwardTensor {
   const char* name;
@@ -25,6 +25,25 @@ struct ForwardTensors {
   size_t count;
 };
 
+/// One call of a module in two models. The model itself is the module "".
+struct ForwardComparison {
+  const char* module;
+  double error;  // The largest relative L2 error of its outputs.
+  /// If this is the first call past the tolerance, the module at fault. Otherwise null.
+  const char* culprit;
+};
+
+/// Where the NaN or the infinity of an output began.
+struct ForwardFault {
+  size_t output;
+  bool is_mask;  // The graph wrote this infinity on purpose.
+  // Empty if the output is itself an input or a weight.
+  const char* node;
+  const char* target;
+  const char* module;
+  const char* source;  // The input or the weight that brought it in, if one did.
+};
+
 struct ForwardModel;
 struct ForwardResult;
 
@@ -39,7 +58,7 @@ struct ForwardApi {
   ForwardModel* (*open_package)(const char* path, const char* model, int32_t gpu, int32_t runners);
   void (*close)(ForwardModel* model);
 
-  /// Copies host tensors, each to the device that its `gpu` names.
+  /// Copies row-major host tensors, each to the device that its `gpu` names and into the layout of its `strides`.
   bool (*set_inputs)(ForwardModel* model, ForwardTensors inputs);
   /// Has finished on every device when it returns. Threads may call it at once.
   ForwardResult* (*run)(ForwardModel* model);
@@ -50,6 +69,12 @@ struct ForwardApi {
   bool (*profile)(ForwardModel* model,
                   void (*visitor)(void* context, const char* target, const char* module, double seconds),
                   void* context);
+
+  /// Runs both once, in step, and reports each call of a module that both make. The result is that of `model`.
+  ForwardResult* (*compare)(ForwardModel* model, ForwardModel* reference, double tolerance,
+                            void (*visitor)(void* context, const ForwardComparison* call), void* context);
+  /// Runs a program once, and reports each output that is not finite, earliest fault first.
+  bool (*trace)(ForwardModel* model, void (*visitor)(void* context, const ForwardFault* fault), void* context);
 
   /// For a package: copies weights into its inactive constant buffer, and makes that the active one.
   bool (*stage_constants)(ForwardModel* model, ForwardTensors weights);

@@ -1,81 +1,38 @@
 #include "graph.h"
 
-#include <chrono>
+#include <sstream>
+
+#include "graph_run.h"
 
 namespace pt2kit::plugin {
 namespace {
 
-/// The stack reads "key,path,class;key,path,class", innermost last.
-std::string module_of(const Json& node) {
-  const std::string stack = node.at("metadata").value("nn_module_stack", "");
-  const size_t end = stack.rfind(',');
-  const size_t start = end == std::string::npos || end == 0 ? std::string::npos : stack.rfind(',', end - 1);
-  return start == std::string::npos ? "" : stack.substr(start + 1, end - start - 1);
+/// A stack reads "key,path,class;key,path,class", innermost last. A later call of a module has another key.
+std::vector<std::pair<std::string, std::string>> keys_and_paths(const std::string& stack) {
+  std::vector<std::pair<std::string, std::string>> frames;
+  std::istringstream lines(stack);
+  for (std::string frame; std::getline(lines, frame, ';');) {
+    const size_t end = frame.rfind(',');
+    const size_t start = end == std::string::npos || end == 0 ? std::string::npos : frame.rfind(',', end - 1);
+    if (start != std::string::npos) frames.emplace_back(frame.substr(0, end), frame.substr(start + 1, end - start - 1));
+  }
+  return frames;
 }
 
-c10::IValue fetch(const Operand& operand, Values& slots) {
-  if (operand.kind == Operand::Kind::constant) return operand.constant;
-  if (operand.kind == Operand::Kind::value) {
-    c10::IValue value = operand.is_last_use ? std::move(slots[operand.slot]) : slots[operand.slot];
-    if (operand.conversion != Operand::Conversion::none && !value.isTensor()) convert(value, operand.conversion);
-    return value;
-  }
-  if (operand.kind == Operand::Kind::dict) {
-    c10::impl::GenericDict dict(c10::StringType::get(), operand.item_type);
-    for (size_t i = 0; i < operand.items.size(); i += 2)
-      dict.insert(operand.items[i].constant, fetch(operand.items[i + 1], slots));
-    return dict;
-  }
-  c10::impl::GenericList list(operand.item_type);
-  list.reserve(operand.items.size());
-  for (const Operand& item : operand.items) list.push_back(fetch(item, slots));
-  return list;
+/// The name of a value, or "" for a constant.
+std::string name_in(const Json& argument) {
+  if (!argument.is_object() || argument.empty())
+    return argument.is_array() && !argument.empty() ? name_in(argument[0]) : "";
+  if (argument.contains("name")) return argument.at("name");
+  return argument.contains("as_name") ? argument.at("as_name").get<std::string>() : name_in(argument.front());
 }
 
-/// Calls `visit` on each tensor of a value that has dimensions. Scalars on the host go with any device.
-template <typename Visit>
-void for_each_tensor(c10::IValue& value, const Visit& visit) {
-  if (value.isTensor() && value.toTensor().defined() && (value.toTensor().dim() > 0 || !value.toTensor().is_cpu()))
-    visit(value.toTensor());
-  if (!value.isList()) return;
-  const c10::impl::GenericList list = value.toList();
-  for (size_t i = 0; i < list.size(); ++i) {
-    c10::IValue item = list.get(i);
-    if (!item.isTensor()) continue;
-    for_each_tensor(item, visit);
-    list.set(i, std::move(item));
-  }
-}
+constexpr size_t kAutocastSettings = 4;
 
-/// Brings a call's tensors together: to the one that it writes, else to its weights, else to a GPU.
-void gather_on_one_device(const Instruction& instruction, Values& stack) {
-  std::optional<c10::Device> target;
-  int best = -1;
-  for (size_t i = 0; i < stack.size(); ++i) {
-    for_each_tensor(stack[i], [&](const at::Tensor& tensor) {
-      const int claim = !instruction.written.empty() && i == instruction.written[0] ? 3
-                        : instruction.operands[i].is_weight                         ? 2
-                        : tensor.is_cpu()                                           ? 0
-                                                                                    : 1;
-      if (claim > best) std::tie(best, target) = std::pair(claim, tensor.device());
-    });
-  }
-  if (!target) return;
-  for (c10::IValue& value : stack) for_each_tensor(value, [&](at::Tensor& tensor) { tensor = tensor.to(*target); });
-}
-
-void perform(const Instruction& instruction, Values& stack, const RunContext& context) {
-  if (context.spans_devices && !instruction.has_subgraph) {
-    // The devices that it would assert were those of the export.
-    if (instruction.target == "aten._assert_tensor_metadata.default") return stack.clear();
-    gather_on_one_device(instruction, stack);
-  }
-  if (context.observer == nullptr || instruction.has_subgraph) return instruction.action(stack, context);
-  const auto start = std::chrono::steady_clock::now();
-  instruction.action(stack, context);
-  synchronize(*context.gpus);
-  (*context.observer)(instruction.target, instruction.module,
-                      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+/// The number of a wrapper's arguments that come before its subgraph, if all it does is set a mode.
+std::optional<size_t> settings_of(const std::string& target) {
+  if (target == "higher_order.wrap_with_autocast") return kAutocastSettings;
+  return target == "higher_order.wrap_with_set_grad_enabled" ? std::optional<size_t>(1) : std::nullopt;
 }
 
 }  // namespace
@@ -93,23 +50,75 @@ void flatten_into(Values& out, c10::IValue value) {
 Graph::Graph(const Json& graph, const std::set<std::string>& weight_inputs, std::set<std::string>& missing) {
   for (const Json& input : graph.at("inputs")) add_results(input, inputs_);
   for (const std::string& name : weight_inputs) weight_slots_.insert(slot_of(name));
+  add_nodes(graph, 0, missing);
+  for (const Json& output : graph.at("outputs")) outputs_.push_back(operand_for(output, c10::AnyType::get()));
+  mark_last_uses();
+}
+
+void Graph::add_nodes(const Json& graph, size_t outer_call, std::set<std::string>& missing) {
   for (const Json& node : graph.at("nodes")) {
     Instruction instruction;
     instruction.target = node.at("target");
     if (const std::string prefix = "torch.ops."; instruction.target.starts_with(prefix))
       instruction.target.erase(0, prefix.size());
-    instruction.module = module_of(node);
+    // In older archives only its values have names.
+    instruction.node =
+        node.value("name", Json()).is_string() ? node.at("name").get<std::string>() : name_in(node.at("outputs"));
+    instruction.call = call_of(node, outer_call);
+    if (const auto settings = settings_of(instruction.target)) {
+      inline_subgraph(node, *settings, instruction.call, missing);
+      continue;
+    }
     const Json& inputs = node.at("inputs");
     const bool known = instruction.target.starts_with("higher_order.")
-                           ? bind_higher_order(*this, inputs, instruction, missing)
+                           ? bind_wrapper(*this, inputs, instruction, missing) ||
+                                 bind_higher_order(*this, inputs, instruction, missing)
                            : bind_scalar_function(*this, inputs, instruction) ||
+                                 bind_quantized(*this, inputs, instruction) ||
                                  bind_operator(*this, instruction.target, inputs, instruction);
     if (!known) missing.insert(instruction.target);
     for (const Json& output : node.at("outputs")) add_results(output, instruction.results);
     instructions_.push_back(std::move(instruction));
   }
-  for (const Json& output : graph.at("outputs")) outputs_.push_back(operand_for(output, c10::AnyType::get()));
-  mark_last_uses();
+}
+
+// The subgraph's names are bound to the slots outside, so its modules are compared and traced like any others.
+void Graph::inline_subgraph(const Json& node, size_t setting_count, size_t outer_call, std::set<std::string>& missing) {
+  const Json& arguments = node.at("inputs");
+  const Json& subgraph = arguments.at(setting_count).at("arg").at("as_graph").at("graph");
+  std::vector<Operand> settings;
+  std::unordered_map<std::string, size_t> names;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (i == setting_count) continue;
+    const Operand operand = operand_for(arguments[i].at("arg"), c10::AnyType::get());
+    if (i < setting_count) {
+      settings.push_back(operand);
+    } else if (operand.kind == Operand::Kind::value) {
+      names[name_in(subgraph.at("inputs").at(i - setting_count - 1))] = operand.slot;
+    }
+  }
+  std::swap(slots_, names);
+  const size_t first = instructions_.size();
+  add_nodes(subgraph, outer_call, missing);
+  for (size_t i = 0; i < node.at("outputs").size(); ++i) {
+    const auto slot = slots_.find(name_in(subgraph.at("outputs").at(i)));
+    if (slot != slots_.end()) names[name_in(node.at("outputs")[i])] = slot->second;
+  }
+  slots_ = std::move(names);
+  for (size_t i = first; i < instructions_.size() && setting_count == kAutocastSettings; ++i)
+    instructions_[i].action = under_autocast(settings, std::move(instructions_[i].action));
+}
+
+size_t Graph::call_of(const Json& node, size_t outer_call) {
+  const auto frames = keys_and_paths(node.at("metadata").value("nn_module_stack", ""));
+  size_t call = frames.empty() ? outer_call : 0;
+  for (const auto& [key, path] : frames) {
+    if (path.empty()) continue;
+    const auto [known, is_new] = calls_by_key_.emplace(std::to_string(call) + " " + key, calls_.size());
+    if (is_new) calls_.push_back({path, call_counts_[path]++, call});
+    call = known->second;
+  }
+  return call;
 }
 
 void Graph::add_results(const Json& output, std::vector<std::optional<size_t>>& results) {
@@ -126,7 +135,7 @@ void Graph::add_results(const Json& output, std::vector<std::optional<size_t>>& 
 
 // An operand that is a value's last use moves it out of its slot, so it is freed as soon as that call returns.
 void Graph::mark_last_uses() {
-  std::vector<bool> used_later(slots_.size());
+  std::vector<bool> used_later(slot_count_);
   const std::function<void(std::vector<Operand>&)> mark = [&](std::vector<Operand>& operands) {
     for (auto operand = operands.rbegin(); operand != operands.rend(); ++operand) {
       mark(operand->items);
@@ -145,33 +154,7 @@ void Graph::mark_last_uses() {
 }
 
 Values Graph::run(Values inputs, const RunContext& context) const {
-  if (inputs.size() != inputs_.size())
-    throw std::runtime_error("a graph takes " + std::to_string(inputs_.size()) + " inputs, and was given " +
-                             std::to_string(inputs.size()));
-  Values slots(slots_.size());
-  const auto store = [&](const std::vector<std::optional<size_t>>& places, Values& values) {
-    for (size_t i = 0; i < places.size() && i < values.size(); ++i) {
-      if (const auto& place = places[i]) slots[*place] = std::move(values[i]);
-    }
-    values.clear();
-  };
-  store(inputs_, inputs);
-  Values stack;
-  Values results;
-  for (const Instruction& instruction : instructions_) {
-    for (const Operand& operand : instruction.operands) stack.push_back(fetch(operand, slots));
-    try {
-      perform(instruction, stack, context);
-    } catch (const c10::Error& error) {
-      throw std::runtime_error(instruction.target + (instruction.module.empty() ? "" : " in " + instruction.module) +
-                               ": " + error.what_without_backtrace());
-    }
-    for (c10::IValue& value : stack) flatten_into(results, std::move(value));
-    stack.clear();
-    store(instruction.results, results);
-  }
-  for (const Operand& output : outputs_) flatten_into(results, fetch(output, slots));
-  return results;
+  return GraphRun(*this, std::move(inputs), context).finish();
 }
 
 }  // namespace pt2kit::plugin

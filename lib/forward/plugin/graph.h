@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include "model.h"
 
 namespace pt2kit::plugin {
@@ -37,9 +38,17 @@ struct RunContext {
 /// Turns a stack of arguments into a stack of results.
 using Action = std::function<void(Values&, const RunContext&)>;
 
+/// One call of a module. A graph's first is that of the model itself.
+struct ModuleCall {
+  std::string path;
+  size_t ordinal = 0;  // Among the calls of that module.
+  size_t parent = 0;
+};
+
 struct Instruction {
   std::string target;
-  std::string module;
+  std::string node;
+  size_t call = 0;  // The innermost that it was traced in.
   std::vector<Operand> operands;
   Action action;
   bool has_subgraph = false;
@@ -48,7 +57,7 @@ struct Instruction {
   std::vector<std::optional<size_t>> results;
 };
 
-/// A graph whose operators are resolved and whose values have slots.
+/// A graph whose operators are resolved and whose values have slots. The subgraphs that only set a mode are inlined.
 class Graph {
  public:
   /// Operators that cannot be found are added to `missing`, so that one refusal names them all.
@@ -60,26 +69,59 @@ class Graph {
   /// The operand for an argument of the schema, as `type` wants it.
   Operand operand_for(const Json& argument, const c10::TypePtr& type);
 
+  const std::vector<Instruction>& instructions() const { return instructions_; }
+  const std::vector<std::optional<size_t>>& inputs() const { return inputs_; }
+  const std::vector<Operand>& outputs() const { return outputs_; }
+  const std::vector<ModuleCall>& calls() const { return calls_; }
+  size_t slot_count() const { return slot_count_; }
+  const std::string& module_of(const Instruction& instruction) const { return calls_[instruction.call].path; }
+
  private:
+  void add_nodes(const Json& graph, size_t outer_call, std::set<std::string>& missing);
+  void inline_subgraph(const Json& node, size_t setting_count, size_t outer_call, std::set<std::string>& missing);
+  size_t call_of(const Json& node, size_t outer_call);
   size_t slot_of(const std::string& name);
   Operand value_operand(const std::string& name, const c10::TypePtr& type);
   Operand list_operand(const Json& items, const std::string& item_kind, const c10::TypePtr& type);
   void add_results(const Json& output, std::vector<std::optional<size_t>>& results);
   void mark_last_uses();
 
-  std::unordered_map<std::string, size_t> slots_;
+  std::unordered_map<std::string, size_t> slots_;  // Of the graph or subgraph that is being added.
+  size_t slot_count_ = 0;
   std::set<size_t> weight_slots_;
   std::vector<std::optional<size_t>> inputs_;
   std::vector<Instruction> instructions_;
   std::vector<Operand> outputs_;
+  std::vector<ModuleCall> calls_ = {{}};
+  std::unordered_map<std::string, size_t> calls_by_key_;
+  std::unordered_map<std::string, size_t> call_counts_;
 };
+
+/// Calls `visit` on each operand that is no list or dictionary.
+template <typename Visit>
+void for_each_leaf(const std::vector<Operand>& operands, const Visit& visit) {
+  for (const Operand& operand : operands) operand.items.empty() ? visit(operand) : for_each_leaf(operand.items, visit);
+}
 
 /// Appends a value, or each of its items if it is a list or a tuple.
 void flatten_into(Values& out, c10::IValue value);
 
+/// "aten.add.Tensor" is the overload Tensor of aten::add.
+std::optional<c10::OperatorHandle> find_operator(const std::string& target);
+
+/// Gives the instruction one operand for each parameter of the schema.
+void bind_arguments(Graph& graph, const c10::FunctionSchema& schema, const std::string& target, const Json& inputs,
+                    Instruction& instruction);
+
 // Each fills in the operands and the action, and says whether it knew the target.
 bool bind_operator(Graph& graph, const std::string& target, const Json& inputs, Instruction& instruction);
 bool bind_scalar_function(Graph& graph, const Json& inputs, Instruction& instruction);
+bool bind_quantized(Graph& graph, const Json& inputs, Instruction& instruction);
 bool bind_higher_order(Graph& graph, const Json& inputs, Instruction& instruction, std::set<std::string>& missing);
+/// For the wrappers that call one operator: `with_effects` and both forms of `auto_functionalized`.
+bool bind_wrapper(Graph& graph, const Json& inputs, Instruction& instruction, std::set<std::string>& missing);
+
+/// The action, as the node `wrap_with_autocast` with these constant operands would run it.
+Action under_autocast(const std::vector<Operand>& settings, Action action);
 
 }  // namespace pt2kit::plugin

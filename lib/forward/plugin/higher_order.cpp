@@ -1,4 +1,4 @@
-// The operators that take subgraphs or other operators.
+// The operators that take subgraphs.
 
 #include <ATen/autocast_mode.h>
 #include <ATen/core/function.h>
@@ -24,6 +24,27 @@ Values joined(Values first, const Values& second) {
 
 bool is_true(const c10::IValue& value) {
   return value.isTensor() ? value.toTensor().is_nonzero() : value.toScalar().toBool();
+}
+
+Values row_of(const Values& tensors, int64_t row) {
+  Values slices;
+  for (const c10::IValue& tensor : tensors) slices.emplace_back(tensor.toTensor().select(0, row));
+  return slices;
+}
+
+using Columns = std::vector<std::vector<at::Tensor>>;
+
+void add_row(Columns& columns, const Values& row) {
+  columns.resize(row.size());
+  for (size_t i = 0; i < row.size(); ++i) {
+    if (row[i].isTensor()) columns[i].push_back(row[i].toTensor());
+  }
+}
+
+Values stacked(const Columns& columns) {
+  Values out;
+  for (const auto& column : columns) out.push_back(column.empty() ? c10::IValue() : at::stack(column));
+  return out;
 }
 
 class AutocastScope {
@@ -65,26 +86,30 @@ Values run_while(const Subgraphs& graphs, const Values& in, const RunContext& co
 Values run_map(const Subgraphs& graphs, const Values& in, const RunContext& context) {
   const Values mapped = flattened(in, 0, 1);
   const Values extra = flattened(in, 1);
-  std::vector<std::vector<at::Tensor>> columns;
-  for (int64_t row = 0; row < mapped.at(0).toTensor().size(0); ++row) {
-    Values slices;
-    for (const c10::IValue& tensor : mapped) slices.emplace_back(tensor.toTensor().select(0, row));
-    const Values results = graphs.at(0)->run(joined(std::move(slices), extra), context);
-    columns.resize(results.size());
-    for (size_t i = 0; i < results.size(); ++i) columns[i].push_back(results[i].toTensor());
+  Columns columns;
+  for (int64_t row = 0; row < mapped.at(0).toTensor().size(0); ++row)
+    add_row(columns, graphs.at(0)->run(joined(row_of(mapped, row), extra), context));
+  return stacked(columns);
+}
+
+/// Carries values through the rows of some tensors, and stacks what else each row gives.
+Values run_scan(const Subgraphs& graphs, const Values& in, const RunContext& context) {
+  Values carried = flattened(in, 0, 1);
+  const Values scanned = flattened(in, 1, 2);
+  const Values extra = flattened(in, 2);
+  const int64_t rows = scanned.at(0).toTensor().size(0);
+  if (rows == 0) throw std::runtime_error("a scan has no rows");
+  Columns columns;
+  for (int64_t row = 0; row < rows; ++row) {
+    const Values results = graphs.at(0)->run(joined(joined(carried, row_of(scanned, row)), extra), context);
+    add_row(columns, flattened(results, carried.size()));
+    carried = flattened(results, 0, carried.size());
   }
-  Values out;
-  for (const auto& column : columns) out.emplace_back(at::stack(column));
-  return out;
+  return joined(carried, stacked(columns));
 }
 
-Values run_autocast(const Subgraphs& graphs, const Values& in, const RunContext& context) {
-  const AutocastScope scope(c10::Device(in.at(0).toStringRef()).type(), in.at(1), in.at(2).toBool());
-  return graphs.at(0)->run(flattened(in, 4), context);
-}
-
-/// Grad mode changes no value, and a subgraph's name changes nothing.
-Values run_after_one_argument(const Subgraphs& graphs, const Values& in, const RunContext& context) {
+/// The first argument is the subgraph's name.
+Values run_named(const Subgraphs& graphs, const Values& in, const RunContext& context) {
   return graphs.at(0)->run(flattened(in, 1), context);
 }
 
@@ -94,40 +119,22 @@ Values run_method(const Subgraphs& /*graphs*/, const Values& in, const RunContex
   return {in.at(0).toObject()->type()->getMethod(in.at(1).toStringRef())(std::move(stack))};
 }
 
-/// `with_effects(token, operator, ...)` orders side effects, which running nodes in order does anyway.
-/// `auto_functionalized(operator, ...)` calls an operator on copies of what it would change, and returns those too.
-bool bind_wrapper(Graph& graph, const Json& inputs, bool has_token, Instruction& instruction,
-                  std::set<std::string>& missing) {
-  std::string target = inputs.at(has_token ? 1 : 0).at("arg").at("as_operator");
-  target.erase(0, std::string_view("torch.ops.").size());
-  if (!bind_operator(graph, target, Json(inputs.begin() + (has_token ? 2 : 1), inputs.end()), instruction))
-    missing.insert(target);
-  instruction.action = [call = instruction.action, written = instruction.written, has_token](
-                           Values& stack, const RunContext& context) {
-    Values copies;
-    for (const size_t index : has_token ? std::vector<size_t>() : written)
-      copies.push_back(stack[index] = stack[index].deepcopy());
-    call(stack, context);
-    if (stack.empty()) stack.emplace_back();
-    stack = has_token ? joined({c10::IValue()}, stack) : joined(stack, copies);
-  };
-  return true;
-}
-
 }  // namespace
+
+Action under_autocast(const std::vector<Operand>& settings, Action action) {
+  return [device = c10::Device(settings.at(0).constant.toStringRef()).type(), dtype = settings.at(1).constant,
+          is_enabled = settings.at(2).constant.toBool(),
+          action = std::move(action)](Values& stack, const RunContext& context) {
+    const AutocastScope scope(device, dtype, is_enabled);
+    action(stack, context);
+  };
+}
 
 bool bind_higher_order(Graph& graph, const Json& inputs, Instruction& instruction, std::set<std::string>& missing) {
   static const std::unordered_map<std::string, Values (*)(const Subgraphs&, const Values&, const RunContext&)> runners =
-      {{"cond", run_cond},
-       {"while_loop", run_while},
-       {"map_impl", run_map},
-       {"wrap_with_autocast", run_autocast},
-       {"wrap_with_set_grad_enabled", run_after_one_argument},
-       {"invoke_subgraph", run_after_one_argument},
-       {"call_torchbind", run_method}};
+      {{"cond", run_cond}, {"while_loop", run_while},      {"map_impl", run_map},
+       {"scan", run_scan}, {"invoke_subgraph", run_named}, {"call_torchbind", run_method}};
   const std::string name = instruction.target.substr(instruction.target.find('.') + 1);
-  if (name == "with_effects" || name == "auto_functionalized")
-    return bind_wrapper(graph, inputs, name == "with_effects", instruction, missing);
   const auto runner = runners.find(name);
   if (runner == runners.end()) return false;
   Subgraphs graphs;

@@ -68,7 +68,11 @@ void convert(c10::IValue& value, Operand::Conversion conversion) {
     value = at::native::wrapped_scalar_tensor(value.toScalar());
 }
 
-size_t Graph::slot_of(const std::string& name) { return slots_.emplace(name, slots_.size()).first->second; }
+size_t Graph::slot_of(const std::string& name) {
+  const auto [slot, is_new] = slots_.emplace(name, slot_count_);
+  slot_count_ += is_new ? 1 : 0;
+  return slot->second;
+}
 
 Operand Graph::value_operand(const std::string& name, const c10::TypePtr& type) {
   if (!slots_.contains(name)) throw std::runtime_error("the graph uses " + name + " before it defines it");

@@ -1,7 +1,5 @@
 // Binds nodes to the dispatcher's operators, and to the Python functions that compute symbolic sizes.
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include <cmath>
 #include <map>
 
@@ -105,17 +103,6 @@ const std::map<std::string, ScalarFunction>& scalar_functions() {
   return functions;
 }
 
-/// "aten.add.Tensor" is the overload Tensor of aten::add.
-std::optional<c10::OperatorHandle> find_operator(const std::string& target) {
-  const size_t first = target.find('.');
-  const size_t last = target.rfind('.');
-  if (first == last) return std::nullopt;
-  const std::string overload = target.substr(last + 1);
-  return c10::Dispatcher::singleton().findSchema(
-      {target.substr(0, first) + "::" + target.substr(first + 1, last - first - 1),
-       overload == "default" ? "" : overload});
-}
-
 Operand schema_operand(Graph& graph, const c10::Argument& parameter, const Json* given, const std::string& target) {
   if (given == nullptr) {
     if (const auto& fallback = parameter.default_value()) return {Operand::Kind::constant, *fallback};
@@ -132,6 +119,16 @@ Operand schema_operand(Graph& graph, const c10::Argument& parameter, const Json*
 
 }  // namespace
 
+std::optional<c10::OperatorHandle> find_operator(const std::string& target) {
+  const size_t first = target.find('.');
+  const size_t last = target.rfind('.');
+  if (first == last) return std::nullopt;
+  const std::string overload = target.substr(last + 1);
+  return c10::Dispatcher::singleton().findSchema(
+      {target.substr(0, first) + "::" + target.substr(first + 1, last - first - 1),
+       overload == "default" ? "" : overload});
+}
+
 bool bind_scalar_function(Graph& graph, const Json& inputs, Instruction& instruction) {
   const auto function = scalar_functions().find(instruction.target);
   if (function == scalar_functions().end()) return false;
@@ -143,15 +140,13 @@ bool bind_scalar_function(Graph& graph, const Json& inputs, Instruction& instruc
   return true;
 }
 
-bool bind_operator(Graph& graph, const std::string& target, const Json& inputs, Instruction& instruction) {
-  const auto handle = find_operator(target);
-  if (!handle) return false;
-  const std::vector<c10::Argument>& parameters = handle->schema().arguments();
+void bind_arguments(Graph& graph, const c10::FunctionSchema& schema, const std::string& target, const Json& inputs,
+                    Instruction& instruction) {
+  const std::vector<c10::Argument>& parameters = schema.arguments();
   std::vector<const Json*> given(parameters.size());
   for (size_t position = 0; position < inputs.size(); ++position) {
     const std::string name = inputs[position].at("name");
-    const auto index =
-        name.empty() ? position : static_cast<size_t>(handle->schema().argumentIndexWithName(name).value_or(-1));
+    const auto index = name.empty() ? position : static_cast<size_t>(schema.argumentIndexWithName(name).value_or(-1));
     if (index >= given.size())
       throw std::runtime_error(target + " has no argument " + name + "; the archive may be from a newer PyTorch");
     given[index] = &inputs[position].at("arg");
@@ -161,6 +156,12 @@ bool bind_operator(Graph& graph, const std::string& target, const Json& inputs, 
     if (parameters[i].alias_info() != nullptr && parameters[i].alias_info()->isWrite())
       instruction.written.push_back(i);
   }
+}
+
+bool bind_operator(Graph& graph, const std::string& target, const Json& inputs, Instruction& instruction) {
+  const auto handle = find_operator(target);
+  if (!handle) return false;
+  bind_arguments(graph, handle->schema(), target, inputs, instruction);
   instruction.action = [operation = *handle](Values& stack, const RunContext& /*context*/) {
     operation.callBoxed(stack);
   };

@@ -26,6 +26,9 @@ struct DeltaOptions {
   /// Whose arithmetic quantizes floats: "transformers", "compressed-tensors", "vllm" or "torchao". Empty takes the
   /// library that the target names.
   std::string recipe = {};
+  /// Refuses a tensor if the norm of its change, over the norm of its old values, is larger. One that was all zeros is
+  /// exempt.
+  std::optional<double> max_change = {};
 };
 
 using DeltaPaths = std::vector<std::filesystem::path>;

@@ -27,8 +27,9 @@ struct PublishOptions {
   bool strict = false;
   /// Keeps the newest weights in memory, so that the next version is made without reading the channel's.
   bool keep_copy = true;
-  /// As in `DeltaOptions`.
+  // These two are as in `DeltaOptions`.
   std::string recipe = {};
+  std::optional<double> max_change = {};
 };
 
 struct PublishReport : ChangeReport {

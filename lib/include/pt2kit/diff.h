@@ -12,6 +12,10 @@ struct DiffOptions {
   /// With either, values are equal when |new - old| <= atol + rtol * |old|. With neither, bits are compared.
   std::optional<double> atol;
   std::optional<double> rtol;
+  /// "change" or "relative_error", "max_error" and "changed_elements" put the largest first; "name" sorts by name.
+  std::string sort = {};
+  /// Where to write a page of the result.
+  std::filesystem::path html = {};
 };
 
 struct TensorDifference {

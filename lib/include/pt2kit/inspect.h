@@ -143,6 +143,8 @@ struct InspectOptions {
   std::string key;
   bool stats = false;  // The only option that reads weights.
   bool graph = false;
+  /// Where to write a page of the result.
+  std::filesystem::path html = {};
 };
 
 /// Describes an archive, a checkpoint, a delta or a channel.

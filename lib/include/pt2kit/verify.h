@@ -17,6 +17,8 @@ struct VerifyOptions {
   std::string device;
   /// Where the state dict lies in a checkpoint that holds several.
   std::string key = {};
+  /// Makes it a fault for compiled code to need what this machine lacks.
+  bool host = false;
 };
 
 struct Finding {

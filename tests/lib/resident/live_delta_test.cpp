@@ -108,6 +108,45 @@ void check_random_chain(const Space& space, Random& random, DType dtype, const L
              archive_at(next).storages[0].bytes->read_all(UINT64_MAX)));
 }
 
+double relative_change_by_loop(DType dtype, const std::string& before, const std::string& after) {
+  const NumberFormat format = info(component_of(dtype)).format;
+  long double moved = 0;
+  long double size = 0;
+  for (size_t i = 0; i < before.size() / format.bytes; ++i) {
+    const long double old = to_double(load_element(as_bytes(before).data(), i, format.bytes), format);
+    if (!std::isfinite(old)) continue;
+    moved += std::pow(to_double(load_element(as_bytes(after).data(), i, format.bytes), format) - old, 2);
+    size += old * old;
+  }
+  return static_cast<double>(std::sqrt(moved / size));
+}
+
+/// Says whether the chain had a change that a limit can be set beside.
+bool check_limit_on_chain(const Space& space, Random& random, DType dtype, const Layout& layout) {
+  INFO(name_of(dtype), " ", shape_text(layout.shape), " with strides ", shape_text(layout.strides));
+  OneWeight bench(dtype, layout, random_values(random, dtype, layout.extent()));
+  ResidentState model(bench.archive, {}, {}, always(space));
+  const Path next = bench.folder / "next.pt2";
+  DeltaPaths chain;
+  for (int64_t left = pick(random, 1, 2); left > 0; --left) {
+    chain.push_back(bench.random_delta(random, chain.empty() ? bench.archive : next));
+    apply_delta(bench.archive, chain, next, kAnyValues);
+  }
+  const double change =
+      relative_change_by_loop(dtype, values_in(bench.archive, "w.weight"), values_in(next, "w.weight"));
+  if (change == 0) return false;
+  DeltaOptions options = kAnyValues;
+  options.max_change = std::isfinite(change) ? change * 0.999 : 1e300;
+  check_mentions(error_of([&] { model.prepare(chain, options); }), "--max-change");
+  check_mentions(error_of([&] { check_delta(bench.archive, chain, options); }), "--max-change");
+  if (!std::isfinite(change)) return false;
+  options.max_change = change * 1.001;
+  CHECK(error_of([&] { check_delta(bench.archive, chain, options); }) == "no error");
+  model.commit(*model.prepare(chain, options));
+  CHECK(bool(live_values(*space, model, "w.weight") == values_in(next, "w.weight")));
+  return true;
+}
+
 /// Both must refuse, in the same words.
 void check_same_refusal(ResidentState& model, const Path& archive, const Path& delta, const std::string& words) {
   const std::string refusal = error_of([&] { model.prepare({delta}, {}); });
@@ -130,6 +169,24 @@ TEST_SUITE("device") {
                              round % 2 == 0 ? Layout::row_major(shape) : random_layout(random, shape));
         }
       }
+    });
+  }
+
+  TEST_CASE("a limit on the change refuses just what an obvious loop finds to be past it") {
+    on_each_device([](const Space& space) {
+      Random random(31);
+      int judged = 0;
+      for (int round = 0; round < 12; ++round) {
+        for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16, DType::float8_e4m3fnuz,
+                                  DType::complex64, DType::int16}) {
+          const Shape shape = {pick(random, 1, 40), round == 0 ? 30'011 : pick(random, 1, 30)};
+          judged += check_limit_on_chain(space, random, dtype,
+                                         round % 2 == 0 ? Layout::row_major(shape) : random_layout(random, shape))
+                        ? 1
+                        : 0;
+        }
+      }
+      CHECK(judged > 25);
     });
   }
 

@@ -2,7 +2,7 @@
 
 from ._binding import bind
 from ._channels import Publisher, prune, publish, pull
-from ._commands import apply_delta, benchmark, diff, externalize, extract, inspect, make_delta, materialize, verify
+from ._commands import apply_delta, benchmark, diff, externalize, extract, inspect, make_delta, materialize, run, verify
 from ._native import Error
 from ._weights import PreparedDelta, Tensor, Weights, load
 
@@ -25,5 +25,6 @@ __all__ = [
     "prune",
     "publish",
     "pull",
+    "run",
     "verify",
 ]

@@ -185,6 +185,31 @@ def apply_delta(
     )
 
 
+def run(
+    archive: StrPath,
+    *,
+    inputs: StrPath | None = None,
+    weights: Sources = (),
+    delta: Sources = (),
+    against: StrPath | None = None,
+    rtol: float | None = None,
+    output: StrPath | None = None,
+    progress: Progress = None,
+    **options: OptionValue,
+) -> Report:
+    """Runs a model once. A NaN or a divergence is no exception: see "passed" in the report."""
+    return _run(
+        "run",
+        {"archive": archive, "weights": weights, "delta": delta},
+        progress,
+        inputs=inputs,
+        against=against,
+        rtol=rtol,
+        output=output,
+        **options,
+    )
+
+
 def benchmark(
     target: Source,
     *,

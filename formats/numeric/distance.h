@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+
+#include "formats/numeric/element.h"
+
+namespace pt2kit {
+
+/// How far some values moved, as the two sums of a relative L2 change.
+struct Distance {
+  double squared_change = 0;
+  double squared_old = 0;
+
+  /// An old value that is not finite has no size to move from. A new one spoils the sum, and so passes no limit.
+  PT2KIT_HOST_DEVICE void add(uint64_t old_bits, uint64_t new_bits, NumberFormat format) {
+    const double before = to_double(old_bits, format);
+    if (!is_finite(before)) return;
+    const double change = to_double(new_bits, format) - before;
+    squared_old += before * before;
+    squared_change += change * change;
+  }
+
+  void merge(const Distance& other) {
+    squared_change += other.squared_change;
+    squared_old += other.squared_old;
+  }
+};
+
+/// Between two arrays of `count` elements.
+Distance distance_between(DType dtype, const std::byte* before, const std::byte* after, size_t count);
+
+}  // namespace pt2kit

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "pt2kit/diff.h"
+
+namespace pt2kit {
+
+using DifferenceOrder = std::function<bool(const TensorDifference&, const TensorDifference&)>;
+
+/// The order that `--sort` names. A tensor whose values cannot be compared has moved most of all.
+DifferenceOrder difference_order(std::string key);
+
+}  // namespace pt2kit

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "formats/numeric/distance.h"
+
+namespace pt2kit {
+
+/// Gathers how far the parts of one tensor move, from all threads.
+class ChangeMeter {
+ public:
+  struct Reading {
+    Distance distance;
+    int64_t elements = 0;
+  };
+
+  /// `place` tells the tensor's parts apart, so one that is made twice counts once.
+  void add(int64_t place, const Reading& part) {
+    const std::lock_guard lock(mutex_);
+    parts_[place] = part;
+  }
+
+  Reading total() const {
+    Reading sum;
+    for (const auto& [place, part] : parts_) {
+      sum.distance.merge(part.distance);
+      sum.elements += part.elements;
+    }
+    return sum;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<int64_t, Reading> parts_;
+};
+
+}  // namespace pt2kit

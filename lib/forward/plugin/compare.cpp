@@ -1,0 +1,224 @@
+// Compares two models module by module.
+
+#include <algorithm>
+#include <map>
+
+#include "activation_error.h"
+#include "program.h"
+
+namespace pt2kit::plugin {
+namespace {
+
+/// A moment at which a module call's values are alive: as it begins, or as it ends.
+struct Stop {
+  size_t position = 0;
+  bool is_entry = false;
+  size_t call = 0;
+  std::vector<size_t> slots = {};
+};
+
+using StopKey = std::tuple<std::string, size_t, bool>;
+
+struct Activation {
+  size_t slot;
+  at::Tensor tensor;
+};
+using Activations = std::vector<Activation>;
+
+/// A program's run, and the stops along it.
+class Walk {
+ public:
+  explicit Walk(const Program& program)
+      : program_(program), graph_(program.graph()), run_(program.begin()), makers_(graph_.slot_count()) {
+    find_stops();
+  }
+
+  /// In the order that the run reaches them, inner calls ending before outer ones.
+  const std::vector<Stop>& stops() const { return stops_; }
+  StopKey key_of(const Stop& stop) const {
+    return {path_of(stop.call), graph_.calls()[stop.call].ordinal, stop.is_entry};
+  }
+  const std::string& path_of(size_t call) const { return graph_.calls()[call].path; }
+  /// The innermost call that made a value. Nothing for an input or a weight.
+  std::optional<size_t> maker_of(size_t slot) const { return makers_[slot]; }
+  size_t position() const { return run_.position(); }
+
+  /// The stop's floating tensors. The run must not have passed it.
+  Activations go_to(const Stop& stop) {
+    while (run_.position() < stop.position) run_.step();
+    Activations found;
+    for (const size_t slot : stop.slots) {
+      const c10::IValue& value = run_.slot(slot);
+      if (value.isTensor() && value.toTensor().defined() && !c10::isIntegralType(value.toTensor().scalar_type(), true))
+        found.push_back({slot, value.toTensor()});
+    }
+    return found;
+  }
+
+  Values finish() { return program_.finish(run_); }
+
+ private:
+  /// A call's inputs and outputs are the values that cross its bounds.
+  void note_use(size_t slot, size_t user, std::vector<Stop>& entries, std::vector<Stop>& exits) const {
+    if (!makers_[slot]) return;
+    // A call comes after its parent, so the later of two is no ancestor of the other.
+    for (size_t maker = makers_[slot].value_or(0); maker != user;) {
+      const bool leaves = maker > user;
+      size_t& call = leaves ? maker : user;
+      (leaves ? exits : entries)[call].slots.push_back(slot);
+      call = graph_.calls()[call].parent;
+    }
+  }
+
+  void find_stops() {
+    std::vector<Stop> entries;
+    std::vector<Stop> exits;
+    for (size_t call = 0; call < graph_.calls().size(); ++call) {
+      entries.push_back({.position = SIZE_MAX, .is_entry = true, .call = call});
+      exits.push_back({.call = call});
+    }
+    const auto note_uses = [&](const std::vector<Operand>& operands, size_t user) {
+      for_each_leaf(operands, [&](const Operand& operand) {
+        if (operand.kind == Operand::Kind::value) note_use(operand.slot, user, entries, exits);
+      });
+    };
+    for (size_t position = 0; position < graph_.instructions().size(); ++position) {
+      const Instruction& instruction = graph_.instructions()[position];
+      note_uses(instruction.operands, instruction.call);
+      for (const auto& slot : instruction.results) {
+        if (slot) makers_[*slot] = instruction.call;
+      }
+      for (size_t call = instruction.call; call != 0; call = graph_.calls()[call].parent) {
+        entries[call].position = std::min(entries[call].position, position);
+        exits[call].position = position + 1;
+      }
+    }
+    note_uses(graph_.outputs(), 0);
+    stops_ = std::move(exits);
+    stops_.insert(stops_.end(), entries.begin(), entries.end());
+    std::erase_if(stops_, [](const Stop& stop) { return stop.slots.empty(); });
+    for (Stop& stop : stops_) {
+      std::ranges::sort(stop.slots);
+      stop.slots.erase(std::unique(stop.slots.begin(), stop.slots.end()), stop.slots.end());
+    }
+    std::ranges::sort(stops_, {},
+                      [](const Stop& stop) { return std::tuple(stop.position, stop.is_entry, ~stop.call); });
+  }
+
+  const Program& program_;
+  const Graph& graph_;
+  GraphRun run_;
+  std::vector<std::optional<size_t>> makers_;
+  std::vector<Stop> stops_;
+};
+
+/// Runs two programs in step. A tensor outlives its last use only if the two call their modules in different orders.
+class Lockstep {
+ public:
+  using Report = std::function<void(const ForwardComparison&)>;
+
+  Lockstep(const Program& model, const Program& reference, double tolerance)
+      : model_(model), reference_(reference), tolerance_(tolerance) {
+    std::set<StopKey> own;
+    for (const Stop& stop : model_.stops()) own.insert(model_.key_of(stop));
+    for (const Stop& stop : reference_.stops()) {
+      if (!own.contains(reference_.key_of(stop))) continue;
+      common_.emplace(reference_.key_of(stop), waiting_.size());
+      waiting_.push_back(&stop);
+    }
+    is_taken_.resize(waiting_.size());
+  }
+
+  void compare_modules(const Report& report) {
+    for (const Stop& stop : model_.stops()) {
+      const auto common = common_.find(model_.key_of(stop));
+      if (common == common_.end()) continue;
+      const Activations found = model_.go_to(stop);
+      const Activations expected = take_from_reference(common->second);
+      stop.is_entry ? note_inputs(stop.call, found, expected) : report_outputs(stop.call, found, expected, report);
+    }
+  }
+
+  bool has_diverged() const { return has_diverged_; }
+  std::pair<Values, Values> finish() { return {model_.finish(), reference_.finish()}; }
+
+ private:
+  Activations take_from_reference(size_t index) {
+    is_taken_[index] = true;
+    if (auto kept = passed_.extract(index)) return std::move(kept.mapped());
+    for (; waiting_[next_]->position < waiting_[index]->position; ++next_) {
+      if (is_taken_[next_]) continue;
+      Activations& kept = passed_[next_] = reference_.go_to(*waiting_[next_]);
+      for (Activation& activation : kept) activation.tensor = activation.tensor.clone();  // It may be written to.
+    }
+    return reference_.go_to(*waiting_[index]);
+  }
+
+  /// An outer module often returns what an inner one did.
+  double error_of(const Activation& found, const Activation& expected) {
+    const auto [known, is_new] = errors_.try_emplace({found.slot, expected.slot});
+    if (is_new) known->second = activation_error(found.tensor, expected.tensor);
+    return known->second;
+  }
+
+  static bool have_one_shape(const Activation& a, const Activation& b) { return a.tensor.sizes() == b.tensor.sizes(); }
+
+  /// A module that is given a wrong input is not at fault. The one whose own operators made that input is.
+  void note_inputs(size_t call, const Activations& found, const Activations& expected) {
+    if (has_diverged_ || !std::ranges::equal(found, expected, have_one_shape)) return;
+    for (size_t i = 0; i < found.size(); ++i) {
+      if (!(error_of(found[i], expected[i]) <= tolerance_))
+        misled_by_.emplace(call, model_.maker_of(found[i].slot).value_or(0));
+    }
+  }
+
+  void report_outputs(size_t call, const Activations& found, const Activations& expected, const Report& report) {
+    // Where two graphs differ inside a module, the value that it makes last is still its result.
+    const bool are_alike = std::ranges::equal(found, expected, have_one_shape);
+    if (found.empty() || expected.empty() || !have_one_shape(found.back(), expected.back())) return;
+    double error = error_of(found.back(), expected.back());
+    for (size_t i = 0; are_alike && i < found.size(); ++i) error = worse_error(error, error_of(found[i], expected[i]));
+    const bool is_first = !(error <= tolerance_) && !std::exchange(has_diverged_, true);
+    size_t culprit = call;
+    for (size_t hops = 0; is_first && misled_by_.contains(culprit) && hops < misled_by_.size(); ++hops)
+      culprit = misled_by_.at(culprit);
+    report({model_.path_of(call).c_str(), error, is_first ? model_.path_of(culprit).c_str() : nullptr});
+  }
+
+  Walk model_;
+  Walk reference_;
+  double tolerance_;
+  std::vector<const Stop*> waiting_;  // The reference's stops that the model has too.
+  std::map<StopKey, size_t> common_;
+  std::vector<bool> is_taken_;
+  size_t next_ = 0;
+  std::map<size_t, Activations> passed_;
+  std::map<std::pair<size_t, size_t>, double> errors_;
+  std::map<size_t, size_t> misled_by_;
+  bool has_diverged_ = false;
+};
+
+double error_of_outputs(const Values& found, const Values& expected) {
+  const std::vector<at::Tensor> ours = tensors_among(found);
+  const std::vector<at::Tensor> theirs = tensors_among(expected);
+  if (!std::ranges::equal(ours, theirs, {}, &at::Tensor::sizes, &at::Tensor::sizes))
+    throw std::runtime_error("its outputs and those of the other model differ in number or in shape");
+  double error = 0;
+  for (size_t i = 0; i < ours.size(); ++i) error = worse_error(error, activation_error(ours[i], theirs[i]));
+  return error;
+}
+
+}  // namespace
+
+Values compare_models(ForwardModel& model, ForwardModel& reference, double tolerance,
+                      const std::function<void(const ForwardComparison&)>& report) {
+  std::optional<Lockstep> both;
+  if (model.as_program() != nullptr && reference.as_program() != nullptr)
+    both.emplace(*model.as_program(), *reference.as_program(), tolerance).compare_modules(report);
+  auto [found, expected] = both ? both->finish() : std::pair(model.run(nullptr), reference.run(nullptr));
+  const double error = error_of_outputs(found, expected);
+  report({"", error, error <= tolerance || (both && both->has_diverged()) ? nullptr : ""});
+  return std::move(found);
+}
+
+}  // namespace pt2kit::plugin

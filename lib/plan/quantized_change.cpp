@@ -1,0 +1,92 @@
+#include "lib/plan/quantized_change.h"
+
+#include <algorithm>
+
+#include "formats/io/buffer.h"
+
+namespace pt2kit {
+namespace {
+
+int64_t rows_in(const QuantizedWeight& weight) {
+  return weight.shape.empty() ? 1 : std::max<int64_t>(weight.shape[0], 1);
+}
+
+int64_t codes_per_row(const QuantizedWeight& weight) {
+  return std::max<int64_t>(weight.parts[0].values.count() / rows_in(weight), 1);
+}
+
+}  // namespace
+
+QuantizedChanges::QuantizedChanges(const Plan& plan) : plan_(plan) {
+  for (const Change& change : plan.changes) {
+    if (change.elements > 0) by_weight_.emplace(change.id, &change);
+  }
+}
+
+std::vector<const Change*> QuantizedChanges::changes_of(const Entry& entry) const {
+  std::vector<const Change*> found;
+  for (size_t i = 0; i < entry.parts.size(); ++i) {
+    const std::optional<Layout>& window = entry.weight->parts[i].window;
+    for (auto [item, end] = by_weight_.equal_range(entry.parts[i]); item != end; ++item) {
+      const std::optional<Layout>& changed = item->second->window;
+      if (!window || !changed || window->offset == changed->offset) found.push_back(item->second);
+    }
+  }
+  return found;
+}
+
+Range QuantizedChanges::held_values(const Entry& entry) const {
+  const QuantizedWeight& weight = *entry.weight;
+  const auto held = plan_.held.find(plan_.source().at(entry.parts[0]).homes.at(0).storage);
+  if (held == plan_.held.end()) return {0, element_count(weight.shape)};
+  const int64_t first = divide_up(held->second.first, codes_per_row(weight));
+  const int64_t end = std::min(held->second.end() / codes_per_row(weight), rows_in(weight));
+  return {first * row_length_of(weight.shape), std::max<int64_t>(end - first, 0) * row_length_of(weight.shape)};
+}
+
+// Only floats that were quantized here are known to change no scale beyond the rows of their codes.
+std::vector<Range> QuantizedChanges::values_reached(const Entry& entry) const {
+  const QuantizedWeight& weight = *entry.weight;
+  std::vector<Range> rows;
+  for (const Change* change : changes_of(entry)) {
+    if (change->quantization && change->id != entry.parts[0]) continue;
+    const auto touched = change->quantization ? change->edit->touched(0) : std::nullopt;
+    if (!touched) return {{0, element_count(weight.shape)}};
+    for (const Range codes : *touched) {
+      const int64_t first = codes.first / codes_per_row(weight);
+      rows.push_back({first, divide_up(codes.end(), codes_per_row(weight)) - first});
+    }
+  }
+  std::ranges::sort(rows, {}, &Range::first);
+  std::vector<Range> values;
+  for (const Range some : rows) {
+    const Range next{some.first * row_length_of(weight.shape), some.count * row_length_of(weight.shape)};
+    if (values.empty() || next.first > values.back().end()) values.push_back(next);
+    values.back().count = std::max(values.back().end(), next.end()) - values.back().first;
+  }
+  return values;
+}
+
+ChangeMeter::Reading QuantizedChanges::measure(const Entry& entry, Range held, const Job& job) {
+  const QuantizedWeight& weight = *entry.weight;
+  if (!planned_) planned_.emplace(plan_);
+  const Tensor before = weight.decode(weight.stored_codes());
+  const Tensor after = weight.decode(planned_codes(plan_, *planned_, entry));
+  std::vector<Range> pieces;
+  for (const Range range : values_reached(entry)) {
+    for (const Range piece : cut(intersect(range, held), 4 * kChunkElements)) pieces.push_back(piece);
+  }
+  ChangeMeter meter;
+  job.for_each(pieces.size(), [&](size_t index) {
+    const Range piece = pieces[index];
+    const Buffer old(bytes_of(piece.count, before.dtype));
+    const Buffer values(old.size());
+    before.read(piece, old.data());
+    after.read(piece, values.data());
+    meter.add(piece.first, {distance_between(before.dtype, old.data(), values.data(), static_cast<size_t>(piece.count)),
+                            piece.count});
+  });
+  return meter.total();
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,111 @@
+"""`--max-change` on every way that weights change, with PyTorch's norms as the judge."""
+
+import math
+import re
+
+import pt2kit
+import pytest
+import torch
+from harness import Bag, Scorer, archive, checkpoint, refuse, run, run_json, versions_of
+from quantizers import BLOCK_FP8, TableBatched, awkward, by_transformers, decoded_blocks, folder
+
+
+def change_of(old, new):
+    return ((new.double() - old.double()).norm() / old.double().norm()).item()
+
+
+def assert_limit_is(line, change, name):
+    message = refuse(f"{line} --max-change {change * 0.999}", name, "--max-change")
+    assert float(re.search(r"relative change is (\S+)", message)[1]) == pytest.approx(change, 6e-3)
+    run(f"{line} --max-change {change * 1.001}")
+
+
+@pytest.mark.parametrize("sink", ["-o out --save-undo undo", "--in-place", "--dry-run"])
+@pytest.mark.parametrize("target", ["in.pt2", "in.safetensors"])
+@pytest.mark.parametrize("form", ["whole", "rows", "packed", "there and back"])
+def test_each_form_and_sink(form, target, sink):
+    old = torch.randn(3000, 200).bfloat16()
+    new = old.index_fill(0, torch.tensor([7, 2999]), 3)
+    archive(Bag({"w": old}))
+    checkpoint({"w": old}, "in.safetensors")
+    deltas = checkpoint({"w": new.float()})
+    if form == "rows":
+        checkpoint({"w.rows": torch.tensor([7, 2999]), "w.values": new[[7, 2999]]})
+    if form == "packed":
+        run(f"make-delta in.pt2 {deltas} --like in.pt2 -o {(deltas := 'packed')}")
+    if form == "there and back":
+        deltas = f"{checkpoint({'w': old * 50}, 'far')} {deltas}"
+    assert_limit_is(f"apply-delta {target} {deltas} {sink}", change_of(old, new), "w")
+
+
+def test_zeros_are_exempt_and_what_is_not_finite_is_not():
+    tiny, mask = torch.full((5000,), 1e-30), torch.tensor([1, -math.inf])
+    archive(Bag({"zeros": torch.zeros(9), "tiny": tiny, "mask": mask, "vast": tiny * 1e30 * 1e30}))
+    line = "apply-delta in.pt2 new.safetensors --dry-run --allow-nan"
+    checkpoint({"zeros": torch.ones(9), "mask": mask})
+    run(f"{line} --max-change 0")
+    for name, values in {"tiny": tiny * 1.5, "mask": mask * 1.5, "vast": tiny * 1e30 * 1.5e30}.items():
+        checkpoint({name: values})
+        assert_limit_is(line, 0.5, name)
+    for bad in (math.nan, math.inf):
+        checkpoint({"tiny": tiny.index_fill(0, torch.tensor(3), bad)})
+        refuse(f"{line} --max-change 1e9", "not all finite")
+
+
+def test_publishing_and_live_updates():
+    old = archive(Scorer()).state_dict()
+    new = old | {"head.weight": old["head.weight"] * 1.25}
+    run("publish channel in.pt2 --max-change 0")
+    replica = pt2kit.load("channel")
+    assert_limit_is(f"publish channel {checkpoint(new)}", 0.25, "head.weight")
+    assert versions_of("channel") == ["1", "2"]
+    refuse("publish channel --revert 1 --max-change 0.1", "head.weight")
+    with pytest.raises(pt2kit.Error, match="head.weight: its relative change is 0.2"):
+        pt2kit.Publisher("channel", max_change=0.1).publish(old)
+    for update in (replica.apply_delta, replica.prepare, lambda _, **limit: replica.pull("channel", **limit)):
+        with pytest.raises(pt2kit.Error, match="head.weight: its relative change is 0.25") as refusal:
+            update(new, max_change=0.24)
+        assert refusal.value.kind == "refused"
+    assert torch.equal(torch.from_dlpack(replica["head.weight"]), old["head.weight"])
+    assert replica.pull("channel", max_change=0.26)
+
+
+def test_a_rank_judges_the_rows_that_it_has():
+    table = archive(Scorer(100_000)).table.weight.detach()
+    rows = {"table.weight.rows": torch.tensor([0]), "table.weight.values": table[:1] + 100}
+    pt2kit.load("in.pt2", shard="1/2").apply_delta(rows, max_change=0)
+    first = pt2kit.load("in.pt2", shard="0/2")
+    with pytest.raises(pt2kit.Error, match="table.weight"):
+        first.apply_delta(rows, max_change=400 / table.norm().item())
+    first.apply_delta(rows, max_change=400 / table[:50_000].norm().item())
+
+
+@pytest.mark.parametrize("form", ["whole", "rows", "packed"])
+def test_a_quantized_weight_is_measured_by_its_values(form):
+    old = by_transformers(awkward(300, 260))
+    new = decoded_blocks(old)
+    new[200] = 5
+    folder(old, BLOCK_FP8)
+    delta = checkpoint(
+        {"a.weight.rows": torch.tensor([200]), "a.weight.values": new[200:201]} if form == "rows" else {"a.weight": new}
+    )
+    if form == "packed":
+        # Only scales change, so the codes say nothing.
+        folder(old | {"a.weight_scale_inv": old["a.weight_scale_inv"] * 2}, BLOCK_FP8, "doubled")
+        run(f"make-delta in doubled -o {(delta := 'packed')}")
+    expected = 1 if form == "packed" else change_of(decoded_blocks(old), decoded_blocks(by_transformers(new)))
+    assert_limit_is(f"apply-delta in {delta} --in-place", expected, "a.weight")
+
+
+def test_one_table_of_a_batch():
+    tables = [torch.randn(20, 16) for _ in range(5)]
+    archive(TableBatched(tables, 16), args=TableBatched.IDS)
+    names = [t["name"] for t in run_json("inspect in.pt2")["models"][0]["tensors"] if t["scheme"]]
+    delta = checkpoint({f"{names[4]}.rows": torch.tensor([3]), f"{names[4]}.values": tables[4][3:4] + 1})
+    assert_limit_is(f"apply-delta in.pt2 {delta} --in-place", 4 / tables[4].norm().item(), names[4])
+
+
+def test_an_unknown_scheme_cannot_be_measured():
+    parts = {"a.qweight": torch.ones(4, 8, dtype=torch.int32), "a.scales": torch.ones(1, 8).half()}
+    folder(parts, {"quant_method": "gptq"})
+    refuse(f"apply-delta in {checkpoint(parts)} --dry-run --max-change 9", "cannot be measured")
