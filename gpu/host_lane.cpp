@@ -4,6 +4,24 @@
 
 namespace pt2kit {
 
+namespace {
+
+/// Each word is a miss in the cache, so the later ones are asked for early.
+void move_listed_words(const Move& move, Direction direction) {
+  constexpr uint32_t kAhead = 32;
+  with_word(move.word_bytes, [&]<typename Word>(Word) {
+    Word* const packed = reinterpret_cast<Word*>(move.packed);
+    Word* const first = reinterpret_cast<Word*>(move.base) + move.places.origin;
+    const uint32_t* const ids = move.places.ids;
+    for (uint32_t i = 0, count = move.count; i < count; ++i) {
+      __builtin_prefetch(first + ids[std::min(i + kAhead, count - 1)]);
+      direction == Direction::scatter ? first[ids[i]] = packed[i] : packed[i] = first[ids[i]];
+    }
+  });
+}
+
+}  // namespace
+
 std::byte* HostLane::scratch() { return scratch_ ? scratch_->data() : scratch_.emplace(kLargestTile).data(); }
 
 std::byte* HostLane::lend(size_t size, const Producer& produce) {
@@ -21,7 +39,8 @@ void HostLane::write_cast(std::byte* to, const Tensor& source, Range range, DTyp
 
 void HostLane::move(const Move& move, Direction direction) {
   const Places& places = move.places;
-  if (move.view.axes != 0 || move.is_list_of_words()) return move.run(direction, {0, 1});
+  if (move.view.axes != 0) return move.run(direction, {0, 1});
+  if (move.is_list_of_words()) return move_listed_words(move, direction);
   for (uint32_t at = 0; at < move.count;) {
     const int64_t rest_of_run = places.run_length - (places.skipped + at) % places.run_length;
     const auto count =

@@ -1,40 +1,37 @@
 #include "formats/numeric/distance.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
+#include "formats/io/buffer.h"
 #include "formats/numeric/cast.h"
 #include "formats/numeric/vector_kernels.h"
 
 namespace pt2kit {
 namespace {
 
-constexpr size_t kDistanceBlock = 2048;  // Sums of this many stay accurate in float32.
-using FloatBlock = std::array<float, kDistanceBlock>;
+constexpr size_t kDistanceBlock = 8192;  // Sums of this many stay accurate in float32.
 
-const float* as_float_block(DType dtype, const std::byte* values, size_t count, FloatBlock& room) {
-  if (dtype == DType::float32) return reinterpret_cast<const float*>(values);
-  CastTally ignored;
-  dtype == DType::bfloat16
-      ? vector_kernels().widen_bfloat16(reinterpret_cast<const uint16_t*>(values), room.data(), count)
-      : cast(dtype, values, DType::float32, reinterpret_cast<std::byte*>(room.data()), count, ignored);
-  return room.data();
-}
-
-/// Nothing if float32 cannot hold the values or their squares.
-std::optional<Distance> quick_distance(DType dtype, const std::byte* before, const std::byte* after, size_t count) {
-  constexpr double kLeastSum = 1e-25;
-  if (!is_floating(dtype) || dtype == DType::float64) return std::nullopt;
-  std::array<FloatBlock, 2> room;  // NOLINT(cppcoreguidelines-pro-type-member-init): it is written before it is read.
-  const Deviation found = vector_kernels().deviation(as_float_block(dtype, before, count, room[0]),
-                                                     as_float_block(dtype, after, count, room[1]), count);
+/// Adds as many of the first elements as vectors take, and returns their number. That is none if float32 cannot hold
+/// the values or their squares.
+size_t add_by_vectors(DType dtype, const std::byte* before, const std::byte* after, size_t count, Distance& total) {
+  constexpr float kLeastSum = 1e-25F;
+  if (!is_floating(dtype) || dtype == DType::float64) return 0;
+  if (dtype != DType::float32 && dtype != DType::bfloat16) {
+    const size_t size = count * sizeof(float);
+    const Buffer floats(2 * size);
+    CastTally ignored;
+    cast(dtype, before, DType::float32, floats.data(), count, ignored);
+    cast(dtype, after, DType::float32, floats.data() + size, count, ignored);
+    return add_by_vectors(DType::float32, floats.data(), floats.data() + size, count, total);
+  }
   const size_t size = count * size_of(dtype);
-  const bool is_old_exact = found.squares_of_exact > kLeastSum ||
-                            (before[0] == std::byte{} && std::memcmp(before, before + 1, size - 1) == 0);
-  const bool is_exact = std::isfinite(found.squares + found.squares_of_exact) && is_old_exact &&
-                        (found.largest == 0 || found.squares > kLeastSum);
-  return is_exact ? std::optional(Distance{found.squares, found.squares_of_exact}) : std::nullopt;
+  const SquareSums sums = vector_kernels().sum_squares(dtype == DType::bfloat16, before, after, size);
+  const bool is_old_exact =
+      sums.old > kLeastSum || (before[0] == std::byte{} && std::memcmp(before, before + 1, size - 1) == 0);
+  if (!std::isfinite(sums.change + sums.old) || !is_old_exact || (sums.differ && sums.change < kLeastSum)) return 0;
+  total.merge({sums.change, sums.old});
+  return sums.bytes_done / size_of(dtype);
 }
 
 }  // namespace
@@ -43,15 +40,11 @@ Distance distance_between(DType dtype, const std::byte* before, const std::byte*
   if (is_complex(dtype)) return distance_between(component_of(dtype), before, after, 2 * count);
   const NumberFormat format = info(dtype).format;
   Distance total;
-  for (size_t first = 0; first < count; first += kDistanceBlock) {
-    const size_t end = std::min(count, first + kDistanceBlock);
-    if (const auto quick =
-            quick_distance(dtype, before + first * format.bytes, after + first * format.bytes, end - first)) {
-      total.merge(*quick);
-      continue;
-    }
-    for (size_t i = first; i < end; ++i)
-      total.add(load_element(before, i, format.bytes), load_element(after, i, format.bytes), format);
+  for (size_t next = 0; next < count;) {
+    const size_t end = std::min(count, next + kDistanceBlock);
+    next += add_by_vectors(dtype, before + next * format.bytes, after + next * format.bytes, end - next, total);
+    for (; next < end; ++next)
+      total.add(load_element(before, next, format.bytes), load_element(after, next, format.bytes), format);
   }
   return total;
 }

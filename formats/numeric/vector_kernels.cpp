@@ -380,6 +380,7 @@ size_t differences_for_target(size_t width, const std::byte* a, const std::byte*
   }
 }
 
+#include "formats/numeric/distance_kernels-inl.h"
 #include "formats/numeric/quantize_kernels-inl.h"
 
 VectorKernels kernels_for_target() {
@@ -397,7 +398,8 @@ VectorKernels kernels_for_target() {
           .widen_bfloat16 = widen_bfloat16_for_target,
           .narrow_steps = narrow_steps_for_target,
           .widen_steps = widen_steps_for_target,
-          .deviation = deviation_for_target};
+          .deviation = deviation_for_target,
+          .sum_squares = sum_squares_for_target};
 }
 
 }  // namespace pt2kit::HWY_NAMESPACE

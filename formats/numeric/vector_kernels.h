@@ -56,6 +56,14 @@ struct Deviation {
   double squares_of_exact = 0;
 };
 
+/// Of old values and of their changes, in float32.
+struct SquareSums {
+  size_t bytes_done = 0;  // Only whole vectors are taken.
+  float change = 0;
+  float old = 0;
+  bool differ = false;
+};
+
 constexpr size_t kDifferencesSlack = 2;
 
 struct VectorKernels {
@@ -88,6 +96,8 @@ struct VectorKernels {
   void (*narrow_steps)(const float* in, std::byte* out, size_t count);
   void (*widen_steps)(const std::byte* in, bool is_signed, float* out, size_t count);
   Deviation (*deviation)(const float* exact, const float* found, size_t count);
+  /// Of two arrays of float32 or bfloat16, of `size` bytes each.
+  SquareSums (*sum_squares)(bool is_bfloat16, const std::byte* before, const std::byte* after, size_t size);
 };
 
 /// Those that this processor can run, best first.

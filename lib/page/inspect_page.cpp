@@ -55,13 +55,11 @@ std::string inspect_page(const Path& path, const InspectReport& report) {
   std::vector<NamedFigure> peaks;
   std::vector<Measured> measured;
   std::vector<std::string> unsound;
-  uint64_t total = 0;
   for (const ModelInfo& model : report.models) {
     for (const TensorInfo& tensor : model.tensors) {
       const std::string name = report.models.size() > 1 ? model.name + ":" + tensor.name : tensor.name;
       const uint64_t size = tensor.placeholder && !tensor.xl ? 0 : tensor.bytes;
       bytes.push_back({name, static_cast<double>(size)});
-      total += size;
       // The size of an index says nothing of a model's health.
       if (!tensor.stats || (tensor.scheme.empty() && !std::holds_alternative<double>(tensor.stats->min))) continue;
       const Measured& one = measured.emplace_back(Measured{name, &*tensor.stats, peak_of(*tensor.stats)});
@@ -76,7 +74,7 @@ std::string inspect_page(const Path& path, const InspectReport& report) {
     return std::span<const Measured>(measured).first(std::min(measured.size(), most));
   };
 
-  const std::string size = fmt::format("{} tensors, {}", count_text(bytes.size()), bytes_text(total));
+  const std::string size = fmt::format("{} tensors in {}", count_text(bytes.size()), bytes_text(report.bytes));
   HtmlPage page("pt2 inspect: " + shown_location(path),
                 measured.empty()  ? size
                 : unsound.empty() ? size + ", all finite"

@@ -41,7 +41,7 @@ Range range_of(const StoragePlan::Tile& tile) {
 
 /// Reads the tile's old values in blocks that stay in the cache.
 Distance distance_from(const ByteSource& base, const StoragePlan::Tile& tile, const std::byte* values) {
-  const Buffer block(std::min<uint64_t>(tile.size, 256 << 10));
+  const Buffer block(std::min<uint64_t>(tile.size, 128 << 10));
   Distance total;
   for (uint64_t done = 0; done < tile.size; done += block.size()) {
     const ByteSpan old = block.span().first(std::min<uint64_t>(block.size(), tile.size - done));

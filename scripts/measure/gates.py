@@ -1,5 +1,6 @@
 """What the gates cost, and whether they find the layer at fault in a real model."""
 
+import functools
 import json
 import statistics
 import subprocess
@@ -8,9 +9,11 @@ from typing import Any
 import pt2kit
 import torch
 from real_models import GPT2, pretrained
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from timing import Figure, Figures, both, in_turn, output_of, pt2, report_of, seconds_of
 from workloads import export, make_gigabyte
+
+LIMIT = 0.05
 
 
 def failed_run(arguments: str) -> Any:
@@ -51,20 +54,17 @@ def blame() -> Figures:
 def max_change() -> Figures:
     make_gigabyte()
     output_of(pt2("make-delta 1gb.pt2 stepped.st -o packed.st"))
-    limit = "--max-change 0.05"
-    for delta in ("float32.st", "packed.st", "rows.st"):
+    weights, ids = pt2kit.load("1gb.pt2"), load_file("rows.st")["0.weight.rows"]
+    save_file(
+        {"0.weight.rows": ids, "0.weight.values": torch.from_dlpack(weights["0.weight"])[ids] * 1.01}, "nudged.st"
+    )
+    for delta in ("float32.st", "packed.st", "nudged.st"):
         line = f"apply-delta 1gb.pt2 {delta} -o out"
-        limited, plain = in_turn(pt2(f"{line} {limit}"), pt2(line), rounds=9)
-        yield Figure(
-            f"{delta} to a new file: with a limit over without", limited / plain, both(limited, plain), at_most=1.15
-        )
-    weights = pt2kit.load("1gb.pt2")
-    for delta in ("float32.st", "packed.st", "rows.st"):
-        rounds = [
-            [seconds_of(lambda d=delta, m=most: weights.prepare(d, max_change=m)) for most in (0.05, None)]
-            for _ in range(9)
-        ]
+        limited, plain = in_turn(pt2(f"{line} --max-change {LIMIT}"), pt2(line), rounds=15)
+        yield Figure(f"{delta} to a new file: limited over plain", limited / plain, both(limited, plain), at_most=1.15)
+    # The rows of rows.st are all new, so it takes most of the table to show that they are within the limit.
+    for delta in ("float32.st", "packed.st", "nudged.st", "rows.st"):
+        prepares = [functools.partial(weights.prepare, delta, max_change=limit) for limit in (LIMIT, None)]
+        rounds = [[seconds_of(prepare) for prepare in prepares] for _ in range(15)]
         limited, plain = (statistics.median(side) for side in zip(*rounds, strict=True))
-        yield Figure(
-            f"{delta} prepared live: with a limit over without", limited / plain, both(limited, plain), at_most=1.15
-        )
+        yield Figure(f"{delta} prepared live: limited over plain", limited / plain, both(limited, plain), at_most=1.15)
