@@ -14,9 +14,10 @@ struct Distance {
   /// An old value that is not finite has no size to move from. A new one spoils the sum, and so passes no limit.
   PT2KIT_HOST_DEVICE void add(uint64_t old_bits, uint64_t new_bits, NumberFormat format) {
     const double before = to_double(old_bits, format);
-    if (!is_finite(before)) return;
-    const double change = to_double(new_bits, format) - before;
-    squared_old += before * before;
+    const double after = to_double(new_bits, format);
+    if (!is_finite(before) && (is_finite(after) || after == before || (is_nan(before) && is_nan(after)))) return;
+    const double change = after - before;
+    squared_old += is_finite(before) ? before * before : 0;
     squared_change += change * change;
   }
 

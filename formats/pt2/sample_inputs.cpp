@@ -1,15 +1,30 @@
 #include "formats/pt2/sample_inputs.h"
 
+#include <bit>
 #include "formats/support/fail.h"
 #include "formats/support/limits.h"
 
 namespace pt2kit {
+namespace {
+
+std::optional<std::string> constant_text(const PickleValue& value) {
+  switch (value.kind) {
+    case PickleValue::Kind::boolean: return value.integer != 0 ? "True" : "False";
+    case PickleValue::Kind::integer: return std::to_string(value.integer);
+    case PickleValue::Kind::floating: return fmt::format("{}", std::bit_cast<double>(value.integer));
+    case PickleValue::Kind::text: return value.text;
+    default: return std::nullopt;
+  }
+}
+
+}  // namespace
 
 SampleInputs::SampleInputs(const Bytes& file) : torch_(read_torch_file(file)) {
   in_context(file->name(), [&] {
     normalize_root();
     walk_pickle(torch_.pickle, [&](PickleValue& value, const std::string& path) {
       auto tensor = as_tensor(value);
+      if (const auto constant = constant_text(value)) constants_.emplace(path, *constant);
       plain_ &= tensor || value.state == nullptr;
       if (!tensor || (!tensor->meta.opaque.empty() && tensor->storage_id == nullptr)) return true;
       leaves_.push_back({&value, std::move(*tensor), path});

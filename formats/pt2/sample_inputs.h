@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include "formats/torch/torch_file.h"
 
 namespace pt2kit {
@@ -18,6 +19,8 @@ class SampleInputs {
   Tensor values(size_t index) const { return torch_.values_of(leaves_[index].tensor); }
   /// Whether only tuples, lists and dictionaries hold the tensors, so that their order is the flattened one.
   bool is_plain() const { return plain_; }
+  /// The numbers, bools and strings beside the tensors, by their paths.
+  const std::map<std::string, std::string>& constants() const { return constants_; }
   const Pickle& pickle() const { return torch_.pickle; }
 
   void set_device(size_t index, const Device& device);
@@ -40,6 +43,7 @@ class SampleInputs {
 
   TorchFile torch_;
   std::vector<Leaf> leaves_;
+  std::map<std::string, std::string> constants_;
   bool plain_ = true;
   bool changed_ = false;
 };

@@ -42,7 +42,9 @@ std::vector<size_t> match_to_ports(const SampleInputs& inputs, const std::vector
     const bool has_own_place = inputs.count() == ports.size() && !taken[position];
     size_t best = has_own_place ? position : inputs.count();
     size_t best_length = 0;
-    for (size_t i = 0; i < inputs.count() && !(has_own_place && parse_integer(leaf_name(inputs.path(position)))); ++i) {
+    const bool is_positional =
+        has_own_place && (parse_integer(port) || parse_integer(leaf_name(inputs.path(position))));
+    for (size_t i = 0; i < inputs.count() && !is_positional; ++i) {
       // The first part only says whether it is among the args or the kwargs.
       const auto keys = split(inputs.path(i), '.');
       std::string suffix;
@@ -105,7 +107,9 @@ ForwardInputs read_forward_inputs(const Archive& archive, const Model& model, co
   } else if (const Bytes file = open_bytes(replacement); looks_like_safetensors(file_start(*file))) {
     for (const Tensor& tensor : read_numbered_tensors(file, inputs.ports)) inputs.tensors.push_back(to_host(tensor));
   } else {
-    flatten(SampleInputs(file), inputs);
+    SampleInputs given(file);
+    if (const auto saved = saved_inputs(archive, model)) check_same_constants(*saved, given, file->name());
+    flatten(std::move(given), inputs);
   }
   if (inputs.tensors.size() != inputs.ports.size())
     refuse("the model takes {}, and {} were given", counted(inputs.ports.size(), "tensor"), inputs.tensors.size());

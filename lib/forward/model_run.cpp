@@ -83,6 +83,7 @@ void judge_non_finite(const std::map<size_t, std::optional<std::string>>& causes
     if (output.nan > 0) counts.push_back(counted(output.nan, "NaN"));
     if (output.infinite > 0) counts.push_back(counted(output.infinite, "infinite value"));
     const auto cause = causes.find(i);
+    if (counts.empty() && cause != causes.end()) counts.emplace_back("indices chosen among values that are not finite");
     if (counts.empty() || (allows_masks && output.nan == 0 && cause != causes.end() && !cause->second)) continue;
     report.failures.push_back(fmt::format(
         "output {} holds {}{}", i, join(counts, " and "),
@@ -111,15 +112,17 @@ std::vector<HostTensor> run_and_judge(const Path& archive, const RunOptions& opt
   }
 
   bool are_finite = true;
+  bool has_indices = false;
   for (const HostTensor& output : outputs) {
     const NonFinite found = output.non_finite();
     report.outputs.push_back({.dtype = std::string(name_of(output.dtype)),
                               .shape = output.shape,
                               .nan = found.nan,
                               .infinite = found.infinite});
+    has_indices |= output.dtype == DType::int64 || output.dtype == DType::int32;
     are_finite &= found.nan + found.infinite == 0;
   }
-  const bool is_traced = !are_finite && !session->is_compiled();
+  const bool is_traced = (!are_finite || has_indices) && !session->is_compiled();
   if (!are_finite && !is_traced)
     report.warnings.emplace_back(
         "compiled code cannot be traced; run the exported program to find the module at fault");

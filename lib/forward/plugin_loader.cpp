@@ -22,9 +22,7 @@ Path plugin_path() {
 }
 
 const ForwardApi& load_plugin() {
-  constexpr std::string_view kRemedy =
-      "Build it for this machine's PyTorch with scripts/add-forward, or from the installed share/pt2kit/forward as "
-      "'man pt2-run' shows";
+  constexpr std::string_view kRemedy = "Run pt2-add-forward to build it for your PyTorch; see 'man pt2-run'";
   const Path path = plugin_path();
   if (std::error_code ignored; !std::filesystem::exists(path, ignored))
     fail_not_found("running a model needs the libtorch plug-in, and {} is not there. {}", path.string(), kRemedy);

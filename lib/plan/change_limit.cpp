@@ -5,6 +5,8 @@
 
 #include "formats/io/buffer.h"
 #include "formats/support/text.h"
+#include "lib/logical/weight_spans.h"
+#include "lib/plan/planned_values.h"
 #include "lib/plan/quantized_change.h"
 
 namespace pt2kit {
@@ -48,10 +50,105 @@ void count_old_values(Movement& movement, double limit, const Job& job) {
   movement.is_exact = movement.reading.elements >= movement.held.count || (done > 0 && done == chunks.size());
 }
 
+/// For what no sink makes as a tensor of its own. It runs the edits again.
+ChangeMeter::Reading measure_change(const Tensor& before, const Tensor& after, const std::vector<Range>& ranges,
+                                    const Job& job) {
+  std::vector<Range> pieces;
+  for (const Range range : ranges) std::ranges::copy(cut(range, 4 * kChunkElements), std::back_inserter(pieces));
+  ChangeMeter meter;
+  job.for_each(pieces.size(), [&](size_t index) {
+    const Range piece = pieces[index];
+    const Buffer old(bytes_of(piece.count, before.dtype));
+    const Buffer values(old.size());
+    before.read(piece, old.data());
+    after.read(piece, values.data());
+    meter.add(piece.first, {distance_between(before.dtype, old.data(), values.data(), static_cast<size_t>(piece.count)),
+                            piece.count});
+  });
+  return meter.total();
+}
+
 Range held_of(const Plan& plan, WeightId id) {
   const Home& home = plan.source().at(id).homes[0];
   const Range all{0, home.layout.count()};
   return plan.held.contains(home.storage) ? intersect(plan.held.at(home.storage), all) : all;
+}
+
+/// Whether it means nothing without the other parts of a quantized weight.
+bool is_encoded(const QuantizedIndex& quantized, WeightId id) {
+  const QuantizedIndex::Entry* holder = quantized.holder_of(id);
+  if (holder == nullptr) return false;
+  const auto part = static_cast<size_t>(std::ranges::find(holder->parts, id) - holder->parts.begin());
+  return holder->weight->parts.at(part).role != QuantizedPart::Role::floats;
+}
+
+/// The weights that no edit names, and that share some but not all of their bytes with one that an edit does.
+std::set<WeightId> overlapped_weights(const Plan& plan) {
+  const Target& target = plan.source();
+  std::set<WeightId> edited;
+  for (const Change& change : plan.changes) {
+    if (!target.at(change.id).homes.empty()) edited.insert(change.id);
+  }
+  const WeightSpans spans(target, {edited.begin(), edited.end()});
+  std::set<WeightId> overlapped;
+  for (const WeightId id : target.tensor_ids(plan.models)) {
+    const auto other = target.at(id).homes.empty() || edited.contains(id) ? std::nullopt : spans.overlapping(id);
+    if (other && !target.values_of(target.at(id).homes[0]).is_alias_of(target.values_of(target.at(*other).homes[0])))
+      overlapped.insert(id);
+  }
+  return overlapped;
+}
+
+std::vector<Movement> movements_in(const Plan& plan, const QuantizedIndex& quantized,
+                                   const std::map<WeightId, std::shared_ptr<ChangeMeter>>& meters, const Job& job,
+                                   Faults& faults) {
+  const Target& target = plan.source();
+  std::vector<Movement> movements;
+  for (const auto& [id, meter] : meters) {
+    movements.push_back({.name = target.label_of(id),
+                         .reading = meter->total(),
+                         .before = target.values_of(target.at(id).homes[0]),
+                         .held = held_of(plan, id)});
+  }
+  const std::set<WeightId> overlapped = overlapped_weights(plan);
+  PlannedValues planned(plan);
+  for (const WeightId id : overlapped) {
+    if (is_encoded(quantized, id)) continue;
+    const Tensor before = target.values_of(target.at(id).homes[0]);
+    const Range held = held_of(plan, id);
+    movements.push_back({.name = target.label_of(id),
+                         .reading = measure_change(before, planned.of(id), {held}, job),
+                         .before = before,
+                         .held = held});
+  }
+  const QuantizedChanges changes(plan, overlapped);
+  for (const QuantizedIndex::Entry& entry : quantized.entries()) {
+    if (!changes.reach(entry)) continue;
+    const std::string name = quantized.target().label_of(entry.floats);
+    if (const std::optional<Tensor>& before = entry.weight->values) {
+      const Range held = changes.held_values(entry);
+      const Tensor after = entry.weight->decode(planned_codes(plan, planned, entry));
+      std::vector<Range> reached = changes.values_reached(entry);
+      for (Range& range : reached) range = intersect(range, held);
+      movements.push_back(
+          {.name = name, .reading = measure_change(*before, after, reached, job), .before = *before, .held = held});
+    } else {
+      faults.add("{}: it is {}, so its values are unknown and their change cannot be measured", name,
+                 entry.weight->scheme);
+    }
+  }
+  return movements;
+}
+
+/// Takes out those that were all zeros.
+void note_exempt(std::vector<Movement>& movements, std::vector<std::string>& notes) {
+  std::vector<std::string> names;
+  std::erase_if(movements, [&](const Movement& movement) {
+    const Distance& distance = movement.reading.distance;
+    if (distance.squared_old == 0 && distance.squared_change != 0) names.push_back(movement.name);
+    return distance.squared_old == 0;
+  });
+  if (!names.empty()) notes.push_back("--max-change does not judge what was all zeros: " + first_few(std::move(names)));
 }
 
 }  // namespace
@@ -61,7 +158,10 @@ ChangeLimit::ChangeLimit(Plan& plan) : plan_(plan) {
   if (!(*plan.policy.max_change >= 0)) fail_usage("--max-change must not be negative");
   const QuantizedIndex& quantized = quantized_.emplace(plan.source());
   for (Change& change : plan.changes) {
-    if (quantized.holder_of(change.id) != nullptr || plan.source().at(change.id).homes.empty()) continue;
+    const Weight& weight = plan.source().at(change.id);
+    // A batch norm's count of steps may well double, and no answer depends on it.
+    if (is_encoded(quantized, change.id) || weight.homes.empty() || leaf_name(weight.name) == "num_batches_tracked")
+      continue;
     std::shared_ptr<ChangeMeter>& meter = meters_[change.id];
     if (!meter) meter = std::make_shared<ChangeMeter>();
     change.outcome->meter = meter;
@@ -73,29 +173,9 @@ void ChangeLimit::judge(const Job& job) const {
   const double limit = *plan_.policy.max_change;
   const Target& target = plan_.source();
   Faults faults;
-  std::vector<Movement> movements;
-  for (const auto& [id, meter] : meters_) {
-    movements.push_back({.name = target.label_of(id),
-                         .reading = meter->total(),
-                         .before = target.values_of(target.at(id).homes[0]),
-                         .held = held_of(plan_, id)});
-  }
-  QuantizedChanges changes(plan_);
-  for (const QuantizedIndex::Entry& entry : quantized_->entries()) {
-    if (!changes.reach(entry)) continue;
-    const std::string name = quantized_->target().label_of(entry.floats);
-    if (const std::optional<Tensor>& before = entry.weight->values) {
-      const Range held = changes.held_values(entry);
-      movements.push_back(
-          {.name = name, .reading = changes.measure(entry, held, job), .before = *before, .held = held});
-    } else {
-      faults.add("{}: it is {}, so its values are unknown and their change cannot be measured", name,
-                 entry.weight->scheme);
-    }
-  }
-
+  std::vector<Movement> movements = movements_in(plan_, *quantized_, meters_, job, faults);
   for (Movement& movement : movements) count_old_values(movement, limit, job);
-  std::erase_if(movements, [](const Movement& movement) { return movement.reading.distance.squared_old == 0; });
+  note_exempt(movements, plan_.report.notes);
   std::ranges::stable_sort(movements, std::greater<>(), [](const Movement& movement) {
     return std::isnan(movement.ratio()) ? INFINITY : movement.ratio();
   });

@@ -61,6 +61,16 @@ std::optional<SampleInputs> saved_inputs(const Archive& archive, const Model& mo
   return SampleInputs(archive.container.entries[*index].bytes);
 }
 
+void check_same_constants(const SampleInputs& saved, const SampleInputs& given, const std::string& file) {
+  for (const auto& [path, value] : given.constants()) {
+    const auto exported = saved.constants().find(path);
+    if (!saved.is_plain() || exported == saved.constants().end() || exported->second == value) continue;
+    refuse("{}: {}{} is {}, but the graph was exported for {}, and only its tensors can be given anew", file,
+           path.starts_with('0') ? "args" : "kwargs", printable(path.substr(1)), printable(value),
+           printable(exported->second));
+  }
+}
+
 PreparedInputs prepare_inputs(const Archive& archive, const Model& model, const Placement& placement,
                               const GraphRewrite& graph, const Bytes& replacement) {
   PreparedInputs prepared{!replacement ? saved_inputs(archive, model) : replaced_inputs(archive, model, replacement),

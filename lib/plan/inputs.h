@@ -10,6 +10,9 @@ namespace pt2kit {
 /// A model's sample inputs as the archive holds them, or nothing if it saved none.
 std::optional<SampleInputs> saved_inputs(const Archive& archive, const Model& model);
 
+/// Fails if an argument that is no tensor differs from the saved one, which the graph has built in.
+void check_same_constants(const SampleInputs& saved, const SampleInputs& given, const std::string& file);
+
 struct PreparedInputs {
   std::optional<SampleInputs> inputs;
   bool are_stand_ins = false;

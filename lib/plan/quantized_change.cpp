@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "formats/io/buffer.h"
-
 namespace pt2kit {
 namespace {
 
@@ -17,7 +15,8 @@ int64_t codes_per_row(const QuantizedWeight& weight) {
 
 }  // namespace
 
-QuantizedChanges::QuantizedChanges(const Plan& plan) : plan_(plan) {
+QuantizedChanges::QuantizedChanges(const Plan& plan, std::set<WeightId> overlapped)
+    : plan_(plan), overlapped_(std::move(overlapped)) {
   for (const Change& change : plan.changes) {
     if (change.elements > 0) by_weight_.emplace(change.id, &change);
   }
@@ -47,6 +46,7 @@ Range QuantizedChanges::held_values(const Entry& entry) const {
 // Only floats that were quantized here are known to change no scale beyond the rows of their codes.
 std::vector<Range> QuantizedChanges::values_reached(const Entry& entry) const {
   const QuantizedWeight& weight = *entry.weight;
+  if (is_overlapped(entry) && changes_of(entry).empty()) return {{0, element_count(weight.shape)}};
   std::vector<Range> rows;
   for (const Change* change : changes_of(entry)) {
     if (change->quantization && change->id != entry.parts[0]) continue;
@@ -67,26 +67,8 @@ std::vector<Range> QuantizedChanges::values_reached(const Entry& entry) const {
   return values;
 }
 
-ChangeMeter::Reading QuantizedChanges::measure(const Entry& entry, Range held, const Job& job) {
-  const QuantizedWeight& weight = *entry.weight;
-  if (!planned_) planned_.emplace(plan_);
-  const Tensor before = weight.decode(weight.stored_codes());
-  const Tensor after = weight.decode(planned_codes(plan_, *planned_, entry));
-  std::vector<Range> pieces;
-  for (const Range range : values_reached(entry)) {
-    for (const Range piece : cut(intersect(range, held), 4 * kChunkElements)) pieces.push_back(piece);
-  }
-  ChangeMeter meter;
-  job.for_each(pieces.size(), [&](size_t index) {
-    const Range piece = pieces[index];
-    const Buffer old(bytes_of(piece.count, before.dtype));
-    const Buffer values(old.size());
-    before.read(piece, old.data());
-    after.read(piece, values.data());
-    meter.add(piece.first, {distance_between(before.dtype, old.data(), values.data(), static_cast<size_t>(piece.count)),
-                            piece.count});
-  });
-  return meter.total();
+bool QuantizedChanges::is_overlapped(const Entry& entry) const {
+  return std::ranges::any_of(entry.parts, [&](WeightId id) { return overlapped_.contains(id); });
 }
 
 }  // namespace pt2kit

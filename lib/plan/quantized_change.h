@@ -1,34 +1,31 @@
 #pragma once
 
-#include "formats/support/job.h"
-#include "lib/edit/change_meter.h"
 #include "lib/logical/quantized_index.h"
-#include "lib/plan/planned_values.h"
+#include "lib/plan/plan.h"
 
 namespace pt2kit {
 
-/// Measures how far a plan moves the values of quantized weights. Codes and scales are made apart, and neither alone
-/// says what the values do, so the rows that change are made again and decoded.
+/// Says which values of quantized weights a plan may change.
 class QuantizedChanges {
  public:
   using Entry = QuantizedIndex::Entry;
 
-  explicit QuantizedChanges(const Plan& plan);
+  /// `overlapped` change with no edit of their own.
+  QuantizedChanges(const Plan& plan, std::set<WeightId> overlapped);
 
-  /// Whether any change may alter it.
-  bool reach(const Entry& entry) const { return !changes_of(entry).empty(); }
+  bool reach(const Entry& entry) const { return is_overlapped(entry) || !changes_of(entry).empty(); }
   /// The values of the whole rows that this rank has.
   Range held_values(const Entry& entry) const;
-  /// Of a weight whose scheme is known.
-  ChangeMeter::Reading measure(const Entry& entry, Range held, const Job& job);
-
- private:
-  std::vector<const Change*> changes_of(const Entry& entry) const;
+  /// Sorted, and in whole rows.
   std::vector<Range> values_reached(const Entry& entry) const;
 
+ private:
+  bool is_overlapped(const Entry& entry) const;
+  std::vector<const Change*> changes_of(const Entry& entry) const;
+
   const Plan& plan_;
+  std::set<WeightId> overlapped_;
   std::multimap<WeightId, const Change*> by_weight_;
-  std::optional<PlannedValues> planned_;
 };
 
 }  // namespace pt2kit

@@ -151,7 +151,7 @@ def test_batches_stand_ins_and_expected_outputs():
     refuse(f"{FORWARD} --weights new.safetensors --expect-outputs y.safetensors", "stand-in")
     result = run(f"{FORWARD} --weights new.safetensors", 1)
     assert "36 NaNs" in result.stdout and "stand-in" in result.stderr
-    refuse(FORWARD, "scripts/add-forward", env=os.environ | {"PT2KIT_FORWARD_PLUGIN": "absent.so"})
+    refuse(FORWARD, "pt2-add-forward", env=os.environ | {"PT2KIT_FORWARD_PLUGIN": "absent.so"})
 
 
 @pytest.mark.parametrize("compiled", [False, True])

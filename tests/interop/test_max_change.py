@@ -6,8 +6,8 @@ import re
 import pt2kit
 import pytest
 import torch
-from harness import Bag, Scorer, archive, checkpoint, refuse, run, run_json, versions_of
-from quantizers import BLOCK_FP8, TableBatched, awkward, by_transformers, decoded_blocks, folder
+from harness import Bag, Scorer, archive, checkpoint, refuse, run, run_json, versions_of, weights_of
+from quantizers import BLOCK_FP8, TableBatched, awkward, by_pt2e, by_transformers, decoded_blocks, folder, layer_of
 
 
 def change_of(old, new):
@@ -43,13 +43,42 @@ def test_zeros_are_exempt_and_what_is_not_finite_is_not():
     archive(Bag({"zeros": torch.zeros(9), "tiny": tiny, "mask": mask, "vast": tiny * 1e30 * 1e30}))
     line = "apply-delta in.pt2 new.safetensors --dry-run --allow-nan"
     checkpoint({"zeros": torch.ones(9), "mask": mask})
-    run(f"{line} --max-change 0")
+    assert "all zeros: zeros" in run(f"{line} --max-change 0").stdout
     for name, values in {"tiny": tiny * 1.5, "mask": mask * 1.5, "vast": tiny * 1e30 * 1.5e30}.items():
         checkpoint({name: values})
         assert_limit_is(line, 0.5, name)
     for bad in (math.nan, math.inf):
         checkpoint({"tiny": tiny.index_fill(0, torch.tensor(3), bad)})
         refuse(f"{line} --max-change 1e9", "not all finite")
+
+
+def test_a_batch_norms_counter_is_exempt():
+    archive(Bag({"num_batches_tracked": torch.tensor(100)}))
+    run(f"apply-delta in.pt2 {checkpoint({'num_batches_tracked': torch.tensor(200)})} --dry-run --max-change 0")
+
+
+def test_a_mask_may_be_mended_and_not_spoilt():
+    archive(Bag({"mask": torch.tensor([1, -math.inf])}))
+    line = "apply-delta in.pt2 new.safetensors --dry-run --allow-nan --max-change 0"
+    for value in (math.inf, math.nan):
+        checkpoint({"mask": torch.tensor([1, value])})
+        refuse(line, "not all finite")
+    checkpoint({"mask": torch.tensor([1, -1e9])})
+    run(line)
+
+
+def test_a_view_of_the_tensor_that_is_given_is_judged_too():
+    whole = torch.ones(1000)
+    archive(Bag({"whole": whole, "start": whole[:2]}))
+    checkpoint({"whole": whole.index_fill(0, torch.arange(2), 2)})
+    assert_limit_is("apply-delta in.pt2 new.safetensors --in-place", 1, "start")
+
+
+def test_the_floats_that_pt2e_leaves_are_judged_too():
+    example, weight = torch.randn(2, 8), torch.randn(8, 8)
+    archive(by_pt2e(layer_of(weight), example, True), args=(example,))
+    checkpoint(weights_of("in.pt2") | {"0.weight": weight * 3})
+    assert_limit_is("apply-delta in.pt2 new.safetensors --dry-run", 2, "0.weight")
 
 
 def test_publishing_and_live_updates():

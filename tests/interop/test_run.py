@@ -192,6 +192,74 @@ def test_a_parent_that_feeds_its_child_wrong_values_is_the_one_blamed():
     assert run_json(f"run in.pt2 --delta {delta} --against in.pt2", 1)["first_divergence"] == "0"
 
 
+def test_a_module_that_writes_into_its_childs_output():
+    class Patcher(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.patch = nn.Linear(8, 8), nn.Parameter(torch.zeros(3))
+
+        def forward(self, x):
+            y = self.inner(x)
+            y[:, 0] = self.patch
+            return y
+
+    archive(nn.Sequential(Patcher(), nn.Tanh()), args=(X,))
+    report = run_json(f"run in.pt2 --delta {checkpoint({'0.patch': torch.ones(3)})} --against in.pt2", 1)
+    assert report["first_divergence"] == "0" and report["modules"][1]["relative_error"] > 0.1
+
+
+def test_a_routers_choice_counts():
+    class Router(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).topk(2)
+
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.experts = Router(8, 6, bias=False), nn.Embedding(6, 8)
+
+        def forward(self, x):
+            weights, chosen = self.gate(x)
+            return self.experts(chosen) * weights[..., None]
+
+    delta = checkpoint({"gate.weight": archive(Experts(), args=(X,)).gate.weight.flip(0)})
+    assert run_json(f"run in.pt2 --delta {delta} --against in.pt2", 1)["first_divergence"] == "gate"
+
+
+def test_outputs_are_paired_by_their_keys():
+    class Keyed(nn.Module):
+        def __init__(self, **factors):
+            super().__init__()
+            self.factors = factors
+
+        def forward(self, x):
+            return {key: x * factor for key, factor in self.factors.items()}
+
+    archive(Keyed(start=2, end=3), "old.pt2", (X,))
+    for model, status in ((Keyed(end=3, start=2), 0), (Keyed(end=2, start=3), 1)):
+        archive(model, args=(X,))
+        run("run in.pt2 --against old.pt2", status)
+
+
+def test_an_argument_that_the_graph_has_built_in():
+    archive(Pair(), args=(X, 1.5))
+    torch.save((X + 1, 1.5), "same.pt")
+    torch.testing.assert_close(outputs_of("in.pt2 --inputs same.pt"), [X - 2])
+    torch.save((X, 2.5), "other.pt")
+    refuse("run in.pt2 --inputs other.pt", "args.1 is 2.5", "exported for 1.5")
+
+
+def test_a_classifier_whose_scores_overflow():
+    class Classifier(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).masked_fill(x > 1, -math.inf).argmax(-1)
+
+    archive(Classifier(nn.Linear(8, 8)).half(), args=(X.half(),))
+    run("run in.pt2")
+    report = run_json(f"run in.pt2 --delta {checkpoint({'0.weight': torch.full((8, 8), -6e4)})}", 1)
+    assert report["first_fault"]["module"] == "0" and "indices" in report["failures"][0]
+
+
 def test_bfloat16_against_float32():
     wide = archive(tower(), "wide.pt2", (X,))
     narrow = archive(copy.deepcopy(wide).bfloat16(), args=(X.bfloat16(),))

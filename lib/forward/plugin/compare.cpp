@@ -41,16 +41,17 @@ class Walk {
   const std::string& path_of(size_t call) const { return graph_.calls()[call].path; }
   /// The innermost call that made a value. Nothing for an input or a weight.
   std::optional<size_t> maker_of(size_t slot) const { return makers_[slot]; }
-  size_t position() const { return run_.position(); }
+  /// The number of tensors that it has changed in place.
+  size_t writes() const { return writes_; }
 
-  /// The stop's floating tensors. The run must not have passed it.
+  /// The stop's tensors. The run must not have passed it.
   Activations go_to(const Stop& stop) {
-    while (run_.position() < stop.position) run_.step();
+    for (; run_.position() < stop.position; run_.step())
+      writes_ += graph_.instructions()[run_.position()].written.size();
     Activations found;
     for (const size_t slot : stop.slots) {
       const c10::IValue& value = run_.slot(slot);
-      if (value.isTensor() && value.toTensor().defined() && !c10::isIntegralType(value.toTensor().scalar_type(), true))
-        found.push_back({slot, value.toTensor()});
+      if (value.isTensor() && value.toTensor().defined()) found.push_back({slot, value.toTensor()});
     }
     return found;
   }
@@ -110,6 +111,7 @@ class Walk {
   GraphRun run_;
   std::vector<std::optional<size_t>> makers_;
   std::vector<Stop> stops_;
+  size_t writes_ = 0;
 };
 
 /// Runs two programs in step. A tensor outlives its last use only if the two call their modules in different orders.
@@ -154,30 +156,40 @@ class Lockstep {
     return reference_.go_to(*waiting_[index]);
   }
 
-  /// An outer module often returns what an inner one did.
+  /// An outer module often returns what an inner one did, so errors are kept until something is written in place.
   double error_of(const Activation& found, const Activation& expected) {
+    const size_t writes = model_.writes() + reference_.writes();
+    if (std::exchange(writes_, writes) != writes) errors_.clear();
     const auto [known, is_new] = errors_.try_emplace({found.slot, expected.slot});
     if (is_new) known->second = activation_error(found.tensor, expected.tensor);
     return known->second;
   }
 
-  static bool have_one_shape(const Activation& a, const Activation& b) { return a.tensor.sizes() == b.tensor.sizes(); }
+  static bool is_integer(const Activation& value) { return c10::isIntegralType(value.tensor.scalar_type(), true); }
+  static bool are_comparable(const Activation& a, const Activation& b) {
+    return a.tensor.sizes() == b.tensor.sizes() && is_integer(a) == is_integer(b);
+  }
 
   /// A module that is given a wrong input is not at fault. The one whose own operators made that input is.
   void note_inputs(size_t call, const Activations& found, const Activations& expected) {
-    if (has_diverged_ || !std::ranges::equal(found, expected, have_one_shape)) return;
+    if (has_diverged_ || !std::ranges::equal(found, expected, are_comparable)) return;
     for (size_t i = 0; i < found.size(); ++i) {
       if (!(error_of(found[i], expected[i]) <= tolerance_))
         misled_by_.emplace(call, model_.maker_of(found[i].slot).value_or(0));
     }
   }
 
-  void report_outputs(size_t call, const Activations& found, const Activations& expected, const Report& report) {
-    // Where two graphs differ inside a module, the value that it makes last is still its result.
-    const bool are_alike = std::ranges::equal(found, expected, have_one_shape);
-    if (found.empty() || expected.empty() || !have_one_shape(found.back(), expected.back())) return;
-    double error = error_of(found.back(), expected.back());
-    for (size_t i = 0; are_alike && i < found.size(); ++i) error = worse_error(error, error_of(found[i], expected[i]));
+  void report_outputs(size_t call, Activations found, Activations expected, const Report& report) {
+    if (!std::ranges::equal(found, expected, are_comparable)) {
+      // Where two graphs differ inside a module, the floats that it makes last are still its result.
+      for (Activations* side : {&found, &expected}) {
+        std::erase_if(*side, is_integer);
+        if (!side->empty()) side->erase(side->begin(), side->end() - 1);
+      }
+    }
+    if (found.empty() || !std::ranges::equal(found, expected, are_comparable)) return;
+    double error = 0;
+    for (size_t i = 0; i < found.size(); ++i) error = worse_error(error, error_of(found[i], expected[i]));
     const bool is_first = !(error <= tolerance_) && !std::exchange(has_diverged_, true);
     size_t culprit = call;
     for (size_t hops = 0; is_first && misled_by_.contains(culprit) && hops < misled_by_.size(); ++hops)
@@ -194,9 +206,38 @@ class Lockstep {
   size_t next_ = 0;
   std::map<size_t, Activations> passed_;
   std::map<std::pair<size_t, size_t>, double> errors_;
+  size_t writes_ = 0;
   std::map<size_t, size_t> misled_by_;
   bool has_diverged_ = false;
 };
+
+/// Adds the keys and positions that lead to each leaf of a nesting.
+void add_paths(const Json& spec, const std::string& path, std::vector<std::string>& paths) {
+  if (spec.at("type").is_null()) return paths.push_back(path);
+  const Json keys = spec.at("context").is_string() ? Json::parse(spec.at("context").get<std::string>(), nullptr, false)
+                                                   : spec.at("context");
+  const Json& children = spec.at("children_spec");
+  const bool has_keys = keys.is_array() && keys.size() == children.size();
+  for (size_t i = 0; i < children.size(); ++i)
+    add_paths(children[i], path + "/" + (has_keys ? keys[i].dump() : std::to_string(i)), paths);
+}
+
+std::vector<std::string> output_paths(ForwardModel& model) {
+  std::vector<std::string> paths;
+  if (const std::string spec = model.output_spec(); !spec.empty()) add_paths(Json::parse(spec).at(1), "", paths);
+  return paths;
+}
+
+/// Two models may return the same dictionary in different orders.
+Values in_order_of(ForwardModel& model, ForwardModel& reference, const Values& expected) {
+  const std::vector<std::string> ours = output_paths(model);
+  const std::vector<std::string> theirs = output_paths(reference);
+  if (theirs.size() != expected.size() || !std::ranges::is_permutation(ours, theirs)) return expected;
+  Values ordered;
+  for (const std::string& path : ours)
+    ordered.push_back(expected[static_cast<size_t>(std::ranges::find(theirs, path) - theirs.begin())]);
+  return ordered;
+}
 
 double error_of_outputs(const Values& found, const Values& expected) {
   const std::vector<at::Tensor> ours = tensors_among(found);
@@ -216,7 +257,7 @@ Values compare_models(ForwardModel& model, ForwardModel& reference, double toler
   if (model.as_program() != nullptr && reference.as_program() != nullptr)
     both.emplace(*model.as_program(), *reference.as_program(), tolerance).compare_modules(report);
   auto [found, expected] = both ? both->finish() : std::pair(model.run(nullptr), reference.run(nullptr));
-  const double error = error_of_outputs(found, expected);
+  const double error = error_of_outputs(found, in_order_of(model, reference, expected));
   report({"", error, error <= tolerance || (both && both->has_diverged()) ? nullptr : ""});
   return std::move(found);
 }

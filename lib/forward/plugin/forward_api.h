@@ -73,7 +73,7 @@ struct ForwardApi {
   /// Runs both once, in step, and reports each call of a module that both make. The result is that of `model`.
   ForwardResult* (*compare)(ForwardModel* model, ForwardModel* reference, double tolerance,
                             void (*visitor)(void* context, const ForwardComparison* call), void* context);
-  /// Runs a program once, and reports each output that is not finite, earliest fault first.
+  /// Runs a program once, and reports each output that is not finite or ranks such values, earliest fault first.
   bool (*trace)(ForwardModel* model, void (*visitor)(void* context, const ForwardFault* fault), void* context);
 
   /// For a package: copies weights into its inactive constant buffer, and makes that the active one.

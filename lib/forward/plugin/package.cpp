@@ -20,6 +20,8 @@ class Package final : public ForwardModel {
     return {outputs.begin(), outputs.end()};
   }
 
+  std::string output_spec() override { return loader_.get_call_spec().at(1); }
+
   // The package is given copies that we own, because one whose weights were packaged apart has no buffer of its own.
   void stage_constants(const NamedValues& weights) override {
     const c10::OptionalDeviceGuard current(gpu());

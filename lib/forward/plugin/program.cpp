@@ -30,6 +30,7 @@ c10::IValue parts_of(const std::string& name, const NamedValues& weights) {
 Program::Program(const Json& module, const NamedValues& weights) {
   for (const Json& spec : module.at("signature").at("input_specs")) add_input(spec, module.at("graph"), weights);
   for (const Json& spec : module.at("signature").at("output_specs")) add_output(spec);
+  output_spec_ = module.value(Json::json_pointer("/module_call_graph/0/signature/out_spec"), "");
   std::set<std::string> missing;
   graph_ = std::make_unique<Graph>(module.at("graph"), weight_inputs_, missing);
   if (!missing.empty()) refuse_missing(missing);

@@ -16,6 +16,7 @@ class Program final : public ForwardModel {
   Program(const Json& module, const NamedValues& weights);
 
   Values run(const NodeObserver* observer) override;
+  std::string output_spec() override { return output_spec_; }
   Program* as_program() override { return this; }
 
   const Graph& graph() const { return *graph_; }
@@ -42,6 +43,7 @@ class Program final : public ForwardModel {
   std::set<std::string> weight_inputs_;
   std::vector<size_t> user_positions_;
   std::vector<Output> outputs_;
+  std::string output_spec_;
   std::set<std::string> devices_;
   std::unique_ptr<Graph> graph_;
 };

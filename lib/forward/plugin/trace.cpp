@@ -37,6 +37,13 @@ bool is_infinite_literal(const c10::IValue& value) {
   return value.isDouble() && std::isinf(value.toDouble());
 }
 
+/// Whether an operator turns floats into indices, in which a NaN no longer shows.
+bool ranks_values(const std::string& target) {
+  return std::ranges::any_of(std::array{"aten.argmax.", "aten.argmin.", "aten.argsort.", "aten.sort.", "aten.topk.",
+                                        "aten.max.dim", "aten.min.dim"},
+                             [&](const char* name) { return target.starts_with(name); });
+}
+
 /// Where some values that are not finite began.
 struct Origin {
   /// In the order in which they are blamed. A mask that was added to another gives only negative infinity.
@@ -69,7 +76,8 @@ class Tracer {
   void report_to(const std::function<void(const ForwardFault&)>& report) const {
     std::vector<std::pair<size_t, Origin>> faults;
     for (size_t i = 0; i < outputs_.size(); ++i) {
-      if (const auto origin = origin_of(outputs_[i])) faults.emplace_back(i, *origin);
+      const auto origin = c10::isIntegralType(outputs_[i].scalar_type(), true) ? ranked_ : origin_of(outputs_[i]);
+      if (origin) faults.emplace_back(i, *origin);
     }
     std::ranges::stable_sort(faults, {}, [](const auto& fault) { return fault.second.rank(); });
     const Instruction none;
@@ -123,6 +131,8 @@ class Tracer {
     const size_t position = run_.position();
     const Instruction& instruction = graph_.instructions()[position];
     const std::optional<Origin> inherited = inherited_by(instruction);
+    if (!ranked_ && inherited && inherited->kind == Origin::Kind::fault && ranks_values(instruction.target))
+      ranked_ = inherited;
     Values made;
     for (const size_t index : instruction.written)
       for_each_leaf({instruction.operands[index]}, [&](const Operand& operand) {
@@ -146,6 +156,7 @@ class Tracer {
   const Graph& graph_;
   GraphRun run_;
   std::map<const c10::StorageImpl*, Mark> marks_;
+  std::optional<Origin> ranked_;  // The first fault that became an index.
   std::vector<at::Tensor> outputs_;
 };
 
