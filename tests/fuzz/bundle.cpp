@@ -5,6 +5,7 @@
 #include "formats/support/fail.h"
 #include "formats/zip/zip_reader.h"
 #include "formats/zip/zip_writer.h"
+#include "tests/support/files.h"
 
 namespace pt2kit::test {
 
@@ -26,18 +27,35 @@ std::string bundle_of_zip(const std::string& zip) {
   return bundle;
 }
 
+std::vector<std::pair<std::string, std::string>> entries_of_bundle(std::string_view bundle) {
+  std::vector<std::pair<std::string, std::string>> entries;
+  for (size_t start = bundle.find(kBundleMark); start != std::string_view::npos;) {
+    const size_t end = bundle.find(kBundleMark, start + kBundleMark.size());
+    const std::string_view entry = bundle.substr(start, end - start).substr(kBundleMark.size());
+    const std::string_view name = entry.substr(0, entry.find('\n'));
+    entries.emplace_back(name, entry.substr(std::min(name.size() + 1, entry.size())));
+    start = end;
+  }
+  return entries;
+}
+
+std::string bundle_of_folder(const std::filesystem::path& folder) {
+  std::map<std::string, std::string> files;
+  for (const auto& file : std::filesystem::recursive_directory_iterator(folder)) {
+    if (file.is_regular_file()) files[file.path().lexically_relative(folder)] = read_file(file.path());
+  }
+  std::string bundle;
+  for (const auto& [name, content] : files) bundle += bundle_entry(name, content);
+  return bundle;
+}
+
 std::string zip_of_bundle(std::string_view bundle) {
   using Files = std::vector<std::pair<std::string, std::string>>;
   Files files;
   std::map<std::string, Files> nested;
-  for (size_t start = bundle.find(kBundleMark); start != std::string_view::npos;) {
-    const size_t end = bundle.find(kBundleMark, start + kBundleMark.size());
-    const std::string_view entry = bundle.substr(start, end - start).substr(kBundleMark.size());
-    const std::string name(entry.substr(0, entry.find('\n')));
-    const std::string content(entry.substr(std::min(name.size() + 1, entry.size())));
+  for (const auto& [name, content] : entries_of_bundle(bundle)) {
     const size_t split = name.find('!');
     (split == std::string::npos ? files : nested[name.substr(0, split)]).emplace_back(name.substr(split + 1), content);
-    start = end;
   }
   for (const auto& [name, inner] : nested) files.emplace_back(name, build_zip(inner));
   return build_zip(files);

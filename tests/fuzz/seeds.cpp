@@ -49,6 +49,15 @@ std::string library_holding(const std::string& data) {
          data + names + symbols;
 }
 
+constexpr const char* kInputChecks = R"source(
+in_spec_ = R"([1, {"type": "dict", "context": "[\"x\"]", "children_spec": [{"type": null}]}])";
+int32_t arg0_1_expected_dtype = aoti_torch_dtype_float32();
+if (arg0_1_size[0] > 64) {
+if (1 != arg0_1_stride[1]) {
+int64_t s0 = arg0_1_size[0];
+assert_size_stride(arg0_1, {s0, 2L}, {1L, 2L*s0}, "input");
+)source";
+
 std::string constant_lines(int row, std::string_view name, std::string_view shape, std::string_view strides,
                            int bytes) {
   std::string lines;
@@ -107,9 +116,10 @@ std::vector<std::string> package_seeds() {
   const std::string common =
       bundle_entry("a/archive_format", "pt2") +
       bundle_entry(folder + "x.wrapper_metadata.json", R"({"AOTI_DEVICE_KEY": "cpu", "AOTI_CPU_ISA": "AVX2"})") +
-      bundle_entry(folder + "x.wrapper.cpp",
-                   "  inputs_info_[0].name = \"arg0_1\";\n" + constant_lines(0, "head.weight", "4, 6", "1, 4", 128) +
-                       constant_lines(1, "head.bias", "12", "1", 64) + "  outputs_info_[0].name = \"output0\";\n");
+      bundle_entry(folder + "x.wrapper.cpp", "  inputs_info_[0].name = \"arg0_1\";\n" +
+                                                 constant_lines(0, "head.weight", "4, 6", "1, 4", 128) +
+                                                 constant_lines(1, "head.bias", "12", "1", 64) +
+                                                 "  outputs_info_[0].name = \"output0\";\n" + kInputChecks);
   const std::string weights(192, '\1');
   const auto library = [&](const std::string& data, const std::string& appended = {}) {
     return bundle_entry(folder + "x.wrapper.so", library_holding(data) + appended);
@@ -126,6 +136,54 @@ std::vector<std::string> package_seeds() {
 
 std::vector<std::string> packed_seeds() { return read_fixtures({"v1/packed.safetensors"}); }
 
-std::vector<std::string> journal_seeds() { return read_fixtures({"v1/interrupted.pt2.pt2-journal"}); }
+std::vector<std::string> journal_seeds() {
+  return read_fixtures({"v1/interrupted.pt2.pt2-journal", "v2/interrupted.pt2.pt2-journal"});
+}
+
+std::vector<std::string> graph_seeds() {
+  std::vector<std::string> seeds;
+  for (const char* name : {"demo/ranker.pt2", "saved/branches.pt2", "saved/torchao.pt2", "older/torch-2.8.pt2"}) {
+    const Archive archive = archive_at(fixture(name));
+    seeds.push_back(archive.container.require(archive.models[0].graph_entry).read(UINT64_MAX));
+  }
+  return seeds;
+}
+
+std::vector<std::string> subclass_seeds() { return {bundle_of_zip(read_file(fixture("saved/torchao.pt2")))}; }
+
+std::vector<std::string> distcp_seeds() { return {bundle_of_folder(fixture("saved/distcp"))}; }
+
+std::vector<std::string> xor_seeds() { return {bundle_of_folder(fixture("saved/xor"))}; }
+
+std::vector<std::string> channel_seeds() { return {bundle_of_folder(fixture("v1/channel"))}; }
+
+std::vector<std::string> shards_seeds() {
+  return {bundle_of_folder(fixture("v2/interrupted")), bundle_of_folder(fixture("v2/versioned"))};
+}
+
+// Each is a kind of URL, and the replies in turn.
+std::vector<std::string> http_seeds() {
+  const auto reply = [](std::string_view status, std::string_view body = {}) {
+    return bundle_entry(
+        "", fmt::format("HTTP/1.1 {}\r\nETag: \"1\"\r\nContent-Length: {}\r\n\r\n{}", status, body.size(), body));
+  };
+  const std::string file = read_file(fixture("v1/rows.safetensors"));
+  const std::string range =
+      reply(fmt::format("206 OK\r\nContent-Range: bytes 0-{}/{}", file.size() - 1, file.size()), file);
+  const std::string redirect = reply("302 Found\r\nLocation: /moved.safetensors\r\nX-Linked-Size: 9");
+  const std::string absent = reply("404 Not Found", "<Error><Code>NoSuchKey</Code></Error>");
+  const auto listing = [&](std::string_view items) {
+    return reply("200 OK", fmt::format("<ListBucketResult>{}</ListBucketResult>", items));
+  };
+  return {"w" + redirect + range, "w" + reply("200 OK", file),
+          "h" +
+              reply("200 OK", R"({"sha": "ab", "siblings": [{"rfilename": "m.safetensors"}, {"rfilename": "a/b"}]})") +
+              redirect + range,
+          "s" + reply("301 Moved\r\nx-amz-bucket-region: eu-west-1") + range,
+          "l" +
+              listing("<Contents><Key>a/b%20c</Key><Size>4</Size></Contents><IsTruncated>true</"
+                      "IsTruncated><NextContinuationToken>t</NextContinuationToken>") +
+              listing("<CommonPrefixes><Prefix>a/d/</Prefix></CommonPrefixes>") + absent};
+}
 
 }  // namespace pt2kit::test

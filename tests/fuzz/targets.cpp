@@ -9,60 +9,23 @@
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/journal/recovery.h"
 #include "formats/packed/packed_delta.h"
+#include "formats/pt2/compiled/wrapper_inputs.h"
+#include "formats/pt2/graph/program_text.h"
 #include "formats/pt2/sample_inputs.h"
 #include "formats/zip/zip_writer.h"
 #include "pt2kit/diff.h"
 #include "pt2kit/externalize.h"
-#include "pt2kit/extract.h"
 #include "pt2kit/resident_model.h"
 #include "pt2kit/verify.h"
 #include "tests/fuzz/bundle.h"
+#include "tests/fuzz/folder_targets.h"
+#include "tests/fuzz/http_target.h"
 #include "tests/fuzz/seeds.h"
+#include "tests/fuzz/workspace.h"
 #include "tests/support/files.h"
 
 namespace pt2kit::test {
 namespace {
-
-const Execution kSerial{1, {}, nullptr};
-// A few bytes may rightly describe gigabytes of work, which would only look like a hang.
-constexpr uint64_t kLargestJobBytes = 1 << 20;
-
-Path scratch(const std::string& name) {
-  static const TemporaryFolder folder;
-  return folder / name;
-}
-
-Path saved_as(const std::string& name, std::string_view content) {
-  write_file(scratch(name), std::string(content));
-  return scratch(name);
-}
-
-template <typename Work>
-bool succeeds(const Work& work) {
-  return error_of(work) == "no error";
-}
-
-void require(bool condition, const char* promise) {
-  if (!condition) throw std::logic_error(promise);
-}
-
-bool is_small(const InspectReport& report) {
-  for (const ModelInfo& model : report.models) {
-    if (std::ranges::any_of(model.tensors, [](const TensorInfo& tensor) { return tensor.bytes > kLargestJobBytes; }))
-      return false;
-  }
-  return true;
-}
-
-/// Runs the commands that take any source.
-bool read_as_source(const Path& path, InspectReport& report) {
-  if (!succeeds([&] { report = inspect(path, {"", {}, {}, "", false, true}, kSerial); })) return false;
-  if (!is_small(report)) return true;
-  succeeds([&] { inspect(path, {"", {}, {}, "", true, false}, kSerial); });
-  if (succeeds([&] { extract(path, scratch("extracted"), {}, kSerial); }))
-    require(succeeds([&] { inspect(scratch("extracted")); }), "what extract writes opens again");
-  return true;
-}
 
 bool fuzz_zip(std::string_view input) {
   return succeeds([&] {
@@ -87,7 +50,7 @@ bool fuzz_archive(std::string_view input) {
   InspectReport report;
   const bool opened = read_as_source(path, report);
   if (!is_small(report)) return true;
-  succeeds([&] { verify(path, {"", true, "cuda"}, kSerial); });
+  succeeds([&] { verify(path, {.strict = true, .device = "cuda", .host = true}, kSerial); });
   if (!opened) return false;
   const auto check_output = [&](const auto& write) {
     if (succeeds(write))
@@ -99,10 +62,32 @@ bool fuzz_archive(std::string_view input) {
   check_output([&] { materialize(path, out, to_gpu, kSerial); });
   check_output([&] { externalize(path, out, {"", 1, {}, {}}, kSerial); });
   succeeds([&] { ResidentModel(path, {}, kSerial).stats(); });
-  const DeltaOptions anything{"", {}, true, true, true};
+  const DeltaOptions anything{.saturate = true, .allow_nan = true, .ignore_unknown = true, .max_change = 1};
   if (succeeds([&] { apply_delta_in_place(path, {scratch("extracted")}, anything, kSerial); }))
     require(succeeds([&] { inspect(path); }), "an archive opens after an in-place update");
   return true;
+}
+
+void fit_small_inputs(const std::vector<InputPort>& ports) {
+  std::vector<GivenInput> inputs;
+  for (const InputPort& port : ports) inputs.push_back({DType::float32, Shape(port.sizes.size(), 2)});
+  fit_inputs(ports, inputs);
+}
+
+bool fuzz_package(std::string_view input) {
+  succeeds([&] { fit_small_inputs(parse_wrapper_inputs(input, {"arg0_1"})); });
+  return fuzz_archive(input);
+}
+
+bool fuzz_graph(std::string_view input) {
+  return succeeds([&] {
+    const std::shared_ptr<const Program> program =
+        read_program(*memory_bytes("graph", std::string(input)), std::nullopt);
+    for (const Graph& graph : program->graphs) succeeds([&] { graph_listing(*program, graph); });
+    succeeds([&] { symbol_ranges(*program); });
+    succeeds([&] { fit_small_inputs(input_ports(*program)); });
+    weights_feeding(*program, [](const Node& /*node*/, const Argument& /*argument*/) { return true; });
+  });
 }
 
 void apply_to_fixture(const Path& delta) {
@@ -170,21 +155,6 @@ bool fuzz_packed(std::string_view input) {
   });
 }
 
-/// Makes the size and the CRCs of a journal right, as man/pt2-formats.5.md lays them out.
-std::string with_mended_crcs(std::string journal) {
-  if (journal.size() < 56) return journal;
-  const auto mend = [&](size_t at, size_t first, size_t size) {
-    journal.replace(at, 4, packed<uint32_t>({crc_of(as_bytes(std::string_view(journal).substr(first, size)))}));
-  };
-  journal.replace(44, 8, packed<uint64_t>({journal.size()}));
-  mend(52, 0, 52);
-  for (size_t at = 56, size = 0; at + 16 <= journal.size(); at += 16 + size) {
-    size = load<uint32_t>(&journal[at + 4]);
-    mend(at, at + 4, 12 + size);
-  }
-  return journal;
-}
-
 bool fuzz_journal(std::string_view input) {
   static const std::string interrupted = read_file(fixture("v1/interrupted.pt2"));
   bool recovered = false;
@@ -203,9 +173,16 @@ constexpr auto kTargets = std::to_array<FuzzTarget>({
     {"archive", &fuzz_archive, &archive_seeds},
     {"safetensors", &fuzz_safetensors, &safetensors_seeds},
     {"pickle", &fuzz_pickle, &pickle_seeds},
-    {"package", &fuzz_archive, &package_seeds},
+    {"package", &fuzz_package, &package_seeds},
     {"packed", &fuzz_packed, &packed_seeds},
     {"journal", &fuzz_journal, &journal_seeds},
+    {"graph", &fuzz_graph, &graph_seeds},
+    {"subclass", &fuzz_archive, &subclass_seeds},
+    {"distcp", &fuzz_distcp, &distcp_seeds},
+    {"xor", &fuzz_xor, &xor_seeds},
+    {"channel", &fuzz_channel, &channel_seeds},
+    {"shards", &fuzz_shards, &shards_seeds},
+    {"http", &fuzz_http, &http_seeds},
 });
 
 }  // namespace

@@ -1,19 +1,20 @@
-"""Files that version 1 of each format wrote. They are never written again, and every later pt2kit must open them."""
+"""Files of each format as each release wrote them. They are never written again, and every later pt2kit must open them."""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from harness import FIXTURES, assert_weights, checkpoint, refuse, run, run_json, unzip, zip_up
+from harness import FIXTURES, assert_same_state, assert_weights, checkpoint, refuse, run, run_json, unzip, zip_up
 from safetensors.torch import load_file
 
 OLD, NEW = (load_file(FIXTURES / f"v1/{side}.safetensors") for side in ("old", "new"))
 
 
-@pytest.fixture(autouse=True)
-def frozen_files(in_empty_folder):
-    shutil.copytree(FIXTURES / "v1", ".", dirs_exist_ok=True)
+@pytest.fixture(autouse=True, params=["v1", "v2"])
+def release(request, in_empty_folder):
+    shutil.copytree(FIXTURES / request.param, ".", dirs_exist_ok=True)
+    return request.param
 
 
 def test_a_packed_delta_in_every_mode():
@@ -45,6 +46,15 @@ def test_a_journal_rolls_back():
     refuse("inspect interrupted.pt2", "in-place update")
     run("materialize interrupted.pt2 -o out.pt2")
     assert Path("interrupted.pt2").read_bytes() == Path("old.pt2").read_bytes()
+
+
+def test_a_checkpoints_version_and_journal():
+    shutil.copytree(FIXTURES / "v2", "second")
+    assert run_json("inspect second/versioned")["version"] == "2"
+    refuse("inspect second/interrupted", "in-place update")
+    run(f"apply-delta second/interrupted {checkpoint({'dense': OLD['dense']})} --in-place")
+    shards = [load_file(path) for path in Path("second/interrupted").glob("*.safetensors")]
+    assert_same_state({name: tensor for shard in shards for name, tensor in shard.items()}, OLD)
 
 
 def test_a_shard():
@@ -81,6 +91,7 @@ def test_a_baseline():
     ],
 )
 def test_a_later_version_is_refused(file, version, line):
+    shutil.copytree(FIXTURES / "v1", ".", dirs_exist_ok=True)
     later = version.replace(b"1", b"9").replace(b"\1", b"\x09")
     if "/" in file:
         files = unzip("xl.pt2")

@@ -1,0 +1,116 @@
+#include "tests/fuzz/http_target.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <unistd.h>
+#include <array>
+#include <thread>
+
+#include "formats/store/store.h"
+#include "formats/support/job.h"
+#include "formats/support/machine.h"
+#include "tests/fuzz/bundle.h"
+#include "tests/fuzz/workspace.h"
+
+namespace pt2kit::test {
+namespace {
+
+/// Gives one reply on each connection, and none once it has run out.
+class ScriptedServer {
+ public:
+  explicit ScriptedServer(std::string_view bundle) : replies_(entries_of_bundle(bundle)) {
+    sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof(address);
+    auto* const generic = reinterpret_cast<sockaddr*>(&address);
+    require(bind(socket_, generic, size) == 0 && listen(socket_, 8) == 0 && getsockname(socket_, generic, &size) == 0,
+            "there is a free port");
+    url = fmt::format("http://127.0.0.1:{}", ntohs(address.sin_port));
+    thread_ = std::thread([this] { serve(); });
+  }
+  ScriptedServer(const ScriptedServer&) = delete;
+  ScriptedServer& operator=(const ScriptedServer&) = delete;
+  ~ScriptedServer() {
+    shutdown(socket_, SHUT_RDWR);
+    thread_.join();
+    close(socket_);
+  }
+
+  std::string url;
+
+ private:
+  void serve() const {
+    std::array<char, 1 << 16> request{};
+    for (size_t turn = 0;; ++turn) {
+      const int connection = accept(socket_, nullptr, nullptr);
+      if (connection < 0) return;
+      if (recv(connection, request.data(), request.size(), 0) > 0 && turn < replies_.size())
+        send(connection, replies_[turn].second.data(), replies_[turn].second.size(), MSG_NOSIGNAL);
+      // A reset leaves no port waiting, of which a fuzzer would run out. What was sent is read all the same.
+      const linger at_once{.l_onoff = 1, .l_linger = 0};
+      setsockopt(connection, SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
+      close(connection);
+    }
+  }
+
+  std::vector<std::pair<std::string, std::string>> replies_;
+  int socket_ = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  std::thread thread_;
+};
+
+// NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment meanwhile.
+class Settings {
+ public:
+  explicit Settings(const std::map<const char*, std::string>& values) {
+    for (const auto& [name, value] : values) {
+      before_[name] = environment(name);
+      setenv(name, value.c_str(), 1);
+    }
+  }
+  Settings(const Settings&) = delete;
+  Settings& operator=(const Settings&) = delete;
+  ~Settings() {
+    for (const auto& [name, value] : before_) value ? setenv(name, value->c_str(), 1) : unsetenv(name);
+  }
+
+ private:
+  std::map<const char*, std::optional<std::string>> before_;
+};
+// NOLINTEND(concurrency-mt-unsafe)
+
+}  // namespace
+
+bool fuzz_http(std::string_view input) {
+  const ScriptedServer server(input);
+  // The server is also the proxy for every host, so that no redirect can lead away from it.
+  const Settings settings({{"http_proxy", server.url},
+                           {"https_proxy", server.url},
+                           {"no_proxy", ""},
+                           {"NO_PROXY", ""},
+                           {"HF_ENDPOINT", server.url},
+                           {"HF_TOKEN", "none"},
+                           {"AWS_ENDPOINT_URL", server.url},
+                           {"AWS_ENDPOINT_URL_S3", server.url},
+                           {"AWS_ACCESS_KEY_ID", "none"},
+                           {"AWS_SECRET_ACCESS_KEY", "none"},
+                           {"AWS_SESSION_TOKEN", ""},
+                           {"AWS_PROFILE", ""},
+                           {"AWS_CONFIG_FILE", scratch("absent")},
+                           {"AWS_SHARED_CREDENTIALS_FILE", scratch("absent")},
+                           {"PT2KIT_RETRIES", "0"}});
+  return succeeds([&] {
+    Job job(kSerial);
+    const auto transfers = std::make_shared<Transfers>(job);
+    const std::string folder = input.starts_with('w')   ? server.url
+                               : input.starts_with('h') ? "hf://a/b"
+                                                        : "s3://bucket/a";
+    const Place place = find_place(folder + "/m.safetensors", transfers);
+    if (input.starts_with('l')) {
+      place.store->list("a");
+      place.store->read(place.key, kLargestJobBytes);
+    } else if (const Bytes object = place.store->open(place.key, kLargestJobBytes)) {
+      object->read_all(kLargestJobBytes);
+    }
+  });
+}
+
+}  // namespace pt2kit::test
