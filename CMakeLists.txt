@@ -4,6 +4,7 @@ project(pt2kit VERSION 0.1.0 DESCRIPTION "Inspect, materialize, patch and benchm
 option(PT2KIT_TESTS "Build the tests" ON)
 set(PT2KIT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO to follow the toolkit")
 option(PT2KIT_WERROR "Treat warnings as errors" OFF)
+option(PT2KIT_PORTABLE "Build for a wheel that carries its libraries; see scripts/package" OFF)
 set(PT2KIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -72,6 +73,13 @@ endif()
 if(PT2KIT_SANITIZE)
   add_compile_options(-fsanitize=${PT2KIT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${PT2KIT_SANITIZE})
+endif()
+
+set(PT2KIT_FMT fmt::fmt)
+if(PT2KIT_PORTABLE)
+  # A second shared libstdc++ would clash with PyTorch's.
+  add_link_options(-static-libstdc++ LINKER:--exclude-libs,libstdc++.a,--as-needed)
+  set(PT2KIT_FMT fmt::fmt-header-only)
 endif()
 
 add_subdirectory(formats)

@@ -1,10 +1,12 @@
-# The .deb and the tarball that CPack makes.
+# The .deb that CPack makes.
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE RENAME copyright TYPE DOC)
 install(FILES ${PROJECT_SOURCE_DIR}/README.md TYPE DOC)
+if(PT2KIT_PORTABLE)
+  install(DIRECTORY ${PT2KIT_LICENCES}/ DESTINATION ${CMAKE_INSTALL_DOCDIR}/licences)
+endif()
 
-set(CPACK_GENERATOR DEB TGZ)
+set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "pt2kit maintainers")
-set(CPACK_PACKAGE_FILE_NAME pt2kit-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
 set(CPACK_PACKAGE_DESCRIPTION "The command pt2, the library libpt2kit with its headers, and the Python package.")
 set(CPACK_STRIP_FILES ON)
 # All but the component "forward".

@@ -2,9 +2,6 @@
 
 #include <xxhash.h>
 #include <zstd.h>
-#ifdef __x86_64__
-#include <xxh_x86dispatch.h>  // Makes XXH3_64bits the entry point that uses AVX2 or AVX-512.
-#endif
 
 #include <numeric>
 #include <utility>
@@ -13,6 +10,7 @@
 #include "formats/io/buffer.h"
 #include "formats/numeric/vector_kernels.h"
 #include "formats/packed/bit_stream.h"
+#include "formats/packed/hash_targets.h"
 #include "formats/packed/steps.h"
 #include "formats/support/per_thread.h"
 
@@ -284,6 +282,12 @@ void reverse_steps(DType dtype, DecodedChunk& chunk) {
   });
 }
 
-uint64_t hash_of(ConstByteSpan data) { return XXH3_64bits(data.data(), data.size()); }
+uint64_t hash_of(ConstByteSpan data) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f")) return hash_with_avx512(data.data(), data.size());
+  if (__builtin_cpu_supports("avx2")) return hash_with_avx2(data.data(), data.size());
+#endif
+  return XXH3_64bits(data.data(), data.size());
+}
 
 }  // namespace pt2kit

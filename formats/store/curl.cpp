@@ -1,6 +1,8 @@
 #include "formats/store/curl.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
+#include <algorithm>
 #include <array>
 #include <mutex>
 #include "formats/support/after_fork.h"
@@ -9,8 +11,14 @@
 namespace pt2kit {
 namespace {
 
+#ifdef PT2KIT_CARRIES_CURL
+constexpr bool kCarriesCurl = true;
+#else
+constexpr bool kCarriesCurl = false;
+#endif
+
 Curl load_curl() {
-  void* library = dlopen("libcurl.so.4", RTLD_NOW);
+  void* library = dlopen(kCarriesCurl ? "libpt2kit_curl.so" : "libcurl.so.4", RTLD_NOW);
   if (library == nullptr) fail_io("reading a URL needs libcurl: {}", dlerror());  // NOLINT(concurrency-mt-unsafe)
   const auto find = [&]<typename Call>(Call& call, const char* name) {
     call = reinterpret_cast<Call>(dlsym(library, name));
@@ -62,6 +70,15 @@ void give_back(CURL* handle) {
 const Curl& curl() {
   static const Curl kCalls = load_curl();
   return kCalls;
+}
+
+const char* machine_certificates() {
+  if (!kCarriesCurl) return nullptr;
+  // As Debian, Red Hat, SUSE and the others keep them.
+  constexpr std::array kBundles = {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                                   "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"};
+  const auto* const found = std::ranges::find_if(kBundles, [](const char* path) { return access(path, R_OK) == 0; });
+  return found != kBundles.end() ? *found : kBundles.front();
 }
 
 std::shared_ptr<CURL> borrow_curl() {

@@ -24,6 +24,9 @@ struct Curl {
 
 const Curl& curl();
 
+/// Null for the system's libcurl, which knows where they are. One that we carry knows only the machine that built it.
+const char* machine_certificates();
+
 /// A handle with no options set. It is lent from a pool of the process, so that its connections are used again.
 std::shared_ptr<CURL> borrow_curl();
 

@@ -111,6 +111,10 @@ class Exchange {
     set(CURLOPT_LOW_SPEED_LIMIT, 100L);
     set(CURLOPT_NOSIGNAL, 1L);
     set(CURLOPT_BUFFERSIZE, 512L << 10);
+    if (const char* bundle = machine_certificates()) {
+      set(CURLOPT_CAINFO, bundle);
+      set(CURLOPT_CAPATH, nullptr);
+    }
     for (const char* name : {"SSL_CERT_FILE", "CURL_CA_BUNDLE", request_.certificates_variable}) {
       if (const auto bundle = environment(name)) set(CURLOPT_CAINFO, bundle->c_str());
     }

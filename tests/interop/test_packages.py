@@ -1,7 +1,10 @@
-"""The .deb, the tarball and a clone each do the main job away from the checkout."""
+"""The .deb, the tarball, the wheel and a clone each do the main job away from the checkout."""
 
+import json
 import os
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -21,12 +24,18 @@ def packages(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["deb", "tarball"])
-def prefix(request, packages):
+@pytest.fixture(scope="module")
+def portable():
+    output_of(ROOT / "scripts/package-portable")
+    return ROOT / "build/packages"
+
+
+@pytest.fixture(params=["deb", pytest.param("tarball", marks=slow)])
+def prefix(request):
     if request.param == "deb":
-        output_of("dpkg-deb", "--extract", next(packages.glob("*.deb")), "unpacked")
+        output_of("dpkg-deb", "--extract", next(request.getfixturevalue("packages").glob("*.deb")), "unpacked")
     else:
-        shutil.unpack_archive(next(packages.glob("*.tar.gz")), "unpacked")
+        shutil.unpack_archive(next(request.getfixturevalue("portable").glob("*.tar.gz")), "unpacked")
     return next(Path("unpacked").iterdir()).rename("moved").resolve()
 
 
@@ -67,6 +76,37 @@ def test_a_package_does_the_main_job_from_anywhere(prefix):
 def test_the_deb_names_its_dependencies(packages):
     depends = output_of("dpkg-deb", "--field", next(packages.glob("*.deb")), "Depends")
     assert "libzip" in depends and "libzstd" in depends and "cuda" not in depends and "torch" not in depends
+
+
+@slow
+def test_the_tarball_runs_on_glibc_2_28_and_has_the_licences_of_what_it_carries(portable):
+    shutil.unpack_archive(next(portable.glob("*.tar.gz")), "unpacked")
+    prefix, tools = next(Path("unpacked").resolve().iterdir()), Path(output_of(ROOT / "scripts/portable-env").strip())
+    glibc = next(tools.glob("*/sysroot/lib64"))
+    Path("old").write_text(
+        f'#!/bin/sh\nexec {glibc}/ld-2.28.so --library-path {glibc}:{tools}/lib {prefix}/bin/pt2 "$@"'
+    )
+    Path("old").chmod(0o755)
+    check_main_job("./old")
+    owners = {}
+    for record in tools.glob("conda-meta/*.json"):
+        package = json.loads(record.read_text())
+        owners |= {Path(file).name: f"{package['name']}-{package['version']}" for file in package["files"]}
+    carried = [re.sub(r"-[0-9a-f]{8}\.so", ".so", path.name) for path in prefix.glob("lib/lib*-*.so*")]
+    assert len(carried) > 10
+    assert {owners[name] for name in carried} <= set(os.listdir(prefix / "share/doc/pt2kit/licences"))
+
+
+@slow
+def test_the_wheel_names_the_command_that_lets_it_run_a_model(portable):
+    output_of(sys.executable, "-m", "venv", "--system-site-packages", "env")
+    alone = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    output_of("env/bin/pip", "install", "--no-index", next(portable.glob("*.whl")), env=alone)
+    check_main_job("env/bin/pt2")
+    line = ["env/bin/pt2", "run", "ready.pt2", "--inputs", "inputs.safetensors"]
+    assert "Run pt2-add-forward" in subprocess.run(line, capture_output=True, text=True).stderr
+    output_of("env/bin/pt2-add-forward", env=alone)
+    assert "ready.pt2 passed" in output_of(*line)
 
 
 @slow

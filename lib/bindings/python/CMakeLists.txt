@@ -7,6 +7,7 @@ set_target_properties(pt2kit_capsule PROPERTIES PREFIX "" OUTPUT_NAME _capsule)
 # A wheel holds the whole installation inside the package. Otherwise the package goes beside the library.
 if(SKBUILD)
   set(package_folder .)
+  set_target_properties(pt2kit_capsule PROPERTIES INSTALL_RPATH $ORIGIN/lib)  # For auditwheel to find it.
 else()
   set(package_folder ${CMAKE_INSTALL_LIBDIR}/python/pt2kit)
   # Where Debian's Python looks.
