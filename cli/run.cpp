@@ -83,11 +83,13 @@ class Run final : public SummaryCommand<pt2kit::RunRequest> {
 
   std::string verdict() const {
     const pt2kit::RunOptions& options = request.options;
-    return fmt::format(
-        "{} {}{}", pt2kit::shown_location(request.archive), request.report.passed() ? "passed" : "failed",
-        options.against.empty() ? ""
-                                : fmt::format(" against {}, with --rtol {}", pt2kit::shown_location(options.against),
-                                              options.forward.rtol));
+    std::string model = pt2kit::shown_location(request.archive);
+    for (const std::filesystem::path& delta : options.deltas) model += " + " + pt2kit::shown_location(delta);
+    return fmt::format("{} {}{}", model, request.report.passed() ? "passed" : "failed",
+                       options.against.empty()
+                           ? ""
+                           : fmt::format(" against {}, with --rtol {}", pt2kit::shown_location(options.against),
+                                         options.forward.rtol));
   }
 
   Status status() const override { return request.report.passed() ? Status::done : Status::no; }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <mutex>
 #include <pugixml.hpp>
+#include <set>
 #include <sstream>
 #include <utility>
 #include "formats/store/aws_settings.h"
@@ -42,7 +43,9 @@ class S3Store final : public RemoteStore {
 
   std::optional<std::vector<Item>> list(const std::string& folder) const override {
     const std::string prefix = folder.empty() ? "" : folder + "/";
+    constexpr size_t kMostPages = 10'000;
     std::vector<Item> items;
+    std::set<std::string> tokens;
     // XML cannot hold every character that a key can.
     for (Query query{{"list-type", "2"}, {"delimiter", "/"}, {"encoding-type", "url"}, {"prefix", prefix}};;) {
       const HttpReply reply = call({}, query, {.name = name_of(folder)});
@@ -60,9 +63,10 @@ class S3Store final : public RemoteStore {
       }
       if (!page.child("IsTruncated").text().as_bool()) return items;
       const std::string token = page.child_value("NextContinuationToken");
-      if (token.empty() || std::exchange(query["continuation-token"], token) == token ||
+      if (token.empty() || !tokens.insert(token).second || tokens.size() >= kMostPages ||
           items.size() > limits::kEntries)
         fail_io("the listing of {} does not end", name_of(folder));
+      query["continuation-token"] = token;
     }
   }
 

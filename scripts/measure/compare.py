@@ -21,6 +21,7 @@ GROUPS = {
         file_speed.files,
         file_speed.scale,
         many.many,
+        many.many_gates,
         file_speed.in_place,
         file_speed.lora,
         file_speed.resident,

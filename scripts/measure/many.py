@@ -1,6 +1,7 @@
 """How time and memory grow with the number of tensors, graph nodes and shards."""
 
 import json
+import shutil
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,16 @@ COMMANDS = (
     "make-delta {0}.pt2 {0}-new -o {0}-packed",
     "apply-delta {0}.pt2 {0}-packed -o out",
     "apply-delta {0}.pt2 {0}-new --rename =wrong. --rename-regex 0=x -o out || test $? = 2",
+)
+GATES_AND_CHANNELS = (
+    "run {0}.pt2",
+    "run {0}.pt2 --against {0}.pt2 --html out",
+    "diff {0}.pt2 {0}-new --sort change --html out || test $? = 1",
+    "inspect {0}.pt2 --stats --html out",
+    "apply-delta {0}.pt2 {0}-new --max-change 1 -o out",
+    "publish {0}-channel {0}-new",
+    "pull {0}-channel out",
+    "prune {0}-channel --keep 1 --grace 0",
 )
 
 
@@ -77,12 +88,15 @@ def write_workload(stem: str, tensors: int, nodes: int, shards: int) -> None:
     output_of(pt2(f"extract whole.st --max-shard-size {tensors * 256 // shards} -o {stem}-new"))
 
 
-def growth(what: str, tensors: int, nodes: int, shards: int) -> Figures:
+def growth(what: str, tensors: int, nodes: int, shards: int, lines: tuple[str, ...] = COMMANDS) -> Figures:
     """Each command at this size and at a tenth of it. Caches and sorting make linear work grow a little more than 10."""
     stem = what.split()[-1]
     write_workload(stem, tensors, nodes, shards)
     write_workload(f"tenth-{stem}", max(tensors // 10, 1), max(nodes // 10, 1), max(shards // 10, 1))
-    for line in COMMANDS:
+    for name in (stem, f"tenth-{stem}") if lines is GATES_AND_CHANNELS else ():
+        shutil.rmtree(f"{name}-channel", ignore_errors=True)
+        output_of(pt2(f"publish {name}-channel {name}.pt2"))
+    for line in lines:
         (small_time, small_peak), (time, peak) = (cost_of(line.format(name)) for name in (f"tenth-{stem}", stem))
         detail = f"{time:.2f} s; {peak:.0f} MB, which is {peak / small_peak:.1f} times as much"
         yield Figure(
@@ -94,3 +108,8 @@ def many() -> Figures:
     yield from growth("100,000 tensors", 100_000, 1, 1)
     yield from growth("500,000 nodes", 1, 500_000, 1)
     yield from growth("2,000 shards", 4_000, 1, 2_000)
+
+
+def many_gates() -> Figures:
+    yield from growth("100,000 tensors", 100_000, 1, 1, GATES_AND_CHANNELS)
+    yield from growth("100,000 operators", 1, 100_000, 1, GATES_AND_CHANNELS)

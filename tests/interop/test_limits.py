@@ -1,17 +1,22 @@
 """Input past each limit of pt2-formats(5) is refused by name, in bounded memory. The timeout only catches a hang."""
 
+import itertools
 import json
 import os
 import random
 import resource
+import shutil
 import struct
 import subprocess
 import zipfile
+import zlib
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from harness import FIXTURES, Bag, archive, assert_weights, checkpoint, refuse, run, run_json, skeleton, unzip, zip_up
+from servers import Server
 
 GRAPH, CONFIG = "models/model.json", "data/weights/model_weights_config.json"
 
@@ -96,6 +101,67 @@ def test_past_a_limit(limit):
         "inspect in --stats", 2, **within(1536 if limit in ("pickle values", "tensors of an archive") else 256)
     )
     assert words in result.stderr and result.stderr.startswith(("pt2: error: in: ", "pt2: error: in "))
+
+
+def grown(fixture, file, size):
+    shutil.copytree(FIXTURES / fixture, "in")
+    os.truncate(next(Path("in").glob(file)), size)
+
+
+def long_journal_record():
+    grown("v2/interrupted", "*.pt2-journal", 1 << 30)
+    with open(next(Path("in").glob("*.pt2-journal")), "r+b") as file:
+        header = file.read(44) + struct.pack("<Q", 1 << 30)
+        file.seek(0)
+        file.write(header + struct.pack("<III", zlib.crc32(header), 0, 900 << 20))
+
+
+def wide_window():
+    shutil.copytree(FIXTURES / "saved/xor", "in")
+    frame = torch.tensor([0x28, 0xB5, 0x2F, 0xFD, 0, 20 << 3, 1, 0, 0], dtype=torch.uint8)
+    sums = dict.fromkeys(("dense", "planes"), "0")
+    safetensors.torch.save_file({name: frame.clone() for name in sums}, "in/model-1.safetensors", sums)
+
+
+@pytest.mark.parametrize(
+    ("make", "line", "words"),
+    [
+        (lambda: grown("saved/distcp", ".metadata", 1 << 30), "inspect in", "limit of 268435456"),
+        (lambda: grown("v2/channel", "log/*3.json", 1 << 30), "inspect in", "65536"),
+        (long_journal_record, f"apply-delta in {FIXTURES}/v2/new.safetensors --in-place", "pt2-journal"),
+        (wide_window, f"apply-delta {FIXTURES}/v2/old.pt2 in --dry-run", "too much memory"),
+    ],
+)
+def test_a_folder_past_a_limit(make, line, words):
+    make()
+    assert words in run(f"{line} --threads 1", 2, **within(256)).stderr
+
+
+@pytest.mark.parametrize("fault", ["headers", "redirects", "error", "pages"])
+def test_a_server_past_a_limit(fault, monkeypatch):
+    tokens = itertools.count()
+
+    def answer(request):
+        page = "<ListBucketResult><IsTruncated>true</IsTruncated><NextContinuationToken>{}</NextContinuationToken></ListBucketResult>"
+        if fault == "pages":
+            return (
+                request.reply(200, page.format(next(tokens) % 3).encode())
+                if "list-type" in request.path
+                else request.reply(404)
+            )
+        if fault == "redirects":
+            return request.reply(302, headers={"Location": f"/{next(tokens)}"})
+        return (
+            request.reply(400, bytes(9 << 20))
+            if fault == "error"
+            else request.reply(200, headers={f"x{i}": "1" for i in range(2000)})
+        )
+
+    with Server(answer) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        source = "s3://bucket/model" if fault == "pages" else f"{server.url}/model.pt2"
+        words = {"headers": "too many headers", "redirects": "redirects", "error": "8388608", "pages": "does not end"}
+        assert words[fault] in run(f"inspect {source} --threads 1", 2, **within(512)).stderr
 
 
 @pytest.mark.parametrize("entry", [GRAPH, CONFIG])

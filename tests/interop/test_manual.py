@@ -36,3 +36,21 @@ def test_the_gate_for_ci_passes_a_small_step_and_stops_a_large_one():
         assert subprocess.run(["bash", "-ec", script], env=os.environ | settings).returncode == status
         assert f"**next.pt2 {verdict}" in Path("summary").read_text()
     assert "divergence is in head" in Path("gate.html").read_text()
+
+
+def without_figures(text):
+    """Times, sizes and versions differ from one machine to another."""
+    return re.sub(r"\b\d[\d.,e+-]*( [kMµm]?[Bs]\b)?", "N", text).split()
+
+
+def test_each_example_of_the_readme_gives_the_output_that_it_shows():
+    shutil.copytree(FIXTURES / "demo", ".", dirs_exist_ok=True)
+    names, commands = {}, 0
+    for language, block in re.findall(r"```(python|console)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
+        if language == "python":
+            exec(block, names)
+        for line, shown in re.findall(r"^\$ pt2 (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
+            result = run(line, 2 if "pt2: error" in shown else 1 if "failed" in shown else 0)
+            assert without_figures(result.stderr + result.stdout) == without_figures(shown)
+            commands += 1
+    assert commands == 6 and names["weights"].version == "2"

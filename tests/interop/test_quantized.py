@@ -349,3 +349,9 @@ def test_an_unknown_scheme_is_named_and_takes_only_its_own_bytes(method, word, c
     for delta in ("step", "new"):
         run(f"apply-delta in {delta}.safetensors -o {delta}")
         assert_weights(f"{delta}/model.safetensors", new)
+
+
+@pytest.mark.parametrize("sizes", [[128.0, 128.0], ["128", "128"], 128])
+def test_a_block_size_that_is_no_pair_of_integers_is_named(sizes):
+    folder(by_vllm(torch.randn(8, 8)), BLOCK_FP8 | {"weight_block_size": sizes})
+    refuse(f"apply-delta in {checkpoint({'a.weight': torch.ones(8, 8)})} --dry-run", "weight_block_size")

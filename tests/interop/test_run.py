@@ -160,7 +160,7 @@ def test_module_errors_are_those_of_forward_hooks(decompose):
     assert_errors_match_hooks(report, hooked(new, X), hooked(old, X))
     assert "first divergence" in run("run in.pt2 --delta new.safetensors --against in.pt2", 1).stdout
     summary = run("run in.pt2 --delta new.safetensors --against in.pt2 --rtol 100 --markdown").stdout
-    assert summary.startswith("**in.pt2 passed") and "| tower.1.0 |" in summary
+    assert summary.startswith("**in.pt2 + new.safetensors passed") and "| tower.1.0 |" in summary
 
 
 def test_models_that_call_their_modules_in_different_orders():

@@ -15,6 +15,8 @@ Shape fp8_block(const StoredModel& model, const StoredModel::Item& codes, const 
   const Json& sizes = member_or_null(model.config(), "weight_block_size");
   if (sizes.is_array() && sizes.size() == 2 && sizes[0].is_number_integer() && sizes[1].is_number_integer())
     return block_in(codes.shape(), to_integer(sizes[0]), to_integer(sizes[1]));
+  if (!sizes.is_null())
+    fail_invalid("config.json: expected two whole numbers as weight_block_size, found {}", printable(dump_json(sizes)));
   const Shape usual = block_in(codes.shape(), kUsualBlock, kUsualBlock);
   return fits_blocks(scales.shape(), codes.shape(), usual) ? usual : block_in(codes.shape(), 0, 0);
 }
