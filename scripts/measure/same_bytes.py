@@ -22,10 +22,9 @@ class Tables(nn.Module):
         self.register_buffer("bytes", torch.ops.quantized.embedding_bag_byte_prepack(torch.randn(300, 64)))
         self.register_buffer("nibbles", torch.ops.quantized.embedding_bag_4bit_prepack(torch.randn(300, 64)))
 
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
-            self.bytes, ids
-        ) + torch.ops.quantized.embedding_bag_4bit_rowwise_offsets(self.nibbles, ids)
+    def forward(self, ids: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        wide = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(self.bytes, ids, offsets)
+        return wide + torch.ops.quantized.embedding_bag_4bit_rowwise_offsets(self.nibbles, ids, offsets)
 
 
 def write_inputs() -> None:
@@ -51,7 +50,7 @@ def write_inputs() -> None:
     save_file(blocks, "fp8/model.safetensors")
     config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     Path("fp8/config.json").write_text(json.dumps(config))
-    export(Tables(), (torch.tensor([[1, 2]]),), "tables.pt2")
+    export(Tables(), (torch.tensor([1, 2]), torch.tensor([0])), "tables.pt2")
     save_file({"bytes": torch.randn(300, 64), "nibbles": torch.randn(300, 64)}, "tables.st")
 
 
