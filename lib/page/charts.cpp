@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "lib/commands/figure_text.h"
@@ -49,8 +50,8 @@ class Drawing {
 
 /// Spans the figures that are positive and finite, but no more than `decades`.
 struct LogScale {
-  double low = INFINITY;
-  double high = -INFINITY;
+  double low = std::numeric_limits<double>::infinity();
+  double high = -low;
 
   LogScale(const std::vector<NamedFigure>& figures, double decades) {
     for (const NamedFigure& figure : figures) include(figure.value);

@@ -133,7 +133,8 @@ std::string diff_page(const Path& old_path, const Path& new_path, const std::vec
   page.section("Moved most", "A tensor that was all zeros has an infinite relative change.", table_of_moved(moved));
   page.section("Size of the changes", "Counts by magnitude: the old values in grey, and their changes in blue.",
                change_histograms(pairs, moved, job));
-  page.section("Where the bytes are", "The share that changed is blue. A tie counts under each of its names.", bytes_chart(bytes, changed_bytes));
+  page.section("Where the bytes are", "The share that changed is blue. A tie counts under each of its names.",
+               bytes_chart(bytes, changed_bytes));
   return page.finish();
 }
 

@@ -125,13 +125,14 @@ std::vector<Movement> movements_in(const Plan& plan, const QuantizedIndex& quant
   for (const QuantizedIndex::Entry& entry : quantized.entries()) {
     if (!changes.reach(entry)) continue;
     const std::string name = quantized.target().label_of(entry.floats);
-    if (const std::optional<Tensor>& before = entry.weight->values) {
+    if (const std::optional<Tensor> values = entry.weight->values) {
+      const Tensor& before = *values;
       const Range held = changes.held_values(entry);
       const Tensor after = entry.weight->decode(planned_codes(plan, planned, entry));
       std::vector<Range> reached = changes.values_reached(entry);
       for (Range& range : reached) range = intersect(range, held);
       movements.push_back(
-          {.name = name, .reading = measure_change(*before, after, reached, job), .before = *before, .held = held});
+          {.name = name, .reading = measure_change(before, after, reached, job), .before = before, .held = held});
     } else {
       faults.add("{}: it is {}, so its values are unknown and their change cannot be measured", name,
                  entry.weight->scheme);

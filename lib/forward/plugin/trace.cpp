@@ -115,7 +115,7 @@ class Tracer {
       if (operand.kind == Operand::Kind::value) origin = origin_of(run_.slot(operand.slot));
       if (is_infinite_literal(operand.constant)) origin = Origin{.kind = Origin::Kind::mask};
       if (origin && !origin->position) origin->position = run_.position();
-      if (origin && (!worst || origin->rank() < worst->rank())) worst = origin;
+      if (origin && (!worst || origin->rank() < worst->rank())) worst = std::move(origin);
     });
     return worst;
   }
