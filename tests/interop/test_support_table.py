@@ -118,6 +118,7 @@ def test_each_command(column, kind):
     def comes_back():
         return run("materialize out.pt2 -o out.pt2") and run("diff out.pt2 in.pt2") and program_of("out.pt2")
 
+    masks = "--allow-masks" if model is None else ""  # The older archives return masked scores.
     cells = {
         "inspect": (
             "inspect in.pt2 --graph",
@@ -141,7 +142,7 @@ def test_each_command(column, kind):
             lambda: run_json("materialize in.pt2")["bytes_by_device"]["cpu"] > table.nbytes,
         ),
         "externalize": (f"externalize in.pt2 --match {name} -o out.pt2", comes_back),
-        "run": ("run in.pt2 --delta rows.st --inputs inputs.st -o y.st", lambda: answers_like_patched()),
+        "run": (f"run in.pt2 --delta rows.st --inputs inputs.st -o y.st {masks}", lambda: answers_like_patched()),
         "benchmark": ("benchmark in.pt2 --delta rows.st --repetitions 1", times_the_two_rows),
         "benchmark --forward": (
             "benchmark in.pt2 --forward --delta rows.st --inputs inputs.st --repetitions 1 --save-outputs y.st",
