@@ -42,9 +42,9 @@ def write_inputs() -> None:
     # Every pattern of bits, NaNs included.
     halves = torch.arange(-(2**15), 2**15).short()
     words = torch.randint(-(2**31), 2**31, (100_001,)).int().view(torch.float32)
-    save_file(
-        {"half": halves.view(torch.half), "brain": halves.clone().view(torch.bfloat16), "single": words}, "bits.st"
-    )
+    patterns = {"half": halves.view(torch.half), "brain": halves.clone().view(torch.bfloat16), "single": words}
+    # In modules of their own, so that none could be the scale of another.
+    save_file({f"{name}.weight": bits for name, bits in patterns.items()}, "bits.st")
     Path("fp8").mkdir()
     blocks = {"0.weight": torch.zeros(500, 700, dtype=torch.float8_e4m3fn), "0.weight_scale_inv": torch.ones(4, 6)}
     save_file(blocks, "fp8/model.safetensors")
