@@ -21,6 +21,14 @@ Path plugin_path() {
   return (parent_folder(self.dli_fname) / "libpt2kit_forward.so").lexically_normal();
 }
 
+/// The version of the libtorch in this process. Empty before 2.9, which cannot say.
+std::string loaded_torch_version() {
+  void* ask = dlsym(RTLD_DEFAULT, "aoti_torch_abi_version");
+  if (ask == nullptr) return {};
+  const uint64_t packed = reinterpret_cast<uint64_t (*)()>(ask)();
+  return fmt::format("{}.{}.{}", packed >> 56, (packed >> 48) & 0xff, (packed >> 40) & 0xff);
+}
+
 const ForwardApi& load_plugin() {
   constexpr std::string_view kRemedy = "Run pt2-add-forward to build it for your PyTorch; see 'man pt2-run'";
   const Path path = plugin_path();
@@ -34,6 +42,9 @@ const ForwardApi& load_plugin() {
   const ForwardApi& api = *reinterpret_cast<const ForwardApi* (*)()>(entry)();
   if (api.version != kForwardApiVersion)
     fail_invalid("{} is for another version of pt2kit. {}", path.string(), kRemedy);
+  // libtorch keeps its file names from one version to the next, but not the layout of its classes.
+  if (const std::string loaded = loaded_torch_version(); !loaded.empty() && loaded != api.torch_version)
+    fail_invalid("{} was built for PyTorch {}, and this is {}. {}", path.string(), api.torch_version, loaded, kRemedy);
   return api;
 }
 

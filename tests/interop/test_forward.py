@@ -154,6 +154,14 @@ def test_batches_stand_ins_and_expected_outputs():
     refuse(FORWARD, "pt2-add-forward", env=os.environ | {"PT2KIT_FORWARD_PLUGIN": "absent.so"})
 
 
+def test_a_plug_in_for_another_pytorch_is_refused():
+    archive(Scorer())
+    source = 'extern "C" unsigned long aoti_torch_abi_version() { return 0x026301ul << 40; }'
+    subprocess.run([os.environ["CXX"], "-shared", "-xc++", "-", "-o", "newer.so"], input=source, text=True, check=True)
+    built_for = f"for PyTorch {torch.__version__.split('+')[0]}, and this is 2.99.1"
+    refuse("run in.pt2", built_for, "pt2-add-forward", env=os.environ | {"LD_PRELOAD": os.path.abspath("newer.so")})
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_every_answer_during_a_swap_is_wholly_old_or_wholly_new(compiled):
     def make():

@@ -5,6 +5,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
+#include <torch/csrc/api/include/torch/version.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include <algorithm>
@@ -273,6 +274,7 @@ const ForwardApi* pt2kit_forward_api() {
                                  plugin::compare,
                                  plugin::trace,
                                  plugin::stage_constants,
-                                 plugin::swap_constants};
+                                 plugin::swap_constants,
+                                 TORCH_VERSION};
   return &api;
 }

@@ -79,6 +79,8 @@ struct ForwardApi {
   /// For a package: copies weights into its inactive constant buffer, and makes that the active one.
   bool (*stage_constants)(ForwardModel* model, ForwardTensors weights);
   bool (*swap_constants)(ForwardModel* model);
+
+  const char* torch_version;  // That of the headers, such as "2.14.1".
 };
 
 __attribute__((visibility("default"))) const ForwardApi* pt2kit_forward_api();
