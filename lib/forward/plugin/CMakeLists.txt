@@ -5,8 +5,9 @@ cmake_minimum_required(VERSION 3.22)
 project(pt2kit_forward LANGUAGES CXX)
 
 # Torch's own CMake package would demand a CUDA compiler for a CUDA build, and nothing here needs one.
-find_path(TORCH_INCLUDE_DIR ATen/core/ivalue.h HINTS ${Torch_ROOT} PATH_SUFFIXES include)
-find_library(TORCH_LIBRARY torch HINTS ${Torch_ROOT} PATH_SUFFIXES lib)
+# Not cached, so that a build folder follows a new Torch_ROOT.
+find_path(TORCH_INCLUDE_DIR ATen/core/ivalue.h HINTS ${Torch_ROOT} PATH_SUFFIXES include NO_CACHE)
+find_library(TORCH_LIBRARY torch HINTS ${Torch_ROOT} PATH_SUFFIXES lib NO_CACHE)
 find_path(JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)
 if(NOT TORCH_INCLUDE_DIR OR NOT TORCH_LIBRARY)
   if(PROJECT_IS_TOP_LEVEL OR Torch_ROOT)
