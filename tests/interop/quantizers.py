@@ -2,10 +2,13 @@
 
 import copy
 import dataclasses
+import importlib
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from harness import checkpoint
 from torch import nn
@@ -99,12 +102,22 @@ def by_pt2e(model, example, per_channel, **weight_spec):
     return convert_pt2e(observed)
 
 
+def load_fbgemm():
+    try:
+        importlib.import_module("fbgemm_gpu")
+    except OSError:
+        if "PT2KIT_TORCH" not in os.environ:
+            raise
+        pytest.skip(f"the pinned FBGEMM is built for the pinned PyTorch, and does not load in {torch.__version__}")
+
+
 class TableBatched(nn.Module):
     """Tables of 8, 4, 2, 16 and 32 bits, of which two features read the second."""
 
     IDS = (torch.arange(6, dtype=torch.int32), torch.arange(7, dtype=torch.int32))
 
     def __init__(self, tables, alignment):
+        load_fbgemm()
         import fbgemm_gpu.split_table_batched_embeddings_ops_inference as fbgemm
         from torchrec.pt2.utils import register_fake_classes
 
@@ -137,6 +150,7 @@ class Recommender(nn.Module):
     IDS = (torch.tensor([1, 2, 3], dtype=torch.int32), torch.tensor([2, 1], dtype=torch.int32))
 
     def __init__(self, tables):
+        load_fbgemm()
         import torchrec
         from torchrec.quant import EmbeddingBagCollection
 
