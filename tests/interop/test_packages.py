@@ -104,9 +104,9 @@ def test_the_wheel_names_the_command_that_lets_it_run_a_model(portable):
     output_of("env/bin/pip", "install", "--no-index", next(portable.glob("*.whl")), env=alone)
     check_main_job("env/bin/pt2")
     line = ["env/bin/pt2", "run", "ready.pt2", "--inputs", "inputs.safetensors"]
-    assert "Run pt2-add-forward" in subprocess.run(line, capture_output=True, text=True).stderr
+    assert "Run pt2-add-forward" in subprocess.run(line, env=alone, capture_output=True, text=True).stderr
     output_of("env/bin/pt2-add-forward", env=alone)
-    assert "ready.pt2 passed" in output_of(*line)
+    assert "ready.pt2 passed" in output_of(*line, env=alone)
 
 
 @slow
