@@ -57,6 +57,8 @@ def test_a_package_does_the_main_job_from_anywhere(prefix):
     assert not list(prefix.glob("lib/*forward*"))
     code = "import pt2kit; print(len(pt2kit.load('ready.pt2')))"
     assert output_of(sys.executable, "-c", code, env={"PYTHONPATH": prefix / "lib/python3/dist-packages"}) == "5\n"
+    launcher = [sys.executable, "-c", "from pt2kit._launcher import main; main()", "verify", "ready.pt2", "--json"]
+    assert json.loads(output_of(*launcher, env={"PYTHONPATH": prefix / "lib/python3/dist-packages"}))
 
     search = os.environ | {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
     version = output_of("pkg-config", "--modversion", "pt2kit", env=search)

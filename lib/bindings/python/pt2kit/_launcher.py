@@ -5,7 +5,8 @@ import runpy
 import sys
 from pathlib import Path
 
-_PROGRAMS = Path(__file__).parent / "bin"
+# Inside a wheel's package, or above this file if PYTHONPATH puts another installation first.
+_PROGRAMS = next(folder / "bin" for folder in Path(__file__).resolve().parents if (folder / "bin/pt2").exists())
 
 
 def main() -> None:
