@@ -3,6 +3,7 @@
 #include "formats/checkpoint/lora.h"
 #include "formats/io/crc.h"
 #include "formats/support/text.h"
+#include "lib/channel/published_files.h"
 #include "lib/describe/checks.h"
 #include "lib/match/tensor_map.h"
 #include "lib/sink/safetensors_output.h"
@@ -33,16 +34,33 @@ FirstVersion::FirstVersion(Operation& operation, const Path& source, const std::
   if (checkpoint != nullptr && (checkpoint->shards.empty() || changes_tensors(options))) {
     add_converted(source);
     checkpoint->shards.clear();  // They are now weights in another form.
-    std::ranges::move(companion_files(operation, *checkpoint, left_out_), std::back_inserter(files_));
-    std::erase_if(left_out_, [&](const std::string& name) {
-      return operation.inputs().find(parent_folder(checkpoint->lead) / name).has_value();
-    });
-    return;
+  } else {
+    check_values();
+    files_ = weight_files_of(operation, target_, version);
   }
-  check_values();
-  files_ = weight_files_of(operation, target_, version);
-  if (checkpoint != nullptr)
-    std::ranges::move(companion_files(operation, *checkpoint, left_out_), std::back_inserter(files_));
+  if (checkpoint != nullptr) add_other_files(*checkpoint);
+  check_includes();
+}
+
+void FirstVersion::add_other_files(const Checkpoint& checkpoint) {
+  const Path folder = parent_folder(checkpoint.lead);
+  PublishedFiles chosen = choose_published_files(operation_.inputs(), checkpoint, options_.include);
+  // Weights that were converted have been read, so they are neither left out nor published a second time.
+  const auto is_weights = [&](const Path& name) {
+    return extraction_ && name != "config.json" && name != "recipe.yaml" && operation_.inputs().find(folder / name);
+  };
+  std::erase_if(chosen.left_out, is_weights);
+  std::erase_if(chosen.files, is_weights);
+  left_out_ = std::move(chosen.left_out);
+  for (const Path& name : chosen.files)
+    files_.push_back(copied_file(name.string(), operation_.inputs().open(folder / name), operation_.job()));
+}
+
+void FirstVersion::check_includes() {
+  for (const std::string& glob : options_.include) {
+    const auto matches = [&](const SnapshotFile& file) { return matches_any({glob + "*"}, file.name); };
+    if (std::ranges::none_of(files_, matches)) operation_.warn(fmt::format("--include {} matches no file", glob));
+  }
 }
 
 // The snapshot's hashes would vouch for whatever it is given.
@@ -107,8 +125,9 @@ void FirstVersion::conclude(ChangeReport& report) {
           "every name begins with {0}, which the channel keeps for good; --rename {0}= would drop it", prefix));
   }
   if (!left_out_.empty())
-    report.notes.push_back("left out, as hidden or because no delta would keep them current: " +
-                           printable(first_few(left_out_)));
+    report.notes.push_back(
+        fmt::format("left out {}: a channel takes the files that a loader reads, and --include GLOB adds others",
+                    printable(first_few(left_out_))));
 }
 
 }  // namespace pt2kit

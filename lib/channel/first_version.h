@@ -17,6 +17,8 @@ class FirstVersion {
  private:
   void check_values();
   void add_converted(const Path& source);
+  void add_other_files(const Checkpoint& checkpoint);
+  void check_includes();
 
   Operation& operation_;
   const PublishOptions& options_;

@@ -3,6 +3,7 @@
 #include "formats/checkpoint/lora.h"
 #include "formats/checkpoint/xor_delta.h"
 #include "formats/support/text.h"
+#include "lib/channel/published_files.h"
 #include "lib/channel/snapshot_writer.h"
 #include "lib/channel/whole_weights.h"
 #include "lib/describe/graph_diff.h"
@@ -48,9 +49,8 @@ void warn_of_companions(Operation& operation, Channel& channel, const Path& path
   const Snapshot snapshot = Snapshot::read(channel, channel.snapshot_of(base).value_or(StoredObject()));
   if (snapshot.files.size() < 2) return;
   std::vector<std::string> differing;
-  std::vector<std::string> left_out;
-  for (const Path& name : companions_of(operation.inputs(), checkpoint, left_out)) {
-    if (matches_any({"*.index.json", "training_args.bin", "latest", "README.md", "runs/*"}, name.string())) continue;
+  for (const Path& name : choose_published_files(operation.inputs(), checkpoint, {}).files) {
+    if (matches_any({"*.index.json", "README.md"}, name.string())) continue;
     const Bytes file = operation.inputs().peek(parent_folder(checkpoint.lead) / name);
     if (std::ranges::count(snapshot.files, Snapshot::Member::of(name.string(), *file, operation.job())) == 0)
       differing.push_back(name.string());

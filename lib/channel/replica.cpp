@@ -5,6 +5,7 @@
 #include "formats/channel/snapshot.h"
 #include "formats/io/crc.h"
 #include "lib/channel/new_folder.h"
+#include "lib/channel/published_files.h"
 #include "lib/channel/whole_weights.h"
 #include "lib/sink/archive_draft.h"
 #include "lib/sink/checkpoint_copy.h"
@@ -121,7 +122,7 @@ class Pull {
         *channel_, channel_->snapshot_of(channel_->entry(channel_->base_of(goal_))).value_or(StoredObject()));
     for (size_t i = 0; i < snapshot.files.size(); ++i) {
       const Path name = snapshot.files[i].name;
-      if (name.empty() || is_present(replica_ / name)) continue;
+      if (name.empty() || name == kTrainerSettingsName || is_present(replica_ / name)) continue;
       for (Path folder = replica_; const Path& part : name.parent_path()) operation_.create_folder(folder /= part);
       std::vector<PartRun> runs{{{part_of(snapshot.open(*channel_, i, name))}}};
       write_runs(runs, operation_.create(replica_ / name, OutputFile::Links::replace), Checksums::none,

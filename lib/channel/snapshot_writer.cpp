@@ -2,6 +2,7 @@
 
 #include "formats/io/sha256.h"
 #include "formats/support/text.h"
+#include "lib/channel/published_files.h"
 #include "lib/open/location.h"
 #include "lib/open/other_files.h"
 #include "lib/sink/archive_draft.h"
@@ -19,57 +20,10 @@ SnapshotFile file_of(std::string name, PartRun run, Job& job) {
           }};
 }
 
-bool stays_behind(const Path& name) {
-  // A hidden file may well hold a secret.
-  if (name.filename().native().starts_with('.')) return true;
-  return !name.has_parent_path() && matches_any({"*.safetensors",
-                                                 "*.index.json",
-                                                 "*.bin",
-                                                 "*.pt",
-                                                 "*.pth",
-                                                 "*.pt2",
-                                                 "*.ckpt",
-                                                 "*.distcp",
-                                                 "trainer_state.json",
-                                                 "*.h5",
-                                                 "*.msgpack",
-                                                 "*.ot",
-                                                 "*.onnx",
-                                                 "*.onnx_data",
-                                                 "*.tflite",
-                                                 "*.gguf",
-                                                 "adapter_config.json",
-                                                 "original",
-                                                 "onnx",
-                                                 "openvino",
-                                                 "coreml",
-                                                 "checkpoint-[0-9]*",
-                                                 "global_step[0-9]*"},
-                                                name.string());
-}
-
 }  // namespace
 
-std::vector<Path> companions_of(const InputFiles& inputs, const Checkpoint& checkpoint,
-                                std::vector<std::string>& left_out) {
-  if (!checkpoint.is_folder) return {};
-  const bool keeps_lead = !checkpoint.shards.empty();
-  OtherFiles others = list_other_files(inputs, checkpoint, [&](const Path& name) {
-    if (name == checkpoint.lead.filename()) return !keeps_lead;
-    const bool skips = (stays_behind(name) && name != "training_args.bin") || !is_snapshot_name(name.string());
-    if (skips) left_out.push_back(name.string());
-    return skips;
-  });
-  return std::move(others.files);
-}
-
-std::vector<SnapshotFile> companion_files(Operation& operation, const Checkpoint& checkpoint,
-                                          std::vector<std::string>& left_out) {
-  std::vector<SnapshotFile> files;
-  for (const Path& name : companions_of(operation.inputs(), checkpoint, left_out))
-    files.push_back(file_of(name.string(), {{part_of(operation.inputs().open(parent_folder(checkpoint.lead) / name))}},
-                            operation.job()));
-  return files;
+SnapshotFile copied_file(std::string name, const Bytes& content, Job& job) {
+  return file_of(std::move(name), {{part_of(content)}}, job);
 }
 
 std::vector<SnapshotFile> weight_files_of(Operation& operation, const OpenTarget& target, const std::string& version) {
@@ -113,8 +67,12 @@ WrittenSnapshot fold_snapshot(Operation& operation, const std::shared_ptr<Channe
   const OpenTarget target = open_model(operation, locate(operation, channel, std::move(entries)).path);
   std::vector<SnapshotFile> files = weight_files_of(operation, target, version);
   if (const auto* checkpoint = std::get_if<Checkpoint>(&target.content)) {
-    std::vector<std::string> left_out;
-    std::ranges::move(companion_files(operation, *checkpoint, left_out), std::back_inserter(files));
+    // A channel that pt2kit 0.1 began may hold the Trainer's settings, and they are not published again.
+    const auto is_settings = [](const Path& name) { return name == kTrainerSettingsName; };
+    for (const Path& name : list_other_files(operation.inputs(), *checkpoint, is_settings).files) {
+      const Bytes content = operation.inputs().open(parent_folder(checkpoint->lead) / name);
+      files.push_back(copied_file(name.string(), content, operation.job()));
+    }
   }
   return write_snapshot(batch, files, operation.job());
 }

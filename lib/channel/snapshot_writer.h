@@ -13,12 +13,8 @@ struct SnapshotFile {
   std::function<void(const OutputFile&)> write;
 };
 
-/// What a checkpoint's folder holds that a snapshot takes along. It leaves out hidden files, and what no delta would
-/// keep current: the trainer's state, and the weights in other forms. `left_out` receives their names.
-std::vector<Path> companions_of(const InputFiles& inputs, const Checkpoint& checkpoint,
-                                std::vector<std::string>& left_out);
-std::vector<SnapshotFile> companion_files(Operation& operation, const Checkpoint& checkpoint,
-                                          std::vector<std::string>& left_out);
+SnapshotFile copied_file(std::string name, const Bytes& content, Job& job);
+
 /// The files of an archive, or the shards of a checkpoint, as they are. `target` must outlive the result.
 std::vector<SnapshotFile> weight_files_of(Operation& operation, const OpenTarget& target, const std::string& version);
 

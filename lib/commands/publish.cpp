@@ -20,6 +20,7 @@ void PublishRequest::declare_version(OptionSet& set) {
 
 void PublishRequest::declare_publisher(OptionSet& set) {
   set.text("--dtype", "DTYPE", options.dtype, "Cast the floats of a first checkpoint");
+  set.list("--include", "GLOB", options.include, "Also publish these files of a first folder");
   set.saturate(options.saturate);
   set.recipe(options.recipe);
   set.max_change(options.max_change);

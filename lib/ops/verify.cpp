@@ -1,5 +1,11 @@
 #include "pt2kit/verify.h"
 
+#include <algorithm>
+#include <cctype>
+
+#include "formats/support/limits.h"
+#include "formats/support/pattern.h"
+#include "lib/channel/published_files.h"
 #include "lib/describe/channel_info.h"
 #include "lib/describe/checks.h"
 #include "lib/describe/host.h"
@@ -74,6 +80,21 @@ void verify_checkpoint(Operation& operation, const Path& path, const VerifyOptio
              [&] { report_damage(operation.audit()->find_damage(operation.job()), &checkpoint, report); });
 }
 
+/// pt2kit 0.1 published the Trainer's settings with the rest of a folder. The pickle is searched, and never run.
+void check_trainer_settings(Operation& operation, const Path& version, VerifyReport& report) {
+  const Path path = version / kTrainerSettingsName;
+  if (!operation.inputs().is_folder(version) || !operation.inputs().is_present(path)) return;
+  const std::string pickle = operation.inputs().peek(path)->read_all(limits::kJsonBytes);
+  const Pattern token("hf_[A-Za-z0-9]{16,}", fail_invalid);
+  std::string text = pickle;
+  std::ranges::replace_if(text, [](unsigned char byte) { return std::isgraph(byte) == 0; }, ' ');
+  const bool has_token = token.replace(text, "") != text;
+  add_finding(report, has_token, std::string(kTrainerSettingsName),
+              has_token ? "it holds a hub token, which every reader of the channel has"
+                        : "it holds the Trainer's settings, which may include a secret",
+              "revoke any secret in it, and publish the model to a new channel");
+}
+
 void verify_located(Operation& operation, const Path& given, const VerifyOptions& options, VerifyReport& report) {
   const Location& location = locate(operation, given);
   if (location.named.channel && !location.named.version)
@@ -82,6 +103,8 @@ void verify_located(Operation& operation, const Path& given, const VerifyOptions
   const uint64_t stored_bytes = report.bytes_checked;
   (looks_like_checkpoint(location.path, operation.inputs()) ? verify_checkpoint : verify_archive)(
       operation, location.path, options, report);
+  if (location.named.channel)
+    as_finding(location.path, report, [&] { check_trainer_settings(operation, location.path, report); });
   if (stored_bytes > 0) report.bytes_checked = stored_bytes;  // The newest version was read from those.
 }
 

@@ -56,8 +56,8 @@ def train(model):
 def test_transformers_loads_the_replica_of_a_tied_model(saved_as):
     model = tiny_llama(tie_word_embeddings=True)
     model.save_pretrained("first", max_shard_size=2000 if saved_as == "shards" else "1GB")
-    Path("first/chat").mkdir()
-    for name in ("chat/template.jinja", "optimizer.pt", "tf_model.h5", ".env"):
+    Path("first/additional_chat_templates").mkdir()
+    for name in (template := "additional_chat_templates/tools.jinja", "optimizer.pt", "tf_model.h5", ".env"):
         Path("first", name).write_text(name)
     if saved_as == "pickle":
         os.remove("first/model.safetensors")
@@ -69,9 +69,9 @@ def test_transformers_loads_the_replica_of_a_tied_model(saved_as):
         run("pull channel replica/")
         served = transformers.LlamaForCausalLM.from_pretrained("replica")
         assert torch.equal(served(TOKENS[None]).logits, model(TOKENS[None]).logits)
-    assert Path("replica/chat/template.jinja").exists() and not list(Path("replica").glob("*.[ph][t5]"))
-    shutil.rmtree("replica/chat")
-    assert "restored" in run("pull channel replica").stderr and Path("replica/chat/template.jinja").exists()
+    assert Path("replica", template).exists() and not list(Path("replica").glob("*.[ph][t5]"))
+    shutil.rmtree("replica/additional_chat_templates")
+    assert "restored" in run("pull channel replica").stderr and Path("replica", template).exists()
     model.config.rms_norm_eps = 0.5
     model.save_pretrained("next")
     assert "config.json" in run("publish channel next").stderr

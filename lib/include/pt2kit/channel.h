@@ -30,6 +30,8 @@ struct PublishOptions {
   // These two are as in `DeltaOptions`.
   std::string recipe = {};
   std::optional<double> max_change = {};
+  /// Globs for files of the first version's folder that are published although no loader is known to read them.
+  std::vector<std::string> include = {};
 };
 
 struct PublishReport : ChangeReport {

@@ -1,0 +1,140 @@
+#include "lib/channel/published_files.h"
+
+#include <algorithm>
+#include <set>
+
+#include "formats/channel/snapshot.h"
+#include "formats/io/json.h"
+#include "formats/support/limits.h"
+#include "formats/support/text.h"
+#include "lib/open/other_files.h"
+
+namespace pt2kit {
+namespace {
+
+/// What transformers, diffusers, sentence-transformers, timm, vLLM and SGLang read beside the weights.
+bool is_read_by_loaders(const Path& name) {
+  constexpr std::string_view kNames =
+      "config.json generation_config.json params.json preprocessor_config.json processor_config.json "
+      "video_preprocessor_config.json audio_tokenizer_config.json feature_extractor_config.json scheduler_config.json "
+      "open_clip_config.json model_index.json modules.json sentence_bert_config.json router_config.json "
+      "config_sentence_transformers.json quantize_config.json quant_config.json quantization_config.json "
+      "hf_quant_config.json recipe.yaml tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json "
+      "vocab.json vocab.txt vocab-src.json vocab-tgt.json target_vocab.json entity_vocab.json merges.txt bpe.codes "
+      "dict.txt tekken.json normalizer.json source.spm target.spm spiece.model chat_template.json chat_template.jinja";
+  const std::string file = name.filename().string();
+  return is_word_of(kNames, file) ||
+         matches_any({"*tokenizer*.model", "tokenizer.model.v*", "sentencepiece*.model", "spm*.model", "*.tiktoken",
+                      "tiktoken.model"},
+                     file) ||
+         matches_any({"readme.md", "licen[cs]e*", "notice*", "use_policy*", "additional_chat_templates/*.jinja"},
+                     lower_case(name.string()));
+}
+
+class FileChooser {
+ public:
+  FileChooser(const InputFiles& inputs, const Checkpoint& checkpoint, const std::vector<std::string>& include)
+      : inputs_(inputs), checkpoint_(checkpoint), top_(parent_folder(checkpoint.lead)), include_(include) {
+    for (const Json& module : json_of("modules.json")) {
+      if (const Json& path = member_or_null(module, "path"); path.is_string()) components_.insert(to_text(path));
+    }
+    for (const char* config : {"config.json", "tokenizer_config.json", "preprocessor_config.json",
+                               "processor_config.json", "video_preprocessor_config.json"})
+      add_code_named_by(member_or_null(json_of(config), "auto_map"));
+    for (const Json& module : json_of("modules.json")) add_code_named_by(member_or_null(module, "type"));
+  }
+
+  PublishedFiles choose() const {
+    PublishedFiles chosen;
+    chosen.files = list_other_files(inputs_, checkpoint_, [&](const Path& name) {
+                     if (name == checkpoint_.lead.filename()) return checkpoint_.shards.empty();
+                     const bool is_taken = inputs_.is_folder(top_ / name) ? enters(name) : takes(name);
+                     if (!is_taken) chosen.left_out.push_back(name.string());
+                     return !is_taken;
+                   }).files;
+    return chosen;
+  }
+
+ private:
+  Json json_of(const Path& name) const {
+    const bool is_file = inputs_.is_present(top_ / name) && !inputs_.is_folder(top_ / name);
+    return is_file ? read_json(*inputs_.peek(top_ / name)) : Json();
+  }
+
+  /// A config names its model code as "MODULE.CLASS". Other scripts in the folder, such as train.py, are no model code.
+  void add_code_named_by(const Json& names) {
+    if (names.is_string()) return add_code(std::string(parent_module(to_text(names))));
+    for (const Json& name : names.is_structured() ? names : Json::array()) add_code_named_by(name);
+  }
+
+  /// Adds a module, and the modules that it imports with "from .NAME import", as transformers finds them.
+  void add_code(const std::string& module) {
+    const std::string name = module + ".py";
+    if (!stays_inside(name) || !inputs_.is_present(top_ / name) || !code_.insert(name).second) return;
+    const std::string source = inputs_.peek(top_ / name)->read_all(limits::kJsonBytes);
+    for (const std::string_view line : split(source, '\n')) {
+      const std::vector<std::string_view> words = split(trimmed(line), ' ');
+      if (words.size() >= 2 && is_word_of("from import", words[0]) && words[1].starts_with('.'))
+        add_code(std::string(words[1].substr(1)));
+    }
+  }
+
+  bool is_component(const Path& folder) const {
+    const std::string name = folder.string();
+    return components_.contains(name) || matches_any({"*tokenizer", "additional_chat_templates"}, name) ||
+           std::ranges::any_of(components_, [&](const std::string& path) { return path.starts_with(name + "/"); });
+  }
+
+  bool is_linked(const Path& name) const {
+    std::error_code ignored;
+    return inputs_.is_local(top_) && std::filesystem::is_symlink(top_ / name, ignored);
+  }
+
+  bool enters(const Path& folder) const {
+    const std::string prefix = folder.string() + "/";
+    const bool is_plain = !is_linked(folder) && !folder.filename().native().starts_with('.');
+    const auto reaches_inside = [&](const std::string& glob) {
+      return glob.starts_with(prefix) || glob == folder || (is_plain && glob.find_first_of("*?[") != std::string::npos);
+    };
+    return components_.contains(folder.string()) || (is_plain && is_component(folder)) ||
+           std::ranges::any_of(include_, reaches_inside);
+  }
+
+  bool is_included(const Path& name) const {
+    return std::ranges::any_of(include_, [&](const std::string& glob) {
+      // As in a shell, a wildcard does not stand for the dot of a hidden file.
+      const bool is_hidden =
+          name.filename().native().starts_with('.') && !Path(glob).filename().native().starts_with('.');
+      return !is_hidden && matches_any({glob, glob + (glob.ends_with('/') ? "*" : "/*")}, name.string());
+    });
+  }
+
+  bool takes(const Path& name) const {
+    if (!is_snapshot_name(name.string())) return false;
+    if (is_included(name) || code_.contains(name.string())) return true;
+    if (!name.has_parent_path()) return is_read_by_loaders(name);
+    return is_component(name.parent_path()) && (is_read_by_loaders(name) || is_weights_of_component(name));
+  }
+
+  /// sentence-transformers reads a component's pickle only if it has no safetensors.
+  bool is_weights_of_component(const Path& name) const {
+    const bool has_safetensors = inputs_.is_present(top_ / name.parent_path() / "model.safetensors");
+    return name.filename() == (has_safetensors ? "model.safetensors" : "pytorch_model.bin");
+  }
+
+  const InputFiles& inputs_;
+  const Checkpoint& checkpoint_;
+  Path top_;
+  const std::vector<std::string>& include_;
+  std::set<std::string> components_;  // The folders that modules.json lists.
+  std::set<std::string> code_;
+};
+
+}  // namespace
+
+PublishedFiles choose_published_files(const InputFiles& inputs, const Checkpoint& checkpoint,
+                                      const std::vector<std::string>& include) {
+  return checkpoint.is_folder ? FileChooser(inputs, checkpoint, include).choose() : PublishedFiles();
+}
+
+}  // namespace pt2kit
