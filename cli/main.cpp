@@ -52,7 +52,7 @@ void report_failure(const Context& context) {
     } catch (const std::bad_alloc&) {
       report({pt2kit::ErrorKind::out_of_memory, "out of memory"});
     } catch (const std::exception& error) {
-      report(pt2kit::Error(error.what()));
+      report(pt2kit::Error(pt2kit::ErrorKind::invalid, error.what()));
     }
   } catch (const std::exception&) {
     std::fputs("pt2: error: out of memory\n", stderr);

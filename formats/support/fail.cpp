@@ -8,7 +8,7 @@ namespace pt2kit {
 namespace {
 
 const Error kOutOfMemory(ErrorKind::out_of_memory, "out of memory");  // NOLINT(bugprone-throwing-static-initialization)
-const std::vector<std::string> kNoFaults;
+const std::vector<std::string> kNoFaults;                             // For an Error that was moved from.
 
 }  // namespace
 

@@ -58,6 +58,7 @@ LoadOptions read_load_options(std::span<const pt2kit_option> options, Execution&
   bool skips_checks = false;
   NamedOptions known;
   known.load(load);
+  known.shard(load.shard);
   known.threads(execution);
   known.flag("--no-verify", skips_checks, {});
   known.read(options);

@@ -82,7 +82,7 @@ Json json_forward(const ForwardReport& forward) {
 }  // namespace
 
 void BenchmarkRequest::declare(OptionSet& set) {
-  set.text("ARCHIVE", "", archive, "An archive; without --forward, a checkpoint too", OptionSet::Times::required);
+  set.text("TARGET", "", archive, "An archive; without --forward, a checkpoint too", OptionSet::Times::required);
   set.list("--delta", "DELTA", options.deltas, "Time preparing and committing it");
   set.count("--repetitions", options.repetitions, 1, "Samples of each phase; by default, 10");
   set.flag("--cold", options.cold, "Drop the files from the page cache each time");
@@ -94,6 +94,7 @@ void BenchmarkRequest::declare(OptionSet& set) {
   set.flag("--forward", runs_forward, "Run the model too; a compiled package's code is run");
   set.count("--concurrency", forward.concurrency, 1, "Callers that run at once");
   set.flag("--profile", forward.profile, "List time by operator and by module");
+  set.shard(options.load.shard);
   set.text("--save-outputs", "FILE", forward.save_outputs, "Write the outputs as safetensors");
   set.text("--expect-outputs", "FILE", forward.expect_outputs, "Exit 1 if the outputs differ from these");
   set.number("--atol", atol, "Absolute tolerance for that; by default, 1e-5");

@@ -35,6 +35,7 @@ void MaterializeRequest::declare(OptionSet& set) {
   set.text("ARCHIVE", "", archive, "An archive; without -o, a checkpoint too", OptionSet::Times::required);
   set.text("-o,--output", "OUT", output, "Write an archive; without it, load and check the weights");
   set.load(options);
+  set.shard(options.shard);
   set.text("--inputs", "FILE", options.inputs, "Replace the sample inputs");
 }
 

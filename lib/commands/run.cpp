@@ -10,9 +10,7 @@ void RunRequest::declare(OptionSet& set) {
   set.list("--delta", "DELTA", options.deltas, "Apply it in memory first");
   set.text("--against", "OTHER", options.against, "Compare with this archive, module by module");
   set.text("-o,--output", "OUT", forward.save_outputs, "Write the outputs as safetensors");
-  set.text("--save-outputs", "FILE", forward.save_outputs, "The same as -o");
   set.text("--expect", "FILE", forward.expect_outputs, "Exit 1 if the outputs differ from these");
-  set.text("--expect-outputs", "FILE", forward.expect_outputs, "The same as --expect");
   set.number("--rtol", rtol, "Relative tolerance; by default, 1e-4");
   set.number("--atol", atol, "Absolute tolerance for --expect; by default, 1e-5");
   set.flag("--allow-masks", options.allow_masks, "Pass infinities that the graph writes on purpose");

@@ -4,7 +4,7 @@
 namespace pt2kit {
 
 void VerifyRequest::declare(OptionSet& set) {
-  set.text("ARCHIVE", "", archive, "An archive, a checkpoint or a channel", OptionSet::Times::required);
+  set.text("TARGET", "", archive, "An archive, a checkpoint or a channel", OptionSet::Times::required);
   set.flag("--strict", options.strict, "Fail on unusual imports, and on infinity in a parameter");
   set.text("--device", "DEV", options.device, "Check that the archive suits this device");
   set.flag("--host", options.host, "Check that this machine can run its compiled code");

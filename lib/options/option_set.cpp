@@ -148,7 +148,6 @@ void OptionSet::load(LoadOptions& options) {
   recipe(options.recipe);
   name_rules(options.names);
   ties(options.names);
-  shard(options.shard);
   model(options.model);
 }
 

@@ -1,9 +1,12 @@
 import os
+import signal
 
 import pytest
 import torch
 
 pytest.register_assert_rewrite("harness")
+# A shell starts a background job with SIGINT ignored. Tests send that signal to themselves and to the command.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import re
 import sys
 import threading
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy
 import pt2kit
 import pytest
 import torch
-from harness import FIXTURES, ROOT, TOKENS, Bag, Scorer, archive, bits, checkpoint, output_of, run, skeleton
+from harness import COMMANDS, FIXTURES, ROOT, TOKENS, Bag, Scorer, archive, bits, checkpoint, output_of, run, skeleton
 from torch._export.serde.serialize import _TORCH_TO_SERIALIZE_DTYPE
 
 
@@ -105,3 +106,23 @@ def test_the_examples_run():
         assert text == "version 1, score.bias 0x3dcd\n"  # 0.1 in bfloat16.
     run(f"materialize {demo}/ranker.pt2 --weights {demo}/checkpoint.safetensors -o ready.pt2")
     assert output_of(sys.executable, examples / "serve.py", "ready.pt2") == "version 1, the answer changed: True\n"
+
+
+def test_the_library_exports_only_its_own_symbols():
+    library = Path(os.environ["PT2"]).parents[1] / "lib/libpt2kit.so.1"
+    symbols = output_of("nm", "--dynamic", "--defined-only", "--just-symbols", "--demangle", library).splitlines()
+    ours = re.compile(r"((typeinfo( name)?|vtable) for )?pt2kit(::|_)")
+    assert "pt2kit_run" in symbols and not [symbol for symbol in symbols if not ours.match(symbol)]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_c_names_each_positional_argument_as_the_manual_does(command):
+    synopsis = (ROOT / f"man/pt2-{command}.1.md").read_text().split(f"**pt2 {command}** ")[1]
+    library = ctypes.CDLL(str(Path(os.environ["PT2"]).parents[1] / "lib/libpt2kit.so.1"))
+    library.pt2kit_run.restype = library.pt2kit_last_error.restype = ctypes.c_char_p
+    names = re.findall(r"\w+", re.match(r"(\*[A-Z]+\*\S* ?)+", synopsis)[0])
+    options = (ctypes.c_char_p * (2 * len(names)))(
+        *(text for name in names for text in (name.lower().encode(), b"absent"))
+    )
+    assert library.pt2kit_run(command.encode(), options, ctypes.c_size_t(len(names)), None, None) is None
+    assert b"there is no option" not in library.pt2kit_last_error()

@@ -17,7 +17,7 @@ from harness import FIXTURES, Scorer, archive, checkpoint, refuse, run, run_json
         ("materialize m.pt2 --weight w.st", "unknown flag '--weight'; did you mean --weights?"),
         ("apply-delta m.pt2 d.st --inplace", "did you mean --in-place?"),
         ("verify m.pt2 n.pt2", "one argument too many: 'n.pt2'"),
-        ("verify", "ARCHIVE is required"),
+        ("verify", "TARGET is required"),
     ],
 )
 def test_a_mistyped_line_is_explained(line, words):

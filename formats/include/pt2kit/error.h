@@ -33,7 +33,6 @@ PT2KIT_API const char* name_of(ErrorKind kind) noexcept;
 /// Any failure of pt2kit. No output was created or changed, unless its kind is `broken`.
 class PT2KIT_API Error : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
   Error(ErrorKind kind, const std::string& message, std::vector<std::string> faults = {});
 
   ErrorKind kind() const noexcept { return kind_; }
@@ -41,7 +40,7 @@ class PT2KIT_API Error : public std::runtime_error {
   const std::vector<std::string>& faults() const noexcept;
 
  private:
-  ErrorKind kind_ = ErrorKind::invalid;
+  ErrorKind kind_;
   std::shared_ptr<const std::vector<std::string>> faults_;  // Shared, because copying an exception must not fail.
 };
 

@@ -60,7 +60,7 @@ def verify(
     **options: OptionValue,
 ) -> Report:
     """Checks an archive or a checkpoint. A fault is no exception: see "passed" in the report."""
-    return _run("verify", {"archive": target}, progress, strict=strict, device=device, **options)
+    return _run("verify", {"target": target}, progress, strict=strict, device=device, **options)
 
 
 def materialize(
@@ -224,7 +224,7 @@ def benchmark(
     """Times loading, deltas and inference. It has no "first_answer" phase, which needs a process of its own."""
     return _run(
         "benchmark",
-        {"archive": target, "weights": weights, "delta": delta},
+        {"target": target, "weights": weights, "delta": delta},
         progress,
         device=device,
         repetitions=repetitions,
