@@ -65,30 +65,37 @@ std::string Record::text_of(const Json& members) {
 
 LogEntry LogEntry::from(const Record& record) {
   const Json& json = record.members;
-  const LogEntry entry{.number = count_at(json, "number"),
-                       .parent = to_text(json.at("parent")),
-                       .version = to_text(json.at("version")),
-                       .time = time_at(json),
-                       .delta = object_from(json.at("delta")),
-                       .snapshot = object_from(json.at("snapshot")),
-                       .snapshot_at = count_at(json, "snapshot_at"),
-                       .snapshot_bytes = count_at(json, "snapshot_bytes"),
-                       .delta_bytes = count_at(json, "delta_bytes"),
-                       .hash = record.hash};
+  const LogEntry entry{
+      .number = count_at(json, "number"),
+      .parent = to_text(json.at("parent")),
+      .version = to_text(json.at("version")),
+      .time = time_at(json),
+      .delta = object_from(json.at("delta")),
+      .snapshot = object_from(json.at("snapshot")),
+      .snapshot_at = count_at(json, "snapshot_at"),
+      .snapshot_bytes = count_at(json, "snapshot_bytes"),
+      .delta_bytes = count_at(json, "delta_bytes"),
+      .reverts_to = json.contains("reverts_to") ? std::optional(count_at(json, "reverts_to")) : std::nullopt,
+      .adapters = MergedAdapters::from(member_or_null(json, "adapters")),
+      .hash = record.hash};
   if (entry.delta.has_value() != (entry.number > 1) ||
       entry.snapshot.has_value() != (entry.snapshot_at == entry.number) || entry.snapshot_at == 0 ||
-      entry.snapshot_at > entry.number || entry.version.size() > kVersionBytes ||
-      entry.version.find('\0') != std::string::npos)
+      entry.snapshot_at > entry.number ||
+      (entry.reverts_to && (entry.reverts_to == 0U || entry.reverts_to >= entry.number)) ||
+      entry.version.size() > kVersionBytes || entry.version.find('\0') != std::string::npos)
     fail_damaged("its members contradict each other");
   return entry;
 }
 
 Json LogEntry::members() const {
-  return {{"number", number},           {"parent", parent},
-          {"version", version},         {"time", time_text(time)},
-          {"delta", json_of(delta)},    {"snapshot", json_of(snapshot)},
-          {"snapshot_at", snapshot_at}, {"snapshot_bytes", snapshot_bytes},
-          {"delta_bytes", delta_bytes}};
+  Json json = {{"number", number},           {"parent", parent},
+               {"version", version},         {"time", time_text(time)},
+               {"delta", json_of(delta)},    {"snapshot", json_of(snapshot)},
+               {"snapshot_at", snapshot_at}, {"snapshot_bytes", snapshot_bytes},
+               {"delta_bytes", delta_bytes}};
+  if (reverts_to) json["reverts_to"] = *reverts_to;
+  if (!adapters.empty()) json["adapters"] = adapters.json();
+  return json;
 }
 
 PruneRecord PruneRecord::from(const Record& record) {

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include "formats/checkpoint/merged_adapters.h"
 #include "formats/io/json.h"
 #include "formats/support/clock.h"
 
@@ -51,6 +52,9 @@ struct LogEntry {
   uint64_t snapshot_at = 0;                   // The last entry, up to this one, that has a snapshot.
   uint64_t snapshot_bytes = 0;                // Of that snapshot's files.
   uint64_t delta_bytes = 0;                   // Of all deltas up to this one.
+  /// The entry whose weights its change began from, if that is not the one before it.
+  std::optional<uint64_t> reverts_to = {};
+  MergedAdapters adapters = {};
   std::string hash = {};
 
   static LogEntry from(const Record& record);

@@ -1,4 +1,6 @@
 #include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/lora.h"
+#include "formats/checkpoint/model_config.h"
 #include "formats/checkpoint/safetensors.h"
 #include "formats/io/sniff.h"
 #include "formats/support/fail.h"
@@ -33,10 +35,12 @@ TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options) {
   std::vector<std::string> warnings;
   const std::vector<Path> files = files_to_read(path, options.reading.files, warnings);
   TensorSet set;
+  bool is_index = false;
   if (files.size() == 1) {
     const Bytes file = options.reading.files.open(files.front());
+    is_index = looks_like_json(file_start(*file));
     set = files.front().filename() == kDistributedIndexName ? read_distributed(*file, options)
-          : looks_like_json(file_start(*file))              ? read_shard_index(*file, options)
+          : is_index                                        ? read_shard_index(*file, options)
                                                             : open_checkpoint_file(file, options);
   }
   if (files.size() > 1 || set.metadata.contains(kShardingKey)) set = join_shards(files, options);
@@ -44,8 +48,10 @@ TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options) {
   set.warnings.insert(set.warnings.end(), warnings.begin(), warnings.end());
 
   add_tied_names(set);
-  SchemeClues& clues = set.clues[""];
-  clues.config = quantization_config_beside(files.front(), options.reading.files);
+  set.is_folder = is_index || options.reading.files.is_folder(path);
+  if (options.reading.files.is_folder(path)) doubt_adapter_beside(files.front(), options.reading.files, set);
+  SchemeClues& clues = set.clues[""] =
+      read_folder_clues(parent_folder(files.front()), set.is_folder, options.reading.files);
   for (const auto& [name, text] : set.metadata) {
     if (text.starts_with('{') && text.find("\"_type\"") != std::string::npos &&
         text.find("\"_data\"") != std::string::npos)

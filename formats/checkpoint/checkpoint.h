@@ -26,6 +26,9 @@ inline const std::string kBaseVersionKey = "pt2kit.base_version";
 /// Set in an undo if its result, or its base, is a modified form of the version that it names.
 inline const std::string kModifiedKey = "pt2kit.modified";
 inline const std::string kBaseModifiedKey = "pt2kit.base_modified";
+/// The JSON of the `MergedAdapters` of a delta's result and of its base. An undo has both.
+inline const std::string kAdaptersKey = "pt2kit.adapters";
+inline const std::string kBaseAdaptersKey = "pt2kit.base_adapters";
 /// What the ranks of one `extract --shard` have in common, and those of another do not.
 inline const std::string kSourceKey = "pt2kit.source";
 /// The version of the archive that `externalize --to` took the values from.
@@ -48,8 +51,11 @@ std::vector<Path> checkpoint_files(const Path& folder, const InputFiles& inputs)
 
 /// The same, minding the folder's config.json, and warning of weights that are passed over.
 std::vector<Path> choose_checkpoint_files(const Path& folder, InputFiles& inputs, std::vector<std::string>& warnings);
-/// From the config.json beside a file of weights, as JSON. Empty if there is none.
-std::string quantization_config_beside(const Path& file, InputFiles& inputs);
+/// Whether a name in a training folder is that of the trainer's own state, or is hidden.
+bool is_trainer_state(const std::string& name);
+
+/// Whether a name at the top of a model's folder is one under which some loader looks for the model's weights.
+bool is_copy_of_weights(const std::string& name);
 
 /// The index decides which shard holds each tensor, since others may hold stale copies.
 TensorSet read_shard_index(const ByteSource& index, const CheckpointOptions& options);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/model_config.h"
 #include "formats/io/json.h"
 #include "formats/support/fail.h"
 #include "formats/support/limits.h"
@@ -21,27 +22,54 @@ void check_none_missing(const std::vector<Path>& files) {
   }
 }
 
-/// The file that a transformers config names as its weights, or "". Any other config.json is none of our business.
-std::string weights_named_in(const ByteSource& config) {
-  constexpr std::string_view kKey = "transformers_weights";
-  const std::string text = config.read_all(limits::kJsonBytes);
-  if (text.find(kKey) == std::string::npos) return {};
-  const Json name = member_or_null(parse_json(text, config.name()), kKey);
+/// The file that a transformers config names as its weights, or "".
+std::string weights_named_in(const Path& folder, InputFiles& inputs) {
+  const Json config = read_model_config(folder, true, inputs);
+  const Json& name = member_or_null(config, "transformers_weights");
   if (!name.is_string()) return {};
   if (!stays_inside(to_text(name)))
-    fail_invalid("{}: {} lies outside the folder", config.name(), printable(to_text(name)));
+    fail_invalid("{}: {} lies outside the folder", (folder / kConfigName).string(), printable(to_text(name)));
   return to_text(name);
 }
 
 }  // namespace
 
+bool is_trainer_state(const std::string& name) {
+  return matches_any({".*", "training_args.bin", "optimizer*", "scheduler*", "scaler*", "rng_state*", "random_states*"},
+                     name);
+}
+
+bool is_copy_of_weights(const std::string& name) {
+  return is_word_of("original onnx openvino coreml", name) || matches_any({"model.safetensors*",
+                                                                           "model.*.safetensors",
+                                                                           "model-*-of-*.safetensors",
+                                                                           "model.fp*.safetensors*",
+                                                                           "pytorch_model*",
+                                                                           "diffusion_pytorch_model*",
+                                                                           "open_clip_*model.*",
+                                                                           "consolidated*",
+                                                                           "model.bin",
+                                                                           "model.pt",
+                                                                           "model.pth",
+                                                                           "model.ckpt*",
+                                                                           "tf_model*",
+                                                                           "flax_model*",
+                                                                           "rust_model.ot",
+                                                                           "*.onnx",
+                                                                           "*.onnx_data",
+                                                                           "*.onnx.data",
+                                                                           "openvino_model.*",
+                                                                           "*.tflite",
+                                                                           "*.gguf",
+                                                                           "*.mlmodel",
+                                                                           "*.mlpackage",
+                                                                           "*.nemo"},
+                                                                          name);
+}
+
 std::vector<Path> checkpoint_files(const Path& folder, const InputFiles& inputs) {
   std::vector<Path> all = inputs.list(folder);
-  // Trainers keep these beside the weights.
-  std::erase_if(all, [](const Path& path) {
-    return matches_any({".*", "training_args.bin", "optimizer*", "scheduler*", "scaler*", "rng_state*"},
-                       path.filename().string());
-  });
+  std::erase_if(all, [](const Path& path) { return is_trainer_state(path.filename().string()); });
   // A repository often has the same weights in several formats. The first four are transformers' own order.
   for (const std::string glob :
        {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
@@ -61,34 +89,13 @@ std::vector<Path> checkpoint_files(const Path& folder, const InputFiles& inputs)
 }
 
 std::vector<Path> choose_checkpoint_files(const Path& folder, InputFiles& inputs, std::vector<std::string>& warnings) {
-  if (const Path config = folder / "config.json"; inputs.is_present(config)) {
-    if (const std::string name = weights_named_in(*inputs.open(config)); !name.empty()) return {folder / name};
-  }
+  if (const std::string name = weights_named_in(folder, inputs); !name.empty()) return {folder / name};
   const std::vector<Path> files = checkpoint_files(folder, inputs);
   if (files.size() != 1) return files;
   if (const Path index = files[0].string() + ".index.json"; inputs.is_present(index))
     warnings.push_back(
         fmt::format("{} is read, as transformers would, and not the shards of {}", files[0].string(), index.string()));
-  if (inputs.is_present(folder / "adapter_config.json") && !files[0].filename().string().starts_with("adapter_model"))
-    warnings.push_back(
-        fmt::format("{} is read without the adapter beside it, which transformers would apply", files[0].string()));
   return files;
-}
-
-std::string quantization_config_beside(const Path& file, InputFiles& inputs) {
-  constexpr uint64_t kLargestConfig = uint64_t{64} << 20;
-  const Path path = parent_folder(file) / "config.json";
-  if (!inputs.is_present(path) || inputs.is_folder(path)) return {};
-  const Bytes bytes = inputs.peek(path);
-  const std::string text = bytes->size() > kLargestConfig ? "" : bytes->read_all(kLargestConfig);
-  std::string letters = text;
-  std::erase(letters, '\0');  // So that UTF-16 is refused, and not passed over.
-  if (letters.find("\"quantization_config\"") == std::string::npos) return {};
-  const Json config = parse_json(text, inputs.open(path)->name());
-  for (const Json* owner : {&config, &member_or_null(config, "text_config")}) {
-    if (const Json& found = member_or_null(*owner, "quantization_config"); found.is_object()) return dump_json(found);
-  }
-  return {};
 }
 
 }  // namespace pt2kit

@@ -1,5 +1,7 @@
 #include "formats/checkpoint/lora.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "formats/checkpoint/checkpoint.h"
@@ -54,10 +56,38 @@ Path weights_file(const Path& path, const InputFiles& files) {
   return !files.is_present(usual) && files.is_present(pickled) ? pickled : usual;
 }
 
+/// Some trainers save the layers that they trained whole in a file of their own, as LLaVA does its projector.
+void doubt_weights_beside(const Path& folder, const InputFiles& files, TensorSet& set) {
+  for (const Path& path : files.list(folder)) {
+    const std::string name = path.filename().string();
+    // accelerate's FSDP checkpoint holds the adapter a second time.
+    if (is_trainer_state(name) || matches_any({"adapter_model*", "pytorch_model_fsdp*"}, name)) continue;
+    if (!matches_any({"*.safetensors", "*.bin", "*.pt", "*.pth"}, name)) continue;
+    set.doubts.push_back({Check::adapter_beside,
+                          fmt::format("{}: it holds weights beside the adapter, and they would be left out", name),
+                          fmt::format("Give each file as a delta of its own: the weights first, and then {}.",
+                                      weights_file(folder, files).string())});
+  }
+}
+
 }  // namespace
 
 bool is_lora(const Path& path, const InputFiles& files) {
-  return files.is_present(folder_of(path, files) / kLoraConfigName);
+  if (!files.is_present(folder_of(path, files) / kLoraConfigName)) return false;
+  const auto has = [&](const char* name) { return files.is_present(path / name); };
+  return !files.is_folder(path) || std::ranges::none_of(std::array{"model.safetensors", "model.safetensors.index.json",
+                                                                   "pytorch_model.bin", "pytorch_model.bin.index.json"},
+                                                        has);
+}
+
+void doubt_adapter_beside(const Path& weights, const InputFiles& files, TensorSet& set) {
+  const Path config = parent_folder(weights) / kLoraConfigName;
+  if (weights.filename().native().starts_with("adapter_model") || !files.is_present(config)) return;
+  set.doubts.push_back(
+      {Check::adapter_beside,
+       fmt::format("{}: transformers would apply this adapter to the weights beside it", config.string()),
+       "Move adapter_config.json and adapter_model.* into a folder of their own, and give that as a delta after the "
+       "weights."});
 }
 
 LoraAdapter read_lora(const Path& path, Reading reading) {
@@ -69,11 +99,12 @@ LoraAdapter read_lora(const Path& path, Reading reading) {
     LoraAdapter adapter{
         .fan_in_fan_out = is_set(config, "fan_in_fan_out"),
         .whole = {.name = folder.string(), .tensors = {}, .metadata = set.metadata, .warnings = set.warnings}};
-    if (!unknown.empty()) {
-      adapter.whole.warnings.push_back(
-          fmt::format("{}: this pt2kit does not know {}, so the result is wrong if that changes the sum or the base",
-                      (folder / kLoraConfigName).string(), join(unknown, ", ")));
-    }
+    for (const std::string& key : unknown)
+      adapter.whole.doubts.push_back(
+          {Check::adapter_setting,
+           fmt::format("{}: {} is set, and this pt2kit does not know what it does", kLoraConfigName, key),
+           "Merge the adapter with PEFT, or upgrade pt2kit."});
+    if (reading.files.is_folder(path)) doubt_weights_beside(path, reading.files, adapter.whole);
     std::map<std::string, LoraPair> pairs;
     for (NamedTensor& item : set.tensors) item.name = base_model_name(item.name);
     // With its embedding layers, PEFT saves a replaced module a second time, and the module that it replaced.

@@ -26,8 +26,12 @@ struct LoraAdapter {
 
 /// Whether a tensor is named as PEFT names the parts of an adapter.
 inline bool is_lora_factor(const std::string& name) { return name.find(".lora_") != std::string::npos; }
-/// Whether `path` is the folder of a PEFT adapter, or its config or weights file.
+/// Whether `path` is the folder of a PEFT adapter, or its config or weights file. A folder that also holds a whole
+/// model is that model's.
 bool is_lora(const Path& path, const InputFiles& files);
+
+/// Adds a doubt to the set that was read from `weights`, if an adapter lies in the same folder.
+void doubt_adapter_beside(const Path& weights, const InputFiles& files, TensorSet& set);
 /// Refuses by name each feature that `base + scale * B @ A` would get wrong.
 LoraAdapter read_lora(const Path& path, Reading reading);
 

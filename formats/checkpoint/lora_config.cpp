@@ -73,7 +73,7 @@ std::vector<std::string> check_lora_settings(const Json& config) {
   std::vector<std::string> unknown;
   for (const auto& [key, value] : to_object(config)) {
     if (!is_word_of(kVariantKeys, key)) {
-      if (!is_word_of(kHarmlessKeys, key)) unknown.push_back(key);
+      if (!is_word_of(kHarmlessKeys, key) && is_set(config, key)) unknown.push_back(key);
     } else if (is_set(config, key)) {
       refuse("{} is set, {}which is not supported; merge the adapter with PEFT", key,
              key == "use_dora" ? "so it is a DoRA, " : "");

@@ -39,6 +39,7 @@ class ShardJoiner {
     std::ranges::copy(shard.safetensors_files, std::back_inserter(set_.safetensors_files));
     set_.metadata.insert(shard.metadata.begin(), shard.metadata.end());
     set_.warnings.insert(set_.warnings.end(), shard.warnings.begin(), shard.warnings.end());
+    std::ranges::copy(shard.non_tensors, std::back_inserter(set_.non_tensors));
   }
 
   void add_stray(NamedTensor item) { set_.stray_copies.push_back(std::move(item)); }
@@ -76,10 +77,24 @@ class ShardJoiner {
                  [&] { check_cover(set_.tensors[index].tensor); });
     }
     set_.metadata.erase(kShardingKey);
+    std::erase_if(set_.stray_copies, [&](const NamedTensor& copy) { return !is_equal_copy(copy); });
     return std::move(set_);
   }
 
  private:
+  /// transformers reads every tensor of every shard and the last copy wins, whichever one the index names.
+  bool is_equal_copy(const NamedTensor& copy) {
+    const auto listed = index_.find(copy.name);
+    if (listed == index_.end() || copy.tensor.pieces.empty()) return false;
+    const Tensor& named = set_.tensors[listed->second].tensor;
+    if (!named.pieces.empty() && named.has_values_of(copy.tensor)) return true;
+    set_.doubts.push_back({Check::shard_copies,
+                           fmt::format("{}: {} and {} give it different values, and loaders differ on which counts",
+                                       copy.name, files_[listed->second], copy.tensor.pieces[0].bytes->name()),
+                           "Save the checkpoint again, into an empty folder."});
+    return false;
+  }
+
   void check_same_run(const TensorSet& shard) {
     const auto agrees = [&](const std::string& key, const std::string& value) {
       return marks_.try_emplace(key, value, shard.name).first->second.first == value;

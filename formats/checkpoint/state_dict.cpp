@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include <array>
 #include <functional>
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/support/fail.h"
@@ -97,6 +98,14 @@ const PickleValue& choose_state_dict(const Pickle& pickle, const std::string& ke
       printable(join(paths, ", ")));
 }
 
+/// Whether the value is None, or a container with nothing in it.
+bool is_empty(const PickleValue& value) {
+  using enum PickleValue::Kind;
+  const bool is_container = std::ranges::count(std::array{tuple, list, dict, set, bytes, text}, value.kind) > 0;
+  if (value.calls("collections", "OrderedDict")) return value.members.empty();
+  return value.kind == none || (is_container && value.items.empty() && value.members.empty() && value.text.empty());
+}
+
 /// Nothing if the value is no tensor and no sequence that holds one.
 std::optional<NamedTensor> read_member(const TorchFile& torch, const std::string& name, const PickleValue& value,
                                        RawValues& raw) {
@@ -133,7 +142,6 @@ TensorSet read_state_dict(const TorchFile& torch, const std::string& key) {
     check_tensor_count(dict.members.size() / 2);
     RawValues raw(torch);
     std::set<std::string_view> seen;
-    std::vector<std::string> others;
     for (size_t i = 0; i < dict.members.size(); i += 2) {
       const PickleValue& name = *dict.members[i];
       const bool is_named = name.kind == PickleValue::Kind::text;
@@ -147,9 +155,9 @@ TensorSet read_state_dict(const TorchFile& torch, const std::string& key) {
       auto item = is_named ? read_member(torch, name.text, *dict.members[i + 1], raw) : std::nullopt;
       if (item && !seen.insert(name.text).second) fail_invalid("the name {} appears twice", printable(name.text));
       if (item) set.tensors.push_back(std::move(*item));
-      if (!item) others.push_back(is_named ? name.text : std::to_string(name.integer));
+      if (!item && !is_empty(*dict.members[i + 1]))
+        set.non_tensors.push_back(is_named ? name.text : std::to_string(name.integer));
     }
-    if (!others.empty()) set.warnings.push_back("left out what is no named tensor: " + first_few(std::move(others)));
     for (std::string& warning : set.warnings) warning.insert(0, set.name + ": ");
     return set;
   });

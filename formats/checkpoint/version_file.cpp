@@ -8,7 +8,8 @@
 namespace pt2kit {
 namespace {
 
-constexpr int64_t kVersionFileFormat = 1;
+// Format 2 lets the version be null. A file that names a version is written in format 1, which every release reads.
+constexpr int64_t kVersionFileFormat = 2;
 
 // Never a round number, which a coarse file system would give by itself.
 int64_t stamp_of(uint32_t crc) { return crc % 1'000'000'000 | 1; }
@@ -22,7 +23,9 @@ VersionFile VersionFile::parse(std::string_view text, std::string_view name) {
   return reading_json(name, [&] {
     if (const int64_t format = integer_at(document, "format_version"); format > kVersionFileFormat)
       fail_invalid("format version {} is newer than this pt2kit knows; upgrade pt2kit", format);
-    VersionFile read{.version = to_text(document.at("version")), .is_modified = document.at("modified").get<bool>()};
+    VersionFile read{.is_modified = document.at("modified").get<bool>(),
+                     .adapters = MergedAdapters::from(member_or_null(document, "adapters"))};
+    if (const Json& given = document.at("version"); !given.is_null()) read.version = to_text(given);
     for (const auto& [file, digest] : to_object(document.at("files")))
       read.files[file] = {static_cast<uint64_t>(integer_at(digest, "size")),
                           static_cast<uint32_t>(integer_at(digest, "crc32"))};
@@ -34,11 +37,12 @@ VersionFile VersionFile::parse(std::string_view text, std::string_view name) {
 std::string VersionFile::text() const {
   Json digests = Json::object();
   for (const auto& [name, digest] : files) add_member(digests, name, {{"size", digest.size}, {"crc32", digest.crc}});
-  Json document = {{"format_version", kVersionFileFormat},
-                   {"version", version},
+  Json document = {{"format_version", version ? 1 : kVersionFileFormat},
+                   {"version", version ? Json(*version) : Json()},
                    {"modified", is_modified},
                    {"files", std::move(digests)}};
   if (!channel_mark.empty()) document["channel"] = channel_mark;
+  if (!adapters.empty()) document["adapters"] = adapters.json();
   return dump_json(document) + "\n";
 }
 

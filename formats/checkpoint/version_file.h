@@ -1,7 +1,9 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
+#include "formats/checkpoint/merged_adapters.h"
 #include "formats/io/file.h"
 
 namespace pt2kit {
@@ -15,10 +17,11 @@ struct VersionFile {
     bool operator==(const Digest&) const = default;
   };
 
-  std::string version;
+  std::optional<std::string> version;  // Nothing if only adapters are recorded.
   bool is_modified = false;
   std::map<std::string, Digest> files = {};  // By name below its folder.
   std::string channel_mark = {};
+  MergedAdapters adapters = {};
 
   /// `lead` is the checkpoint's index, or its first file.
   static Path path_beside(const Path& lead);

@@ -37,14 +37,22 @@ Path temporary_beside(const Path& path) {
 
 }  // namespace
 
-OutputFile::OutputFile(const Path& path, Links links) : path_(replaceable_path(path, links)), file_(-1, path.string()) {
+void Readers::narrow_to(const struct stat& status) {
+  if ((status.st_mode & S_IROTH) != 0) return;
+  mode &= ~mode_t{S_IRWXO};
+  if ((status.st_mode & S_IRGRP) == 0 || group.value_or(status.st_gid) != status.st_gid) mode &= ~mode_t{S_IRWXG};
+  group = status.st_gid;
+}
+
+OutputFile::OutputFile(const Path& path, Links links, Readers readers)
+    : path_(replaceable_path(path, links)), file_(-1, path.string()), readers_(readers) {
   // Naming a nameless file later goes through /proc.
   int descriptor = access("/proc/self/fd", X_OK) == 0
-                       ? open(parent_folder(path_).c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, kNewFileMode)
+                       ? open(parent_folder(path_).c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, kNewFileMode & readers.mode)
                        : -1;
   if (descriptor < 0) {
     temporary_ = temporary_beside(path_);
-    descriptor = open(temporary_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, kNewFileMode);
+    descriptor = open(temporary_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, kNewFileMode & readers.mode);
     if (descriptor < 0) fail_errno("create", path.string());
   }
   file_ = File(descriptor, path.string());
@@ -88,9 +96,19 @@ void OutputFile::take_permissions(const struct stat& other) const {
   fchmod(file_.descriptor(), other.st_mode & 07777);
 }
 
+void OutputFile::restrict_permissions() const {
+  const struct stat status = file_.status();
+  mode_t mode = status.st_mode & readers_.mode;
+  if (readers_.group && status.st_gid != readers_.group && (mode & S_IRWXG) != 0 &&
+      fchown(file_.descriptor(), static_cast<uid_t>(-1), *readers_.group) != 0)
+    mode &= ~mode_t{S_IRWXG};
+  if (mode != (status.st_mode & 07777)) fchmod(file_.descriptor(), mode);
+}
+
 void OutputFile::set_aside() {
   if (file_.descriptor() < 0) return;
   if (struct stat old{}; stat(path_.c_str(), &old) == 0) take_permissions(old);
+  restrict_permissions();
   file_.sync();
   take_temporary_name();
 }

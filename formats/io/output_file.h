@@ -2,9 +2,20 @@
 
 #include <deque>
 #include <functional>
+#include <optional>
 #include "formats/io/file.h"
 
 namespace pt2kit {
+
+/// Who may read a new file, apart from its owner.
+struct Readers {
+  mode_t mode = 07777;
+  /// The only group that the mode's group bits are meant for, if others may not read.
+  std::optional<gid_t> group = {};
+
+  /// Takes away whatever a file with this status does not grant.
+  void narrow_to(const struct stat& status);
+};
 
 /// A file that appears at its path whole and durable, or not at all. Until then it has no name where the file system
 /// allows, so even a killed process leaves nothing behind. Threads may write distinct ranges at once.
@@ -13,7 +24,7 @@ class OutputFile {
   /// What becomes of a symbolic link at the path.
   enum class Links : uint8_t { follow, replace };
 
-  explicit OutputFile(const Path& path, Links links = Links::follow);
+  explicit OutputFile(const Path& path, Links links = Links::follow, Readers readers = {});
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
@@ -27,7 +38,7 @@ class OutputFile {
   void take_permissions(const struct stat& other) const;
   /// Does all of `publish` but the renaming, and closes the file. A killed process then leaves a hidden one behind.
   void set_aside();
-  /// Syncs, and replaces whatever is at the path, keeping its permissions.
+  /// Syncs, and replaces whatever is at the path, keeping its permissions as far as `readers` allow.
   void publish();
   /// The same for a file that a power cut may empty without harm.
   void publish_unsynced();
@@ -43,12 +54,14 @@ class OutputFile {
   const File& file() const { return file_; }
 
  private:
+  void restrict_permissions() const;
   void take_temporary_name();
   void rename_into_place();
 
   Path path_;
   Path temporary_;  // Empty while the file has no name.
   File file_;
+  Readers readers_;
 };
 
 }  // namespace pt2kit

@@ -12,6 +12,7 @@ void tally_copied(DType dtype, const std::byte* values, size_t count, CastTally&
   const NonFinite found = count_non_finite(dtype, values, count);
   tally.nan += found.nan;
   tally.infinite += found.infinite;
+  tally.positive_infinite += found.positive_infinite;
 }
 
 bool has_vector_cast(DType dtype) {

@@ -131,6 +131,7 @@ PT2KIT_HOST_DEVICE double to_double(uint64_t bits, NumberFormat format) {
 struct NonFinite {
   uint64_t nan = 0;
   uint64_t infinite = 0;
+  uint64_t positive_infinite = 0;
 };
 
 /// What a cast did to its values.
@@ -140,11 +141,13 @@ struct CastTally {
   uint64_t inexact = 0;   // With an integer or bool on either side, and not exactly representable.
   uint64_t flushed = 0;   // Not zero before, zero after.
   double max_error = 0;
-  uint64_t infinite = 0;  // In the result.
+  uint64_t infinite = 0;  // In the result, of either sign.
+  uint64_t positive_infinite = 0;
 
   PT2KIT_HOST_DEVICE void merge(const CastTally& other) {
     nan += other.nan;
     infinite += other.infinite;
+    positive_infinite += other.positive_infinite;
     overflow += other.overflow;
     inexact += other.inexact;
     flushed += other.flushed;
@@ -155,7 +158,10 @@ struct CastTally {
 /// Rounds to a floating format as PyTorch does: to nearest even, and from float64 by way of float32.
 PT2KIT_HOST_DEVICE uint64_t round_to_format(double value, NumberFormat to, CastTally& tally) {
   if (is_nan(value)) ++tally.nan;
-  if (!is_finite(value) && !is_nan(value) && to.encoding == Encoding::ieee) ++tally.infinite;
+  if (!is_finite(value) && !is_nan(value) && to.encoding == Encoding::ieee) {
+    ++tally.infinite;
+    if (value > 0) ++tally.positive_infinite;
+  }
   if (to.bytes == 8) return reinterpret_bits<uint64_t>(value);
   const uint32_t single = double_to_float(value);
   if (is_nan(value)) return narrow_nan(single, to);

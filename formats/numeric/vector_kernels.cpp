@@ -180,11 +180,14 @@ NonFinite count_non_finite_of(NumberFormat format, const std::byte* values, size
   for (; i + lanes <= count; i += lanes) {
     const auto magnitude = hn::And(at(i), magnitude_mask);
     found.nan += hn::CountTrue(tag, single ? hn::Eq(at(i), only_nan) : hn::Gt(magnitude, last_number));
-    if (format.encoding == Encoding::ieee) found.infinite += hn::CountTrue(tag, hn::Eq(magnitude, last_number));
+    if (format.encoding != Encoding::ieee) continue;
+    found.infinite += hn::CountTrue(tag, hn::Eq(magnitude, last_number));
+    found.positive_infinite += hn::CountTrue(tag, hn::Eq(at(i), last_number));
   }
   for (; i < count; ++i) {
     const double value = to_double(load_element(values, i, sizeof(T)), format);
     if (!is_finite(value)) ++(is_nan(value) ? found.nan : found.infinite);
+    if (!is_finite(value) && value > 0) ++found.positive_infinite;
   }
   return found;
 }

@@ -29,6 +29,8 @@ void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally) {
   const NonFinite after = count_non_finite(word, chunk.values, chunk.word_count);
   tally.new_nans += std::max(after.nan, before.nan) - before.nan;
   tally.new_infinities += std::max(after.infinite, before.infinite) - before.infinite;
+  tally.new_positive_infinities +=
+      std::max(after.positive_infinite, before.positive_infinite) - before.positive_infinite;
 }
 
 }  // namespace pt2kit

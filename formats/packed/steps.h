@@ -54,7 +54,8 @@ struct StepTally {
   uint64_t foreign_chunks = 0;
   uint64_t wrong_results = 0;
   uint64_t new_nans = 0;
-  uint64_t new_infinities = 0;
+  uint64_t new_infinities = 0;  // Of either sign.
+  uint64_t new_positive_infinities = 0;
 };
 
 /// Takes the steps only if the values have the hash of the base. `word` is a real dtype.

@@ -18,6 +18,12 @@ Json notes_document(const Container& container) {
   return parse_json(entry.read(limits::kJsonBytes), entry.bytes->name());
 }
 
+void mark_changed_elsewhere(Notes& notes) {
+  notes.is_changed_elsewhere = true;
+  notes.is_modified = notes.version.has_value();
+  notes.adapters.changed_since = !notes.adapters.empty();
+}
+
 }  // namespace
 
 bool WeightsDigest::covers(std::string_view entry_name) {
@@ -43,12 +49,12 @@ WeightsDigest digest_of(const Container& container) {
 }
 
 void check_folder_digest(const Container& container, Notes& notes, const Job& job) {
-  if (container.zip || notes.weights_digest.empty() || notes.is_modified) return;
+  if (container.zip || notes.weights_digest.empty()) return;
   WeightsDigest digest;
   for (const Entry& entry : container.entries) {
     if (WeightsDigest::covers(entry.name)) digest.add(entry.name, crc_of(*entry.bytes, job));
   }
-  notes.is_modified = digest.text() != notes.weights_digest;
+  if (digest.text() != notes.weights_digest) mark_changed_elsewhere(notes);
 }
 
 Notes read_notes(const Container& container) {
@@ -60,13 +66,17 @@ Notes read_notes(const Container& container) {
     Notes notes;
     if (const Json& version = member_or_null(document, "version"); !version.is_null()) notes.version = to_text(version);
     for (const Json& model : member_or_null(document, "stand_in_inputs")) notes.stand_in_inputs.insert(to_text(model));
-    if (!notes.version) return notes;
+    notes.adapters = MergedAdapters::from(member_or_null(document, "adapters"));
+    if (!notes.describes_values()) return notes;
     if (const Json& mark = member_or_null(document, "channel"); !mark.is_null()) notes.channel_mark = to_text(mark);
     if (const Json& digest = member_or_null(document, "weights_digest"); !digest.is_null())
       notes.weights_digest = to_text(digest);
-    notes.is_modified =
-        member_or_null(document, "modified") == true ||
-        (container.zip && !notes.weights_digest.empty() && digest_of(container).text() != notes.weights_digest);
+    notes.is_modified = member_or_null(document, "modified") == true;
+    if (notes.weights_digest.empty()) {
+      notes.adapters.changed_since = !notes.adapters.empty();  // A release that kept no such record has patched it.
+    } else if (container.zip && digest_of(container).text() != notes.weights_digest) {
+      mark_changed_elsewhere(notes);
+    }
     return notes;
   });
 }
@@ -79,7 +89,9 @@ std::string notes_text(const Container& container, const Notes& notes, const Wei
   document.erase("channel");
   if (!notes.channel_mark.empty()) document["channel"] = notes.channel_mark;
   document.erase("weights_digest");
-  if (notes.version) document.update({{"modified", notes.is_modified}, {"weights_digest", digest.text()}});
+  document.erase("adapters");
+  if (!notes.adapters.empty()) document["adapters"] = notes.adapters.json();
+  if (notes.describes_values()) document.update({{"modified", notes.is_modified}, {"weights_digest", digest.text()}});
   std::string text = dump_json(document);
   const auto present = container.find(kNotesEntry);
   // A replica has room for any version that its channel may come to have.

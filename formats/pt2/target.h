@@ -1,6 +1,7 @@
 #pragma once
 
 #include <set>
+#include "formats/checkpoint/merged_adapters.h"
 #include "formats/pt2/container.h"
 #include "formats/pt2/graph/program.h"
 #include "formats/tensor/tensor.h"
@@ -112,9 +113,7 @@ struct Model {
   /// Names among the xl weights that are no placeholder of this model.
   std::vector<std::string> unmatched_xl;
   bool has_xl_config = false;  // In our layout.
-  /// In a checkpoint, the embedding that its config ties to an output layer which is not stored.
-  std::optional<size_t> tied_to_head = {};
-  SchemeClues clues = {};  // Without the program.
+  SchemeClues clues = {};      // Without the program.
 };
 
 /// What pt2kit itself records beside the weights.
@@ -126,6 +125,12 @@ struct Notes {
 
   /// Which entry of which channel the weights are exactly, if they were pulled or loaded from one.
   std::string channel_mark = {};
+  MergedAdapters adapters = {};
+  /// Whether another program has changed the weights since pt2kit recorded these notes. It is not stored.
+  bool is_changed_elsewhere = false;
+
+  /// Whether the notes say something of the values, and so must be stored with a checksum of them.
+  bool describes_values() const { return version || !adapters.empty(); }
 
   bool operator==(const Notes&) const = default;
 };

@@ -4,6 +4,8 @@
 #include <array>
 #include <system_error>
 
+#include "formats/support/text.h"
+
 namespace pt2kit {
 namespace {
 
@@ -55,6 +57,21 @@ void Faults::add_error(std::string_view subject, const Error& error, std::string
   add("{}: {}{}", subject, error.what(), source.empty() ? "" : fmt::format(" (from {})", source));
 }
 
+bool Faults::allows(Check check) const { return std::ranges::count(allowed_, name_of(check)) > 0; }
+
+void Faults::add(const Doubt& doubt) {
+  if (allows(doubt.check)) return;
+  add("{}", doubt.problem);
+  if (!doubt.remedy.empty()) advise(doubt.remedy);
+  failed_checks_.insert(doubt.check);
+}
+
+void Faults::suggest(const std::vector<std::string>& flags) {
+  for (const std::string& flag : flags) {
+    if (std::ranges::count(flags_, flag) == 0) flags_.push_back(flag);
+  }
+}
+
 void Faults::advise(std::string advice) {
   if (std::ranges::find(advice_, advice) == advice_.end()) advice_.push_back(std::move(advice));
 }
@@ -64,6 +81,10 @@ void Faults::refuse_if_any(std::string_view headline) const {
   std::string message = std::string(headline) + ":";
   for (const std::string& line : lines_) message += "\n  " + line;
   for (const std::string& line : advice_) message += "\n" + printable(line);
+  for (const Check check : failed_checks_) message += "\n" + allow_advice(check);
+  if (!flags_.empty())
+    message +=
+        "\nGoing by names and shapes, these flags would help (check them first):\n  " + printable(join(flags_, " "));
   throw Error(kind_, message, lines_);
 }
 

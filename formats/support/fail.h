@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <cerrno>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "formats/support/checks.h"
 #include "pt2kit/error.h"
 
 namespace pt2kit {
@@ -64,6 +66,13 @@ auto in_context(std::string_view context, Work&& work) {
 class Faults {
  public:
   explicit Faults(ErrorKind kind = ErrorKind::refused) : kind_(kind) {}
+  /// `allowed` names the checks that the user has lifted.
+  explicit Faults(std::vector<std::string> allowed, ErrorKind kind = ErrorKind::refused)
+      : kind_(kind), allowed_(std::move(allowed)) {}
+
+  bool allows(Check check) const;
+  /// Adds a fault and its remedy, unless the user has lifted the check. The refusal names the check.
+  void add(const Doubt& doubt);
 
   template <typename... Args>
   void add(fmt::format_string<Args...> format, Args&&... args) {
@@ -73,6 +82,8 @@ class Faults {
   void add_error(std::string_view subject, const Error& error, std::string_view source = {});
   /// Adds advice, which is printed once after the faults and is no fault itself.
   void advise(std::string advice);
+  /// Adds flags that would help, quoted for a shell. They make the last line of the refusal.
+  void suggest(const std::vector<std::string>& flags);
 
   bool empty() const { return lines_.empty(); }
   void refuse_if_any(std::string_view headline) const;
@@ -81,6 +92,9 @@ class Faults {
   ErrorKind kind_;
   std::vector<std::string> lines_;
   std::vector<std::string> advice_;
+  std::vector<std::string> allowed_;
+  std::set<Check> failed_checks_;
+  std::vector<std::string> flags_;
 };
 
 template <typename T>

@@ -20,6 +20,16 @@ std::vector<Range> cut(Range range, int64_t step) {
   return parts;
 }
 
+std::vector<Range> joined(std::vector<Range> ranges, int64_t gap) {
+  std::ranges::sort(ranges, {}, &Range::first);
+  std::vector<Range> result;
+  for (const Range range : ranges) {
+    if (result.empty() || range.first > result.back().end() + gap) result.push_back(range);
+    result.back().count = std::max(result.back().end(), range.end()) - result.back().first;
+  }
+  return result;
+}
+
 Range intersect(Range a, Range b) {
   const int64_t first = std::max(a.first, b.first);
   return {first, std::max<int64_t>(std::min(a.end(), b.end()) - first, 0)};

@@ -23,6 +23,8 @@ constexpr int64_t kChunkElements = int64_t{1} << 18;
 /// Cuts a range into parts of `step` elements and a rest.
 std::vector<Range> cut(Range range, int64_t step);
 
+/// The same elements as sorted ranges, with those that lie at most `gap` apart made one.
+std::vector<Range> joined(std::vector<Range> ranges, int64_t gap = 0);
 /// The common part of two ranges; its count is 0 when they have none.
 Range intersect(Range a, Range b);
 

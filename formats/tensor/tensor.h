@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "formats/io/bytes.h"
+#include "formats/support/checks.h"
 #include "formats/tensor/dtype.h"
 #include "formats/tensor/layout.h"
 
@@ -63,6 +64,10 @@ struct SchemeClues {
   std::string config = {};  // The JSON of a transformers `quantization_config`.
   /// By the name of each torchao tensor, the JSON with which torchao describes it in safetensors.
   std::map<std::string, std::string> subclasses = {};
+  /// The JSON of the whole config.json beside a checkpoint.
+  std::string model_config = {};
+  /// The step of the checkpoint's recipe.yaml that moved factors between its layers, such as "SmoothQuantModifier".
+  std::string smoothing = {};
 };
 
 struct NamedTensor {
@@ -103,12 +108,19 @@ struct TensorSet {
   std::vector<std::string> warnings = {};  // For the report of whatever reads it.
   /// The tensors as they were before a map, if one was applied.
   std::shared_ptr<const std::vector<NamedTensor>> unmapped = {};
-  /// Those that it was read from. Their tensors are slices of them.
+  /// A warning for each rule of that map that changed nothing.
+  std::vector<std::string> idle_map_rules = {};
+  /// The files that it was read from. Its tensors are slices of them.
   std::vector<Bytes> safetensors_files = {};
-  /// Tensors that a shard holds, though the index puts their names in another.
+  /// Equal copies of tensors, in other shards than the index names for them.
   std::vector<NamedTensor> stray_copies = {};
   /// By the `model` of its tensors.
   std::map<std::string, SchemeClues> clues = {};
+  /// Whether it was named by its folder or its index, so that the folder's other files belong to it.
+  bool is_folder = false;
+  /// The names in a state dict whose values are neither tensors nor empty.
+  std::vector<std::string> non_tensors = {};
+  std::vector<Doubt> doubts = {};
 };
 
 /// Fails past the limit for one archive or checkpoint.

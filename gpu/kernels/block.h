@@ -119,6 +119,7 @@ PT2KIT_HOST_DEVICE bool is_last_to_arrive(uint32_t* arrived, uint32_t blocks) {
 PT2KIT_HOST_DEVICE void atomic_merge(CastTally* total, const CastTally& part) {
   atomic_count(&total->nan, part.nan);
   atomic_count(&total->infinite, part.infinite);
+  atomic_count(&total->positive_infinite, part.positive_infinite);
   atomic_count(&total->overflow, part.overflow);
   atomic_count(&total->inexact, part.inexact);
   atomic_count(&total->flushed, part.flushed);

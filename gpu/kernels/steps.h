@@ -10,10 +10,20 @@ namespace pt2kit {
 struct StepsKernel {
   static constexpr uint32_t kMostChunks = 16;
 
+  /// The values that are not finite, among the words that take a step.
+  struct Counts {
+    uint32_t nans, infinities, positive_infinities;
+
+    PT2KIT_HOST_DEVICE void count(double value) {
+      if (is_finite(value)) return;
+      atomic_add(is_nan(value) ? &nans : &infinities, 1U);
+      if (value > 0) atomic_add(&positive_infinities, 1U);
+    }
+  };
+
   struct Shared {
     BlockHasher hasher;
-    uint32_t nans_before, nans_after;
-    uint32_t infinities_before, infinities_after;
+    Counts before, after;
   };
 
   ChunkSteps chunks[kMostChunks];
@@ -29,7 +39,7 @@ struct StepsKernel {
     const uint64_t found = shared.hasher.hash(block, chunk.values, size);
     block.each([&](uint32_t thread) {
       if (thread != 0) return;
-      shared.nans_before = shared.nans_after = shared.infinities_before = shared.infinities_after = 0;
+      shared.before = shared.after = {};
       if (found != chunk.base_hash)
         atomic_add(found == chunk.result_hash ? &tally->result_chunks : &tally->foreign_chunks, uint64_t{1});
     });
@@ -42,11 +52,14 @@ struct StepsKernel {
       if (thread != 0) return;
       atomic_add(&tally->base_chunks, uint64_t{1});
       if (result != chunk.result_hash) atomic_add(&tally->wrong_results, uint64_t{1});
-      if (shared.nans_after > shared.nans_before)
-        atomic_add(&tally->new_nans, uint64_t{shared.nans_after - shared.nans_before});
-      if (shared.infinities_after > shared.infinities_before)
-        atomic_add(&tally->new_infinities, uint64_t{shared.infinities_after - shared.infinities_before});
+      add_growth(&tally->new_nans, shared.before.nans, shared.after.nans);
+      add_growth(&tally->new_infinities, shared.before.infinities, shared.after.infinities);
+      add_growth(&tally->new_positive_infinities, shared.before.positive_infinities, shared.after.positive_infinities);
     });
+  }
+
+  static PT2KIT_HOST_DEVICE void add_growth(uint64_t* total, uint32_t before, uint32_t after) {
+    if (after > before) atomic_add(total, uint64_t{after - before});
   }
 
   template <typename T>
@@ -57,10 +70,8 @@ struct StepsKernel {
       const T before = *place;
       const T after = after_step(before, reinterpret_cast<const T*>(chunk.steps)[i], is_float_format(format));
       *place = after;
-      if (const double value = to_double(before, format); !is_finite(value))
-        atomic_add(is_nan(value) ? &shared.nans_before : &shared.infinities_before, 1U);
-      if (const double value = to_double(after, format); !is_finite(value))
-        atomic_add(is_nan(value) ? &shared.nans_after : &shared.infinities_after, 1U);
+      shared.before.count(to_double(before, format));
+      shared.after.count(to_double(after, format));
     }
   }
 };

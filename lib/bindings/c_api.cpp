@@ -114,8 +114,11 @@ void pt2kit_publisher_free(pt2kit_publisher* publisher) { delete publisher; }
 pt2kit_loan* pt2kit_lend(const char* const* names, const DLTensor* const* tensors, size_t count) {
   return or_failure([&] {
     std::vector<pt2kit::TensorView> views;
-    for (size_t i = 0; i < count; ++i)
-      views.push_back(pt2kit::view_of(not_null(not_null(names)[i]), *not_null(not_null(tensors)[i])));
+    for (size_t i = 0; i < count; ++i) {
+      const char* name = not_null(not_null(names)[i]);
+      const DLTensor* tensor = not_null(tensors)[i];
+      views.push_back(tensor != nullptr ? pt2kit::view_of(name, *tensor) : pt2kit::TensorView{name, "object", {}});
+    }
     return new pt2kit_loan{pt2kit::LentTensors(views)};
   });
 }

@@ -11,7 +11,8 @@ class FirstVersion {
   FirstVersion(Operation& operation, const Path& source, const std::string& version, const PublishOptions& options);
 
   const std::vector<SnapshotFile>& files() const { return files_; }
-  /// Call once the files are written. It refuses what a cast could not carry over.
+  const MergedAdapters& adapters() const { return target_.weights().notes.adapters; }
+  /// Call once the files are written. It refuses the values that the rules forbid.
   void conclude(ChangeReport& report);
 
  private:
@@ -26,6 +27,7 @@ class FirstVersion {
   std::optional<Extraction> extraction_;
   std::vector<SnapshotFile> files_;
   std::vector<std::string> left_out_;
+  ChangeReport report_;
 };
 
 }  // namespace pt2kit

@@ -1,17 +1,16 @@
 #include "lib/channel/next_version.h"
 
 #include "formats/checkpoint/lora.h"
+#include "formats/checkpoint/model_config.h"
 #include "formats/checkpoint/xor_delta.h"
 #include "formats/support/text.h"
 #include "lib/channel/published_files.h"
 #include "lib/channel/snapshot_writer.h"
+#include "lib/channel/step_limit.h"
 #include "lib/channel/whole_weights.h"
 #include "lib/describe/graph_diff.h"
 #include "lib/logical/logical_weights.h"
-#include "lib/logical/weight_spans.h"
-#include "lib/match/folding.h"
 #include "lib/plan/delta_plan.h"
-#include "lib/plan/planned_values.h"
 #include "lib/sink/packed_output.h"
 
 namespace pt2kit {
@@ -20,11 +19,7 @@ namespace {
 DeltaOptions delta_options(const PublishOptions& options) {
   return {.model = options.model,
           .names = options.names,
-          .saturate = options.saturate,
-          .allow_nan = options.allow_nan,
           .ignore_unknown = options.ignore_unknown,
-          .strict = options.strict,
-          .recipe = options.recipe,
           .max_change = options.max_change};
 }
 
@@ -40,20 +35,28 @@ void check_same_graph(Operation& operation, const std::shared_ptr<Channel>& chan
   faults.refuse_if_any(fmt::format("{} is not the model of {}", source.set.name, channel->name()));
 }
 
-/// A delta holds only weights, so replicas keep the other files of the first version.
-void warn_of_companions(Operation& operation, Channel& channel, const Path& path, const std::string& key,
-                        ChangeReport& report) {
-  if (!operation.inputs().is_folder(path)) return;
-  const Checkpoint checkpoint = describe_checkpoint(operation, path, key);
+/// A delta holds only the model's own weights, so replicas keep the other files of the first version. The matcher
+/// compares the settings of config.json.
+void check_other_files(Operation& operation, Channel& channel, const Path& path, const TensorSet& set, Faults& faults,
+                       ChangeReport& report) {
+  if (!set.is_folder) return;
+  const Checkpoint checkpoint = checkpoint_of(set, lead_of(operation, path));
   const LogEntry base = channel.entry(channel.base_of(channel.version({})));
   const Snapshot snapshot = Snapshot::read(channel, channel.snapshot_of(base).value_or(StoredObject()));
   if (snapshot.files.size() < 2) return;
   std::vector<std::string> differing;
   for (const Path& name : choose_published_files(operation.inputs(), checkpoint, {}).files) {
-    if (matches_any({"*.index.json", "README.md"}, name.string())) continue;
+    if (matches_any({"*.index.json", "README.md", kConfigName}, name.string())) continue;
     const Bytes file = operation.inputs().peek(parent_folder(checkpoint.lead) / name);
-    if (std::ranges::count(snapshot.files, Snapshot::Member::of(name.string(), *file, operation.job())) == 0)
+    if (std::ranges::count(snapshot.files, Snapshot::Member::of(name.string(), *file, operation.job())) > 0) continue;
+    if (is_copy_of_weights(name.filename().string())) {
+      faults.add(
+          {Check::config,
+           fmt::format("{}: the weights of this component differ, and replicas would keep the old ones", name.string()),
+           "Begin a new channel with this folder."});
+    } else {
       differing.push_back(name.string());
+    }
   }
   if (!differing.empty())
     report.warnings.push_back(
@@ -68,35 +71,32 @@ void plan_source(Operation& operation, const std::shared_ptr<Channel>& channel, 
   Source source = open_source(operation, path, options.model, options.names.key);
   if (is_packed_delta(source.set) || is_xor_delta(source.set))
     fail_usage("{} is a delta; publish it with --delta", path.string());
-  std::vector<WeightId> settled;
   if (source.archive && !plan.source().is_checkpoint)
     check_same_graph(operation, channel, source, options.model, plan.report);
-  if (!source.archive) warn_of_companions(operation, *channel, path, options.names.key, plan.report);
-  TensorSet set = mapped_for(plan.source(), plan.models, std::move(source.set), options.names, operation.inputs());
-  plan_delta(operation, plan, delta_of_whole(std::move(set), plan, options.names, false, settled),
-             delta_options(options));
-  if (!options.names.only.empty() || !options.names.exclude.empty()) return;
-  Faults faults;
-  for (const std::string& name : weights_left_out(plan, settled))
-    faults.add("{}: the channel has it, and the source does not", name);
-  faults.advise("--delta publishes some of the weights, and keeps the others.");
-  faults.refuse_if_any(fmt::format("{} is not all of the model of {}", path.string(), channel->name()));
+  const DeltaOptions as_delta = delta_options(options);
+  DeltaPlanner planner(operation, plan, as_delta);
+  check_other_files(operation, *channel, path, source.set, planner.faults(), plan.report);
+  for (const WeightId id : planner.add_whole(std::move(source.set))) {
+    planner.faults().add("{}: the channel has it, and the source does not", planner.target().label_of(id));
+    planner.faults().advise("If those weights have not changed, --delta publishes the others alone.");
+  }
+  planner.finish(fmt::format("cannot publish {} to {}", path.string(), channel->name()));
 }
 
-/// Those that are edited, and those that overlap them. Any whose bytes may change must be listed, or the next delta's
-/// hashes would not follow from this one's.
-std::vector<WeightId> weights_to_pack(const Plan& plan) {
-  const Target& target = plan.source();
-  std::set<WeightId> edited;
-  for (const Change& change : plan.changes) {
-    if (change.elements > 0 || change.form == Form::packed) edited.insert(change.id);
-  }
-  const WeightSpans spans(target, {edited.begin(), edited.end()});
-  std::vector<WeightId> ids = target.tensor_ids(target.select_models({}));
-  std::erase_if(ids, [&](WeightId id) {
-    return target.at(id).homes.empty() || (!edited.contains(id) && !spans.overlapping(id));
-  });
-  return ids;
+/// A revert is not held to `--max-change`. Deltas that come with it are judged against the version that it restores.
+void plan_revert(Operation& operation, const std::shared_ptr<Channel>& channel, Plan& plan,
+                 const Publication& publication, const PublishOptions& options) {
+  const OpenTarget opened =
+      open_model(operation, locate(operation, channel, channel->version(publication.reverted)).path);
+  const Target& old = opened.weights();
+  plan_replacement(plan, old);
+  plan.notes.version = publication.reverted;
+  plan.notes.adapters = old.notes.adapters;
+  if (!options.max_change || publication.deltas.empty()) return;
+  Plan on_old(old, plan.models);
+  on_old.is_named_by_caller = true;
+  plan_deltas(operation, on_old, publication.deltas, delta_options(options));
+  judge_change(on_old, operation.job());
 }
 
 }  // namespace
@@ -104,36 +104,19 @@ std::vector<WeightId> weights_to_pack(const Plan& plan) {
 std::optional<std::string> plan_next_version(Operation& operation, const std::shared_ptr<Channel>& channel, Plan& plan,
                                              const Publication& publication, const PublishOptions& options) {
   plan.is_named_by_caller = true;
-  plan.policy.max_change = options.max_change;
-  if (publication.reverted) {
-    plan_replacement(
-        plan, open_model(operation, locate(operation, channel, channel->version(publication.reverted)).path).weights());
-    plan.notes.version = publication.reverted;
-  }
+  if (publication.reverted) plan_revert(operation, channel, plan, publication, options);
   if (!publication.source.empty()) plan_source(operation, channel, plan, publication.source, options);
   if (publication.deltas.empty()) return std::nullopt;
   const std::optional<std::string> base = plan.notes.version;
   plan_deltas(operation, plan, publication.deltas, delta_options(options));
-  if (!publication.reverted && channel->version({}).number > 1 &&
-      std::ranges::count(plan.changes, Form::lora, &Change::form) > 0)
-    plan.report.warnings.push_back(
-        fmt::format("the adapter is added to version {}, on top of any that was merged before; --revert VERSION beside "
-                    "--delta adds it to that one instead",
-                    printable(base.value_or(""))));
+  if (publication.reverted) plan.max_change.reset();
   return plan.notes.version == base ? std::nullopt : plan.notes.version;
 }
 
 uint64_t write_change(const OutputFile& file, const Plan& plan, const std::string& version, Job& job) {
   const Target& target = plan.source();
-  const LogicalWeights logical(target);
-  PlannedValues planned(plan, PlannedValues::Tallies::counted);
-  Packing packing;
-  for (const WeightId id : weights_to_pack(plan)) {
-    const Tensor present = target.values_of(target.at(id).homes[0]);
-    packing.add(target.label_of(id), {.before = {present, present.dtype},
-                                      .after = {planned.of(id), present.dtype},
-                                      .is_cache = logical.is_cache(id)});
-  }
+  // Every weight whose bytes may change must be listed, or the next delta's hashes would not follow from this one's.
+  Packing packing = packing_of(plan, weights_to_pack(plan), [&](WeightId id) { return target.label_of(id); });
   write_packed(file, packing, {{kBaseVersionKey, target.notes.version.value_or("")}, {kVersionKey, version}}, job);
   uint64_t changed = 0;
   for (const PackedTensor& tensor : packing.tensors) {

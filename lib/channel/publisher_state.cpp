@@ -6,6 +6,7 @@
 #include "formats/packed/packed_chain.h"
 #include "lib/channel/first_version.h"
 #include "lib/plan/change_limit.h"
+#include "lib/plan/dtype_choice.h"
 #include "lib/plan/judge.h"
 
 namespace pt2kit {
@@ -66,6 +67,7 @@ std::shared_ptr<const PackedDelta> read_back(const Bytes& file) {
 PublisherState::PublisherState(Path location, PublishOptions options)
     : location_(std::move(location)), options_(std::move(options)) {
   chosen_dtype(options_.dtype);
+  validate_check_names(options_.allow);
   if (!is_url(location_.native())) place_in_folder(location_);
   // A trainer may change its folder later.
   if (options_.keep_copy && !is_url(location_.native())) location_ = std::filesystem::absolute(location_);
@@ -79,6 +81,7 @@ PublishReport PublisherState::publish(const Publication& publication, const Exec
   const std::shared_ptr<void> at_end(nullptr, [this](void*) { is_publishing_ = false; });
   for (unsigned lost = 1;; ++lost) {
     Operation operation(execution);
+    operation.follow(options_, options_.names.exclude);
     if (std::optional<PublishReport> report = try_publish(operation, publication)) return std::move(*report);
     back_off(shown_location(location_), lost, operation.job());
   }
@@ -100,6 +103,7 @@ std::optional<PublishReport> PublisherState::try_first(Operation& operation, con
                                                        const Publication& publication) {
   LogEntry entry{.number = 1, .version = publication.version.empty() ? "1" : publication.version};
   FirstVersion first(operation, publication.source, entry.version, options_);
+  entry.adapters = first.adapters();
   const std::shared_ptr<Channel> channel = make_channel(place, operation.transfers());
   if (channel->newest()) return std::nullopt;
   Batch batch(*channel, Batch::Kind::entry, entry.number);
@@ -124,7 +128,9 @@ std::optional<PublishReport> PublisherState::try_next(Operation& operation, cons
                  .parent = last.hash,
                  .version = publication.version,
                  .snapshot_at = last.snapshot_at,
-                 .snapshot_bytes = last.snapshot_bytes};
+                 .snapshot_bytes = last.snapshot_bytes,
+                 .adapters = plan.notes.adapters};
+  if (publication.reverted) entry.reverts_to = channel->version(publication.reverted).number;
   if (entry.version.empty())
     check_unused(*channel, entry.version = own_version.value_or(std::to_string(entry.number)), false);
 
@@ -135,7 +141,7 @@ std::optional<PublishReport> PublisherState::try_next(Operation& operation, cons
   const ChangeLimit limit(plan);
   report.values_changed = write_change(*file, plan, entry.version, operation.job());
   operation.finish(plan.report.warnings, [&] {
-    judge(plan);
+    judge(plan, options_);
     limit.judge(operation.job());
   });
   static_cast<ChangeReport&>(report) = std::move(plan.report);
@@ -171,7 +177,8 @@ void PublisherState::advance_copy(const Channel& channel, const LogEntry& entry,
   if (!copy_) return;
   try {
     copy_->advance(delta, origin, channel.name() + "@" + printable(entry.version),
-                   {.version = entry.version, .channel_mark = channel.mark_of(entry)}, Job({.threads = job.threads()}));
+                   {.version = entry.version, .channel_mark = channel.mark_of(entry), .adapters = entry.adapters},
+                   Job({.threads = job.threads()}));
   } catch (const std::exception&) {
     copy_.reset();  // It is read from the channel again.
   }

@@ -146,6 +146,7 @@ class Pull {
     Plan plan(target.weights(), target.weights().select_models({}));
     plan.notes.version = goal_.version;
     plan.notes.channel_mark = channel_->mark_of(goal_);
+    plan.notes.adapters = goal_.adapters;
     if (const std::shared_ptr<const PackedDelta> delta =
             fetch_route(*channel_, notes.channel_mark, goal_, operation_.job())) {
       report_.way = "deltas";

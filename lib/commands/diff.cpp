@@ -11,6 +11,7 @@ void DiffRequest::declare(OptionSet& set) {
   set.text("--sort", "KEY", options.sort, "change, max_error, changed_elements or name");
   set.html(options.html);
   set.name_rules(options.names);
+  set.allow(options.allow);
   set.model(options.model);
 }
 

@@ -10,6 +10,7 @@ void ExternalizeRequest::declare(OptionSet& set) {
              [this](const std::string& size) { options.min_bytes = parse_size(size); });
   set.list("--match", "GLOB", options.match, "Move the tensors that match");
   set.text("--to", "FILE", options.to, "Move them to a safetensors file instead");
+  set.checks(options);
   set.model(options.model);
 }
 

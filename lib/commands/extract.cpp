@@ -11,7 +11,7 @@ void ExtractRequest::declare(OptionSet& set) {
              OptionSet::Times::optional,
              [this](const std::string& size) { options.max_shard_bytes = std::max<uint64_t>(parse_size(size), 1); });
   set.flag("--dequantize", options.dequantize, "Write quantized weights as floats");
-  set.saturate(options.saturate);
+  set.values(options);
   set.name_rules(options.names);
   set.shard(options.shard);
   set.model(options.model);

@@ -10,9 +10,10 @@ void MakeDeltaRequest::declare(OptionSet& set) {
   set.text("--like", "TARGET", options.like, "Cast or quantize both sides as this archive or checkpoint is");
   set.text("--base-version", "TEXT", options.base_version, "The version that the delta applies to");
   set.text("--new-version", "TEXT", options.version, "The version that applying it records");
-  set.saturate(options.saturate);
-  set.recipe(options.recipe);
+  set.values(options);
+  set.recipe(options);
   set.name_rules(options.names);
+  set.ties(options.names);
   set.model(options.model);
 }
 

@@ -13,12 +13,7 @@ void load_and_check(MaterializeRequest& request, const Execution& execution) {
   request.tensor_count = model.tensors().size();
   request.bytes_by_device = model.bytes_by_device();
   ChangeReport& report = request.report = model.load_report();
-  const auto stats = model.stats();
-  for (size_t i = 0; i < stats.size(); ++i) {
-    const ResidentTensor& tensor = model.tensors()[i];
-    if (const auto& found = stats[i]; found && found->nan > 0)
-      report.warnings.push_back(
-          fmt::format("{} holds {} NaN{} on {}", tensor.name, found->nan, found->nan == 1 ? "" : "s", tensor.device));
+  for (const ResidentTensor& tensor : model.tensors()) {
     if (!tensor.sharded) continue;
     request.shards.push_back({{"name", tensor.name},
                               {"first_row", tensor.first_row},

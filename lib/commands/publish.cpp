@@ -21,11 +21,9 @@ void PublishRequest::declare_version(OptionSet& set) {
 void PublishRequest::declare_publisher(OptionSet& set) {
   set.text("--dtype", "DTYPE", options.dtype, "Cast the floats of a first checkpoint");
   set.list("--include", "GLOB", options.include, "Also publish these files of a first folder");
-  set.saturate(options.saturate);
-  set.recipe(options.recipe);
+  set.values(options);
+  set.recipe(options);
   set.max_change(options.max_change);
-  set.flag("--allow-nan", options.allow_nan, "Let NaNs in");
-  set.flag("--strict", options.strict, "Refuse an infinity in a parameter");
   set.flag("--ignore-unknown", options.ignore_unknown, "Skip names that the channel lacks");
   set.name_rules(options.names);
   set.ties(options.names);

@@ -5,7 +5,8 @@ namespace pt2kit {
 
 void VerifyRequest::declare(OptionSet& set) {
   set.text("TARGET", "", archive, "An archive, a checkpoint or a channel", OptionSet::Times::required);
-  set.flag("--strict", options.strict, "Fail on unusual imports, and on infinity in a parameter");
+  set.flag("--strict", options.strict, "Fail if a pickle imports more than plain tensors need");
+  set.flag("--allow-nan", options.allow_nan, "Only warn of NaNs and infinities");
   set.text("--device", "DEV", options.device, "Check that the archive suits this device");
   set.flag("--host", options.host, "Check that this machine can run its compiled code");
   set.model(options.model);

@@ -24,7 +24,7 @@ inline void add_finding(VerifyReport& report, bool is_fault, std::string subject
 void check_container(const Container& container, VerifyReport& report);
 
 /// Reads each floating weight once. An audit takes the CRCs of the same reads.
-void find_non_finite(const Target& target, const std::vector<size_t>& models, bool strict, Job& job,
+void find_non_finite(const Target& target, const std::vector<size_t>& models, bool are_allowed, Job& job,
                      VerifyReport& report);
 
 /// Names the tensors in each damaged entry, if the archive could be read.

@@ -15,7 +15,9 @@ std::span<const PackedChunk> PackedEdit::records_of(Range range) const {
 
 EditTally PackedEdit::judge(const StepTally& steps) const {
   if (steps.wrong_results > 0) delta_->fail_decoding(tensor_, "a chunk does not give the result that it names");
-  return {.cast = {.nan = steps.new_nans, .infinite = steps.new_infinities},
+  return {.cast = {.nan = steps.new_nans,
+                   .infinite = steps.new_infinities,
+                   .positive_infinite = steps.new_positive_infinities},
           .base_chunks = steps.base_chunks,
           .result_chunks = steps.result_chunks,
           .foreign_chunks = steps.foreign_chunks};

@@ -11,17 +11,15 @@ void check_cast(DType from, DType to, const std::string& scale, std::string_view
     refuse("casting {} to {} would ignore its scale {}{}", name_of(from), name_of(to), scale, remedy);
 }
 
-void TargetRules::check_changeable(WeightId id) const {
+std::string TargetRules::why_unchangeable(WeightId id) const {
   const Weight& weight = logical_.target().at(id);
-  if (!weight.meta.opaque.empty()) refuse("it is {}, so its values cannot be replaced", weight.meta.opaque);
-  if (weight.takers == Weight::Takers::graph_only) {
-    refuse(
-        "the compiled code does not take it as a weight, and would keep its old values: it was inlined, folded or "
-        "frozen. "
-        "Compile with always_keep_tensor_constants=True and freezing off, or leave it out with --exclude");
-  }
+  if (!weight.meta.opaque.empty()) return fmt::format("it is {}, so its values cannot be replaced", weight.meta.opaque);
+  if (weight.takers == Weight::Takers::graph_only)
+    return "the compiled code does not take it as a weight, and would keep its old values: it was inlined, folded or "
+           "frozen. Compile with always_keep_tensor_constants=True and freezing off";
   if (logical_.has_frozen_code(id.model))
-    refuse("the package has frozen constants, and one that was made from it would go stale; compile with freezing off");
+    return "the package has frozen constants, and one that was made from it would go stale; compile with freezing off";
+  return {};
 }
 
 void TargetRules::check_cast_to(WeightId id, DType from) const {
@@ -54,11 +52,6 @@ void TargetRules::check_source_scale(WeightId id, const NamedTensor& values) con
            own.empty() ? "the archive has none for it"
                        : fmt::format("the archive's scale {} would not fit the new codes", own));
   }
-}
-
-ValueReader TargetRules::reader_for_change(WeightId id, const NamedTensor& values, const Shape& shape) const {
-  check_changeable(id);
-  return reader_for(id, values, shape);
 }
 
 ValueReader TargetRules::reader_for(WeightId id, const NamedTensor& values, const Shape& shape) const {

@@ -7,12 +7,6 @@
 
 namespace pt2kit {
 
-/// The name of a weight that the compiler inlined appears nowhere in the package, so it looks like a mistake.
-constexpr std::string_view kInlinedAdvice =
-    "AOTInductor writes scalars and vectors of up to 8 elements into the code, replaces folded and frozen weights, and "
-    "keeps one name of a tie. To patch such a weight, compile with always_keep_tensor_constants=True and freezing off. "
-    "--exclude NAME leaves it as it is.";
-
 /// Refuses a cast that no value survives, or that would ignore the tensor's `scale`, if it has one.
 void check_cast(DType from, DType to, const std::string& scale, std::string_view remedy = {});
 
@@ -25,14 +19,12 @@ class TargetRules {
 
   const LogicalWeights& logical() const { return logical_; }
   const TensorMeta& meta_of(WeightId id) const { return logical_.target().at(id).meta; }
-  /// Checks that a weight can be changed at all.
-  void check_changeable(WeightId id) const;
+  /// Why a weight cannot be changed at all, or "" if it can.
+  std::string why_unchangeable(WeightId id) const;
   /// Checks a cast to the weight's dtype against any scale that it has in the target.
   void check_cast_to(WeightId id, DType from) const;
   /// Checks the cast, the scales on both sides, and that the values have `shape`.
   ValueReader reader_for(WeightId id, const NamedTensor& values, const Shape& shape) const;
-  /// The same for a weight that is to be changed.
-  ValueReader reader_for_change(WeightId id, const NamedTensor& values, const Shape& shape) const;
 
  private:
   void check_source_scale(WeightId id, const NamedTensor& values) const;

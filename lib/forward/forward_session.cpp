@@ -50,6 +50,7 @@ std::vector<Shape> strides_to_give(const ForwardInputs& inputs) {
 ForwardSession::ForwardSession(const Path& path, const SessionSetup& setup, const Execution& execution)
     : api_(forward_api()), model_(nullptr, api_.close) {
   Operation operation(execution, on_damage_for(setup.load));
+  operation.follow(setup.load, setup.load.names.exclude);
   const OpenTarget target = open_archive_target(operation, path, {});
   const Archive& archive = target.archive();
   const std::vector<size_t> chosen = archive.select_models(setup.load.model);

@@ -6,22 +6,6 @@
 #include "lib/logical/scales.h"
 
 namespace pt2kit {
-namespace {
-
-/// Rounding to 8 bits moves values by a few hundredths at most, and unrelated ones differ by more than their size.
-bool is_rounding_of(const Tensor& decoded, const std::vector<double>& exact) {
-  constexpr double kLargestError = 0.1;
-  const std::vector<double> found = numbers_of(decoded, std::ssize(exact));
-  double errors = 0;
-  double squares = 0;
-  for (size_t i = 0; i < found.size(); ++i) {
-    errors += (found[i] - exact[i]) * (found[i] - exact[i]);
-    squares += exact[i] * exact[i];
-  }
-  return errors < kLargestError * kLargestError * squares;
-}
-
-}  // namespace
 
 QuantizedIndex::QuantizedIndex(const Target& target) : stored_(target) {
   for (size_t model = 0; model < target.models.size(); ++model) add_model(model);
@@ -43,7 +27,6 @@ void QuantizedIndex::add_model(size_t model) {
     Entry& entry = entries_.emplace_back(Entry{weight, {model, weights.size()}, {}});
     for (const QuantizedPart& part : weight->parts) holders_.emplace(entry.parts.emplace_back(ids[part.index]), &entry);
     for (const size_t index : weight->accessories) accessories_.insert(ids[index]);
-    by_shape_.emplace(weight->shape, &entry);
     Weight floats{.name = weight->name, .kind = stored_.at(entry.parts[0]).kind, .content = Weight::Content::decoded};
     std::tie(floats.meta.dtype, floats.meta.layout) = std::pair(DType::float32, Layout::row_major(weight->shape));
     weights.push_back(std::move(floats));
@@ -66,26 +49,6 @@ void QuantizedIndex::add_model(size_t model) {
 std::span<const QuantizedIndex::Entry* const> QuantizedIndex::named_by(WeightId id) const {
   const auto found = named_.find(id);
   return found == named_.end() ? std::span<const Entry* const>() : found->second;
-}
-
-std::vector<const QuantizedIndex::Entry*> QuantizedIndex::copies_of(WeightId id) const {
-  constexpr int64_t kElements = 1 << 14;  // More than a row, since the padding row of an embedding is zeros.
-  const Weight& weight = target().at(id);
-  auto [other, end] = by_shape_.equal_range(weight.meta.layout.shape);
-  if (other == end || weight.homes.empty() || !is_floating(weight.meta.dtype) || holders_.contains(id)) return {};
-  std::vector<const Entry*> copies;
-  try {
-    const std::vector<double> exact = numbers_of(stored_.values_of(weight.homes[0]), kElements);
-    if (std::ranges::adjacent_find(exact, std::not_equal_to()) == exact.end()) return {};  // Equal by chance.
-    for (; other != end; ++other) {
-      const std::optional<Tensor>& decoded = other->second->weight->values;
-      if (other->second->floats.model == id.model && decoded && is_rounding_of(*decoded, exact))
-        copies.push_back(other->second);
-    }
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::refused) throw;  // Otherwise another rank holds the first rows.
-  }
-  return copies;
 }
 
 std::vector<WeightId> QuantizedIndex::named_ids(const std::vector<size_t>& models) const {

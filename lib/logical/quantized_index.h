@@ -20,20 +20,18 @@ class QuantizedIndex {
   /// `target` must outlive it.
   explicit QuantizedIndex(const Target& target);
 
-  /// With those weights.
+  /// The target, with a float32 weight added for each quantized one.
   const Target& target() const { return extended_ ? *extended_ : stored_; }
   const std::deque<Entry>& entries() const { return entries_; }
   /// The names that no stored tensor has.
   const std::map<std::pair<size_t, std::string>, WeightId>& new_names() const { return new_names_; }
-  /// The tensors of some models, and those names.
+  /// The tensors of some models, and the quantized weights that have names of their own.
   std::vector<WeightId> named_ids(const std::vector<size_t>& models) const;
-  /// Those that floats given for `id` are meant for.
+  /// The quantized weights that must be encoded again when `id` gets new floats.
   std::span<const Entry* const> named_by(WeightId id) const;
-  /// One that `id` is a part of. Null if there is none.
+  /// A quantized weight that `id` is a part of. Null if there is none.
   const Entry* holder_of(WeightId id) const { return holders_.contains(id) ? holders_.at(id) : nullptr; }
   bool is_accessory(WeightId id) const { return accessories_.contains(id); }
-  /// Those whose first values are about those of a float weight. Quantizing one name of a tie leaves no other trace.
-  std::vector<const Entry*> copies_of(WeightId id) const;
 
  private:
   void add_model(size_t model);
@@ -44,7 +42,6 @@ class QuantizedIndex {
   std::map<std::pair<size_t, std::string>, WeightId> new_names_;
   std::map<WeightId, std::vector<const Entry*>> named_;
   std::map<WeightId, const Entry*> holders_;
-  std::multimap<Shape, const Entry*> by_shape_;
   std::set<WeightId> accessories_;
 };
 

@@ -80,11 +80,10 @@ void find_partners(const TensorSet& old_set, const TensorSet& new_set, const Nam
 
 }  // namespace
 
-TensorSet mapped_for(const Target& target, const std::vector<size_t>& models, TensorSet set, const NameRules& rules,
-                     InputFiles& files) {
+TensorSet mapped_for(const QuantizedIndex& index, const std::vector<size_t>& models, TensorSet set,
+                     const NameRules& rules, InputFiles& files) {
   const QuantizedWeights weights = find_quantized(set);
   if (weights.empty()) return mapped(std::move(set), rules.map, files);
-  const QuantizedIndex index(target);
   const NameMatcher matcher(index, models, rules);
   const auto all = [](const QuantizedWeight&) { return true; };
   const auto parts_taken = takers_of(mapped_if_possible(set, rules, files), matcher);
@@ -104,7 +103,7 @@ TensorSet mapped_for(const Target& target, const std::vector<size_t>& models, Te
   return mapped(folded(std::move(set), weights, is_folded), rules.map, files);
 }
 
-void fold_sides(TensorSet& old_set, TensorSet& new_set, SharedParts shared, const NameRules& rules, InputFiles& files) {
+void fold_sides(TensorSet& old_set, TensorSet& new_set, const NameRules& rules, InputFiles& files) {
   FoldingSide before(old_set);
   FoldingSide after(new_set);
   if (before.weights.empty() && after.weights.empty()) return;
@@ -116,10 +115,7 @@ void fold_sides(TensorSet& old_set, TensorSet& new_set, SharedParts shared, cons
       if (!std::ranges::all_of(weight.parts,
                                [&](const QuantizedPart& part) { return own.partners.contains(part.name); }))
         return true;
-      const bool is_named_by_rules = matches_weight(rules.exclude, weight.model, weight.name) ||
-                                     matches_weight(rules.only, weight.model, weight.name);
-      return weight.is_known() && other.codes.contains(own.partners.at(weight.parts[0].name)) &&
-             (shared == SharedParts::folded || is_named_by_rules);
+      return weight.is_known() && other.codes.contains(own.partners.at(weight.parts[0].name));
     });
   };
   fold(old_set, before, after);

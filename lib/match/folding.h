@@ -2,6 +2,7 @@
 
 #include "formats/io/input_files.h"
 #include "formats/pt2/target.h"
+#include "lib/logical/quantized_index.h"
 #include "lib/logical/quantized_weight.h"
 #include "pt2kit/changes.h"
 
@@ -11,14 +12,11 @@ namespace pt2kit {
 
 /// Applies `--map` to a source for some models of a target. It first folds the weights whose parts the target would not
 /// take as they are.
-TensorSet mapped_for(const Target& target, const std::vector<size_t>& models, TensorSet set, const NameRules& rules,
-                     InputFiles& files);
-
-/// What becomes of a weight whose parts both sides have.
-enum class SharedParts : uint8_t { folded, kept };
+TensorSet mapped_for(const QuantizedIndex& index, const std::vector<size_t>& models, TensorSet set,
+                     const NameRules& rules, InputFiles& files);
 
 /// Folds the two sides of a comparison, before any map. Parts that the other side has too stay as they are if it does
 /// not know them for a quantized weight.
-void fold_sides(TensorSet& old_set, TensorSet& new_set, SharedParts shared, const NameRules& rules, InputFiles& files);
+void fold_sides(TensorSet& old_set, TensorSet& new_set, const NameRules& rules, InputFiles& files);
 
 }  // namespace pt2kit

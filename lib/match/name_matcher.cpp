@@ -26,15 +26,12 @@ std::string unwrap(std::string name) {
 
 }  // namespace
 
-NameMatcher::NameMatcher(const Target& target, const std::vector<size_t>& models, const NameRules& rules)
-    : holder_(target.name), rules_(rules), rename_(rules.rename, rules.rename_regex) {
+NameMatcher::NameMatcher(const QuantizedIndex& quantized, const std::vector<size_t>& models, const NameRules& rules)
+    : holder_(quantized.target().name), rules_(rules), rename_(rules.rename, rules.rename_regex) {
+  const Target& target = quantized.target();
   for (const Model& model : target.models) other_models_.insert(model.name);
   for (const size_t model : models) other_models_.erase(target.models[model].name);
   for (const WeightId id : target.tensor_ids(models)) add({id, target.models[id.model].name, target.at(id).name});
-}
-
-NameMatcher::NameMatcher(const QuantizedIndex& quantized, const std::vector<size_t>& models, const NameRules& rules)
-    : NameMatcher(quantized.target(), models, rules) {
   for (const auto& [key, id] : quantized.new_names()) {
     if (std::ranges::count(models, id.model) > 0) add({id, quantized.target().models[id.model].name, key.second});
   }
@@ -196,14 +193,6 @@ std::vector<NameMatch> NameMatcher::match_quietly(const std::vector<std::string>
   Faults ignored;
   std::vector<std::string> no_notes;
   return match(names, ignored, no_notes);
-}
-
-std::set<WeightId> matched_ids(const std::vector<NameMatch>& matches) {
-  std::set<WeightId> ids;
-  for (const NameMatch& match : matches) {
-    if (match.id) ids.insert(*match.id);
-  }
-  return ids;
 }
 
 }  // namespace pt2kit

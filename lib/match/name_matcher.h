@@ -20,13 +20,9 @@ struct NameMatch {
   std::optional<WeightId> skipped_id = {};
 };
 
-/// The weights that some name found.
-std::set<WeightId> matched_ids(const std::vector<NameMatch>& matches);
-
 /// Matches sources' names to the weights of some of an archive's models, or to the tensors of another source.
 class NameMatcher {
  public:
-  NameMatcher(const Target& target, const std::vector<size_t>& models, const NameRules& rules);
   /// It also knows the float names of quantized weights.
   NameMatcher(const QuantizedIndex& quantized, const std::vector<size_t>& models, const NameRules& rules);
   /// The `weight` of a target is then an index of the set's tensors.

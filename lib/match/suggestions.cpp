@@ -238,19 +238,6 @@ RenameSuggestion suggest_renames(const NameMatcher& matcher, SourceNames source,
   return RenameSearch(matcher, std::move(source), std::move(wanted)).run();
 }
 
-void refuse_unmerged_lora(const SourceNames& source, Faults& faults) {
-  const auto factor = std::ranges::find_if(source.spare, is_lora_factor, &NameAndShape::name);
-  if (factor == source.spare.end()) return;
-  faults.add("{}: it is part of a LoRA that is not merged, and would be left behind", factor->name);
-  faults.advise("Save the model after merge_and_unload(), or give apply-delta the folder from save_pretrained().");
-}
-
-void advise_flags(const std::vector<std::string>& flags, Faults& faults) {
-  if (flags.empty()) return;
-  faults.advise("Going by names and shapes, these flags would help (check them first):");
-  faults.advise("  " + join(flags, " "));
-}
-
 std::string shell_quoted(const std::string& word) {
   const auto is_plain = [](unsigned char c) {
     return std::isalnum(c) != 0 || std::string_view("._-=:/").find(static_cast<char>(c)) != std::string_view::npos;

@@ -28,9 +28,6 @@ struct RenameSuggestion {
 
 /// Finds the few renames that, after the matcher's own, turn spare names into names that the target wants.
 RenameSuggestion suggest_renames(const NameMatcher& matcher, SourceNames source, std::vector<NameAndShape> wanted);
-/// Adds a fault if the spare names show the state dict of a whole PEFT model.
-void refuse_unmerged_lora(const SourceNames& source, Faults& faults);
-void advise_flags(const std::vector<std::string>& flags, Faults& faults);
 std::string shell_quoted(const std::string& word);
 
 }  // namespace pt2kit

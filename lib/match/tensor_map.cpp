@@ -171,7 +171,7 @@ TensorSet mapped(TensorSet set, const Path& map, InputFiles& files) {
       const size_t before = digest_of(set);
       reading_json(fmt::format("rule {}", ++number), [&] { apply_rule(set, rule); });
       if (digest_of(set) == before)
-        set.warnings.push_back(fmt::format("rule {} of {} changes no tensor of {}", number, map.string(), set.name));
+        set.idle_map_rules.push_back(fmt::format("rule {} of {} changes no tensor", number, map.string()));
     }
   });
   return set;

@@ -39,6 +39,7 @@ std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& 
 
   for (const TensorSet* set : {&old_set, &new_set})
     notes.insert(notes.end(), set->warnings.begin(), set->warnings.end());
+  std::ranges::copy(new_set.idle_map_rules, std::back_inserter(notes));
   matcher.warn_of_idle_rules(notes);
 
   std::vector<TensorPair> pairs;

@@ -1,21 +1,96 @@
 #include "lib/match/ties.h"
 
-namespace pt2kit {
+#include <algorithm>
 
-Ties::Ties(const NameMatcher& matcher, const NameRules& rules) {
-  for (const auto& [name, other] : rules.ties) {
-    const WeightId first = matcher.require(name);
-    join(first, matcher.require(other));
+#include "formats/checkpoint/model_config.h"
+#include "formats/support/text.h"
+
+namespace pt2kit {
+namespace {
+
+void join_shared_elements(const Target& target, const std::vector<size_t>& models, TieGroups& ties) {
+  std::multimap<std::pair<size_t, int64_t>, WeightId> by_start;
+  for (const WeightId id : target.tensor_ids(models)) {
+    const Weight& weight = target.at(id);
+    if (weight.homes.empty() || weight.byte_count() == 0) continue;
+    const std::pair start(weight.homes[0].storage, weight.homes[0].layout.offset);
+    const auto [first, end] = by_start.equal_range(start);
+    const auto same =
+        std::find_if(first, end, [&](const auto& other) { return share_elements(target, id, other.second); });
+    if (same == end) {
+      by_start.emplace(start, id);
+    } else {
+      ties.join(id, same->second);
+    }
   }
 }
 
-Ties::Group Ties::ensure_group(WeightId id) {
+/// An export on the meta device loses shared storage, so only placeholders need the graph's word.
+void join_traced_ties(const LogicalWeights& logical, const std::vector<size_t>& models, TieGroups& ties) {
+  const Target& target = logical.target();
+  for (const WeightId id : target.tensor_ids(models)) {
+    const auto other = target.at(id).is_missing() ? logical.traced_tie_of(id) : std::nullopt;
+    if (other && target.at(*other).is_missing()) ties.join(id, *other);
+  }
+}
+
+/// A transformers config does not name the tied tensors, but they have a row for each token, and usual names.
+std::optional<TiedHead> find_tied_head(const Target& target) {
+  const Json config = target.is_checkpoint ? model_config_of(target.models[0].clues) : Json();
+  const Json& text = member_or_null(config, "text_config").is_object() ? config.at("text_config") : config;
+  const bool has_head =
+      matches_any({"*LM*", "*Generation*", "*PreTraining*"}, dump_json(member_or_null(config, "architectures")));
+  const Json& is_tied = member_or_null(config.contains("tie_word_embeddings") ? config : text, "tie_word_embeddings");
+  if (!has_head || is_tied == false) return std::nullopt;
+
+  std::vector<WeightId> embeddings;
+  std::vector<WeightId> heads;
+  for (const WeightId id : target.tensor_ids({0})) {
+    const Shape& shape = target.at(id).meta.layout.shape;
+    if (shape.size() == 2 && member_or_null(text, "vocab_size") == shape[0])
+      (is_named_as_head(target.at(id).name) ? heads : embeddings).push_back(id);
+  }
+  if (embeddings.size() > 1)
+    std::erase_if(embeddings,
+                  [&](WeightId id) { return !matches_any({"*emb*", "*wte*", "*shared*"}, target.at(id).name); });
+  if (embeddings.size() != 1 || heads.size() > 1) return std::nullopt;
+  return TiedHead{embeddings[0], heads.empty() ? std::nullopt : std::optional(heads[0])};
+}
+
+}  // namespace
+
+Ties find_ties(const LogicalWeights& logical, const std::vector<size_t>& models, const NameMatcher& names,
+               const NameRules& rules) {
+  Ties ties{.configured = find_tied_head(logical.target())};
+  for (const auto& [name, other] : rules.ties) {
+    const WeightId first = names.require(name);
+    const WeightId second = names.require(other);
+    ties.named.join(first, second);
+    ties.all.join(first, second);
+  }
+  join_shared_elements(logical.target(), models, ties.all);
+  join_traced_ties(logical, models, ties.all);
+  return ties;
+}
+
+bool share_elements(const Target& target, WeightId a, WeightId b) {
+  const std::vector<Home>& homes = target.at(a).homes;
+  const std::vector<Home>& others = target.at(b).homes;
+  return !homes.empty() && !others.empty() && homes[0].storage == others[0].storage &&
+         homes[0].dtype == others[0].dtype && homes[0].layout.same_view(others[0].layout);
+}
+
+bool is_named_as_head(const std::string& name) {
+  return matches_any({"*head.*", "*embed_out.*", "*decoder.weight", "*proj_out.*"}, name);
+}
+
+TieGroups::Group TieGroups::ensure_group(WeightId id) {
   Group& group = groups_[id];
   if (!group) group = std::make_shared<std::set<WeightId>>(std::set{id});
   return group;
 }
 
-void Ties::join(WeightId a, WeightId b) {
+void TieGroups::join(WeightId a, WeightId b) {
   if (a == b) return;
   Group larger = ensure_group(a);
   Group smaller = ensure_group(b);
@@ -25,7 +100,7 @@ void Ties::join(WeightId a, WeightId b) {
   larger->merge(*smaller);
 }
 
-std::vector<WeightId> Ties::group_of(WeightId id) const {
+std::vector<WeightId> TieGroups::group_of(WeightId id) const {
   if (!is_tied(id)) return {id};
   return {groups_.at(id)->begin(), groups_.at(id)->end()};
 }

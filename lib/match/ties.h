@@ -1,18 +1,16 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <set>
+
+#include "lib/logical/logical_weights.h"
 #include "lib/match/name_matcher.h"
 
 namespace pt2kit {
 
-/// Groups of weights that are to be one tensor.
-class Ties {
+/// Groups of weights that are one tensor each.
+class TieGroups {
  public:
-  /// Begins with those of `--tie`.
-  Ties(const NameMatcher& matcher, const NameRules& rules);
-
   void join(WeightId a, WeightId b);
   bool is_tied(WeightId id) const { return groups_.contains(id); }
   /// The weight and all that a chain of ties reaches from it, in order.
@@ -27,7 +25,34 @@ class Ties {
   std::map<WeightId, Group> groups_;
 };
 
+/// An embedding that a checkpoint's config ties to the output layer.
+struct TiedHead {
+  WeightId embedding;
+  std::optional<WeightId> head;  // Nothing if the checkpoint stores the tie once, as it usually does.
+};
+
+/// The ties of a target that something states. Finding them reads no values.
+struct Ties {
+  /// The ties of `--tie` alone.
+  TieGroups named;
+  /// Those, the names that share their elements, and the placeholders that the graph shows to be tied.
+  TieGroups all;
+  std::optional<TiedHead> configured;
+};
+
+Ties find_ties(const LogicalWeights& logical, const std::vector<size_t>& models, const NameMatcher& names,
+               const NameRules& rules);
+
+/// Whether two weights are the very same elements of one storage.
+bool share_elements(const Target& target, WeightId a, WeightId b);
+
+/// Whether a name is one that transformers gives to an output layer.
+bool is_named_as_head(const std::string& name);
+
 /// For a command that changes no target, and so takes its ties from the files.
 void refuse_named_ties(const NameRules& rules);
+
+inline constexpr const char* kUntieAdvice =
+    "Merge the adapter into a model whose weights are not tied, and save or export that.";
 
 }  // namespace pt2kit

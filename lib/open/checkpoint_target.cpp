@@ -51,15 +51,9 @@ class CheckpointBuilder {
     weight.meta.layout = weight.homes[0].layout;
   }
 
-  /// transformers reads every tensor of every shard, so a copy that the index passes over may be the one that counts.
-  void add_stray(const NamedTensor& copy, Operation& operation) {
-    const auto found = by_name_.find(copy.name);
-    if (found == by_name_.end() || copy.tensor.pieces.empty()) return;
-    Weight& weight = checkpoint_.models[0].weights[found->second];
-    if (!weight.homes.empty() && checkpoint_.values_of(weight.homes[0]).has_values_of(copy.tensor))
-      return weight.homes.push_back(home_of(copy.tensor));
-    operation.warn(fmt::format("{} holds another {} than the index names, and a loader may take that one",
-                               copy.tensor.pieces[0].bytes->name(), printable(copy.name)));
+  /// A loader may take any copy of a tensor, so each is a home of it.
+  void add_copy(const NamedTensor& copy) {
+    checkpoint_.models[0].weights[by_name_.at(copy.name)].homes.push_back(home_of(copy.tensor));
   }
 
  private:
@@ -89,37 +83,6 @@ class CheckpointBuilder {
   std::unordered_map<std::string, size_t> by_name_;
 };
 
-/// A transformers config does not name the tied tensors, but they have a row for each token, and usual names.
-std::optional<size_t> find_tied_embedding(const Model& model, const Json& config) {
-  const Json& text = member_or_null(config, "text_config").is_object() ? config.at("text_config") : config;
-  const bool has_head =
-      matches_any({"*LM*", "*Generation*", "*PreTraining*"}, dump_json(member_or_null(config, "architectures")));
-  if (!has_head || member_or_null(config, "tie_word_embeddings") == false) return std::nullopt;
-  std::vector<size_t> found;
-  for (size_t i = 0; i < model.weights.size(); ++i) {
-    const Shape& shape = model.weights[i].meta.layout.shape;
-    if (shape.size() != 2 || member_or_null(text, "vocab_size") != shape[0]) continue;
-    if (matches_any({"*head.*", "*embed_out.*", "*decoder.weight", "*proj_out.*"}, model.weights[i].name))
-      return std::nullopt;
-    found.push_back(i);
-  }
-  if (found.size() > 1)
-    std::erase_if(found, [&](size_t i) { return !matches_any({"*emb*", "*wte*", "*shared*"}, model.weights[i].name); });
-  return found.size() == 1 ? std::optional(found[0]) : std::nullopt;
-}
-
-void read_config(Operation& operation, Checkpoint& checkpoint) {
-  const Path path = parent_folder(checkpoint.lead) / "config.json";
-  if (checkpoint.lead.empty() || !operation.inputs().is_present(path)) return;
-  const Bytes file = operation.inputs().open(path);
-  try {
-    checkpoint.models[0].tied_to_head = find_tied_embedding(checkpoint.models[0], read_json(*file));
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::invalid && error.kind() != ErrorKind::damaged)
-      throw;  // Else it is not transformers'.
-  }
-}
-
 /// `torch.save` writes its pickle first.
 bool begins_as_torch_zip(std::string_view start) {
   constexpr size_t kNameSizeOffset = 26;
@@ -131,9 +94,11 @@ bool begins_as_torch_zip(std::string_view start) {
 }  // namespace
 
 std::optional<VersionFile> Checkpoint::version_file(const Notes& result, const std::vector<uint32_t>& crcs) const {
-  if (!result.version) return std::nullopt;
-  VersionFile record{
-      .version = *result.version, .is_modified = result.is_modified, .channel_mark = result.channel_mark};
+  if (!result.describes_values()) return std::nullopt;
+  VersionFile record{.version = result.version,
+                     .is_modified = result.is_modified,
+                     .channel_mark = result.channel_mark,
+                     .adapters = result.adapters};
   for (size_t i = 0; i < shards.size(); ++i) record.files[shards[i].name] = {shards[i].bytes->size(), crcs[i]};
   return record;
 }
@@ -153,26 +118,31 @@ Path lead_of(Operation& operation, const Path& path) {
   return find_loan(path) ? Path() : files_to_read(path, operation.inputs(), given_later).front();
 }
 
-Checkpoint describe_checkpoint(Operation& operation, const Path& path, const std::string& key) {
-  const auto loan = find_loan(path);
-  const TensorSet set = loan ? loan->set : open_checkpoint(path, {operation.reading(), key});
-  if (is_packed_delta(set) || is_xor_delta(set))
-    fail_usage("{} is a delta, which holds no weights by itself; 'pt2 inspect' explains it", set.name);
+Checkpoint checkpoint_of(const TensorSet& set, const Path& lead) {
   Checkpoint checkpoint;
   checkpoint.name = set.name;
   checkpoint.is_checkpoint = true;
-  checkpoint.lead = lead_of(operation, path);
+  checkpoint.lead = lead;
+  checkpoint.is_folder = set.is_folder;
+  checkpoint.doubts = set.doubts;
   CheckpointBuilder builder(checkpoint, set);
   for (const NamedTensor& item : set.tensors) builder.add(item);
-  for (const NamedTensor& copy : set.stray_copies) builder.add_stray(copy, operation);
+  for (const NamedTensor& copy : set.stray_copies) builder.add_copy(copy);
+  return checkpoint;
+}
+
+Checkpoint describe_checkpoint(Operation& operation, const Path& path, const std::string& key) {
+  const auto loan = find_loan(path);
+  TensorSet set = loan ? loan->set : open_checkpoint(path, {operation.reading(), key});
+  if (is_packed_delta(set) || is_xor_delta(set))
+    fail_usage("{} is a delta, which holds no weights by itself; 'pt2 inspect' explains it", set.name);
+  operation.settle_doubts(set);
+  Checkpoint checkpoint = checkpoint_of(set, lead_of(operation, path));
   for (const std::string& warning : set.warnings) operation.warn(warning);
-  checkpoint.is_folder = operation.inputs().is_folder(path) ||
-                         (!set.safetensors_files.empty() && set.safetensors_files[0]->name() != path);
-  for (const std::string& name : {kVersionKey, kBaseVersionKey, kTakenFromVersionKey, kSourceKey}) {
+  for (const std::string& name : {kVersionKey, kBaseVersionKey, kTakenFromVersionKey, kSourceKey, kAdaptersKey}) {
     if (set.metadata.contains(name)) checkpoint.version_keys.push_back(name);
   }
   if (set.metadata.contains(kVersionKey)) checkpoint.notes.version = set.metadata.at(kVersionKey);
-  read_config(operation, checkpoint);
   bring_to_version(operation, path, checkpoint);
   return checkpoint;
 }
@@ -198,12 +168,21 @@ void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutin
     changed.push_back(shard.name);
   }
   for (const auto& [name, digest] : record.files) changed.push_back(name);
-  checkpoint.notes = {.version = changed.empty() ? std::optional(record.version) : std::nullopt,
-                      .is_modified = record.is_modified || !changed.empty(),
-                      .channel_mark = record.channel_mark};
-  if (!changed.empty())
+  if (changed.empty()) {
+    checkpoint.notes = {.version = record.version,
+                        .is_modified = record.is_modified,
+                        .channel_mark = record.channel_mark,
+                        .adapters = record.adapters};
+    return;
+  }
+  checkpoint.notes = {
+      .is_modified = record.version.has_value(), .channel_mark = record.channel_mark, .is_changed_elsewhere = true};
+  // If every file differs, whole weights were saved over them, and those hold no recorded adapter.
+  if (!record.adapters.empty() && changed.size() < checkpoint.shards.size())
+    checkpoint.notes.adapters = {record.adapters.hashes, true};
+  if (record.version)
     operation.warn(fmt::format("{} is no longer version {}: another program changed {}", checkpoint.name,
-                               printable(record.version), printable(first_few(changed))));
+                               printable(*record.version), printable(first_few(changed))));
 }
 
 }  // namespace pt2kit

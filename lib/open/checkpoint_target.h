@@ -22,8 +22,9 @@ struct Checkpoint : Target {
   std::vector<Shard> shards;
   /// The keys of its metadata that name a version, and so must go when the weights change.
   std::vector<std::string> version_keys;
+  std::vector<Doubt> doubts;
 
-  /// The record of a result that has these notes. Nothing if they name no version.
+  /// The record of a result that has these notes. Nothing if they say nothing of its values.
   std::optional<VersionFile> version_file(const Notes& result, const std::vector<uint32_t>& crcs) const;
 };
 
@@ -31,6 +32,9 @@ struct Checkpoint : Target {
 bool looks_like_checkpoint(const Path& path, const InputFiles& files);
 /// The file to lock before `describe_checkpoint`. Empty for tensors in memory.
 Path lead_of(Operation& operation, const Path& path);
+/// The tensors of a set as a target. `lead` is its leading file, if it is to be written.
+Checkpoint checkpoint_of(const TensorSet& set, const Path& lead = {});
+
 /// Reads no weights, and not yet the version.
 Checkpoint describe_checkpoint(Operation& operation, const Path& path, const std::string& key);
 

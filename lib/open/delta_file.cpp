@@ -26,6 +26,9 @@ void DeltaFile::reverse() {
   set.metadata.erase(kBaseVersionKey);
   set.metadata.erase(kModifiedKey);
   if (note(kBaseModifiedKey)) set.metadata[kModifiedKey] = "1";
+  const auto base_adapters = note(kBaseAdaptersKey);
+  set.metadata.erase(kAdaptersKey);
+  if (base_adapters) set.metadata[kAdaptersKey] = *base_adapters;
   if (result && !result->empty()) set.metadata[kBaseVersionKey] = *result;
   if (base || result) set.metadata[kVersionKey] = base.value_or("");
 }
@@ -41,6 +44,7 @@ DeltaFile open_delta(Operation& operation, const Path& given, const std::string&
   if (is_lora(path, operation.inputs())) {
     delta.lora = read_lora(path, operation.reading());
     delta.set = std::move(delta.lora->whole);
+    operation.settle_doubts(delta.set);
     return delta;
   }
   delta.set = open_source(operation, path, {}, key).set;

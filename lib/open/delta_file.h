@@ -13,7 +13,7 @@ struct DeltaFile {
   TensorSet set;
   std::shared_ptr<PackedDelta> packed = {};
   std::optional<LoraAdapter> lora = {};
-  /// Its publisher has checked which weights it must change together.
+  /// Whether it is a version of a channel, or the way to one. A channel never changes a tensor that cannot be read.
   bool is_from_channel = false;
 
   std::optional<std::string> note(const std::string& key) const;

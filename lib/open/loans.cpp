@@ -48,6 +48,7 @@ class Lender {
   explicit Lender(std::string name) : loan_{.set = {std::move(name), {}}} {}
 
   void add(const TensorView& view) {
+    if (view.dtype == "object") return loan_.set.non_tensors.push_back(view.name);
     const auto dtype = find_dtype(&DTypeInfo::name, view.dtype);
     if (!dtype) fail_invalid("its dtype {} is not one that pt2kit knows", printable(view.dtype));
     if (!names_.insert(view.name).second) fail_usage("the name appears twice");

@@ -132,7 +132,8 @@ void bring_to_version(Operation& operation, const Path& path, Target& target) {
   Location& location = *known->second;
   const Channel& channel = *location.named.channel;
   target.notes.version = location.entries.back().version;
-  target.notes.is_modified = false;
+  target.notes.is_modified = target.notes.is_changed_elsewhere = false;
+  target.notes.adapters = location.entries.back().adapters;
   target.notes.channel_mark = channel.mark_of(location.entries.back());
   if (!location.needs_values || location.entries.size() == 1) return;
   if (!location.deltas) location.deltas = fetch_deltas(channel, location.entries, operation.job());

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 #include "formats/store/store.h"
+#include "formats/support/text.h"
 
 namespace pt2kit {
 
@@ -16,12 +17,53 @@ void refuse_url_as_output(const Path& path) {
     fail_usage("the output {} is a URL; only 'pt2 publish' writes to a store", shown_location(path));
 }
 
-void Operation::create_folder(const Path& path) {
+void Operation::follow(const ValueRules& rules, std::vector<std::string> excluded) {
+  validate_check_names(rules.allow);
+  rules_ = rules;
+  has_rules_ = true;
+  excluded_ = std::move(excluded);
+}
+
+void Operation::settle_doubts(TensorSet& set) const {
+  std::erase_if(set.non_tensors, [&](const std::string& name) { return matches_any(excluded_, name); });
+  std::vector<std::string> plain_values;
+  for (const std::string& name : set.non_tensors) {
+    if (leaf_name(name) != "_extra_state") {
+      plain_values.push_back(name);
+      continue;
+    }
+    set.doubts.push_back({Check::extra_state,
+                          fmt::format("{}: a module's extra state is no tensor, so it would be dropped", name),
+                          "Keep that state in a buffer of the module."});
+  }
+  if (!plain_values.empty())
+    set.warnings.push_back(
+        fmt::format("{}: left out what is no named tensor: {}", set.name, first_few(std::move(plain_values))));
+  Faults faults(rules_.allow);
+  for (const Doubt& doubt : set.doubts) {
+    if (has_rules_) {
+      faults.add(doubt);
+    } else {
+      set.warnings.push_back(doubt.problem);
+    }
+  }
+  faults.refuse_if_any(fmt::format("cannot take {} as it is", set.name));
+}
+
+void Operation::inherit_permissions() {
+  for (const Path& path : inputs_.paths()) {
+    if (struct stat status{}; inputs_.is_local(path) && stat(path.c_str(), &status) == 0) readers_.narrow_to(status);
+  }
+}
+
+void Operation::create_folder(const Path& path, const Path& original) {
   refuse_url_as_output(path);
   if (is_folder(path)) return;
   if (is_present(path)) fail_usage("the output {} must be a folder, and is a file", path.string());
   new_folders_.paths.push_back(path);
-  if (mkdir(path.c_str(), 0777) != 0) fail_errno("create", path.string());
+  struct stat status{};
+  const mode_t mode = stat(original.c_str(), &status) == 0 ? (status.st_mode & 0777) | S_IRWXU : 0777;
+  if (mkdir(path.c_str(), mode) != 0) fail_errno("create", path.string());
 }
 
 void Operation::claim_output(const Path& path) {
@@ -42,13 +84,13 @@ void Operation::claim_output(const Path& path) {
 
 OutputFile& Operation::create_first(const Path& path) {
   claim_output(path);
-  return outputs_.emplace_front(path, OutputFile::Links::replace);
+  return outputs_.emplace_front(path, OutputFile::Links::replace, readers_);
 }
 
 OutputFile& Operation::create(const Path& path, OutputFile::Links links) {
   claim_output(path);
   if (links == OutputFile::Links::follow) warn_of_link(path);
-  return outputs_.emplace_back(path, links);
+  return outputs_.emplace_back(path, links, readers_);
 }
 
 void Operation::warn_of_link(const Path& path) {
@@ -63,6 +105,13 @@ void Operation::finish(std::vector<std::string>& warnings, const std::function<v
   inputs_.check_unchanged();
   on_damage_ == OnDamage::warn ? audit_.finish_with_warnings(job_, warnings) : audit_.finish(job_);
   if (judge) judge();
+  if (rules_.strict) {
+    Faults faults;
+    for (const auto* list : {&warnings_, &warnings}) {
+      for (const std::string& warning : *list) faults.add("{}", warning);
+    }
+    faults.refuse_if_any("--strict refuses what would be a warning");
+  }
   job_.check_cancelled();
   // A program that takes no lock, or a file system that has none.
   if (!replaced_target_.empty() && !inputs_.find(replaced_target_))

@@ -2,12 +2,15 @@
 
 #include <deque>
 #include <functional>
+#include <optional>
 #include <set>
 #include <utility>
 #include "formats/io/input_files.h"
 #include "formats/io/output_file.h"
 #include "formats/store/transfers.h"
 #include "formats/support/fail.h"
+#include "formats/tensor/tensor.h"
+#include "pt2kit/changes.h"
 
 namespace pt2kit {
 
@@ -37,6 +40,20 @@ class Operation {
   /// Null if damage is ignored.
   CrcAudit* audit() { return on_damage_ == OnDamage::ignore ? nullptr : &audit_; }
   Reading reading() { return {inputs_, audit()}; }
+  /// Says that the operation moves weights, and under which rules. Call it before opening anything. `excluded` are
+  /// the globs of `--exclude`. An operation that only describes its inputs has no rules, and warns where the others
+  /// refuse.
+  void follow(const ValueRules& rules, std::vector<std::string> excluded = {});
+  const ValueRules& rules() const { return rules_; }
+  /// Refuses a source that may not be the model that its user means. Without rules, its doubts become warnings.
+  void settle_doubts(TensorSet& set) const;
+
+  /// Makes the outputs no more readable than the files that have been opened so far.
+  void inherit_permissions();
+  /// Who may read the outputs. A resident model keeps that for the undos that it writes.
+  const Readers& readers() const { return readers_; }
+  void limit_readers(const Readers& readers) { readers_ = readers; }
+
   void warn(std::string warning) { warnings_.push_back(std::move(warning)); }
 
   std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
@@ -58,7 +75,8 @@ class Operation {
   OutputFile& create_first(const Path& path);
   void discard_last_output() { outputs_.pop_back(); }
   /// Makes a folder for outputs, unless it is there. It is removed again if they are not published.
-  void create_folder(const Path& path);
+  /// It is no more open than `original`, the folder that it is a copy of.
+  void create_folder(const Path& path, const Path& original = {});
   /// A file that would be out of date once the outputs are published.
   void remove_afterwards(const Path& path) { outdated_.push_back(path); }
   /// A change to a file where it lies, which `finish` will make last. If it fails, the outputs are taken back.
@@ -96,6 +114,10 @@ class Operation {
   Job job_;
   std::shared_ptr<Transfers> transfers_ = std::make_shared<Transfers>(job_);
   OnDamage on_damage_;
+  ValueRules rules_;
+  bool has_rules_ = false;
+  std::vector<std::string> excluded_;
+  Readers readers_;
   CrcAudit audit_;
   InputFiles inputs_;
   bool holds_target_ = false;

@@ -24,11 +24,16 @@ void take_values_of_version(Operation& operation, const Path& path, TensorSet& s
 }  // namespace
 
 Source open_source(Operation& operation, const Path& given, const std::string& model, const std::string& key) {
-  if (const auto loan = find_loan(given)) return {std::nullopt, loan->set};
+  if (const auto loan = find_loan(given)) {
+    Source lent{std::nullopt, loan->set};
+    operation.settle_doubts(lent.set);
+    return lent;
+  }
   const Location& location = locate(operation, given);
   Source source{open_if_archive(operation, location.path), {}};
   source.set =
       source.archive ? source.archive->tensors(model) : open_checkpoint(location.path, {operation.reading(), key});
+  operation.settle_doubts(source.set);
   if (!source.archive && location.named.channel) take_values_of_version(operation, location.path, source.set);
   return source;
 }

@@ -2,6 +2,7 @@
 
 #include "lib/plan/delta_plan.h"
 #include "lib/plan/graph_scales.h"
+#include "lib/plan/other_copies.h"
 #include "lib/sink/checkpoint_copy.h"
 #include "lib/sink/packed_output.h"
 #include "lib/sink/sink.h"
@@ -14,14 +15,17 @@ ChangeReport apply_to(const Destination& destination, const Path& archive, const
   return operate(execution, OnDamage::fail, [&](Operation& operation) {
     if (destination.kind == Destination::Kind::no_file && !options.save_undo.empty())
       fail_usage("a dry run writes nothing, so it cannot go with --save-undo");
+    operation.follow(options, options.names.exclude);
     const OpenTarget target = open_target(operation, archive, destination, options.names.key);
+    operation.inherit_permissions();
+    const auto* checkpoint = std::get_if<Checkpoint>(&target.content);
     Plan plan(target.weights(), target.weights().select_models(options.model));
     plan.may_change_graph = options.save_undo.empty();
+    if (checkpoint != nullptr) plan_other_copies(operation, *checkpoint, target.destination, plan);
     plan_deltas(operation, plan, deltas, options);
     if (!plan.graph_scales.empty()) plan_graph_scales(target.archive(), plan);
     if (!options.save_undo.empty()) {
-      if (const auto* checkpoint = std::get_if<Checkpoint>(&target.content))
-        make_room_for_undo(operation, *checkpoint, target.destination.path, options.save_undo);
+      if (checkpoint != nullptr) make_room_for_undo(operation, *checkpoint, target.destination.path, options.save_undo);
       write_undo(operation, plan, target.weights().notes, options.save_undo);
     }
     return carry_out(operation, plan, *sink_for(target));

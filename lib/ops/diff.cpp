@@ -15,9 +15,13 @@ DiffReport diff(const Path& old_path, const Path& new_path, const DiffOptions& o
     if (!(options.atol.value_or(0) >= 0) || !(options.rtol.value_or(0) >= 0))
       fail_usage("--atol and --rtol must not be negative");
     const DifferenceOrder order = options.sort.empty() ? nullptr : difference_order(options.sort);
+    // A comparison drops nothing, so it may pass over a module's extra state.
+    ValueRules rules{.allow = options.allow};
+    rules.allow.emplace_back(name_of(Check::extra_state));
+    operation.follow(rules, options.names.exclude);
     Source before = open_weights(operation, old_path, options.model, options.names.key);
     Source after = open_weights(operation, new_path, options.model, options.names.key);
-    fold_sides(before.set, after.set, SharedParts::folded, options.names, operation.inputs());
+    fold_sides(before.set, after.set, options.names, operation.inputs());
     after.set = mapped(std::move(after.set), options.names.map, operation.inputs());
     DiffReport report;
     const std::vector<TensorPair> pairs = pair_tensors(before.set, after.set, options.names, report.warnings);

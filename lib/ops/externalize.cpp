@@ -13,7 +13,9 @@ ChangeReport externalize(const Path& archive, const Path& output, const External
   return operate(execution, OnDamage::fail, [&](Operation& operation) {
     if (is_same_file(options.to, output) || is_same_file(options.to, archive))
       fail_usage("--to {} is the archive or the output; give the weights a file of their own", options.to.string());
+    operation.follow(options);
     const OpenTarget target = open_archive_target(operation, archive, Destination::file(output));
+    operation.inherit_permissions();
     Plan plan(target.archive(), target.archive().select_models(options.model));
     if (!options.to.empty()) spare_placeholder_values(options.to, target.archive());
     std::vector<OutputTensor> leaving = plan_externalize(plan, options);
@@ -21,6 +23,7 @@ ChangeReport externalize(const Path& archive, const Path& output, const External
       // The weights are created, and so published, first: the output may replace the only archive that has them.
       Metadata metadata = drop_tied(leaving);
       if (plan.notes.version) metadata[kTakenFromVersionKey] = *plan.notes.version;
+      if (!plan.notes.adapters.empty()) metadata[kAdaptersKey] = dump_json(plan.notes.adapters.json());
       plan.report.bytes_written =
           write_safetensors(operation.create(options.to), leaving, std::move(metadata), operation.job());
     }

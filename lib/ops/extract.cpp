@@ -14,7 +14,9 @@ ChangeReport extract(const Path& source_path, const Path& output, const ExtractO
   return operate(execution, by_rank ? OnDamage::ignore : OnDamage::fail, [&](Operation& operation) {
     refuse_named_ties(options.names);
     if (by_rank && options.max_shard_bytes != 0) fail_usage("--shard and --max-shard-size cannot be combined");
+    operation.follow(options, options.names.exclude);
     Source source = open_weights(operation, source_path, options.model, options.names.key);
+    operation.inherit_permissions();
     if (options.dequantize)
       source.set = folded(source.set, find_quantized(source.set), [](const QuantizedWeight&) { return true; });
     source.set = mapped(std::move(source.set), options.names.map, operation.inputs());
@@ -22,7 +24,7 @@ ChangeReport extract(const Path& source_path, const Path& output, const ExtractO
     const Path path = checkpoint_path(output, options.shard);
     if (source.archive) spare_placeholder_values(path, *source.archive);
     write_checkpoint(operation, path, options.max_shard_bytes, extraction);
-    operation.finish(extraction.report.warnings, [&] { judge(extraction, options.saturate); });
+    operation.finish(extraction.report.warnings, [&] { judge(extraction, options); });
     return std::move(extraction.report);
   });
 }

@@ -1,8 +1,11 @@
 #include "pt2kit/make_delta.h"
 
+#include <algorithm>
+
 #include "formats/checkpoint/checkpoint.h"
 #include "lib/describe/delta_info.h"
 #include "lib/describe/graph_diff.h"
+#include "lib/plan/delta_sides.h"
 #include "lib/sink/packed_output.h"
 
 namespace pt2kit {
@@ -10,21 +13,28 @@ namespace pt2kit {
 MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Path& output,
                            const MakeDeltaOptions& options, const Execution& execution) {
   return operate(execution, OnDamage::fail, [&](Operation& operation) {
-    Source before = open_weights(operation, old_path, options.model, options.names.key);
-    Source after = open_weights(operation, new_path, options.model, options.names.key);
-
+    operation.follow(options, options.names.exclude);
+    const Source before = open_weights(operation, old_path, options.model, options.names.key);
+    const Source after = open_weights(operation, new_path, options.model, options.names.key);
+    operation.inherit_permissions();
     MakeDeltaReport report;
-    Packing packing = plan_packing(operation, before, after,
-                                   graph_differences(before, after, options.model, report.warnings), options);
+    Faults faults;
+    for (const std::string& line : graph_differences(before, after, options.model, report.warnings))
+      faults.add("{}", line);
+    faults.refuse_if_any(fmt::format("a delta cannot carry the change from {} to {}", before.set.name, after.set.name));
+    DeltaSides sides(operation, before, after, options);
+    Packing packing = sides.packing();
+
     Metadata metadata;
     if (!options.base_version.empty()) metadata[kBaseVersionKey] = options.base_version;
     if (!options.version.empty()) metadata[kVersionKey] = options.version;
     report.bytes_written = write_packed(operation.create(output), packing, std::move(metadata), operation.job());
     operation.finish(report.warnings, [&] {
-      judge(packing, options.saturate);
-      report.warnings.insert(report.warnings.begin(), packing.warnings.begin(), packing.warnings.end());
+      const ChangeReport changes = sides.conclude();
+      report.warnings.insert(report.warnings.begin(), changes.warnings.begin(), changes.warnings.end());
+      std::ranges::copy_if(changes.changes, std::back_inserter(report.quantized),
+                           [](const TensorChange& change) { return !change.scheme.empty(); });
       report.weight_bytes = packing.weight_bytes;
-      report.quantized = quantized_changes(packing);
       report.delta = explain_packed({nullptr, packing.listed_tensors()});
       report.delta.base_version = options.base_version;
       report.delta.version = options.version;

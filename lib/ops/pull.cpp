@@ -28,6 +28,10 @@ std::optional<PullReport> pull_once(const Path& channel, const Path& replica, co
   constexpr int kMostRaces = 5;
   for (int tries = 1;; ++tries) {
     Operation operation(execution);
+    // A replica is a copy of a version, whose values its publisher judged.
+    operation.follow(
+        {.allow_nan = true,
+         .allow = {std::string(name_of(Check::shard_copies)), std::string(name_of(Check::adapter_beside))}});
     const ChannelName named = open_channel(operation, channel);
     const LogEntry goal = entry_named(named, options.at);
     if (state == state_of(*named.channel, goal, replica)) return std::nullopt;

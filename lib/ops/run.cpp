@@ -18,6 +18,7 @@ LoadOptions load_for_reference(Operation& operation, const RunOptions& options) 
   load.device = options.load.device;
   load.place = options.load.place;
   load.verify = options.load.verify;
+  load.allow_nan = options.load.allow_nan;
   if (std::ranges::none_of(other.tensor_ids(other.select_models(load.model)),
                            [&](WeightId id) { return other.at(id).is_missing(); }))
     return load;

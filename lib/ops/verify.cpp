@@ -28,6 +28,12 @@ void as_finding(const Path& path, VerifyReport& report, const Check& check) {
   }
 }
 
+void check_replica(const Path& path, const Notes& notes, VerifyReport& report) {
+  if (!notes.channel_mark.empty() && notes.is_changed_elsewhere)
+    add_fault(report, path.string(), "it is a replica, and its weights are no longer those that were pulled",
+              "remove it, and pull again");
+}
+
 void verify_archive(Operation& operation, const Path& path, const VerifyOptions& options, VerifyReport& report) {
   Container container = open_container(operation, path);
   check_container(container, report);
@@ -41,6 +47,7 @@ void verify_archive(Operation& operation, const Path& path, const VerifyOptions&
     add_fault(report, fault.substr(0, fault.find(": ")), fault.substr(fault.find(": ") + 2), kFetchAgain);
   if (archive) {
     const std::vector<size_t> models = archive->select_models(options.model);
+    check_replica(path, archive->notes, report);
     for (const size_t index : models)
       as_finding(path, report, [&] { check_model(*archive, archive->models[index], options, report); });
     if (options.host) {
@@ -50,7 +57,7 @@ void verify_archive(Operation& operation, const Path& path, const VerifyOptions&
         as_finding(path, report, [&] { check_host(*archive, archive->models[index], host, report); });
     }
     list_code(*archive, models, options.strict, report);
-    as_finding(path, report, [&] { find_non_finite(*archive, models, options.strict, operation.job(), report); });
+    as_finding(path, report, [&] { find_non_finite(*archive, models, options.allow_nan, operation.job(), report); });
   }
   as_finding(path, report,
              [&] { report_damage(operation.audit()->find_damage(operation.job()), archive.get(), report); });
@@ -65,8 +72,12 @@ void verify_checkpoint(Operation& operation, const Path& path, const VerifyOptio
     return add_fault(report, path.string(), error.what(), kFetchAgain);
   }
   as_finding(path, report, [&] { read_version(operation, checkpoint, Scrutiny::all_files); });
-  for (const std::string& warning : operation.take_warnings())
-    add_finding(report, false, path.string(), warning, "check that this is meant");
+  check_replica(path, checkpoint.notes, report);
+  for (const Doubt& doubt : checkpoint.doubts) add_fault(report, path.string(), doubt.problem, doubt.remedy);
+  for (const std::string& warning : operation.take_warnings()) {
+    if (std::ranges::count(checkpoint.doubts, warning, &Doubt::problem) == 0)
+      add_finding(report, false, path.string(), warning, "check that this is meant");
+  }
   const std::vector<size_t> models = checkpoint.select_models(options.model);
   for (const Weight& weight : checkpoint.models[0].weights) {
     if (weight.homes.empty())
@@ -75,7 +86,7 @@ void verify_checkpoint(Operation& operation, const Path& path, const VerifyOptio
                   "its values are not checked");
   }
   list_code(operation.inputs(), options.strict, report);
-  as_finding(path, report, [&] { find_non_finite(checkpoint, models, options.strict, operation.job(), report); });
+  as_finding(path, report, [&] { find_non_finite(checkpoint, models, options.allow_nan, operation.job(), report); });
   as_finding(path, report,
              [&] { report_damage(operation.audit()->find_damage(operation.job()), &checkpoint, report); });
 }

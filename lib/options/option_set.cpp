@@ -111,10 +111,23 @@ void OptionSet::ties(NameRules& rules) {
   pairs("--tie", "NAME=OTHER", rules.ties, "Two of the archive's names are one tensor");
 }
 
-void OptionSet::saturate(bool& value) { flag("--saturate", value, "Clamp values that overflow, instead of refusing"); }
+void OptionSet::allow(std::vector<std::string>& checks) {
+  list("--allow", "CHECK", checks, "Lift one check, by the name that its refusal gives");
+}
 
-void OptionSet::recipe(std::string& name) {
-  text("--recipe", "LIBRARY", name, "Quantize as transformers, compressed-tensors, vllm or torchao");
+void OptionSet::checks(ValueRules& rules) {
+  allow(rules.allow);
+  flag("--strict", rules.strict, "Turn warnings into refusals");
+}
+
+void OptionSet::values(ValueRules& rules) {
+  flag("--saturate", rules.saturate, "Clamp values that overflow, instead of refusing");
+  flag("--allow-nan", rules.allow_nan, "Let NaNs and infinities in");
+  checks(rules);
+}
+
+void OptionSet::recipe(ValueRules& rules) {
+  text("--recipe", "LIBRARY", rules.recipe, "Quantize as transformers, compressed-tensors, vllm or torchao");
 }
 
 void OptionSet::new_version(std::string& version) {
@@ -142,21 +155,18 @@ void OptionSet::load(LoadOptions& options) {
   text("--device", "DEV", options.device, "cpu, cuda or cuda:N");
   pairs("--place", "KEY=DEV", options.place, "A device for a model, a module or a saved device", "=|");
   list("--zeros", "GLOB", options.zeros, "Fill the placeholders that match with zeros");
-  flag("--strict", options.strict, "Refuse unused or unreplaced tensors, and infinity");
   new_version(options.version);
-  saturate(options.saturate);
-  recipe(options.recipe);
+  values(options);
+  recipe(options);
   name_rules(options.names);
   ties(options.names);
   model(options.model);
 }
 
 void OptionSet::delta(DeltaOptions& options) {
-  saturate(options.saturate);
-  recipe(options.recipe);
+  values(options);
+  recipe(options);
   max_change(options.max_change);
-  flag("--allow-nan", options.allow_nan, "Let NaNs in");
-  flag("--strict", options.strict, "Refuse an infinity in a parameter");
   new_version(options.version);
   flag("--ignore-unknown", options.ignore_unknown, "Skip names that the target lacks");
   flag("--reverse", options.reverse, "Take packed deltas from their result to their base");
@@ -176,7 +186,6 @@ void OptionSet::forward(LoadOptions& load_options, DeltaOptions& delta_options, 
   text("--inputs", "FILE", load_options.inputs, "Replace the sample inputs");
   count("--batch-size", options.batch_size, 1, "Tile the inputs along their dynamic first dimension");
   list("--load-library", "FILE", options.libraries, "Load a library of custom operators");
-  flag("--allow-nan", delta_options.allow_nan, "Let the delta bring in NaNs");
   flag("--ignore-unknown", delta_options.ignore_unknown, "Skip the delta's names that the target lacks");
   load(load_options);
 }
@@ -187,8 +196,7 @@ void OptionSet::threads(Execution& execution) {
 
 void share_with_delta(const LoadOptions& load, DeltaOptions& delta) {
   delta.names = load.names;
-  delta.saturate = load.saturate;
-  delta.recipe = load.recipe;
+  static_cast<ValueRules&>(delta) = load;
 }
 
 uint64_t parse_size(const std::string& text) {

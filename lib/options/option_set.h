@@ -57,8 +57,12 @@ class OptionSet {
   void key(std::string& key);
   void name_rules(NameRules& rules);
   void ties(NameRules& rules);
-  void saturate(bool& value);
-  void recipe(std::string& name);
+  void allow(std::vector<std::string>& checks);
+  /// `--allow` and `--strict`.
+  void checks(ValueRules& rules);
+  /// The flags of `checks`, and those for values that do not fit.
+  void values(ValueRules& rules);
+  void recipe(ValueRules& rules);
   void new_version(std::string& version);
   void shard(Shard& shard);
   void load(LoadOptions& options);

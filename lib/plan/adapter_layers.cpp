@@ -15,17 +15,13 @@ bool is_conv1d_attention(const Weight& weight) {
 
 }  // namespace
 
-AdapterLayers::AdapterLayers(const LoraAdapter& adapter, const LogicalWeights& logical, const NameMatcher& matcher)
-    : logical_(logical), config_says_transposed_(adapter.fan_in_fan_out) {
-  std::vector<std::string> names;
-  for (const LoraPair& pair : adapter.pairs) names.push_back(pair.name);
-  const std::vector<NameMatch> matches = matcher.match_quietly(names);
-  for (size_t i = 0; i < matches.size(); ++i) {
-    const auto& id = matches[i].id;
-    if (!id || adapter.pairs[i].is_embedding) continue;
-    const Shape& shape = logical.target().at(*id).meta.layout.shape;
-    if (shape.size() != 2 || shape[0] == shape[1]) continue;
-    if ((shape[0] != adapter.pairs[i].b.shape[0]) != config_says_transposed_) contradiction_ = names[i];
+AdapterLayers::AdapterLayers(const MatchedSource& adapter, const LogicalWeights& logical)
+    : logical_(logical), config_says_transposed_(adapter.file.lora && adapter.file.lora->fan_in_fan_out) {
+  for (const auto& [id, match] : adapter.matches) {
+    const LoraPair* pair = match.item->pair;
+    const Shape& shape = logical.target().at(id).meta.layout.shape;
+    if (pair == nullptr || pair->is_embedding || shape.size() != 2 || shape[0] == shape[1]) continue;
+    if ((shape[0] != pair->b.shape[0]) != config_says_transposed_) contradiction_ = pair->name;
   }
   for (const Model& model : logical.target().models)
     has_conv1d_layers_ |= std::ranges::any_of(model.weights, is_conv1d_attention);

@@ -3,14 +3,14 @@
 #include <string>
 #include "formats/checkpoint/lora.h"
 #include "lib/logical/logical_weights.h"
-#include "lib/match/name_matcher.h"
+#include "lib/match/matcher.h"
 
 namespace pt2kit {
 
 /// Decides which way round an adapter's product goes into a square weight, whose shape cannot tell.
 class AdapterLayers {
  public:
-  AdapterLayers(const LoraAdapter& adapter, const LogicalWeights& logical, const NameMatcher& matcher);
+  AdapterLayers(const MatchedSource& adapter, const LogicalWeights& logical);
 
   /// Whether the weight is stored as inputs by outputs. Refuses where the evidence disagrees.
   bool is_square_transposed(const LoraPair& pair, WeightId id) const;

@@ -12,45 +12,87 @@
 namespace pt2kit {
 namespace {
 
+int64_t count_in(const std::vector<Range>& ranges) {
+  int64_t count = 0;
+  for (const Range range : ranges) count += range.count;
+  return count;
+}
+
+/// The least size that each old value counts for, so that a bias or a LoRA's factor can grow from zero.
+double floor_for(const Shape& shape) { return shape.size() <= 1 ? 0.01 : 0.001; }
+
 /// How far one tensor moved, and the old values that it is measured against.
 struct Movement {
-  std::string name;
-  ChangeMeter::Reading reading;
-  Tensor before;
-  Range held;
-  bool is_exact = false;  // Otherwise only some of the old values are counted, and the change is at most this.
+  Movement(std::string label, const ChangeMeter::Reading& reading, Tensor old, Range held,
+           std::optional<std::vector<Range>> rows)
+      : name(std::move(label)),
+        distance(reading.distance),
+        before(std::move(old)),
+        judged(std::move(rows).value_or(std::vector{held})) {
+    for (Range& range : judged) range = intersect(range, held);
+    const int64_t count = count_in(judged);
+    least_squares = static_cast<double>(count) * floor_for(before.shape) * floor_for(before.shape);
+    is_exact = reading.elements == count;
+    // A tile of a row delta also holds rows that the delta does not name.
+    if (reading.elements > count) distance.squared_old = 0;
+  }
 
   double ratio() const {
-    const Distance& distance = reading.distance;
-    return distance.squared_change == 0 ? 0 : std::sqrt(distance.squared_change / distance.squared_old);
+    return distance.squared_change == 0
+               ? 0
+               : std::sqrt(distance.squared_change / std::max(distance.squared_old, least_squares));
   }
+
+  std::string name;
+  Distance distance;
+  Tensor before;
+  std::vector<Range> judged;
+  double least_squares = 0;
+  bool is_exact = false;  // Otherwise only some of the old values are counted, and the change is at most this.
 };
+
+/// Cuts ranges into groups of about one chunk each.
+std::vector<std::vector<Range>> in_chunks(const std::vector<Range>& ranges) {
+  std::vector<std::vector<Range>> groups;
+  int64_t filled = kChunkElements;
+  for (const Range range : ranges) {
+    for (const Range part : cut(range, kChunkElements)) {
+      if (filled >= kChunkElements) {
+        groups.emplace_back();
+        filled = 0;
+      }
+      groups.back().push_back(part);
+      filled += part.count;
+    }
+  }
+  return groups;
+}
+
+double sum_of_squares(const Tensor& tensor, const std::vector<Range>& ranges) {
+  const int64_t count = count_in(ranges);
+  const Buffer values(bytes_of(count, tensor.dtype));
+  std::byte* next = values.data();
+  for (const Range range : ranges) tensor.read(range, std::exchange(next, next + bytes_of(range.count, tensor.dtype)));
+  return distance_between(tensor.dtype, values.data(), values.data(), static_cast<size_t>(count)).squared_old;
+}
 
 /// A sparse delta meets few of the old values. More are read only until they are enough to pass the limit.
 void count_old_values(Movement& movement, double limit, const Job& job) {
-  const std::vector<Range> chunks = movement.reading.elements < movement.held.count && !(movement.ratio() <= limit)
-                                        ? cut(movement.held, kChunkElements)
-                                        : std::vector<Range>();
-  double& known = movement.reading.distance.squared_old;
+  if (movement.is_exact || movement.ratio() <= limit) return;
+  const std::vector<std::vector<Range>> chunks = in_chunks(movement.judged);
   double squares = 0;
   size_t done = 0;
   while (done < chunks.size() && !(movement.ratio() <= limit)) {
     std::vector<double> batch(std::min<size_t>(chunks.size() - done, size_t{8} * job.threads()));
-    job.for_each(batch.size(), [&](size_t i) {
-      const Range chunk = chunks[done + i];
-      const Buffer values(bytes_of(chunk.count, movement.before.dtype));
-      movement.before.read(chunk, values.data());
-      batch[i] = distance_between(movement.before.dtype, values.data(), values.data(), static_cast<size_t>(chunk.count))
-                     .squared_old;
-    });
+    job.for_each(batch.size(), [&](size_t i) { batch[i] = sum_of_squares(movement.before, chunks[done + i]); });
     for (const double sum : batch) squares += sum;
-    known = std::max(known, squares);
+    movement.distance.squared_old = std::max(movement.distance.squared_old, squares);
     done += batch.size();
   }
-  movement.is_exact = movement.reading.elements >= movement.held.count || (done > 0 && done == chunks.size());
+  movement.is_exact = done == chunks.size();
 }
 
-/// For what no sink makes as a tensor of its own. It runs the edits again.
+/// Measures a tensor that no sink makes by itself, by running the edits again.
 ChangeMeter::Reading measure_change(const Tensor& before, const Tensor& after, const std::vector<Range>& ranges,
                                     const Job& job) {
   std::vector<Range> pieces;
@@ -74,7 +116,23 @@ Range held_of(const Plan& plan, WeightId id) {
   return plan.held.contains(home.storage) ? intersect(plan.held.at(home.storage), all) : all;
 }
 
-/// Whether it means nothing without the other parts of a quantized weight.
+/// The rows that row deltas name, for each weight that nothing else changes.
+std::map<WeightId, std::optional<std::vector<Range>>> named_rows(const Plan& plan) {
+  std::map<WeightId, std::optional<std::vector<Range>>> rows;
+  for (const Change& change : plan.changes) {
+    std::optional<std::vector<Range>>& named = rows.try_emplace(change.id, std::vector<Range>()).first->second;
+    const auto own = change.form == Form::rows && !change.quantization ? change.edit->touched(0) : std::nullopt;
+    if (!own || !named) {
+      named.reset();
+      continue;
+    }
+    named->insert(named->end(), own->begin(), own->end());
+    named = joined(std::move(*named));
+  }
+  return rows;
+}
+
+/// Whether a weight means nothing without the other parts of a quantized weight.
 bool is_encoded(const QuantizedIndex& quantized, WeightId id) {
   const QuantizedIndex::Entry* holder = quantized.holder_of(id);
   if (holder == nullptr) return false;
@@ -104,22 +162,18 @@ std::vector<Movement> movements_in(const Plan& plan, const QuantizedIndex& quant
                                    Faults& faults) {
   const Target& target = plan.source();
   std::vector<Movement> movements;
-  for (const auto& [id, meter] : meters) {
-    movements.push_back({.name = target.label_of(id),
-                         .reading = meter->total(),
-                         .before = target.values_of(target.at(id).homes[0]),
-                         .held = held_of(plan, id)});
-  }
+  auto rows = named_rows(plan);
+  for (const auto& [id, meter] : meters)
+    movements.emplace_back(target.label_of(id), meter->total(), target.values_of(target.at(id).homes[0]),
+                           held_of(plan, id), std::move(rows.at(id)));
   const std::set<WeightId> overlapped = overlapped_weights(plan);
   PlannedValues planned(plan);
   for (const WeightId id : overlapped) {
     if (is_encoded(quantized, id)) continue;
     const Tensor before = target.values_of(target.at(id).homes[0]);
     const Range held = held_of(plan, id);
-    movements.push_back({.name = target.label_of(id),
-                         .reading = measure_change(before, planned.of(id), {held}, job),
-                         .before = before,
-                         .held = held});
+    movements.emplace_back(target.label_of(id), measure_change(before, planned.of(id), {held}, job), before, held,
+                           std::nullopt);
   }
   const QuantizedChanges changes(plan, overlapped);
   for (const QuantizedIndex::Entry& entry : quantized.entries()) {
@@ -127,12 +181,12 @@ std::vector<Movement> movements_in(const Plan& plan, const QuantizedIndex& quant
     const std::string name = quantized.target().label_of(entry.floats);
     if (const std::optional<Tensor> values = entry.weight->values) {
       const Tensor& before = *values;
-      const Range held = changes.held_values(entry);
+      const Range held = held_values(plan, entry);
       const Tensor after = entry.weight->decode(planned_codes(plan, planned, entry));
       std::vector<Range> reached = changes.values_reached(entry);
       for (Range& range : reached) range = intersect(range, held);
-      movements.push_back(
-          {.name = name, .reading = measure_change(before, after, reached, job), .before = before, .held = held});
+      movements.emplace_back(name, measure_change(before, after, reached, job), before, held,
+                             changes.named_rows(entry));
     } else {
       faults.add("{}: it is {}, so its values are unknown and their change cannot be measured", name,
                  entry.weight->scheme);
@@ -141,23 +195,12 @@ std::vector<Movement> movements_in(const Plan& plan, const QuantizedIndex& quant
   return movements;
 }
 
-/// Takes out those that were all zeros.
-void note_exempt(std::vector<Movement>& movements, std::vector<std::string>& notes) {
-  std::vector<std::string> names;
-  std::erase_if(movements, [&](const Movement& movement) {
-    const Distance& distance = movement.reading.distance;
-    if (distance.squared_old == 0 && distance.squared_change != 0) names.push_back(movement.name);
-    return distance.squared_old == 0;
-  });
-  if (!names.empty()) notes.push_back("--max-change does not judge what was all zeros: " + first_few(std::move(names)));
-}
-
 }  // namespace
 
 ChangeLimit::ChangeLimit(Plan& plan) : plan_(plan) {
-  if (!plan.policy.max_change) return;
-  if (!(*plan.policy.max_change >= 0)) fail_usage("--max-change must not be negative");
-  const QuantizedIndex& quantized = quantized_.emplace(plan.source());
+  if (!plan.max_change) return;
+  if (!(*plan.max_change >= 0)) fail_usage("--max-change must not be negative");
+  const QuantizedIndex& quantized = plan.logical().quantized();
   for (Change& change : plan.changes) {
     const Weight& weight = plan.source().at(change.id);
     // A batch norm's count of steps may well double, and no answer depends on it.
@@ -170,13 +213,12 @@ ChangeLimit::ChangeLimit(Plan& plan) : plan_(plan) {
 }
 
 void ChangeLimit::judge(const Job& job) const {
-  if (!plan_.policy.max_change || !quantized_) return;
-  const double limit = *plan_.policy.max_change;
+  if (!plan_.max_change) return;
+  const double limit = *plan_.max_change;
   const Target& target = plan_.source();
   Faults faults;
-  std::vector<Movement> movements = movements_in(plan_, *quantized_, meters_, job, faults);
+  std::vector<Movement> movements = movements_in(plan_, plan_.logical().quantized(), meters_, job, faults);
   for (Movement& movement : movements) count_old_values(movement, limit, job);
-  note_exempt(movements, plan_.report.notes);
   std::ranges::stable_sort(movements, std::greater<>(), [](const Movement& movement) {
     return std::isnan(movement.ratio()) ? INFINITY : movement.ratio();
   });
@@ -186,6 +228,7 @@ void ChangeLimit::judge(const Job& job) const {
                std::isfinite(movement.ratio()) ? fmt::format("its relative change is {:.3g}", movement.ratio())
                                                : "its new values are not all finite");
   }
+  if (!faults.empty() && plan_.judge_steps && plan_.judge_steps()) return;
   faults.advise(
       "That is the norm of the change over the norm of the old values. 'pt2 run --against' shows what it does to the "
       "answers.");

@@ -2,7 +2,6 @@
 
 #include "formats/support/job.h"
 #include "lib/edit/change_meter.h"
-#include "lib/logical/quantized_index.h"
 #include "lib/plan/plan.h"
 
 namespace pt2kit {
@@ -18,7 +17,6 @@ class ChangeLimit {
 
  private:
   Plan& plan_;
-  std::optional<QuantizedIndex> quantized_;
   std::map<WeightId, std::shared_ptr<ChangeMeter>> meters_;
 };
 

@@ -44,6 +44,20 @@ std::set<size_t> choose_storages(Plan& plan, const ExternalizeOptions& options) 
   return storages;
 }
 
+/// safetensors holds no views, so two tensors of one storage come back apart. A tie comes back as one tensor, unless
+/// the graph writes it.
+void check_may_come_apart(Plan& plan, WeightId a, WeightId b, Faults& faults) {
+  const Target& target = plan.source();
+  const std::string names = fmt::format("{} and {}", target.label_of(a), target.label_of(b));
+  if (plan.logical().use_of(a) == Use::written || plan.logical().use_of(b) == Use::written) {
+    faults.add({Check::split_views, names + ": they share storage that the graph writes, and would come back apart",
+                "Leave out --to, since xl weights keep views."});
+  } else if (!target.at(a).homes[0].layout.same_view(target.at(b).homes[0].layout)) {
+    plan.report.warnings.push_back(names +
+                                   " will no longer share storage, since safetensors holds no views; xl weights do");
+  }
+}
+
 void make_placeholder(Plan& plan, WeightId id) {
   Weight& weight = plan.reshape().at(id);
   weight.content = Weight::Content::placeholder;
@@ -66,7 +80,8 @@ std::vector<OutputTensor> plan_externalize(Plan& plan, const ExternalizeOptions&
   const Target& target = plan.source();
   const std::set<size_t> storages = choose_storages(plan, options);
   std::vector<OutputTensor> leaving;
-  std::map<size_t, const Weight*> first_users;
+  std::map<size_t, WeightId> first_users;
+  Faults faults(options.allow);
   for (const WeightId id : target.tensor_ids(plan.models)) {
     const Weight& weight = target.at(id);
     if (!can_move(weight, options) || !storages.contains(weight.homes[0].storage)) continue;
@@ -75,13 +90,10 @@ std::vector<OutputTensor> plan_externalize(Plan& plan, const ExternalizeOptions&
     const Home& home = weight.homes[0];
     leaving.push_back({target.label_of(id), target.values_of(home), home.dtype});
     plan.reshape().at(id).homes.clear();
-    if (const Weight& first = *first_users.emplace(home.storage, &weight).first->second;
-        !first.homes[0].layout.same_view(home.layout)) {
-      plan.report.warnings.push_back(
-          fmt::format("{} and {} will no longer share storage, since safetensors holds no views; xl weights do",
-                      first.name, weight.name));
-    }
+    const auto [first, is_first] = first_users.emplace(home.storage, id);
+    if (!is_first) check_may_come_apart(plan, first->second, id, faults);
   }
+  faults.refuse_if_any(fmt::format("cannot move these tensors of {} to {}", target.name, options.to.string()));
   return leaving;
 }
 

@@ -7,6 +7,7 @@
 #include "lib/edit/target_rules.h"
 #include "lib/logical/scales.h"
 #include "lib/match/name_matcher.h"
+#include "lib/plan/dtype_choice.h"
 #include "lib/plan/extracted_parts.h"
 #include "lib/plan/judge.h"
 #include "lib/plan/sharding.h"
@@ -14,10 +15,32 @@
 namespace pt2kit {
 namespace {
 
-std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractedParts& parts,
-                                         const ExtractOptions& options) {
-  const std::optional<DType> dtype = chosen_dtype(options.dtype);
+/// An archive's weights by the names that they have as a source.
+std::unordered_map<std::string, WeightId> weights_by_name(const Source& source) {
+  std::unordered_map<std::string, WeightId> ids;
+  for (const WeightId id :
+       source.archive ? source.archive->tensor_ids(source.archive->select_models({})) : std::vector<WeightId>())
+    ids.emplace(source.archive->models[id.model].name + ":" + source.archive->at(id).name, id);
+  return ids;
+}
 
+/// Codes of a scheme that no file describes are still codes, and `--dequantize` promises values.
+void check_not_left_encoded(const NamedTensor& item, const ScaleFinder& scales, Faults& faults) {
+  if (!item.unreadable.empty() || !could_be_codes(item.tensor.dtype)) return;
+  // Bytes and integers are often masks or ids, with unrelated floats beside them.
+  const std::string scale = is_floating(item.tensor.dtype) || item.tensor.dtype == DType::int8
+                                ? scales.scale_of(item)
+                                : scales.named_scale_of(item);
+  if (!scale.empty())
+    faults.add("{}: it holds codes with the scale {}, in a scheme that neither its names nor a config.json identify",
+               item.name, scale);
+}
+
+std::vector<OutputTensor> choose_tensors(const Source& source, const ExtractedParts& parts,
+                                         const ExtractOptions& options, ChangeReport& report) {
+  const TensorSet& set = source.set;
+  DtypeChoice dtypes(set, chosen_dtype(options.dtype));
+  const std::unordered_map<std::string, WeightId> weights = weights_by_name(source);
   const ScaleFinder scales(set);
   std::vector<OutputTensor> tensors;
   Faults faults;
@@ -25,8 +48,8 @@ std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractedPa
     if (item.is_accessory || !parts.is_selected(item, options.names)) continue;
     const DType from = item.tensor.dtype;
     const bool is_part = parts.has(item.name);
-    const DType to =
-        is_floating(from) && !item.tensor.shape.empty() && (!is_part || is_narrow(from)) ? dtype.value_or(from) : from;
+    const DType to = !is_part || is_narrow(from) ? dtypes.dtype_for(item) : from;
+    if (options.dequantize) check_not_left_encoded(item, scales, faults);
     if (is_part && to != from) faults.advise("'pt2 extract --dequantize' writes the values of quantized weights.");
     if (!item.unreadable.empty()) faults.add("{}: it is {}", item.name, item.unreadable);
     if (info(to).safetensors_name.empty()) faults.add("{}: safetensors cannot hold {}", item.name, name_of(to));
@@ -35,8 +58,15 @@ std::vector<OutputTensor> choose_tensors(const TensorSet& set, const ExtractedPa
     } catch (const Error& error) {
       faults.add_error(item.name, error);
     }
-    tensors.push_back({item.name, item.tensor, to});
+    const auto weight = weights.find(item.model + ":" + item.bare_name());
+    tensors.push_back({.name = item.name,
+                       .values = item.tensor,
+                       .dtype = to,
+                       .allowed = weight != weights.end() && source.archive
+                                      ? allowed_infinities(*source.archive, weight->second)
+                                      : allowed_infinities(item.name)});
   }
+  dtypes.note_kept(report);
   faults.advise("--exclude GLOB leaves tensors out.");
   faults.refuse_if_any(fmt::format("cannot extract from {}", set.name));
   if (tensors.empty())
@@ -95,25 +125,12 @@ void rename_tensors(Extraction& extraction, const ExtractedParts& parts, const N
 
 }  // namespace
 
-std::optional<DType> chosen_dtype(std::string name) {
-  if (name.empty()) return std::nullopt;
-  if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
-  const std::map<std::string_view, std::string_view> aliases{
-      {"bf16", "bfloat16"}, {"fp16", "float16"}, {"half", "float16"},  {"fp32", "float32"},
-      {"float", "float32"}, {"fp64", "float64"}, {"double", "float64"}};
-  const auto dtype = find_dtype(&DTypeInfo::name, aliases.contains(name) ? aliases.at(name) : name);
-  if (dtype && is_floating(*dtype)) return dtype;
-  std::vector<std::string> known;
-  for (const DTypeInfo& row : all_dtypes()) {
-    if (is_floating(row.dtype)) known.emplace_back(row.name);
-  }
-  fail_usage("--dtype {} is not a floating dtype; expected one of {}", name, join(known, ", "));
-}
-
 Extraction plan_extraction(const Source& source, const ExtractOptions& options) {
   const ExtractedParts parts(source.set);
-  Extraction extraction{source.set.name, choose_tensors(source.set, parts, options)};
+  Extraction extraction{source.set.name, {}};
   extraction.report.warnings = source.set.warnings;
+  std::ranges::copy(source.set.idle_map_rules, std::back_inserter(extraction.report.warnings));
+  extraction.tensors = choose_tensors(source, parts, options, extraction.report);
   if (source.archive) warn_of_constants(*source.archive, extraction);
   rename_tensors(extraction, parts, options.names);
   if (asks_for_shard(options.shard)) {
@@ -131,18 +148,17 @@ Extraction plan_extraction(const Source& source, const ExtractOptions& options) 
   return extraction;
 }
 
-void judge(Extraction& extraction, bool saturate) {
+void judge(Extraction& extraction, const ValueRules& rules) {
   Faults faults;
   for (const OutputTensor& tensor : extraction.tensors) {
     const EditTally& tally = tensor.outcome->tally();
-    judge_cast({.label = tensor.name,
-                .source = extraction.source,
-                .from = tensor.values.dtype,
-                .to = tensor.dtype,
-                .tally = tally},
-               saturate, faults);
-    if (tally.cast.nan > 0)
-      extraction.report.warnings.push_back(fmt::format("{} holds {}", tensor.name, counted(tally.cast.nan, "NaN")));
+    judge_values({.label = tensor.name,
+                  .source = extraction.source,
+                  .from = tensor.values.dtype,
+                  .to = tensor.dtype,
+                  .tally = tally.cast,
+                  .allowed = tensor.allowed},
+                 rules, faults, extraction.report);
     extraction.report.changes.push_back(with_tally({.name = tensor.name,
                                                     .source = extraction.source,
                                                     .source_name = tensor.source_name,

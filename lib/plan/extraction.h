@@ -14,12 +14,9 @@ struct Extraction {
   ChangeReport report = {};
 };
 
-/// What `--dtype` names. Nothing if it is empty.
-std::optional<DType> chosen_dtype(std::string name);
-
 Extraction plan_extraction(const Source& source, const ExtractOptions& options);
 
-/// Call once the tensors are written. Refuses what their casts could not carry over, and lists them in the report.
-void judge(Extraction& extraction, bool saturate);
+/// Call once the tensors are written. Refuses the values that the rules forbid, and lists them in the report.
+void judge(Extraction& extraction, const ValueRules& rules);
 
 }  // namespace pt2kit

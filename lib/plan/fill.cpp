@@ -1,73 +1,22 @@
 #include "lib/plan/fill.h"
 
+#include <algorithm>
+
+#include "formats/checkpoint/xor_delta.h"
 #include "formats/support/text.h"
 #include "lib/edit/replace_edit.h"
-#include "lib/match/ties.h"
+#include "lib/match/unused.h"
+#include "lib/open/location.h"
+#include "lib/open/source.h"
+#include "lib/plan/adapter_record.h"
+#include "lib/plan/change_planner.h"
+#include "lib/plan/fill_sources.h"
 #include "lib/plan/lineage.h"
-#include "lib/plan/offers.h"
-#include "lib/plan/quantizer.h"
-#include "lib/plan/reach.h"
+#include "lib/plan/placeholder_homes.h"
 #include "lib/plan/unfilled.h"
 
 namespace pt2kit {
 namespace {
-
-/// Joins the names that lie over the same elements, in the target or in a source.
-void join_aliases(const Plan& plan, const LogicalWeights& logical, const Offers& offers, Ties& ties) {
-  const Target& target = plan.source();
-  std::unordered_map<std::string, WeightId> first_names;
-  const auto note = [&](WeightId id, const Tensor& values) {
-    if (!values.pieces.empty() && values.count() > 0)
-      ties.join(id, first_names.emplace(values.alias_key(), id).first->second);
-  };
-  for (const WeightId id : target.tensor_ids(plan.models)) {
-    const Weight& weight = target.at(id);
-    if (!weight.homes.empty()) note(id, target.values_of(weight.homes[0]));
-    // Two caches may well start from one tensor of zeros, and must not end up as one.
-    const bool may_be_written = logical.use_of(id) == Use::written;
-    if (const Offer* offer = offers.named(id);
-        offer != nullptr && !offer->part && weight.is_missing() && !may_be_written)
-      note(id, offer->values.tensor);
-  }
-}
-
-void join_traced_ties(const Plan& plan, const LogicalWeights& logical, Ties& ties) {
-  const Target& target = plan.source();
-  for (const WeightId id : target.tensor_ids(plan.models)) {
-    const auto other = target.at(id).is_missing() ? logical.traced_tie_of(id) : std::nullopt;
-    if (other && target.at(*other).is_missing()) ties.join(id, *other);
-  }
-}
-
-/// A checkpoint may store a tie under a name that the graph never reads, as T5's `shared`. If that differs from the
-/// name that the graph reads, the export may tie more than the checkpoint does, and nothing says which a missing name
-/// means.
-void check_traced_ties(const Plan& plan, const LogicalWeights& logical, const Offers& offers, const Ties& known,
-                       Faults& faults) {
-  const Target& target = plan.source();
-  std::multimap<std::pair<std::string_view, Shape>, WeightId> idle;
-  std::vector<std::pair<WeightId, WeightId>> borrowers;
-  for (const WeightId id : target.tensor_ids(plan.models)) {
-    const Weight& weight = target.at(id);
-    if (!weight.is_missing() || weight.kind != WeightKind::parameter || logical.use_of(id) != Use::unread) continue;
-    const auto lender = logical.traced_tie_of(id);
-    if (!lender && offers.named(id) != nullptr)
-      idle.emplace(std::pair(leaf_name(weight.name), weight.meta.layout.shape), id);
-    if (lender && offers.named(*lender) != nullptr && !offers.best_for(known.group_of(id)))
-      borrowers.emplace_back(id, *lender);
-  }
-  for (const auto& [id, lender] : borrowers) {
-    const Weight& weight = target.at(id);
-    for (auto [other, end] = idle.equal_range({leaf_name(weight.name), weight.meta.layout.shape}); other != end;
-         ++other) {
-      if (offers.named(other->second)->values.tensor.has_values_of(offers.named(lender)->values.tensor)) continue;
-      faults.add("{}: the export ties it to {}, but the sources may mean {}, which has other values and is never read",
-                 target.label_of(id), target.label_of(lender), target.label_of(other->second));
-      faults.advise("Export the model with the ties that its checkpoint has, as from_pretrained builds it.");
-      break;
-    }
-  }
-}
 
 /// What becomes of one weight.
 enum class Fate : uint8_t {
@@ -79,84 +28,106 @@ enum class Fate : uint8_t {
   unfilled,
 };
 
+/// Gives each weight of a target the values of the last source that has it, and each filled placeholder a home.
 class Filler {
  public:
-  Filler(Operation& operation, Plan& plan, const MaterializeOptions& options)
+  Filler(Operation& operation, Plan& plan, const MaterializeOptions& options, ChangePlanner::Purpose purpose)
       : plan_(plan),
         source_(plan.source()),
         options_(options),
-        logical_(source_),
-        matcher_(logical_.quantized(), plan.models, options.names),
-        offers_(operation, plan, logical_, matcher_, options, faults_) {}
+        planner_(operation, plan, options.names, purpose),
+        matcher_(planner_.matcher()),
+        logical_(plan.logical()),
+        faults_(planner_.faults()) {}
 
-  void fill() {
-    Ties ties(matcher_, offers_.plain_ties());
-    check_same_shapes(ties);
-    join_aliases(plan_, logical_, offers_, ties);
-    check_traced_ties(plan_, logical_, offers_, ties, faults_);
-    join_traced_ties(plan_, logical_, ties);
-    for (const WeightId id : source_.tensor_ids(plan_.models)) {
-      if (ties.first_of(id) == id) fill_tensor(ties.group_of(id));
+  void add_source(TensorSet set) {
+    std::erase_if(set.tensors, [](const NamedTensor& item) { return item.unreadable == kNoValues; });
+    const MatchedSource& source = matcher_.match({std::move(set)});
+    for (const auto& [id, match] : source.matches) {
+      if (match.item->form != Form::whole)
+        fail_usage("{} holds {} of {}, which 'pt2 apply-delta' applies", source.file.set.name,
+                   name_of(match.item->form), printable(match.item->name));
     }
-    quantize();
-    if (const size_t count = by_fate_[Fate::adopted].size(); count > 0)
-      plan_.report.notes.push_back(fmt::format("took {} from the xl weights, unchanged", counted(count, "tensor")));
-    report_zeros();
+  }
+
+  void fill_for_serving() {
+    add_changes(OnUnused::ignore_if_complete);
+    report_xl_and_zeros();
+    record_adapters(plan_, matcher_, matcher_.sources());
     settle_version();
-    check_reach(plan_, logical_, overwritten_, faults_);
+    planner_.check();
     if (options_.strict) refuse_leftovers();
     if (!faults_.empty() || !by_fate_[Fate::unfilled].empty())
-      explain_unfilled(logical_, matcher_, by_fate_[Fate::unfilled], offers_.names(), unoffered(), faults_);
+      explain_unfilled(logical_, matcher_.names(), by_fate_[Fate::unfilled], names_of(matcher_.sources()), unmatched(),
+                       faults_);
     faults_.refuse_if_any(fmt::format("cannot materialize {}", source_.name));
   }
 
+  GivenWeights fill_as_base() {
+    add_changes(OnUnused::refuse_all);
+    const MatchedSource& source = *matcher_.sources().at(0);
+    if (!faults_.empty())
+      explain_unfilled(logical_, matcher_.names(), {}, names_of(matcher_.sources()), unmatched(), faults_);
+    faults_.refuse_if_any(fmt::format("{} does not fit {}", source.file.set.name, source_.name));
+    GivenWeights given{matcher_.left_out(matcher_.sources(), Matcher::Given::in_full), {}};
+    for (const auto& [id, match] : source.matches) {
+      const NamedTensor& values = *match.item->values;
+      if (!values.unreadable.empty()) plan_.reshape().at(id).raw = values.raw;
+      for (const QuantizedIndex::Entry* entry : values.quantized ? match.quantized.first(0) : match.quantized)
+        given.floats.emplace(entry->floats, values.tensor);
+    }
+    return given;
+  }
+
  private:
+  void add_changes(OnUnused on_unused) {
+    const FillSources sources(matcher_);
+    check_tied_shapes();
+    sources.check_traced_ties(faults_);
+    const TieGroups tensors = sources.tensors();
+    for (const WeightId id : source_.tensor_ids(plan_.models)) {
+      if (tensors.first_of(id) == id) fill_tensor(sources, tensors.group_of(id));
+    }
+    fill_quantized(sources);
+    check_sources_are_used(on_unused);
+  }
+
+  void check_tied_shapes() const {
+    for (const WeightId id : source_.tensor_ids(plan_.models)) {
+      const Weight& first = logical_.target().at(matcher_.ties().named.first_of(id));
+      const Weight& other = source_.at(id);
+      if (other.meta.layout.shape == first.meta.layout.shape) continue;
+      refuse("--tie {}={}: their shapes {} and {} differ", first.name, other.name, shape_text(first.meta.layout.shape),
+             shape_text(other.meta.layout.shape));
+    }
+  }
+
   /// `names` are all the names of one tensor.
-  void fill_tensor(const std::vector<WeightId>& names) {
-    const std::optional<Offer> best = offers_.best_for(names);
-    std::vector<WeightId> housed;
+  void fill_tensor(const FillSources& sources, const std::vector<WeightId>& names) {
+    const LatestMatch* latest = sources.latest(names);
+    const auto encoded = std::ranges::find_if(names, [&](WeightId id) { return sources.is_encoded(id); });
+    const auto holder = std::ranges::find_if(names, [&](WeightId id) { return !source_.at(id).homes.empty(); });
+    const bool is_given = latest != nullptr || encoded != names.end();
+
+    std::vector<WeightId> filled;
     for (const WeightId id : names) {
-      const Fate fate = !best && takes_zeros(names) ? Fate::zeroed : fate_of(source_.at(id), best);
+      const Fate fate =
+          !is_given && takes_zeros(names) ? Fate::zeroed : fate_of(source_.at(id), is_given, holder != names.end());
       by_fate_[fate].push_back(id);
-      if (fate == Fate::unfilled) continue;
-      if (best && (fate == Fate::replaced || fate == Fate::copied)) take_values(id, *best);
-      settle(id, housed);
+      if (fate != Fate::unfilled) filled.push_back(id);
+      if (fate == Fate::replaced && !source_.at(id).homes.empty()) overwrites_values_ = true;
+      if (fate == Fate::replaced && latest != nullptr) take_values(id, sources.own(id), *latest);
+      if (fate == Fate::replaced && latest == nullptr && !sources.is_encoded(id)) check_follows_part(id, *encoded);
+      if (fate == Fate::copied) copy_values(id, *holder);
     }
+    give_homes(plan_, filled);
   }
 
-  void quantize() {
-    Quantizer quantizer(plan_, logical_, options_.recipe);
-    quantizer.follow_copies(0);
-    for (const auto& [id, offered] : offers_.quantized()) {
-      const auto& [entry, offer] = offered;
-      try {
-        quantizer.add(*entry, propose_whole(offer.values), TargetRules(logical_, offer.scales), offer.file,
-                      offer.source);
-      } catch (const Error& error) {
-        faults_.add_error(logical_.target().label_of(id), error, offer.file);
-      }
-    }
-    for (const QuantizedIndex::Entry& entry : logical_.quantized().entries()) {
-      const Weight& buffer = source_.at(entry.parts[0]);
-      const Offer* offer = offers_.named(entry.parts[0]);
-      if (offer == nullptr || !offer->part || offers_.quantized().contains(entry.floats) ||
-          element_count(entry.weight->shape) == 0)
-        continue;
-      if (options_.strict || (buffer.is_placeholder() && !can_adopt_home(buffer)))
-        faults_.add("{}: the sources have other tables of {}, and not this one",
-                    logical_.target().label_of(entry.floats), buffer.name);
-    }
-  }
-
-  /// The changes of a part come from `quantize`, and reach another name only through the bytes that both share.
-  void check_follows_part(WeightId id, WeightId part) {
-    const Weight& weight = source_.at(id);
-    const Weight& other = source_.at(part);
-    const bool is_shared = !weight.is_placeholder() && !weight.homes.empty() && !other.homes.empty() &&
-                           source_.values_of(weight.homes[0]).is_alias_of(source_.values_of(other.homes[0]));
-    if (id != part && !is_shared)
-      faults_.add("{}: it is tied to {}, a part of a quantized weight; give it values under its own name",
-                  source_.label_of(id), source_.label_of(part));
+  Fate fate_of(const Weight& weight, bool is_given, bool has_values) const {
+    if (weight.is_placeholder() && (!(is_given || has_values) || !weight.meta.opaque.empty())) return Fate::unfilled;
+    if (is_given) return Fate::replaced;
+    if (!weight.is_placeholder()) return Fate::kept;
+    return can_adopt_home(source_, weight) ? Fate::adopted : Fate::copied;
   }
 
   bool takes_zeros(const std::vector<WeightId>& names) const {
@@ -169,7 +140,80 @@ class Filler {
     return matches_weight(globs, source_.models[id.model].name, source_.at(id).name);
   }
 
-  void report_zeros() {
+  /// A name keeps its own values if they are as late as the latest, so that a source that contradicts a tie is noticed.
+  void take_values(WeightId id, const LatestMatch* own, const LatestMatch& latest) {
+    const std::string& name = source_.at(id).name;
+    const LatestMatch& taken = own != nullptr && own->step == latest.step ? *own : latest;
+    add(taken, {id, taken.match->item});
+    if (own != nullptr && own != &taken)
+      plan_.report.warnings.push_back(
+          fmt::format("{} is tied to {}, so it takes that from {} and not its own values from {}", name,
+                      latest.values().name, latest.source->file.set.name, own->source->file.set.name));
+    if (own == nullptr && latest.values().name != name)
+      plan_.report.notes.push_back(fmt::format("{} is tied to {}", name, latest.values().name));
+  }
+
+  void add(const LatestMatch& from, const Match& match) {
+    keeps_to_version_ &= from.source->file.note(kTakenFromVersionKey) == plan_.notes.version;
+    planner_.add(*from.source, match, from.step);
+  }
+
+  /// Fills a placeholder with the values that the target has for `holder`.
+  void copy_values(WeightId id, WeightId holder) {
+    const NamedTensor values{source_.at(holder).name, source_.values_of(source_.at(holder).homes[0])};
+    try {
+      ValueReader reader = TargetRules(logical_).reader_for(id, values, source_.at(id).meta.layout.shape);
+      plan_.changes.push_back({.id = id,
+                               .edit = std::make_shared<ReplaceEdit>(std::move(reader)),
+                               .source = source_.name,
+                               .source_name = values.name,
+                               .from = values.tensor.dtype,
+                               .elements = static_cast<uint64_t>(values.tensor.count()),
+                               .is_from_target = true});
+    } catch (const Error& error) {
+      faults_.add_error(source_.label_of(id), error, source_.name);
+    }
+    if (id != holder) plan_.report.notes.push_back(fmt::format("{} is tied to {}", source_.at(id).name, values.name));
+  }
+
+  /// The codes of a quantized weight reach another name only through bytes that both share.
+  void check_follows_part(WeightId id, WeightId part) {
+    if (source_.at(id).is_placeholder() || !share_elements(source_, id, part))
+      faults_.add("{}: it is tied to {}, a part of a quantized weight; give it values under its own name",
+                  source_.label_of(id), source_.label_of(part));
+  }
+
+  void fill_quantized(const FillSources& sources) {
+    planner_.quantizer().follow_copies(0);
+    for (const auto& [floats, given] : sources.quantized()) {
+      const auto& [entry, latest] = given;
+      add(latest, {floats, latest.match->item, std::span(&entry, 1)});
+    }
+    for (const QuantizedIndex::Entry& entry : logical_.quantized().entries()) {
+      const Weight& buffer = source_.at(entry.parts[0]);
+      const bool lacks_table = sources.is_encoded(entry.parts[0]) && sources.own(entry.parts[0]) == nullptr &&
+                               !sources.quantized().contains(entry.floats) && element_count(entry.weight->shape) > 0;
+      if (lacks_table && (options_.strict || (buffer.is_placeholder() && !can_adopt_home(source_, buffer))))
+        faults_.add("{}: the sources have other tables of {}, and not this one",
+                    logical_.target().label_of(entry.floats), buffer.name);
+    }
+  }
+
+  void check_sources_are_used(OnUnused on_unused) {
+    const auto& sources = matcher_.sources();
+    if (!sources.empty() && std::ranges::all_of(sources, [](const MatchedSource* one) { return one->matches.empty(); }))
+      faults_.add("no name in the sources matches a tensor of the {}", source_.noun());
+    if (std::ranges::all_of(sources, [](const MatchedSource* one) { return one->unused.empty(); })) return;
+    // A placeholder that stays unfilled gets a fault of its own.
+    const std::set<WeightId> unfilled(by_fate_[Fate::unfilled].begin(), by_fate_[Fate::unfilled].end());
+    std::vector<WeightId> kept = matcher_.left_out(sources, Matcher::Given::in_part);
+    std::erase_if(kept, [&](WeightId id) { return unfilled.contains(id); });
+    check_unused(matcher_, sources, std::move(kept), on_unused, faults_, plan_.report);
+  }
+
+  void report_xl_and_zeros() {
+    if (const size_t count = by_fate_[Fate::adopted].size(); count > 0)
+      plan_.report.notes.push_back(fmt::format("took {} from the xl weights, unchanged", counted(count, "tensor")));
     const std::vector<WeightId>& zeroed = by_fate_[Fate::zeroed];
     std::vector<std::string> names;
     std::vector<std::string> parameters;
@@ -186,50 +230,10 @@ class Filler {
     }
   }
 
-  void check_same_shapes(const Ties& named) const {
-    for (const WeightId id : source_.tensor_ids(plan_.models)) {
-      const Weight& first = source_.at(named.first_of(id));
-      const Weight& other = source_.at(id);
-      if (other.meta.layout.shape == first.meta.layout.shape) continue;
-      refuse("--tie {}={}: their shapes {} and {} differ", first.name, other.name, shape_text(first.meta.layout.shape),
-             shape_text(other.meta.layout.shape));
-    }
-  }
-
-  Fate fate_of(const Weight& weight, const std::optional<Offer>& best) const {
-    if (weight.is_placeholder() && (!best || !weight.meta.opaque.empty())) return Fate::unfilled;
-    if (best && best->source > 0) return Fate::replaced;
-    if (!weight.is_placeholder()) return Fate::kept;
-    return can_adopt_home(weight) ? Fate::adopted : Fate::copied;
-  }
-
-  bool can_adopt_home(const Weight& weight) const {
-    if (weight.homes.empty()) return false;
-    const Home& home = weight.homes[0];
-    const Storage& storage = source_.storages[home.storage];
-    return storage.is_whole_entry() && storage.is_xl && home.dtype == weight.meta.dtype &&
-           home.layout.same_view(weight.meta.layout);
-  }
-
-  /// A name keeps its own values if they are as late as the best, so that a source that contradicts a tie is noticed.
-  void take_values(WeightId id, const Offer& best) {
-    const Weight& weight = source_.at(id);
-    if (best.source > 0 && !weight.homes.empty()) overwritten_.push_back(id);
-    keeps_to_version_ &= best.source == 0 || best.version == plan_.notes.version;
-    const Offer* own = offers_.named(id);
-    add_change(id, own != nullptr && own->source == best.source ? *own : best);
-    if (own != nullptr && own->source != best.source)
-      plan_.report.warnings.push_back(
-          fmt::format("{} is tied to {}, so it takes that from {} and not its own values from {}", weight.name,
-                      best.values.name, best.file, own->file));
-    if (own == nullptr && best.values.name != weight.name)
-      plan_.report.notes.push_back(fmt::format("{} is tied to {}", weight.name, best.values.name));
-  }
-
   void settle_version() {
     if (!options_.version.empty()) return record_version(plan_, options_.version);
     if (!plan_.notes.version) return;
-    if (!overwritten_.empty()) {
+    if (overwrites_values_) {
       plan_.report.notes.push_back(
           fmt::format("the weights are no longer version {}, so none is recorded", *plan_.notes.version));
       plan_.notes.version.reset();
@@ -239,93 +243,60 @@ class Filler {
     }
   }
 
-  void add_change(WeightId id, const Offer& offer) {
-    if (offer.part) return check_follows_part(id, *offer.part);
-    const Tensor& values = offer.values.tensor;
-    try {
-      ValueReader reader =
-          TargetRules(logical_, offer.scales).reader_for_change(id, offer.values, source_.at(id).meta.layout.shape);
-      plan_.changes.push_back({.id = id,
-                               .step = offer.source,
-                               .edit = std::make_shared<ReplaceEdit>(std::move(reader)),
-                               .source = offer.file,
-                               .source_name = offer.values.name,
-                               .from = values.dtype,
-                               .elements = static_cast<uint64_t>(values.count())});
-    } catch (const Error& error) {
-      faults_.add_error(source_.label_of(id), error, offer.file);
-    }
-  }
-
-  /// Makes a weight an ordinary one with a home. `housed` lists the tensor's other names that got a new one.
-  void settle(WeightId id, std::vector<WeightId>& housed) {
-    const Weight& weight = source_.at(id);
-    const bool needs_home = weight.is_placeholder() && !can_adopt_home(weight);
-    // An empty tensor may share its entry with placeholders, and PyTorch would give it their dtype.
-    const bool is_empty_on_meta = weight.byte_count() == 0 && weight.meta.opaque.empty() &&
-                                  (weight.meta.device.is_meta() || weight.homes.empty());
-    if (needs_home || is_empty_on_meta) give_home(id, housed);
-    if (needs_home) housed.push_back(id);
-    if (!weight.is_placeholder()) return;
-    plan_.reshape().at(id).content = Weight::Content::values;
-    plan_.restructured.insert(id.model);
-  }
-
-  /// The graph was traced with the declared strides, so they stay. The offset goes, since NativeRT ignores it.
-  void give_home(WeightId id, const std::vector<WeightId>& housed) {
-    Target& result = plan_.reshape();
-    Weight& weight = result.at(id);
-    weight.meta.layout.offset = 0;
-    Home home{result.storages.size(), weight.meta.dtype, weight.meta.layout};
-    const auto mate = std::ranges::find_if(housed, [&](WeightId other_id) {
-      const Weight& other = result.at(other_id);
-      return other_id.model == id.model && other.in_constants() == weight.in_constants() &&
-             other.meta.dtype == home.dtype && other.meta.layout.same_view(home.layout);
-    });
-    if (mate != housed.end()) {
-      home.storage = result.at(*mate).homes[0].storage;
-    } else {
-      result.storages.push_back({zero_bytes(bytes_of(home.layout.extent(), home.dtype))});
-    }
-    std::erase_if(weight.homes,
-                  [&](const Home& old) { return weight.byte_count() == 0 || result.storages[old.storage].is_xl; });
-    weight.homes.insert(weight.homes.begin(), std::move(home));
-  }
-
   void refuse_leftovers() {
     for (const std::string& name : plan_.report.unused)
       faults_.add("{}: no tensor of the archive takes it (--strict)", name);
     for (const WeightId id : by_fate_[Fate::kept]) {
-      const Weight& weight = source_.at(id);
-      if (weight.byte_count() > 0 && !logical_.is_idle_counter(id) && !logical_.quantized().is_accessory(id) &&
-          is_selected(source_.models[id.model].name, weight.name, options_.names.only, options_.names.exclude))
+      if (source_.at(id).byte_count() > 0 && !logical_.is_idle_counter(id) && !logical_.quantized().is_accessory(id) &&
+          matcher_.is_selected(id))
         faults_.add("{}: no source replaces it (--strict)", source_.label_of(id));
     }
   }
 
-  std::vector<WeightId> unoffered() const {
+  std::vector<WeightId> unmatched() const {
     std::vector<WeightId> ids = source_.tensor_ids(plan_.models);
-    std::erase_if(ids, [&](WeightId id) { return offers_.named(id) != nullptr; });
+    std::erase_if(ids, [&](WeightId id) {
+      return std::ranges::any_of(matcher_.sources(),
+                                 [&](const MatchedSource* one) { return one->matches.contains(id); });
+    });
     return ids;
   }
 
   Plan& plan_;
   const Target& source_;
   const MaterializeOptions& options_;
-  LogicalWeights logical_;
-  Faults faults_;
-  NameMatcher matcher_;
-  Offers offers_;
+  ChangePlanner planner_;
+  Matcher& matcher_;
+  const LogicalWeights& logical_;
+  Faults& faults_;
   std::map<Fate, std::vector<WeightId>> by_fate_;
-  std::vector<WeightId> overwritten_;  // Had values, and takes a source's.
+  bool overwrites_values_ = false;
   bool keeps_to_version_ = true;
 };
+
+TensorSet open_whole_tensors(Operation& operation, const Path& given, const std::string& key) {
+  const Path path = locate(operation, given).path;
+  if (is_lora(path, operation.inputs()))
+    fail_usage("{} is a LoRA adapter, which 'pt2 apply-delta' merges", path.string());
+  TensorSet set = open_source(operation, path, {}, key).set;
+  if (is_packed_delta(set)) fail_usage("{} is a packed delta, which 'pt2 apply-delta' applies", set.name);
+  if (is_xor_delta(set)) fail_usage("{} is an XOR delta, which 'pt2 apply-delta' applies", set.name);
+  return set;
+}
 
 }  // namespace
 
 void plan_fill(Operation& operation, Plan& plan, const MaterializeOptions& options) {
-  plan.policy = {.saturate = options.saturate, .refuse_infinity = options.strict};
-  Filler(operation, plan, options).fill();
+  Filler filler(operation, plan, options, ChangePlanner::Purpose::serve);
+  for (const Path& path : options.weights) filler.add_source(open_whole_tensors(operation, path, options.names.key));
+  filler.fill_for_serving();
+}
+
+GivenWeights plan_base(Operation& operation, Plan& plan, TensorSet source, const NameRules& rules) {
+  const MaterializeOptions options{.names = rules};
+  Filler filler(operation, plan, options, ChangePlanner::Purpose::describe);
+  filler.add_source(std::move(source));
+  return filler.fill_as_base();
 }
 
 }  // namespace pt2kit

@@ -2,8 +2,10 @@
 
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
-#include "lib/plan/reach.h"
+#include "lib/match/ties.h"
+#include "lib/plan/adapter_rounding.h"
 #include "lib/plan/side_effects.h"
+#include "lib/plan/value_rules.h"
 
 namespace pt2kit {
 namespace {
@@ -32,33 +34,11 @@ void judge_conflicts(const Target& target, const std::vector<Change>& changes, F
     if (change.outcome->tally().conflicts == 0) continue;
     faults.add("{}: it is tied to or shares storage with {}, and they are given different values for the same element",
                target.label_of(change.id), storage_mates(target, changed, change.id));
-    faults.advise(adapter_steps.contains(change.step) ? kUntieAdvice : "--exclude NAME leaves one of them out.");
+    faults.advise(
+        adapter_steps.contains(change.step)
+            ? kUntieAdvice
+            : "The source does not tie them, so it needs a target that was saved or exported without that tie.");
   }
-}
-
-void judge_values(const Target& target, const Change& change, ValuePolicy policy, Faults& faults,
-                  ChangeReport& report) {
-  const EditTally& tally = change.outcome->tally();
-
-  const std::string label = target.label_of(change.id);
-  judge_cast({.label = label,
-              .source = change.source,
-              .from = change.from,
-              .to = target.at(change.id).meta.dtype,
-              .tally = tally},
-             policy.saturate, faults);
-  if (tally.cast.nan > 0 && policy.refuse_nan) {
-    faults.add("{}: {} would bring in {}", label, change.source, counted(tally.cast.nan, "NaN"));
-    faults.advise("--allow-nan lets NaNs in.");
-  } else if (tally.cast.nan > 0) {
-    report.warnings.push_back(fmt::format("{}: {} brings in {}", label, change.source, counted(tally.cast.nan, "NaN")));
-  }
-  // A buffer may well hold one, as a mask or a running minimum does.
-  if (tally.cast.infinite == 0 || target.at(change.id).kind != WeightKind::parameter) return;
-  const std::string infinities = counted(tally.cast.infinite, "infinite value");
-  if (policy.refuse_infinity)
-    return faults.add("{}: {} would bring in {} (--strict)", label, change.source, infinities);
-  report.warnings.push_back(fmt::format("{}: {} brings in {}", label, change.source, infinities));
 }
 
 /// A packed delta fits its base or its result, and nothing between them.
@@ -100,19 +80,6 @@ TensorChange report_of(const Target& target, const Change& change) {
 
 }  // namespace
 
-void judge_cast(const CastMet& cast, bool saturate, Faults& faults) {
-  const auto& [label, source, from, to, tally] = cast;
-  const auto values = [&cast](uint64_t count) {
-    return fmt::format("{} in {}", counted(count, fmt::format("{} value", name_of(cast.from))), cast.source);
-  };
-  if (tally.cast.overflow > 0 && !saturate) {
-    faults.add("{}: {} would overflow {}", label, values(tally.cast.overflow), name_of(to));
-    faults.advise("--saturate clamps them to the largest finite value.");
-  }
-  if (tally.cast.inexact > 0)
-    faults.add("{}: {} cannot be held exactly in {}", label, values(tally.cast.inexact), name_of(to));
-}
-
 TensorChange with_tally(TensorChange change, const EditTally& tally) {
   change.max_error = tally.cast.max_error;
   change.flushed_to_zero = tally.cast.flushed;
@@ -122,15 +89,21 @@ TensorChange with_tally(TensorChange change, const EditTally& tally) {
   return change;
 }
 
-void judge(Plan& plan) {
+void judge(Plan& plan, const ValueRules& rules) {
   const Target& target = plan.result();
-  Faults faults;
+  Faults faults(rules.allow);
   std::set<WeightId> changed;
   judge_bases(target, plan.changes, faults, plan.report);
   judge_conflicts(target, plan.changes, faults);
   std::vector<const Quantization*> quantizations;
   for (const Change& change : plan.changes) {
-    judge_values(target, change, plan.policy, faults, plan.report);
+    judge_values({.label = target.label_of(change.id),
+                  .source = change.source,
+                  .from = change.from,
+                  .to = target.at(change.id).meta.dtype,
+                  .tally = change.outcome->tally().cast,
+                  .allowed = allowed_infinities(target, change.id)},
+                 rules, faults, plan.report);
     const bool only_checked = change.form == Form::packed && change.outcome->tally().base_chunks == 0;
     if (only_checked) continue;
     changed.insert(change.id);
@@ -144,6 +117,7 @@ void judge(Plan& plan) {
     }
   }
   note_quantizations(quantizations, plan.report.notes);
+  if (faults.empty()) judge_adapter_rounding(plan, faults);
   faults.refuse_if_any(fmt::format("refusing these values for {}", target.name));
   note_side_effects(plan, changed);
 }

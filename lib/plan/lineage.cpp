@@ -1,10 +1,21 @@
 #include "lib/plan/lineage.h"
 
+#include <array>
+
 #include "formats/support/text.h"
 
 namespace pt2kit {
+namespace {
 
-void check_base_version(const DeltaFile& delta, Plan& plan) {
+/// Whether a source replaces or checks every weight, so that what they were before no longer matters.
+bool covers_whole_model(const Matcher& matcher, const MatchedSource& source) {
+  return matcher.models().size() == matcher.logical().target().models.size() &&
+         matcher.left_out(std::array{&source}, Matcher::Given::in_full).empty();
+}
+
+}  // namespace
+
+void check_version_follows(const DeltaFile& delta, const Plan& plan) {
   const std::optional<std::string>& version = plan.notes.version;
   const auto base = delta.note(kBaseVersionKey);
   const auto next = delta.note(kVersionKey);
@@ -15,16 +26,31 @@ void check_base_version(const DeltaFile& delta, Plan& plan) {
                     printable(*version),
                     next == version ? "it was applied before" : "a step was skipped, or is being replayed");
   }
-  if (base && !version)
+}
+
+void check_base_is_known(Plan& plan, const Matcher& matcher, const MatchedSource& source, Faults& faults) {
+  const DeltaFile& delta = source.file;
+  const Notes& notes = plan.notes;
+  const auto base = delta.note(kBaseVersionKey);
+  // Version 0 is what weights are before any step.
+  const bool is_known = !notes.is_changed_elsewhere && (notes.version || base == "0");
+  if (base && !is_known && !delta.packed && !covers_whole_model(matcher, source)) {
+    faults.add({Check::unknown_base,
+                fmt::format("{} is for version {}, and {}", delta.set.name, *base,
+                            notes.is_changed_elsewhere
+                                ? "another program has changed the weights since their version was recorded"
+                                : "the weights have no recorded version"),
+                "Apply that version's whole weights first, with --new-version to record it."});
+  } else if (notes.is_modified && notes.version && !delta.note(kBaseModifiedKey) &&
+             !covers_whole_model(matcher, source)) {
     plan.report.warnings.push_back(
-        fmt::format("{} is for version {}, and no version is recorded to check that against", delta.set.name, *base));
-  if (plan.notes.is_modified && version && !delta.note(kBaseModifiedKey)) {
-    plan.report.warnings.push_back(
-        fmt::format("{} is applied to weights that were modified after version {}", delta.set.name, *version));
+        fmt::format("{} is applied to weights that were modified after version {}", delta.set.name, *notes.version));
   }
 }
 
-void record_step(const DeltaFile& delta, Coverage coverage, Plan& plan) {
+void record_step(Plan& plan, const Matcher& matcher, const MatchedSource& source) {
+  const DeltaFile& delta = source.file;
+  plan.notes.is_changed_elsewhere = false;  // The mark `modified` carries that on.
   const auto next = delta.note(kVersionKey);
   if (plan.is_named_by_caller) {
     if (next && !next->empty()) plan.notes.version = next;
@@ -32,8 +58,7 @@ void record_step(const DeltaFile& delta, Coverage coverage, Plan& plan) {
   }
   if (!next) return mark_modified(plan, fmt::format("{} names no version", delta.set.name));
   if (delta.packed && next->empty()) {
-    if (coverage == Coverage::part_of_delta)
-      return mark_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
+    if (source.leaves_part_out) return mark_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
     plan.report.notes.emplace_back("the weights are back to those from before any version");
     plan.notes.version.reset();
     plan.notes.is_modified = false;
@@ -42,9 +67,8 @@ void record_step(const DeltaFile& delta, Coverage coverage, Plan& plan) {
   const bool is_replay = next == plan.notes.version;
   if (!is_replay) plan.report.notes.push_back(fmt::format("the version is now {}", *next));
   plan.notes.version = next;
-  if (coverage == Coverage::whole_model) plan.notes.is_modified = false;
-  if (coverage == Coverage::part_of_delta)
-    mark_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
+  if (plan.notes.is_modified && covers_whole_model(matcher, source)) plan.notes.is_modified = false;
+  if (source.leaves_part_out) mark_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
   if (delta.note(kModifiedKey))
     mark_modified(plan, fmt::format("{} brings back weights that had been changed", delta.set.name));
   if (is_replay && delta.lora) mark_modified(plan, fmt::format("{} is added a second time", delta.set.name));
@@ -60,7 +84,7 @@ void mark_modified(Plan& plan, const std::string& cause) {
 
 void record_version(Plan& plan, const std::string& version) {
   plan.notes.version = version;
-  plan.notes.is_modified = false;
+  plan.notes.is_modified = plan.notes.is_changed_elsewhere = false;
   plan.report.notes.push_back(fmt::format("the version is now {}", version));
 }
 

@@ -3,6 +3,7 @@
 #include <map>
 #include "formats/tensor/tensor.h"
 #include "lib/edit/edit.h"
+#include "lib/plan/value_rules.h"
 
 namespace pt2kit {
 
@@ -13,6 +14,7 @@ struct OutputTensor {
   DType dtype = DType::uint8;
   std::unique_ptr<Outcome> outcome = std::make_unique<Outcome>();
   std::string source_name = {};
+  Infinities allowed = Infinities::negative;
 
   uint64_t byte_count() const { return bytes_of(values.count(), dtype); }
 };

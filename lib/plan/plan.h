@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <set>
 #include "formats/pt2/target.h"
+#include "lib/logical/logical_weights.h"
 #include "lib/open/delta_file.h"
 #include "lib/plan/quantization.h"
 #include "lib/plan/view_edit.h"
@@ -25,14 +27,18 @@ struct Change {
   std::optional<Layout> window = {};
   /// Shared by the changes to the parts of one quantized weight.
   std::shared_ptr<const Quantization> quantization = {};
+  /// Whether the values are the target's own, such as xl weights that fill a placeholder.
+  bool is_from_target = false;
 };
 
-/// Which of the values that the edits meet are refused.
-struct ValuePolicy {
-  bool saturate = false;
-  bool refuse_nan = false;
-  bool refuse_infinity = false;  // In a parameter.
-  std::optional<double> max_change = {};
+/// Floats that a step adds to a weight, for judging how much of them its dtype or its codes keep.
+struct AdapterSum {
+  WeightId id;  // For a quantized weight, the weight of its floats.
+  size_t step = 0;
+  /// Adds the product to float32 values.
+  std::shared_ptr<const Edit> exact;
+  /// The tally of the edit that the sink runs. Null for a quantized weight.
+  const Outcome* outcome = nullptr;
 };
 
 using StorageEdits = std::map<size_t, std::vector<ViewEdit>>;
@@ -50,6 +56,11 @@ class Plan {
   /// The result, for a planner that fills, empties or moves weights. The first call copies the source.
   Target& reshape() { return reshaped_ ? *reshaped_ : reshaped_.emplace(source_); }
 
+  /// What the source's weights mean. It is found on first use, and every planner and check shares it.
+  const LogicalWeights& logical() const {
+    return logical_ ? *logical_ : *(logical_ = std::make_unique<LogicalWeights>(source_));
+  }
+
   /// The edits of each storage that is a home of a changed weight. A patched storage is listed even with none, so that
   /// no sink copies its entry.
   StorageEdits edits_by_storage(size_t before_step = SIZE_MAX) const;
@@ -58,7 +69,11 @@ class Plan {
   /// The models that must come out as they went in. At first, all the others.
   std::vector<size_t> bystanders;
   std::vector<Change> changes;
-  ValuePolicy policy;
+  std::vector<AdapterSum> adapter_sums;
+  std::optional<double> max_change;
+  /// If the change is the sum of several steps and exceeds `max_change`, this judges them one by one instead. It
+  /// returns false if it cannot.
+  std::function<bool()> judge_steps;
   Notes notes;
   /// The result gets a version whatever the deltas name, so that theirs only show whether they follow each other.
   bool is_named_by_caller = false;
@@ -71,6 +86,8 @@ class Plan {
   std::map<WeightId, GraphScale> graph_scales;
   /// Of each sharded table, by storage, the elements that this rank has.
   std::map<size_t, Range> held;
+  /// The files of a checkpoint's folder that its copy leaves out.
+  std::set<Path> dropped_files;
   /// New content for entries that hold no weights.
   std::map<std::string, Bytes> entries;
   ChangeReport report;
@@ -78,6 +95,7 @@ class Plan {
  private:
   const Target& source_;
   std::optional<Target> reshaped_;
+  mutable std::unique_ptr<const LogicalWeights> logical_;
 };
 
 }  // namespace pt2kit

@@ -90,17 +90,25 @@ class PlannedBytes final : public ByteSource {
 
 }  // namespace
 
-Tensor PlannedValues::of(WeightId id) {
+const Bytes& PlannedValues::bytes_of_storage(size_t storage) {
   if (!recent_) recent_ = std::make_shared<RecentTiles>();
+  Bytes& bytes = storages_[storage];
+  if (bytes) return bytes;
+  bytes = target_.storages[storage].bytes;
+  if (const auto edits = edits_.find(storage); edits != edits_.end() && !edits->second.empty())
+    bytes = std::make_shared<PlannedBytes>(bytes, std::move(edits->second), tallies_ == Tallies::counted, recent_);
+  return bytes;
+}
+
+Tensor PlannedValues::of(WeightId id) {
   const Home& home = target_.at(id).homes.at(0);
-  Bytes& bytes = storages_[home.storage];
-  if (!bytes) {
-    bytes = target_.storages[home.storage].bytes;
-    if (edits_.contains(home.storage))
-      bytes = std::make_shared<PlannedBytes>(bytes, std::move(edits_.at(home.storage)), tallies_ == Tallies::counted,
-                                             recent_);
-  }
-  return Tensor::view(home.dtype, bytes, home.layout);
+  return Tensor::view(home.dtype, bytes_of_storage(home.storage), home.layout);
+}
+
+Target PlannedValues::as_target() {
+  Target planned = target_;
+  for (size_t index = 0; index < planned.storages.size(); ++index) planned.storages[index] = {bytes_of_storage(index)};
+  return planned;
 }
 
 Codes planned_codes(const Plan& plan, PlannedValues& planned, const QuantizedIndex::Entry& entry) {

@@ -16,10 +16,14 @@ class PlannedValues {
   explicit PlannedValues(const Plan& plan, Tallies tallies = Tallies::ignored, size_t before_step = SIZE_MAX)
       : target_(plan.result()), edits_(plan.edits_by_storage(before_step)), tallies_(tallies) {}
 
-  /// Of a weight that has a home. Any thread may read the result.
+  /// The values of a weight that has a home. Any thread may read the result.
   Tensor of(WeightId id);
+  /// A copy of the plan's result whose storages have these values. The plan must outlive it.
+  Target as_target();
 
  private:
+  const Bytes& bytes_of_storage(size_t storage);
+
   const Target& target_;
   StorageEdits edits_;
   Tallies tallies_;

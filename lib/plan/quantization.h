@@ -12,6 +12,8 @@ struct Quantization {
   std::string recipe = {};  // Empty if they were its codes already.
   uint64_t elements = 0;
   uint64_t requantized = 0;  // Values that were not given, and share a scale with one that was.
+  /// The ranges of the rows that a row delta names.
+  std::optional<std::vector<Range>> named_rows = {};
   std::shared_ptr<EncodeTally> tally = std::make_shared<EncodeTally>();
 };
 

@@ -34,10 +34,19 @@ std::vector<const Change*> QuantizedChanges::changes_of(const Entry& entry) cons
   return found;
 }
 
-Range QuantizedChanges::held_values(const Entry& entry) const {
+std::optional<std::vector<Range>> QuantizedChanges::named_rows(const Entry& entry) const {
+  std::vector<Range> rows;
+  for (const Change* change : changes_of(entry)) {
+    if (!change->quantization || !change->quantization->named_rows) return std::nullopt;
+    std::ranges::copy(*change->quantization->named_rows, std::back_inserter(rows));
+  }
+  return rows.empty() ? std::nullopt : std::optional(joined(std::move(rows)));
+}
+
+Range held_values(const Plan& plan, const QuantizedIndex::Entry& entry) {
   const QuantizedWeight& weight = *entry.weight;
-  const auto held = plan_.held.find(plan_.source().at(entry.parts[0]).homes.at(0).storage);
-  if (held == plan_.held.end()) return {0, element_count(weight.shape)};
+  const auto held = plan.held.find(plan.source().at(entry.parts[0]).homes.at(0).storage);
+  if (held == plan.held.end()) return {0, element_count(weight.shape)};
   const int64_t first = divide_up(held->second.first, codes_per_row(weight));
   const int64_t end = std::min(held->second.end() / codes_per_row(weight), rows_in(weight));
   return {first * row_length_of(weight.shape), std::max<int64_t>(end - first, 0) * row_length_of(weight.shape)};
@@ -57,14 +66,8 @@ std::vector<Range> QuantizedChanges::values_reached(const Entry& entry) const {
       rows.push_back({first, divide_up(codes.end(), codes_per_row(weight)) - first});
     }
   }
-  std::ranges::sort(rows, {}, &Range::first);
-  std::vector<Range> values;
-  for (const Range some : rows) {
-    const Range next{some.first * row_length_of(weight.shape), some.count * row_length_of(weight.shape)};
-    if (values.empty() || next.first > values.back().end()) values.push_back(next);
-    values.back().count = std::max(values.back().end(), next.end()) - values.back().first;
-  }
-  return values;
+  for (Range& some : rows) some = {some.first * row_length_of(weight.shape), some.count * row_length_of(weight.shape)};
+  return joined(std::move(rows));
 }
 
 bool QuantizedChanges::is_overlapped(const Entry& entry) const {

@@ -14,8 +14,8 @@ class QuantizedChanges {
   QuantizedChanges(const Plan& plan, std::set<WeightId> overlapped);
 
   bool reach(const Entry& entry) const { return is_overlapped(entry) || !changes_of(entry).empty(); }
-  /// The values of the whole rows that this rank has.
-  Range held_values(const Entry& entry) const;
+  /// The rows that row deltas name, if nothing else changes the weight.
+  std::optional<std::vector<Range>> named_rows(const Entry& entry) const;
   /// Sorted, and in whole rows.
   std::vector<Range> values_reached(const Entry& entry) const;
 
@@ -27,5 +27,8 @@ class QuantizedChanges {
   std::set<WeightId> overlapped_;
   std::multimap<WeightId, const Change*> by_weight_;
 };
+
+/// The values of the whole rows of a quantized weight that this rank has.
+Range held_values(const Plan& plan, const QuantizedIndex::Entry& entry);
 
 }  // namespace pt2kit

@@ -45,39 +45,22 @@ std::vector<Range> bands_touched(const BlockGrid& grid, const std::vector<Range>
 
 }  // namespace
 
-std::span<const QuantizedIndex::Entry* const> quantized_takers(const LogicalWeights& logical, WeightId id, Form form,
-                                                               DType dtype, const std::set<WeightId>& given) {
-  const Weight& weight = logical.target().at(id);
-  const bool are_its_bytes = could_be_codes(weight.meta.dtype) && (dtype == weight.meta.dtype || !is_floating(dtype));
-  if (weight.is_tensor() && (form == Form::packed || are_its_bytes)) return {};
-  const auto takers = logical.quantized().named_by(id);
-  // Beside their codes, floats are only those that PT2E left behind.
-  const auto has_codes = [&](const QuantizedIndex::Entry* entry) {
-    return entry->parts[0] != id && given.contains(entry->parts[0]) && !entry->weight->graph_scale;
-  };
-  return !could_be_codes(weight.meta.dtype) && weight.is_tensor() && std::ranges::any_of(takers, has_codes)
-             ? takers.first(0)
-             : takers;
-}
-
-void Quantizer::add(const Entry& entry, const Proposal& proposal, const TargetRules& rules, const std::string& file,
-                    size_t step) {
+void Quantizer::add(const Entry& entry, const SourceItem& item, const SourceEdits& edits, size_t step) {
   const QuantizedWeight& weight = *entry.weight;
-  if (proposal.form == Form::packed)
-    fail_wrong_base("it is {}, but the delta was made for {}", weight.scheme, name_of(proposal.dtype));
-  const QuantizedWeight* alike = proposal.form == Form::whole ? same_layout_source(weight, *proposal.values) : nullptr;
+  if (item.form == Form::packed)
+    fail_wrong_base("it is {}, but the delta was made for {}", weight.scheme, name_of(item.dtype));
+  const QuantizedWeight* alike = item.form == Form::whole ? same_layout_source(weight, *item.values) : nullptr;
   if (alike == nullptr) check_takes_floats(weight);
-  if (!is_floating(proposal.dtype))
-    refuse("it is {}, which takes floats and not {}", weight.scheme, name_of(proposal.dtype));
-  for (const WeightId id : entry.parts) rules.check_changeable(id);
-  const std::shared_ptr<const Edit> edit = proposal.make_edit(rules, entry.floats);
-  if (proposal.elements == 0) return;
+  if (!is_floating(item.dtype)) refuse("it is {}, which takes floats and not {}", weight.scheme, name_of(item.dtype));
+  const std::shared_ptr<const Edit> edit = edits.edit_for(item, entry.floats);
+  if (item.elements == 0) return;
 
   const auto quantization =
-      std::make_shared<Quantization>(Quantization{.weight = entry.weight, .elements = proposal.elements});
+      std::make_shared<Quantization>(Quantization{.weight = entry.weight, .elements = item.elements});
   const Encoded encoded =
-      alike != nullptr ? Encoded{alike->stored_codes()} : encode_change(entry, proposal, edit, step, *quantization);
+      alike != nullptr ? Encoded{alike->stored_codes()} : encode_change(entry, item, edit, step, *quantization);
   set_graph_scale(entry, encoded.codes);
+  if (item.form == Form::lora && !item.pair->base) plan_.adapter_sums.push_back({entry.floats, step, edit});
   const QuantizedPart* kept_floats = alike != nullptr ? alike->part(QuantizedPart::Role::floats) : nullptr;
   for (size_t i = 0; i < weight.parts.size(); ++i) {
     const QuantizedPart& part = weight.parts[i];
@@ -87,42 +70,48 @@ void Quantizer::add(const Entry& entry, const Proposal& proposal, const TargetRu
     } else if (kept_floats != nullptr && !kept_floats->values.pieces.empty()) {
       own = std::make_shared<ReplaceEdit>(ValueReader{kept_floats->values, part.values.dtype});
     } else {
-      own = proposal.make_edit(rules, entry.parts[i]);
+      own = edits.edit_for(item, entry.parts[i]);
     }
     const auto all = static_cast<uint64_t>(part.values.count());
     const uint64_t per_value = divide_up(all, static_cast<uint64_t>(element_count(weight.shape)));
     plan_.changes.push_back({.id = entry.parts[i],
                              .step = step,
                              .edit = std::move(own),
-                             .form = proposal.form,
-                             .source = file,
-                             .source_name = proposal.name,
-                             .from = proposal.dtype,
-                             .elements = std::min(all, (proposal.elements + quantization->requantized) * per_value),
+                             .form = item.form,
+                             .source = edits.file(),
+                             .source_name = item.name,
+                             .from = item.dtype,
+                             .elements = std::min(all, (item.elements + quantization->requantized) * per_value),
                              .window = part.window,
                              .quantization = quantization});
   }
 }
 
-Quantizer::Encoded Quantizer::encode_change(const Entry& entry, const Proposal& proposal,
+Quantizer::Encoded Quantizer::encode_change(const Entry& entry, const SourceItem& item,
                                             const std::shared_ptr<const Edit>& edit, size_t step,
                                             Quantization& quantization) {
   const QuantizedWeight& weight = *entry.weight;
-  if (proposal.form == Form::whole) return {encode(quantization, recipe_, proposal.values->tensor, proposal.dtype)};
-  if (proposal.form == Form::rows && rows_stand_alone(weight))
-    return {encode(quantization, recipe_, proposal.values->tensor, proposal.dtype), proposal.ids->tensor};
+  if (item.form == Form::whole) {
+    std::optional<Unquantized::Previous> earlier;
+    if (const auto floats = earlier_floats_.find(entry.floats); floats != earlier_floats_.end())
+      earlier = {floats->second, weight.stored_codes().codes};
+    return {encode(quantization, recipe_, item.values->tensor, item.dtype, earlier)};
+  }
+  if (item.form == Form::rows) quantization.named_rows = edit->touched(0);
+  if (item.form == Form::rows && rows_stand_alone(weight))
+    return {encode(quantization, recipe_, item.values->tensor, item.dtype), item.ids->tensor};
   const Codes codes = codes_before(entry, step);
   const Tensor before = weight.decode(codes);
   // New rows are no small change, so it would say nothing that some keep their codes.
   const auto previous =
-      proposal.form == Form::rows ? std::nullopt : std::optional(Unquantized::Previous{before, codes.codes});
+      item.form == Form::rows ? std::nullopt : std::optional(Unquantized::Previous{before, codes.codes});
   Encoded encoded{encode(quantization, recipe_, edited(before, edit), DType::float32, previous)};
   const std::optional<std::vector<Range>> touched = edit->touched(0);
   if (!touched) return encoded;
   const BlockGrid grid = grid_of(weight);
   for (const Range bands : encoded.bands.emplace(bands_touched(grid, *touched)))
     quantization.requantized += static_cast<uint64_t>(grid.elements_of(bands).count);
-  quantization.requantized -= proposal.elements;
+  quantization.requantized -= item.elements;
   return encoded;
 }
 
@@ -169,7 +158,7 @@ void Quantizer::follow_copies(size_t first) {
     const Change& change = plan_.changes[index];
     const Entry* holder = logical_.quantized().holder_of(change.id);
     if (holder == nullptr || !holder->weight->parts[0].window || given.contains(holder->parts[0]) ||
-        change.quantization || change.window || change.form == Form::packed || change.source == plan_.source().name)
+        change.quantization || change.window || change.form == Form::packed || change.is_from_target)
       continue;
     plan_.changes.push_back({.id = holder->parts[0],
                              .step = change.step,

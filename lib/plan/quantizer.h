@@ -1,8 +1,8 @@
 #pragma once
 
 #include "lib/plan/planned_values.h"
-#include "lib/plan/proposals.h"
 #include "lib/plan/quantization.h"
+#include "lib/plan/source_edits.h"
 
 namespace pt2kit {
 
@@ -14,9 +14,11 @@ class Quantizer {
   Quantizer(Plan& plan, const LogicalWeights& logical, const std::string& recipe)
       : plan_(plan), logical_(logical), recipe_(chosen_recipe(recipe)) {}
 
-  /// Fails with the reason if the weight cannot take the proposal.
-  void add(const Entry& entry, const Proposal& proposal, const TargetRules& rules, const std::string& file,
-           size_t step);
+  /// Fails with the reason if the weight cannot take the item.
+  void add(const Entry& entry, const SourceItem& item, const SourceEdits& edits, size_t step);
+  /// Gives the floats that some weights were encoded from, by the ids of their floats. The report can then say which of
+  /// the changes to them kept their codes.
+  void set_earlier_floats(std::map<WeightId, Tensor> floats) { earlier_floats_ = std::move(floats); }
   /// TorchRec's state dict has only the copy of each table that the graph does not read. This gives the table itself
   /// the bytes that the changes from `first` on give to such a copy.
   void follow_copies(size_t first);
@@ -31,7 +33,7 @@ class Quantizer {
     std::optional<std::vector<Range>> bands = {};
   };
 
-  Encoded encode_change(const Entry& entry, const Proposal& proposal, const std::shared_ptr<const Edit>& edit,
+  Encoded encode_change(const Entry& entry, const SourceItem& item, const std::shared_ptr<const Edit>& edit,
                         size_t step, Quantization& quantization);
   Codes codes_before(const Entry& entry, size_t step);
   void set_graph_scale(const Entry& entry, const Codes& codes);
@@ -41,12 +43,8 @@ class Quantizer {
   Plan& plan_;
   const LogicalWeights& logical_;
   std::optional<Recipe> recipe_;
+  std::map<WeightId, Tensor> earlier_floats_;
   std::map<size_t, PlannedValues> planned_;  // By the step that they come before.
 };
-
-/// The quantized weights that a proposal for `id` gives floats for. None if it is for the stored tensor itself.
-/// `given` are all the weights that its source has something for.
-std::span<const QuantizedIndex::Entry* const> quantized_takers(const LogicalWeights& logical, WeightId id, Form form,
-                                                               DType dtype, const std::set<WeightId>& given);
 
 }  // namespace pt2kit

@@ -74,7 +74,7 @@ void explain_unfilled(const LogicalWeights& logical, const NameMatcher& matcher,
     }
   }
   if (!suggestion.flags.empty()) {
-    advise_flags(suggestion.flags, faults);
+    faults.suggest(suggestion.flags);
   } else if (!unfilled.empty()) {
     faults.advise(
         spare.empty()

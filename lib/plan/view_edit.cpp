@@ -142,14 +142,9 @@ std::vector<Range> ViewEdits::touched(int64_t gap, int64_t longest) const {
     if (!ranges) return cut({0, layout.count()}, longest);
     all.insert(all.end(), ranges->begin(), ranges->end());
   }
-  std::ranges::sort(all, {}, &Range::first);
   std::vector<Range> parts;
-  for (size_t i = 0; i < all.size();) {
-    Range joined = all[i];
-    for (++i; i < all.size() && all[i].first <= joined.end() + gap; ++i)
-      joined.count = std::max(joined.end(), all[i].end()) - joined.first;
-    for (const Range part : cut(joined, longest)) parts.push_back(part);
-  }
+  for (const Range range : joined(std::move(all), gap))
+    std::ranges::copy(cut(range, longest), std::back_inserter(parts));
   return parts;
 }
 

@@ -1,6 +1,5 @@
 #include "lib/plan/xor_packing.h"
 
-#include <set>
 #include "formats/checkpoint/xor_delta.h"
 #include "formats/io/buffer.h"
 #include "formats/io/file.h"
@@ -86,13 +85,6 @@ void pack_xor_delta(DeltaFile& delta, const Plan& plan, const NameMatcher& match
     delta.packed->tensors[i] = in_context(delta.set.name + ": " + printable(frame.name),
                                           [&] { return packer.pack(frame, matched[i].second); });
   });
-  // A name with the checksum of another is tied to it.
-  std::set<std::optional<std::string>> checksums;
-  for (const auto& [frame, base] : matched) checksums.insert(delta.note(frame.name));
-  if (plan.source().is_checkpoint)
-    std::erase_if(others, [&](const NamedTensor& item) {
-      return !matcher.knows(item.name) && checksums.contains(delta.note(item.name));
-    });
   delta.set.tensors = std::move(others);
 }
 

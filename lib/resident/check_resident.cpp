@@ -11,12 +11,14 @@ namespace pt2kit {
 void check_resident(const LiveWeights& live, const Path& path, const DeltaPaths& deltas, const DeltaOptions& options,
                     const Execution& execution) {
   Operation operation(execution, OnDamage::ignore);
+  operation.follow(live.options, live.options.names.exclude);
   const Job& job = operation.job();
   const OpenTarget target = open_target(operation, path, {}, live.options.names.key);
   Plan whole(target.weights(), live.models);
   whole.bystanders.clear();
   plan_fill(operation, whole, live.options);
-  if (!deltas.empty()) plan_deltas(operation, whole, deltas, options);
+  operation.follow(options, options.names.exclude);
+  if (!deltas.empty()) plan_deltas(operation, whole, deltas, options, DeltaPlanner::Purpose::describe);
   StorageEdits edits = whole.edits_by_storage();
   for (const auto& entry : live.storages) {
     const StoragePlan plan(whole.result().storages[entry.first].bytes, std::move(edits[entry.first]));

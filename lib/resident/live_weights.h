@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/io/output_file.h"
 #include "formats/pt2/target.h"
 #include "gpu/memory_space.h"
 #include "lib/plan/storage_plan.h"
@@ -41,6 +42,8 @@ struct LiveWeights {
   std::unordered_map<std::string, size_t> tensor_index;
   std::map<std::string, uint64_t> bytes_by_device;
   ChangeReport report;
+  /// Who may read the files that it was loaded from.
+  Readers readers;
 };
 
 /// Drops whatever is still queued on some spaces when an operation fails, before the memory that it writes is freed.

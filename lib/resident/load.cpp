@@ -4,6 +4,7 @@
 #include "lib/plan/placement.h"
 #include "lib/plan/sharding.h"
 #include "lib/resident/lay_out.h"
+#include "lib/resident/load_scan.h"
 #include "lib/sink/sink.h"
 
 namespace pt2kit {
@@ -28,10 +29,13 @@ class LiveBytes final : public ByteSource {
 /// Writes every byte of the live storages.
 class LoadSink final : public Sink {
  public:
-  explicit LoadSink(const LiveWeights& live) : live_(live) {}
+  LoadSink(const Plan& plan, const LiveWeights& live) : live_(live), scan_(plan, live) {}
+
+  void judge(Operation& operation, Plan& plan) override { scan_.judge(plan, operation.rules(), operation.job()); }
 
   void run(Operation& operation, Plan& plan) override {
     struct Task {
+      size_t index;
       const ResidentStorage* storage;
       const StoragePlan* plan;
       StoragePlan::Tile tile;
@@ -43,7 +47,7 @@ class LoadSink final : public Sink {
     for (const auto& [index, storage] : live_.storages) {
       const StoragePlan& content = contents.emplace_back(plan.result().storages[index].bytes, std::move(edits[index]));
       for (const StoragePlan::Tile& tile : storage.tiles_of(content, Lane::kLargestTile)) {
-        tasks.push_back({&storage, &content, tile});
+        tasks.push_back({index, &storage, &content, tile});
         job.expect(tile.size);
       }
     }
@@ -52,8 +56,10 @@ class LoadSink final : public Sink {
     job.for_each(tasks.size(), [&](size_t index) {
       const Task& task = tasks[index];
       std::byte* to = task.storage->memory.get() + (task.tile.offset - task.storage->begin_byte);
-      std::invoke(write, task.storage->space->lane(), to, task.tile.size,
-                  [&](std::byte* out) { task.plan->produce(task.tile, out); });
+      std::invoke(write, task.storage->space->lane(), to, task.tile.size, [&](std::byte* out) {
+        task.plan->produce(task.tile, out);
+        scan_.search(task.index, task.tile, out);
+      });
       job.advance(task.tile.size);
     });
     pending.finish();
@@ -61,6 +67,7 @@ class LoadSink final : public Sink {
 
  private:
   const LiveWeights& live_;
+  LoadScan scan_;
 };
 
 LoadOptions on_current_gpu(LoadOptions options) {
@@ -102,8 +109,10 @@ LiveWeights load_weights(Operation& operation, const Target& target, const LoadO
   }
   plan_fill(operation, plan, live.options);
   if (options.weights.empty() && !plan.notes.is_modified) plan.notes.channel_mark = target.notes.channel_mark;
+  operation.inherit_permissions();
+  live.readers = operation.readers();
   lay_out(plan, live, open, operation.job().threads());
-  LoadSink sink(live);
+  LoadSink sink(plan, live);
   live.report = carry_out(operation, plan, sink);
   live.report.unchanged.clear();
   live.target = live_target(plan, live.storages);

@@ -1,53 +1,82 @@
 #include "lib/resident/pull_plan.h"
 
-#include <utility>
 #include "formats/channel/route.h"
 #include "formats/support/text.h"
-#include "lib/channel/whole_weights.h"
-#include "lib/match/folding.h"
+#include "lib/channel/step_limit.h"
 #include "lib/open/source.h"
-#include "lib/plan/delta_plan.h"
 
 namespace pt2kit {
 namespace {
 
-void plan_version(Operation& operation, const Channel& channel, const LogEntry& goal, DeltaFile delta, Plan& plan,
-                  DeltaOptions options) {
-  options.allow_nan = true;  // Its publisher let them in.
-  delta.set.metadata[kVersionKey] = goal.version;
-  const bool was_modified = std::exchange(plan.notes.is_modified, false);
-  plan_delta(operation, plan, std::move(delta), options);
-  // It is modified now only if part of the version was left out.
-  if (!plan.notes.is_modified) plan.notes.channel_mark = channel.mark_of(goal);
-  plan.notes.is_modified |= was_modified;
+/// Whether training changes a weight. Other buffers, such as position ids, are often in no state dict.
+bool is_trained(const Weight& weight) {
+  const bool is_parameter =
+      weight.kind == WeightKind::parameter && (is_floating(weight.meta.dtype) || is_narrow(weight.meta.dtype));
+  return is_parameter || !weight.is_tensor() || leaf_name(weight.name).starts_with("running_");
 }
 
 }  // namespace
 
-bool plan_pull_by_deltas(Operation& operation, Channel& channel, const LogEntry& goal, const std::string& mark,
-                         Plan& plan, const DeltaOptions& options) {
+PullPlanner::PullPlanner(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& goal,
+                         const std::string& mark, const DeltaOptions& options)
+    : operation_(operation), channel_(channel), goal_(goal), mark_(mark), options_(options) {}
+
+bool PullPlanner::plan_by_deltas(Plan& plan) const {
   const std::shared_ptr<PackedDelta> route =
-      options.names.map.empty() ? fetch_route(channel, mark, goal, operation.job()) : nullptr;
+      options_.names.map.empty() ? fetch_route(*channel_, mark_, goal_, operation_.job()) : nullptr;
   if (!route) return false;
-  plan_version(operation, channel, goal,
-               {.set = {route->payloads->name(), {}}, .packed = route, .is_from_channel = true}, plan, options);
+  const bool was_modified = plan.notes.is_modified;
+  plan_version(plan, [&](DeltaPlanner& planner) {
+    planner.add({.set = {route->payloads->name(), {}, {{kVersionKey, goal_.version}}},
+                 .packed = route,
+                 .is_from_channel = true});
+    return !was_modified;
+  });
   return true;
 }
 
-void plan_pull_whole(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& goal, Plan& plan,
-                     const DeltaOptions& options) {
-  TensorSet set =
-      mapped_for(plan.source(), plan.models, open_weights(operation, locate(operation, channel, goal).path, {}, {}).set,
-                 options.names, operation.inputs());
-  std::vector<WeightId> settled;
-  plan_version(operation, *channel, goal, delta_of_whole(std::move(set), plan, options.names, true, settled), plan,
-               options);
-  if (plan.notes.channel_mark.empty()) return;
-  const std::vector<std::string> names = weights_left_out(plan, settled);
-  plan.notes.is_modified = !names.empty();
-  if (!names.empty())
-    plan.report.warnings.push_back(
-        fmt::format("{} has no values for {}, which stay as they were", channel->name(), printable(first_few(names))));
+void PullPlanner::plan_whole(Plan& plan) const {
+  TensorSet set = open_weights(operation_, locate(operation_, channel_, goal_).path, {}, {}).set;
+  set.metadata[kVersionKey] = goal_.version;
+  plan_version(plan, [&](DeltaPlanner& planner) {
+    std::vector<std::string> kept;
+    const std::vector<WeightId> lacking = planner.add_whole(std::move(set), true);
+    for (const WeightId id : lacking) {
+      const std::string name = planner.target().label_of(id);
+      kept.push_back(name);
+      if (is_trained(planner.target().at(id)) && plan.logical().use_of(id) != Use::unread)
+        planner.faults().add(
+            {Check::missing_weights,
+             fmt::format("{}: the channel has no values for it, so it would stay the old model's", name),
+             "Publish the model's whole state dict, or load the model from the channel."});
+    }
+    if (!kept.empty())
+      plan.report.warnings.push_back(fmt::format("{} has no values for {}, which stay as they were", channel_->name(),
+                                                 printable(first_few(kept))));
+    return lacking.empty();
+  });
+}
+
+void PullPlanner::plan_version(Plan& plan, const std::function<bool(DeltaPlanner&)>& add) const {
+  // The publisher has checked each version against the channel's own model, and against no other graph.
+  const bool is_own_model = channel_->number_in(plan.source().notes.channel_mark).has_value();
+  DeltaPlanner planner(operation_, plan, options_,
+                       is_own_model ? DeltaPlanner::Purpose::describe : DeltaPlanner::Purpose::serve);
+  plan.notes.is_modified = false;
+  const bool is_exact = add(planner);
+  planner.finish(fmt::format("cannot pull {} into {}", channel_->name(), plan.source().name));
+
+  // The planner marks the weights as modified only if part of the version was left out.
+  if (!plan.notes.is_modified) plan.notes.channel_mark = channel_->mark_of(goal_);
+  plan.notes.is_modified |= !is_exact;
+  plan.notes.adapters = goal_.adapters;
+
+  const std::optional<uint64_t> present = channel_->number_in(mark_);
+  if (!present || !options_.max_change) return;
+  if (goal_.number < *present) plan.max_change.reset();  // Going back is a revert.
+  plan.judge_steps = [this, present, limit = *options_.max_change] {
+    return judge_each_step(operation_, channel_, *present, goal_, limit);
+  };
 }
 
 }  // namespace pt2kit

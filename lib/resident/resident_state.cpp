@@ -15,6 +15,7 @@ namespace {
 LiveWeights load_archive(const Path& path, const LoadOptions& options, const Execution& execution,
                          const SpaceOpener& open) {
   Operation operation(execution, on_damage_for(options));
+  operation.follow(options, options.names.exclude);
   return load_weights(operation, open_target(operation, path, {}, options.names.key).weights(), options, open);
 }
 
@@ -44,6 +45,7 @@ std::unique_ptr<StagedDelta> ResidentState::prepare(const DeltaPaths& deltas, co
   Plan plan = begin_plan(options);
   Operation operation({.threads = job_.threads()},
                       weights.options.shard.count != 0 ? OnDamage::ignore : OnDamage::fail);
+  operation.follow(options, options.names.exclude);
   plan_deltas(operation, plan, deltas, options);
   // Requantizing reads the present codes, which a direct commit would be writing.
   const bool quantizes =
@@ -58,16 +60,19 @@ std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, co
   const std::lock_guard lock(updating_);
   // A channel's hashes do what the CRCs would.
   Operation operation({.threads = job_.threads()}, OnDamage::ignore);
+  ValueRules rules = options;
+  rules.allow_nan |= weights.options.allow_nan;  // A model that was loaded with such values goes on taking them.
+  operation.follow(rules, options.names.exclude);
   const ChannelName named = open_channel(operation, channel);
   const LogEntry goal = entry_named(named, at);
   const Notes present = notes();
   if (present.channel_mark == named.channel->mark_of(goal))
     return std::make_unique<StagedDelta>(
         StagedDelta{.owner = identity_, .generation = generation_, .notes = present, .is_idle = true});
+  const PullPlanner planner(operation, named.channel, goal, present.channel_mark, options);
   try {
     Plan plan = begin_plan(options);
-    if (plan_pull_by_deltas(operation, *named.channel, goal, present.channel_mark, plan, options))
-      return stage(operation, plan, options, false);
+    if (planner.plan_by_deltas(plan)) return stage(operation, plan, options, false);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::wrong_base || !options.save_undo.empty()) throw;
     operation.warn(
@@ -76,12 +81,13 @@ std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, co
                     named.channel->name()));
   }
   Plan plan = begin_plan(options);
-  plan_pull_whole(operation, named.channel, goal, plan, options);
+  planner.plan_whole(plan);
   return stage(operation, plan, options, false);
 }
 
 std::unique_ptr<StagedDelta> ResidentState::stage(Operation& operation, Plan& plan, const DeltaOptions& options,
                                                   bool is_direct) {
+  operation.limit_readers(weights.readers);
   if (!options.save_undo.empty()) write_undo(operation, plan, notes(), options.save_undo);
   auto staged =
       std::make_unique<StagedDelta>(StagedDelta{.owner = identity_, .generation = generation_, .notes = plan.notes});

@@ -74,7 +74,7 @@ void ArchiveDraft::remove(const std::string& name) {
 }
 
 uint64_t ArchiveDraft::write(const OutputFile& file, Job& job) {
-  const bool writes_notes = plan_.notes.version || plan_.notes != plan_.source().notes;
+  const bool writes_notes = plan_.notes.describes_values() || plan_.notes != plan_.source().notes;
   if (writes_notes) put(kNotesEntry, notes_text(container_, plan_.notes, {}));
   ZipLayout layout;
   if (container_.zip) layout.comment = container_.zip->comment;

@@ -13,8 +13,6 @@
 namespace pt2kit {
 namespace {
 
-namespace fs = std::filesystem;
-
 class CheckpointWriter {
  public:
   CheckpointWriter(Operation& operation, const Checkpoint& checkpoint, const Plan& plan)
@@ -34,8 +32,8 @@ class CheckpointWriter {
     std::map<Path, Bytes> copies;
     for (const Path& name : others.files) copies[name] = operation_.inputs().open(folder / name);
     refuse_other_checkpoint(output, copies);
-    operation_.create_folder(output);
-    for (const Path& name : others.folders) operation_.create_folder(output / name);
+    operation_.create_folder(output, folder);
+    for (const Path& name : others.folders) operation_.create_folder(output / name, folder / name);
     for (size_t shard = 0; shard < checkpoint_.shards.size(); ++shard)
       write_shard(shard, create(output / checkpoint_.shards[shard].name));
     for (const auto& [name, bytes] : copies) {
@@ -82,7 +80,7 @@ class CheckpointWriter {
 
   void write_shard(size_t index, OutputFile& file) {
     crcs_.push_back(write(std::move(runs_[index]), checkpoint_.shards[index].bytes->name(), file,
-                          plan_.notes.version ? Checksums::crc32 : Checksums::none));
+                          plan_.notes.describes_values() ? Checksums::crc32 : Checksums::none));
   }
 
   void write_version(const std::optional<VersionFile>& record, const Path& lead) {
@@ -125,7 +123,7 @@ uint64_t write_changed_checkpoint(Operation& operation, const Checkpoint& checkp
   CheckpointWriter writer(operation, checkpoint, plan);
   if (!checkpoint.is_folder) return writer.write_file(output);
   const OtherFiles others = list_other_files(operation.inputs(), checkpoint, [&](const Path& name) {
-    return is_same_file(parent_folder(checkpoint.lead) / name, output);
+    return plan.dropped_files.contains(name) || is_same_file(parent_folder(checkpoint.lead) / name, output);
   });
   if (!others.left_out.empty())
     operation.warn(fmt::format("{} is not copied, since it describes the old files", join(others.left_out, " and ")));
@@ -134,33 +132,13 @@ uint64_t write_changed_checkpoint(Operation& operation, const Checkpoint& checkp
 
 void make_room_for_undo(Operation& operation, const Checkpoint& checkpoint, const Path& output, const Path& undo) {
   if (!checkpoint.is_folder) return;
-  if (!output.empty()) operation.create_folder(output);
+  if (!output.empty()) operation.create_folder(output, parent_folder(checkpoint.lead));
   const bool takes_all_files =
       checkpoint.lead.extension() == ".safetensors" && checkpoint.lead.filename() != "model.safetensors";
   const bool lies_among_them =
       is_same_file(parent_folder(undo), output) || is_same_file(parent_folder(undo), parent_folder(checkpoint.lead));
   if (takes_all_files && lies_among_them && undo.extension() == ".safetensors")
     fail_usage("{} would be taken for a shard of the checkpoint; put it in another folder", undo.string());
-}
-
-void warn_of_other_weights(const Checkpoint& checkpoint, ChangeReport& report) {
-  std::vector<std::string> names;
-  std::set<std::string_view> shards;
-  for (const Checkpoint::Shard& shard : checkpoint.shards) shards.insert(shard.name);
-  std::error_code error;
-  for (fs::directory_iterator item(parent_folder(checkpoint.lead), error), end;
-       checkpoint.is_folder && !error && item != end; item.increment(error)) {
-    const std::string name = item->path().filename().string();
-    if (!shards.contains(name) &&
-        matches_any({"*model*.safetensors", "*model*.bin", "*model*.pt", "*.pth", "consolidated*", "original", "*.h5",
-                     "*.msgpack", "*.ot", "*onnx", "*.tflite", "*.gguf"},
-                    name))
-      names.push_back(name);
-  }
-  std::ranges::sort(names);
-  if (!names.empty())
-    report.warnings.push_back("these hold weights too, which stay as they were: " +
-                              printable(first_few(std::move(names))));
 }
 
 }  // namespace pt2kit

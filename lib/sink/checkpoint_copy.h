@@ -17,7 +17,4 @@ uint64_t write_changed_checkpoint(Operation& operation, const Checkpoint& checkp
 /// shard.
 void make_room_for_undo(Operation& operation, const Checkpoint& checkpoint, const Path& output, const Path& undo);
 
-/// Warns of the weights that its folder holds in other forms, which stay as they were.
-void warn_of_other_weights(const Checkpoint& checkpoint, ChangeReport& report);
-
 }  // namespace pt2kit

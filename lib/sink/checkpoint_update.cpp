@@ -21,7 +21,7 @@ CheckpointUpdate::CheckpointUpdate(const File& lead, const Checkpoint& checkpoin
     crcs[storage.entry] ^= crc_concat(change, 0, following);
   }
   if (patches_.size() > 0 || changes_notes_) stage_headers(crcs);
-  for (size_t i = 0; plan.notes.version && i < crcs.size(); ++i) {
+  for (size_t i = 0; plan.notes.describes_values() && i < crcs.size(); ++i) {
     const Checkpoint::Shard& shard = checkpoint.shards[i];
     crcs[i] ^= shard.crc ? *shard.crc : crc_of(*shard.bytes, job);
   }

@@ -38,7 +38,7 @@ InPlaceUpdate::InPlaceUpdate(const File& file, const Archive& archive, const Pla
     for (const BytePatch& patch : patches) patch_entry(archive.container.index.at(entry), patch.offset, *patch.text);
   }
   const Notes& notes = plan.notes;
-  const bool writes_notes = notes != archive.notes || (notes.version && !crc_changes_.empty());
+  const bool writes_notes = notes != archive.notes || (notes.describes_values() && !crc_changes_.empty());
   const bool has_notes = archive.container.find(kNotesEntry).has_value();
   const std::string text = writes_notes ? notes_text(archive.container, notes, new_digest()) : "";
   if (writes_notes && has_notes) stage_notes(text);

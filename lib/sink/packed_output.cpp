@@ -11,16 +11,14 @@ struct PackTask {
   Range range;
   PackedChunk record = {};
   std::string payload = {};
-  EditTally before_tally = {};
-  EditTally after_tally = {};
 };
 
 void pack_chunk(const Packing::Subject& subject, const PackedTensor& tensor, PackTask& task) {
   const Buffer before(bytes_of(task.range.count, tensor.dtype));
   const Buffer after(before.size());
-  subject.before.read(task.range, before.data(), task.before_tally);
+  subject.before.read(task.range, before.data());
   const uint64_t base_hash = hash_of(before.span());
-  subject.after.read(task.range, after.data(), task.after_tally);
+  subject.after.read(task.range, after.data());
   CodedChunk coded = encode_chunk(tensor.dtype, before.data(), after.data(), task.range, row_length_of(tensor.shape));
   task.record = {.base_hash = base_hash,
                  .result_hash = coded.changed == 0 ? base_hash : hash_of(after.span()),
@@ -42,8 +40,6 @@ void pack(Packing& packing, PackedWriter& writer, Job& job) {
     for (const PackTask& task : batch) {
       writer.add_payload(task.payload);
       packing.tensors[task.tensor].chunks.push_back(task.record);
-      packing.subjects[task.tensor].before_tally.merge(task.before_tally);
-      packing.subjects[task.tensor].after_tally.merge(task.after_tally);
     }
     job.advance(std::exchange(batch_bytes, 0));
     batch.clear();
@@ -58,7 +54,7 @@ void pack(Packing& packing, PackedWriter& writer, Job& job) {
   run_batch();
 }
 
-/// Those that change. To make a modified version exact again, an undo must check all the others too.
+/// The weights that change. To make a modified version exact again, an undo must check all the others too.
 std::set<WeightId> weights_to_undo(const Plan& plan, const Notes& before) {
   const Target& target = plan.source();
   const bool changes_any = std::ranges::any_of(plan.changes, &Change::elements);
@@ -79,6 +75,10 @@ Metadata undo_metadata(const Notes& base, const Notes& result) {
   if (base.version || result.version) metadata[kVersionKey] = result.version.value_or("");
   if (base.version && base.is_modified) metadata[kBaseModifiedKey] = "1";
   if (result.version && result.is_modified) metadata[kModifiedKey] = "1";
+  if (!base.adapters.empty() || !result.adapters.empty()) {
+    metadata[kAdaptersKey] = dump_json(result.adapters.json());
+    metadata[kBaseAdaptersKey] = dump_json(base.adapters.json());
+  }
   return metadata;
 }
 
@@ -97,7 +97,7 @@ void write_undo(Operation& operation, Plan& plan, const Notes& notes, const Path
   Packing packing;
   for (const WeightId id : weights_to_undo(plan, notes)) {
     const Tensor present = target.values_of(target.at(id).homes[0]);
-    packing.add(target.label_of(id), {{planned.of(id), present.dtype}, {present, present.dtype}});
+    packing.add(target.label_of(id), {planned.of(id), present});
   }
   write_packed(operation.create(path), packing, undo_metadata(plan.notes, notes), operation.job());
   const bool changes_values = std::ranges::any_of(packing.tensors, [](const PackedTensor& tensor) {

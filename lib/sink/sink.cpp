@@ -58,16 +58,12 @@ class CheckpointSink final : public Sink {
   CheckpointSink(const Checkpoint& checkpoint, const OpenTarget& target) : checkpoint_(checkpoint), target_(target) {}
 
   void run(Operation& operation, Plan& plan) override {
-    warn_of_other_weights(checkpoint_, plan.report);
     if (target_.writable) return in_place_.emplace(checkpoint_, *target_.writable).run(operation, plan);
     if (target_.destination.kind == Destination::Kind::new_file) {
       plan.report.bytes_written = write_changed_checkpoint(operation, checkpoint_, plan, target_.destination.path);
       return;
     }
-    std::vector<PartRun> runs(1);
-    for (auto& [storage, edits] : plan.edits_by_storage())
-      runs[0].parts.push_back(part_of(checkpoint_.storages[storage].bytes, std::move(edits)));
-    rehearse_runs(runs, operation.job());
+    rehearse(plan, operation.job());
   }
 
  private:
@@ -77,6 +73,13 @@ class CheckpointSink final : public Sink {
 };
 
 }  // namespace
+
+void rehearse(const Plan& plan, Job& job) {
+  std::vector<PartRun> runs(1);
+  for (auto& [storage, edits] : plan.edits_by_storage())
+    runs[0].parts.push_back(part_of(plan.result().storages[storage].bytes, std::move(edits)));
+  rehearse_runs(runs, job);
+}
 
 std::unique_ptr<Sink> sink_for(const OpenTarget& target) {
   if (const auto* checkpoint = std::get_if<Checkpoint>(&target.content))
@@ -90,7 +93,8 @@ ChangeReport carry_out(Operation& operation, Plan& plan, Sink& sink) {
   const ChangeLimit limit(plan);
   sink.run(operation, plan);
   operation.finish(plan.report.warnings, [&] {
-    judge(plan);
+    judge(plan, operation.rules());
+    sink.judge(operation, plan);
     limit.judge(operation.job());
   });
   return std::move(plan.report);

@@ -13,10 +13,10 @@ ids = torch.tensor([[7, 420] * 5] * 2)
 before = model(ids)
 
 # What a trainer does.
+torch.manual_seed(0)
 table, rows = torch.randn(500, 16), torch.tensor([7, 420])
 delta = {"items.weight.rows": rows, "items.weight.values": table[rows]}
 save_file(delta, "step_1.safetensors", metadata={"pt2kit.version": "1"})
 
 weights.apply_delta("step_1.safetensors")
-with weights.lease():
-    print(f"version {weights.version}, the answer changed: {not torch.equal(model(ids), before)}")
+print(f"version {weights.version}, the answer changed: {not torch.equal(model(ids), before)}")

@@ -57,7 +57,7 @@ bool fuzz_distcp(std::string_view input) {
 bool fuzz_xor(std::string_view input) {
   const Path folder = folder_of_bundle(input);
   succeeds([&] { inspect(folder, {}, kSerial); });
-  return succeeds([&] { check_delta(fixture("v1/old.pt2"), {folder}, {}, kSerial); });
+  return succeeds([&] { check_delta(fixture("v1/old.pt2"), {folder}, {{.allow = {"unread"}}}, kSerial); });
 }
 
 bool fuzz_channel(std::string_view input) {

@@ -60,9 +60,11 @@ bool fuzz_archive(std::string_view input) {
   MaterializeOptions to_gpu;
   to_gpu.device = "cuda";
   check_output([&] { materialize(path, out, to_gpu, kSerial); });
-  check_output([&] { externalize(path, out, {"", 1, {}, {}}, kSerial); });
+  check_output([&] { externalize(path, out, {.min_bytes = 1}, kSerial); });
   succeeds([&] { ResidentModel(path, {}, kSerial).stats(); });
-  const DeltaOptions anything{.saturate = true, .allow_nan = true, .ignore_unknown = true, .max_change = 1};
+  DeltaOptions anything{.ignore_unknown = true, .max_change = 1};
+  anything.saturate = anything.allow_nan = true;
+  anything.allow = {"unread", "unused-tensors", "unknown-base"};
   if (succeeds([&] { apply_delta_in_place(path, {scratch("extracted")}, anything, kSerial); }))
     require(succeeds([&] { inspect(path); }), "an archive opens after an in-place update");
   return true;

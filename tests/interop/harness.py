@@ -84,7 +84,7 @@ class Scorer(nn.Module):
 
 
 class Bag(nn.Module):
-    """Keeps any tensors, with their layouts, as buffers."""
+    """Keeps any tensors, with their layouts, as buffers. Its graph reads them all, and those of modules that are added."""
 
     def __init__(self, tensors):
         super().__init__()
@@ -92,7 +92,7 @@ class Bag(nn.Module):
             self.register_buffer(name, tensor)
 
     def forward(self, tokens):
-        return tokens * 2
+        return tokens * 2, *(tensor.clone() for tensor in (*self.parameters(), *self.buffers()))
 
 
 def archive(model, path="in.pt2", args=(TOKENS,), kwargs=None, **options):

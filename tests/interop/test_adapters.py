@@ -50,7 +50,7 @@ def train(model, save_embedding_layers=False, **settings):
 
 def configure(**settings):
     config = Path("adapter/adapter_config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | settings), "utf-8-sig")
+    config.write_text(json.dumps(json.loads(config.read_text("utf-8-sig")) | settings), "utf-8-sig")
 
 
 def assert_merged_like(tuned):
@@ -94,7 +94,9 @@ def test_every_setting_of_this_peft_is_known_and_others_are_named():
     assert saved.keys() >= {field.name for field in dataclasses.fields(peft.LoraConfig)} - {"runtime_config"}
     assert not run(MERGE).stderr
     configure(use_tomorrows_lora=True)
-    assert "use_tomorrows_lora" in run(MERGE).stderr
+    refuse(MERGE, "use_tomorrows_lora")
+    configure(use_tomorrows_lora=[])
+    assert not run(MERGE).stderr
 
 
 def test_a_setting_that_changes_the_sum_or_the_base_is_refused_by_name():

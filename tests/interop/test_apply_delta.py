@@ -232,4 +232,4 @@ def test_replaced_weights_lose_their_version_and_a_tie_cannot_be_split():
     run(f"apply-delta in.pt2 {checkpoint({'a': shared * 2}, version='2')} --in-place")
     run("materialize in.pt2 --weights new.safetensors -o out.pt2")
     assert run_json("inspect out.pt2")["version"] is None
-    refuse(f"make-delta in.pt2 {checkpoint({'a': shared, 'b': -shared})} -o d.st", "tied to a")
+    refuse(f"make-delta in.pt2 {checkpoint({'a': shared, 'b': -shared})} -o d.st", "tied to", "different values")

@@ -74,7 +74,7 @@ def test_transformers_loads_the_replica_of_a_tied_model(saved_as):
     assert "restored" in run("pull channel replica").stderr and Path("replica", template).exists()
     model.config.rms_norm_eps = 0.5
     model.save_pretrained("next")
-    assert "config.json" in run("publish channel next").stderr
+    refuse("publish channel next", "config.json", "rms_norm_eps from 1e-06 to 0.5")
 
 
 @pytest.mark.parametrize("layout", ["2.6", "2.8", "deflated", "folder", "xl"])
@@ -349,8 +349,10 @@ def test_weights_that_the_channel_lacks_do_not_keep_a_server_from_its_deltas():
     pt2kit.publish("channel", state := {"w": torch.randn(900)})
     weights = pt2kit.load(checkpoint(state | {"own": torch.ones(2)}, version="0"))
     weights.apply_delta({"own": torch.zeros(2)})
+    with pytest.raises(pt2kit.Error, match="own: the channel has no values"):
+        weights.pull("channel")
     with pytest.warns(UserWarning, match="no values for own"):
-        assert weights.pull("channel") and weights.modified
+        assert weights.pull("channel", allow="missing-weights") and weights.modified
     assert not weights.pull("channel")
 
 
@@ -388,7 +390,7 @@ def test_each_adapter_goes_on_the_base_that_is_named():
         publisher.publish_delta(name, on="base")
         run(f"apply-delta base {name} -o merged")
         run("diff channel merged")
-    assert "on top of any that was merged" in run("publish channel --delta second").stderr
+    refuse("publish channel --delta first", "another adapter", "--revert BASE")
 
 
 def test_mistakes_that_would_otherwise_pass():

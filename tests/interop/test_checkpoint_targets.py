@@ -106,7 +106,10 @@ def test_other_weights_in_either_folder_are_named():
     line = f"apply-delta in {checkpoint({NORM: torch.zeros(8)})} -o out"
     refuse(line, "out/model.safetensors")
     os.remove("out/model.safetensors")
-    assert "pytorch_model.bin" in run(line).stderr
+    Path("out/consolidated.safetensors").touch()
+    refuse(line, "out/consolidated.safetensors")
+    os.remove("out/consolidated.safetensors")
+    assert "left out pytorch_model.bin" in run(line).stdout and not Path("out/pytorch_model.bin").exists()
 
 
 def test_a_copy_that_the_index_passes_over_changes_too():

@@ -148,8 +148,8 @@ def test_batches_stand_ins_and_expected_outputs():
     run(f"{FORWARD} --expect-outputs y.safetensors --atol 2e-3")
     skeleton(Scorer)
     checkpoint(model.state_dict() | {"head.bias": torch.full((12,), torch.nan)})
-    refuse(f"{FORWARD} --weights new.safetensors --expect-outputs y.safetensors", "stand-in")
-    result = run(f"{FORWARD} --weights new.safetensors", 1)
+    refuse(f"{FORWARD} --weights new.safetensors --allow-nan --expect-outputs y.safetensors", "stand-in")
+    result = run(f"{FORWARD} --weights new.safetensors --allow-nan", 1)
     assert "36 NaNs" in result.stdout and "stand-in" in result.stderr
     refuse(FORWARD, "pt2-add-forward", env=os.environ | {"PT2KIT_FORWARD_PLUGIN": "absent.so"})
 

@@ -33,7 +33,8 @@ def test_xl_weights_and_notes():
 
 
 def test_rows_elements_and_lineage():
-    run("apply-delta old.pt2 rows.safetensors -o out.pt2")
+    refuse("apply-delta old.pt2 rows.safetensors -o out.pt2", "is for version 2")
+    run("apply-delta old.pt2 rows.safetensors --allow unknown-base -o out.pt2")
     dense = OLD["dense"].clone()
     dense[[0, 9]] = NEW["dense"][[0, 9]]
     assert_weights(
@@ -65,7 +66,7 @@ def test_a_shard():
 def test_a_map():
     parts = {f"saved.dense.{i}": value for i, value in enumerate(NEW["dense"])}
     checkpoint(parts | {"saved.sparse": NEW["sparse"].t()}, "parts.safetensors")
-    run("apply-delta old.pt2 parts.safetensors --map map.json -o out.pt2")
+    run("apply-delta old.pt2 parts.safetensors --map map.json --allow unread -o out.pt2")
     assert_weights("out.pt2", OLD | {name: NEW[name] for name in ("dense", "sparse")})
 
 

@@ -39,7 +39,7 @@ def test_codes_are_not_cast_without_their_scale_whatever_it_is_called(dtype):
         for line in (FILL, f"{APPLY} --ignore-unknown", f"{APPLY} --only head.weight", f"{FILL} --exclude head.{name}"):
             refuse(line, f"head.{name}")
     checkpoint({"head.weight": CODES.to(dtype), "head.bias": torch.ones(12), "table.step": torch.ones(())})
-    run(FILL)
+    run(f"{FILL} --allow unused-tensors")
     assert_weights("out.pt2", {"head.weight": CODES.to(dtype).float()})
 
 
@@ -205,16 +205,17 @@ def test_an_infinite_parameter_is_named_by_whatever_brings_it_in():
     checkpoint(state, "whole")
     checkpoint({name: tensor.half() for name, tensor in state.items()}, "half")
     checkpoint({"head.bias.rows": torch.tensor([2]), "head.bias.values": torch.tensor([-torch.inf])}, "rows")
-    run("make-delta in.pt2 whole -o packed")
+    refuse("make-delta in.pt2 whole -o packed", "head.bias", "infinit")
+    run("make-delta in.pt2 whole --allow-nan -o packed")
     lines = [f"apply-delta in.pt2 {delta}" for delta in ("whole", "half", "rows", "packed")]
     for line in [*lines, "materialize in.pt2 --weights whole"]:
-        refuse(f"{line} --strict -o out.pt2", "head.bias", "infinit")
-        warning = run(f"{line} -o out.pt2").stderr
+        refuse(f"{line} -o out.pt2", "head.bias", "infinit")
+        warning = run(f"{line} --allow-nan -o out.pt2").stderr
         assert [text.split()[2] for text in warning.splitlines() if "infinit" in text] == ["head.bias:"]
-    assert [item["subject"] for item in run_json("verify out.pt2")["findings"]] == ["head.bias"]
-    run("verify out.pt2 --strict", 1)
+    assert [item["subject"] for item in run_json("verify out.pt2", 1)["findings"]] == ["head.bias"]
+    run("verify out.pt2 --allow-nan")
     with pytest.warns(UserWarning, match="head.bias"):
-        pt2kit.load("in.pt2").apply_delta("packed")
+        pt2kit.load("in.pt2").apply_delta("packed", allow_nan=True)
 
 
 @pytest.mark.parametrize(

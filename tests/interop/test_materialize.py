@@ -119,7 +119,7 @@ def test_strict_nan_and_a_lifted_constant():
     archive(Scorer())
     checkpoint({"head.bias": torch.full((12,), torch.nan), "spare": torch.ones(1)})
     refuse(f"{FILL} --strict", "spare", "table.weight", "head.weight")
-    report = run_json(FILL)
+    report = run_json(f"{FILL} --allow-nan --allow unused-tensors")
     assert (report["unused"], report["unchanged"]) == (["spare"], ["table.weight", "head.weight"])
     assert "12 NaNs" in report["warnings"][0]
     refuse(f"{FILL} --only spare", "no name")

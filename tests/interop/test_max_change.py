@@ -35,16 +35,20 @@ def test_each_form_and_sink(form, target, sink):
         run(f"make-delta in.pt2 {deltas} --like in.pt2 -o {(deltas := 'packed')}")
     if form == "there and back":
         deltas = f"{checkpoint({'w': old * 50}, 'far')} {deltas}"
-    assert_limit_is(f"apply-delta {target} {deltas} {sink}", change_of(old, new), "w")
+    judged = [7, 2999] if form == "rows" else slice(None)
+    assert_limit_is(f"apply-delta {target} {deltas} {sink}", change_of(old[judged], new[judged]), "w")
 
 
-def test_zeros_are_exempt_and_what_is_not_finite_is_not():
+def test_values_near_zero_are_judged_against_a_floor_and_what_is_not_finite_passes_no_limit():
     tiny, mask = torch.full((5000,), 1e-30), torch.tensor([1, -math.inf])
-    archive(Bag({"zeros": torch.zeros(9), "tiny": tiny, "mask": mask, "vast": tiny * 1e30 * 1e30}))
+    archive(
+        Bag(
+            {"zeros": torch.zeros(9), "flat": torch.zeros(3, 4), "tiny": tiny, "mask": mask, "vast": tiny * 1e30 * 1e30}
+        )
+    )
     line = "apply-delta in.pt2 new.safetensors --dry-run --allow-nan"
-    checkpoint({"zeros": torch.ones(9), "mask": mask})
-    assert "all zeros: zeros" in run(f"{line} --max-change 0").stdout
-    for name, values in {"tiny": tiny * 1.5, "mask": mask * 1.5, "vast": tiny * 1e30 * 1.5e30}.items():
+    halves = {"zeros": torch.full((9,), 0.005), "flat": torch.full((3, 4), 0.0005), "tiny": tiny + 0.005}
+    for name, values in (halves | {"mask": mask * 1.5, "vast": tiny * 1e30 * 1.5e30}).items():
         checkpoint({name: values})
         assert_limit_is(line, 0.5, name)
     for bad in (math.nan, math.inf):
@@ -78,7 +82,7 @@ def test_the_floats_that_pt2e_leaves_are_judged_too():
     example, weight = torch.randn(2, 8), torch.randn(8, 8)
     archive(by_pt2e(layer_of(weight), example, True), args=(example,))
     checkpoint(weights_of("in.pt2") | {"0.weight": weight * 3})
-    assert_limit_is("apply-delta in.pt2 new.safetensors --dry-run", 2, "0.weight")
+    assert_limit_is("apply-delta in.pt2 new.safetensors --dry-run --allow unread", 2, "0.weight")
 
 
 def test_publishing_and_live_updates():
@@ -88,7 +92,6 @@ def test_publishing_and_live_updates():
     replica = pt2kit.load("channel")
     assert_limit_is(f"publish channel {checkpoint(new)}", 0.25, "head.weight")
     assert versions_of("channel") == ["1", "2"]
-    refuse("publish channel --revert 1 --max-change 0.1", "head.weight")
     with pytest.raises(pt2kit.Error, match="head.weight: its relative change is 0.2"):
         pt2kit.Publisher("channel", max_change=0.1).publish(old)
     for update in (replica.apply_delta, replica.prepare, lambda _, **limit: replica.pull("channel", **limit)):
@@ -103,10 +106,10 @@ def test_a_rank_judges_the_rows_that_it_has():
     table = archive(Scorer(100_000)).table.weight.detach()
     rows = {"table.weight.rows": torch.tensor([0]), "table.weight.values": table[:1] + 100}
     pt2kit.load("in.pt2", shard="1/2").apply_delta(rows, max_change=0)
-    first = pt2kit.load("in.pt2", shard="0/2")
+    first, change = pt2kit.load("in.pt2", shard="0/2"), 400 / table[0].norm().item()
     with pytest.raises(pt2kit.Error, match="table.weight"):
-        first.apply_delta(rows, max_change=400 / table.norm().item())
-    first.apply_delta(rows, max_change=400 / table[:50_000].norm().item())
+        first.apply_delta(rows, max_change=change * 0.999)
+    first.apply_delta(rows, max_change=change * 1.001)
 
 
 @pytest.mark.parametrize("form", ["whole", "rows", "packed"])
@@ -123,6 +126,8 @@ def test_a_quantized_weight_is_measured_by_its_values(form):
         folder(old | {"a.weight_scale_inv": old["a.weight_scale_inv"] * 2}, BLOCK_FP8, "doubled")
         run(f"make-delta in doubled -o {(delta := 'packed')}")
     expected = 1 if form == "packed" else change_of(decoded_blocks(old), decoded_blocks(by_transformers(new)))
+    if form == "rows":
+        expected *= (decoded_blocks(old).norm() / decoded_blocks(old)[200].norm()).item()
     assert_limit_is(f"apply-delta in {delta} --in-place", expected, "a.weight")
 
 
@@ -131,10 +136,43 @@ def test_one_table_of_a_batch():
     archive(TableBatched(tables, 16), args=TableBatched.IDS)
     names = [t["name"] for t in run_json("inspect in.pt2")["models"][0]["tensors"] if t["scheme"]]
     delta = checkpoint({f"{names[4]}.rows": torch.tensor([3]), f"{names[4]}.values": tables[4][3:4] + 1})
-    assert_limit_is(f"apply-delta in.pt2 {delta} --in-place", 4 / tables[4].norm().item(), names[4])
+    assert_limit_is(f"apply-delta in.pt2 {delta} --in-place", 4 / tables[4][3].norm().item(), names[4])
 
 
 def test_an_unknown_scheme_cannot_be_measured():
     parts = {"a.qweight": torch.ones(4, 8, dtype=torch.int32), "a.scales": torch.ones(1, 8).half()}
     folder(parts, {"quant_method": "gptq"})
     refuse(f"apply-delta in {checkpoint(parts)} --dry-run --max-change 9", "cannot be measured")
+
+
+def publish_scaled(*factors, **options):
+    """Each version is the last one times a factor."""
+    publisher, values = pt2kit.Publisher("channel", **options), torch.randn(40, 30)
+    publisher.publish({"w": values})
+    follower = pt2kit.load("channel")
+    for factor in factors:
+        publisher.publish({"w": (values := values * factor)})
+    return publisher, follower, values
+
+
+def test_a_follower_judges_each_step_and_not_their_sum():
+    publisher, follower, values = publish_scaled(1.04, 1.04, 1.04)
+    with pytest.raises(pt2kit.Error, match="step to version 2: (.|\n)*w: its relative change is 0.04"):
+        follower.pull("channel", max_change=0.03)
+    assert follower.pull("channel", max_change=0.05) and torch.equal(torch.from_dlpack(follower["w"]), values)
+    for factor in (1.01, 2):
+        publisher.publish({"w": values * factor})
+    with pytest.raises(pt2kit.Error, match="step to version 6"):
+        follower.pull("channel", max_change=0.05)
+    assert follower.version == "4"
+
+
+def test_a_revert_is_not_judged_and_neither_is_the_step_that_it_takes_back():
+    _, lagging, _ = publish_scaled(1.04, 1.04, 3)
+    current = pt2kit.load("channel")
+    run("publish channel --revert 3 --max-change 0.05")
+    for follower in (lagging, current):
+        assert follower.pull("channel", max_change=0.05) and follower.version == "5"
+    assert current.pull("channel", at=1, max_change=0.05)
+    first = torch.from_dlpack(current["w"])
+    assert_limit_is(f"publish channel --revert 1 --delta {checkpoint({'w': first * 1.02})}", 0.02, "w")

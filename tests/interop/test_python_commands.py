@@ -190,7 +190,7 @@ def test_bind_takes_a_compiled_package():
     package, weights, new = torch._inductor.aoti_load_package("in.pt2"), pt2kit.load("in.pt2"), Scorer()
     with pytest.raises(pt2kit.Error, match="inlined"):
         pt2kit.bind(package, pt2kit.load(new.state_dict() | {"gain": torch.ones(1)}))
-    with pytest.warns(UserWarning, match="not checked"):
+    with pytest.raises(pt2kit.Error, match="cannot be checked"):
         pt2kit.bind(package, pt2kit.load(new.state_dict()))
     pt2kit.bind(package, weights)
     weights.apply_delta(new.state_dict())

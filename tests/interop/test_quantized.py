@@ -66,7 +66,7 @@ def test_block_fp8(judge, config, flag, shape):
     folder(judge(torch.randn(shape)) | {"a.input_scale": torch.ones(())}, BLOCK_FP8 | config)
     new = awkward(*shape, torch.bfloat16)
     checkpoint({"a.weight": new})
-    report = run_json(f"{IN_PLACE} {flag}")
+    report = run_json(f"{IN_PLACE} {flag} --allow calibration")
     assert_weights(STORED, judge(new) | {"a.input_scale": torch.ones(())})
     (change,), error = report["changes"], decoded_blocks(judge(new)).double() - new
     assert change["max_error"] == pytest.approx(error.abs().max().item(), 1e-4)
@@ -132,7 +132,7 @@ def test_a_live_language_model_follows_floats_and_a_quantized_tie_is_not_left_st
     expected = by_torchao(new)(TOKENS[None]).logits
     run("extract in.pt -o in.safetensors")
     run(pasted_advice("apply-delta in.safetensors new -o out.safetensors"))
-    assert "taken as tied" in run("make-delta old new --like in.safetensors -o step.safetensors").stderr
+    run(pasted_advice("make-delta old new --like in.safetensors -o step.safetensors"))
     weights = pt2kit.load("in.pt")
     pt2kit.bind(served, weights)
     for delta, options in ((new.state_dict(), {}), (old.state_dict(), {"no_staging": True}), ("step.safetensors", {})):
@@ -145,7 +145,7 @@ def test_a_live_language_model_follows_floats_and_a_quantized_tie_is_not_left_st
 @pytest.mark.parametrize("per_channel", [True, False])
 def test_pt2e(per_channel):
     new = awkward(40, 96)
-    archive(by_pt2e(layer_of(torch.randn(40, 96)), X, per_channel), args=(X,))
+    archive(by_pt2e(layer_of(new.flip(0) * 1.1), X, per_channel), args=(X,))
     archive(by_pt2e(layer_of(new), X, per_channel), "fresh.pt2", args=(X,))
 
     def weight_scale(path):
@@ -166,13 +166,13 @@ def test_pt2e(per_channel):
 
 def test_pt2e_in_unsigned_codes():
     spec, new = {"dtype": torch.uint8, "quant_min": 0, "quant_max": 255}, awkward(40, 96)
-    for weight, path in ((torch.randn(40, 96), "in.pt2"), (new, "fresh.pt2")):
+    for weight, path in ((new.flip(0) * 1.1, "in.pt2"), (new, "fresh.pt2")):
         archive(by_pt2e(layer_of(weight), X, True, **spec), path, args=(X,))
     checkpoint({"0.weight": new})
     run(APPLY)
     assert parts_of("out.pt2") == parts_of("fresh.pt2")
     checkpoint({"_frozen_param0": torch.ones(40, 96, dtype=torch.uint8)})
-    assert "under the old scales" in run(APPLY).stderr
+    refuse(APPLY, "come without _scale_0")
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -290,9 +290,12 @@ def test_a_lora_after_new_floats_and_what_rounding_erases():
     Path("lora/adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
     factors = {"base_model.model.a.lora_A.weight": right, "base_model.model.a.lora_B.weight": left}
     checkpoint(factors, "lora/adapter_model.safetensors")
-    change = run_json("apply-delta in new.safetensors lora --in-place --save-undo undo.safetensors")["changes"][1]
     before = by_transformers(base)
     after = by_transformers(decoded_blocks(before) + left @ right)
+    survives = ((decoded_blocks(after) - decoded_blocks(before)) * (left @ right)).sum() / (left @ right).square().sum()
+    line = "apply-delta in new.safetensors lora --in-place --save-undo undo.safetensors"
+    refuse(line, f"keep only {survives:.0%}")
+    change = run_json(f"{line} --allow erased-adapter")["changes"][1]
     assert_weights(STORED, after)
     kept = (before["a.weight"].float() == after["a.weight"].float()).double().mean().item()
     assert change["quantization"]["erased_share"] == pytest.approx(kept)

@@ -375,7 +375,7 @@ def test_faults_that_come_from_inputs_weights_and_a_row_that_is_all_masked():
 
     assert "softmax" in fault_with(f"--inputs {checkpoint({'x': X, 'keep': ~keep})}")["operator"]
     assert fault_with(f"--inputs {checkpoint({'x': X * math.nan, 'keep': keep})}")["source"] == "the input x"
-    fault = fault_with(f"--delta {checkpoint({'out.bias': torch.full((8,), -math.inf)})}")
+    fault = fault_with(f"--delta {checkpoint({'out.bias': torch.full((8,), -math.inf)})} --allow-nan")
     assert (fault["module"], fault["source"]) == ("out", "the weight out.bias")
 
 

@@ -169,15 +169,25 @@ def test_a_task_that_gives_up_waiting_holds_nothing(weights):
     finish(begin(weights.apply_delta, "step"))
 
 
-def test_the_plain_form_warns_once_in_a_loop(weights):
-    async def serve():
-        for _ in range(2):
-            with weights.lease():
-                pass
+def test_the_plain_form_is_refused_where_it_overlaps_another_tasks(weights):
+    @weights.lease()
+    def call():
+        return "answer"
 
-    with pytest.warns(UserWarning, match="async with") as warnings:
-        asyncio.run(serve())
-    assert len(warnings) == 1
+    async def request():
+        with weights.lease():
+            await asyncio.sleep(0.01)
+
+    async def serve():
+        await request()
+        first = asyncio.create_task(request())
+        await asyncio.sleep(0)
+        assert call() == "answer"
+        with pytest.raises(pt2kit.Error, match="async with"):
+            await request()
+        await first
+
+    asyncio.run(serve())
 
 
 def fork(work):

@@ -174,7 +174,9 @@ def test_a_package_beside_its_program_changes_in_both_and_inlined_weights_are_re
     compile_to("code.pt2", program, keep_small=False)
     zip_up(unzip("plain.pt2") | unzip("code.pt2"), "in.pt2")
     model.table.reset_parameters()
-    checkpoint(model.state_dict())
+    run(f"apply-delta in.pt2 {checkpoint(model.state_dict())} --dry-run")  # The inlined bias has not changed.
+    changed = model.state_dict() | {"head.0.bias": torch.ones(4)}
+    checkpoint(changed)
     for path in ("in.pt2", "code.pt2"):
         refuse(
             f"apply-delta {path} new.safetensors --ignore-unknown -o out.pt2",

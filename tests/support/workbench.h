@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/numeric/cast.h"
 #include "lib/resident/resident_state.h"
 #include "pt2kit/make_delta.h"
 #include "tests/support/devices.h"
@@ -11,6 +12,19 @@ inline SpaceOpener always(const std::shared_ptr<MemorySpace>& space) {
 }
 
 inline const Execution kOneThread{.threads = 1, .on_progress = {}, .cancel = nullptr};
+
+/// For tests whose values are random bits, which may well be NaNs, or too large for any adapter to move.
+inline const ValueRules kAnyBits{.saturate = true, .allow_nan = true, .allow = {"erased-adapter", "second-adapter"}};
+
+/// Random values, with zero in the place of each infinity.
+inline std::string finite_values(Random& random, DType dtype, int64_t count) {
+  std::string values = random_values(random, dtype, count);
+  for (size_t at = 0; at < values.size(); at += size_of(dtype)) {
+    if (count_non_finite(dtype, as_bytes(values).data() + at, 1).infinite > 0)
+      values.replace(at, size_of(dtype), size_of(dtype), '\0');
+  }
+  return values;
+}
 
 inline std::string live_values(MemorySpace& space, const ResidentState& model, const std::string& name) {
   const ResidentTensor& tensor = model.weights.tensors[model.weights.tensor_index.at(name)];
@@ -32,7 +46,7 @@ struct Workbench {
                    {"turned", DType::float16, {{30, 20}, {1, 30}}, 1},
                    {"all", DType::int32, Layout::row_major({9}), 2},
                    {"part", DType::int32, {{3}, {2}, 1}, 2}},
-                  {random_values(random, DType::bfloat16, kRows * kColumns), random_values(random, DType::float16, 600),
+                  {finite_values(random, DType::bfloat16, kRows * kColumns), finite_values(random, DType::float16, 600),
                    random_bytes(random, 36)});
   }
 
@@ -45,7 +59,7 @@ struct Workbench {
 
   Path wholes() {
     return write_tensors(folder / fmt::format("wholes{}", ++files),
-                         {{"turned", DType::float8_e5m2, {30, 20}, random_values(random, DType::float8_e5m2, 600)},
+                         {{"turned", DType::float8_e5m2, {30, 20}, finite_values(random, DType::float8_e5m2, 600)},
                           {"part", DType::int8, {3}, random_bytes(random, 3)}});
   }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "formats/io/json_stream.h"
+#include "formats/pt2/graph/operators.h"
 #include "formats/pt2/graph/program.h"
 #include "formats/torch/records.h"
 
@@ -81,6 +82,9 @@ class ProgramReader {
     });
     program_.operators.merge(wrapped_operators_);
   }
+
+  /// The graph inputs that have the name of an earlier one.
+  std::vector<std::pair<std::string_view, size_t>> repeated_weights;
 
  private:
   template <typename T>
@@ -316,7 +320,7 @@ class ProgramReader {
       if (key == "arg") number = read_tensor_name(scope);
       if (key == name_key) name = keep(json_.text());
     });
-    program_.weights.emplace(name, GraphWeight{kind, number});
+    if (!program_.weights.emplace(name, GraphWeight{kind, number}).second) repeated_weights.emplace_back(name, number);
   }
 
   void read_output_spec(Scope& scope) {
@@ -338,13 +342,25 @@ class ProgramReader {
   std::set<std::string_view> wrapped_operators_;
 };
 
+/// PyTorch 2.6 and 2.7 give every input of a tie the same name, and the graph reads only one of them.
+void prefer_read_inputs(Program& program, const std::vector<std::pair<std::string_view, size_t>>& repeated) {
+  const std::vector<bool> live = repeated.empty() ? std::vector<bool>() : live_values(program);
+  for (const auto& [name, value] : repeated) {
+    if (live[value]) program.weights.at(name).value = value;
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<const Program> read_program(const ByteSource& bytes, std::optional<uint32_t> crc) {
   auto program = std::make_shared<Program>();
   program->name = bytes.name();
   try {
-    JsonStream::read(bytes, crc, [&](JsonStream& json) { ProgramReader(json, *program).read(); });
+    JsonStream::read(bytes, crc, [&](JsonStream& json) {
+      ProgramReader reader(json, *program);
+      reader.read();
+      prefer_read_inputs(*program, reader.repeated_weights);
+    });
   } catch (const Error& error) {
     // The version comes after the graph, and a newer one would be the cause.
     if (error.kind() != ErrorKind::invalid || program->schema_major != 0) throw;

@@ -6,14 +6,10 @@
 
 namespace pt2kit {
 
-struct DeltaOptions {
+struct DeltaOptions : ValueRules {
   std::string model;
   NameRules names;
-  bool saturate = false;
-  bool allow_nan = false;
   bool ignore_unknown = false;
-  /// Refuses an infinity in a parameter, instead of warning of it.
-  bool strict = false;
   /// Recorded as the version of the result, whatever the deltas name.
   std::string version = {};
   /// Takes each delta, which must be packed, from its result to its base.
@@ -23,11 +19,7 @@ struct DeltaOptions {
   /// For a resident model on the CPU, and deltas that are all `LentTensors` there: the commit reads the tensors itself,
   /// so nothing is staged. They must then stay valid and unchanged until it is done. It has no effect otherwise.
   bool no_staging = false;
-  /// Whose arithmetic quantizes floats: "transformers", "compressed-tensors", "vllm" or "torchao". Empty takes the
-  /// library that the target names.
-  std::string recipe = {};
-  /// Refuses a tensor if the norm of its change, over the norm of its old values, is larger. One that was all zeros is
-  /// exempt.
+  /// Refuses a tensor if the norm of its change, over the norm of its old values, is larger.
   std::optional<double> max_change = {};
 };
 

@@ -26,6 +26,21 @@ struct NameRules {
   std::string key;
 };
 
+/// Which values a command takes. The options of every command that moves weights derive from this.
+struct ValueRules {
+  /// Clamps a value that overflows its dtype, instead of refusing it.
+  bool saturate = false;
+  /// Lets NaNs and infinities in.
+  bool allow_nan = false;
+  /// Turns every warning into a refusal.
+  bool strict = false;
+  /// The names of the checks to lift. A refusal gives the name, and pt2-checks(7) lists them.
+  std::vector<std::string> allow = {};
+  /// Whose arithmetic quantizes floats: "transformers", "compressed-tensors", "vllm" or "torchao". Empty takes the
+  /// library that the target names.
+  std::string recipe = {};
+};
+
 /// What happened to one tensor from one source.
 struct TensorChange {
   std::string model;

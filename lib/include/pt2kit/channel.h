@@ -15,20 +15,15 @@ namespace pt2kit {
 
 // A channel is the history of one model, in a folder or under s3://. It can also be read from http:// and https://.
 
-struct PublishOptions {
+struct PublishOptions : ValueRules {
   /// Casts the floating tensors of the first version, which must be a checkpoint. Later ones take the channel's dtypes.
   std::string dtype = {};
   std::string model = {};
   NameRules names = {};
-  bool saturate = false;
-  bool allow_nan = false;
   bool ignore_unknown = false;
-  /// Refuses an infinity in a parameter, instead of warning of it.
-  bool strict = false;
   /// Keeps the newest weights in memory, so that the next version is made without reading the channel's.
   bool keep_copy = true;
-  // These two are as in `DeltaOptions`.
-  std::string recipe = {};
+  /// As in `DeltaOptions`. A revert is not judged.
   std::optional<double> max_change = {};
   /// Globs for files of the first version's folder that are published although no loader is known to read them.
   std::vector<std::string> include = {};

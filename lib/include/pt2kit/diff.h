@@ -16,6 +16,8 @@ struct DiffOptions {
   std::string sort = {};
   /// Where to write a page of the result.
   std::filesystem::path html = {};
+  /// As in `ValueRules`.
+  std::vector<std::string> allow = {};
 };
 
 struct TensorDifference {

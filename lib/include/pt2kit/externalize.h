@@ -8,7 +8,7 @@
 
 namespace pt2kit {
 
-struct ExternalizeOptions {
+struct ExternalizeOptions : ValueRules {
   std::string model;
   /// A tensor moves if it has this many bytes or matches a glob. With neither, the size is 16 MiB.
   std::optional<uint64_t> min_bytes;

@@ -7,13 +7,12 @@
 
 namespace pt2kit {
 
-struct ExtractOptions {
+struct ExtractOptions : ValueRules {
   std::string model;
   /// Selection goes by the names in the source, and renaming gives those in the output.
   NameRules names;
   /// Casts floating tensors of one or more dimensions. Empty keeps every dtype.
   std::string dtype;
-  bool saturate = false;
   /// Splits "NAME.safetensors" into numbered files, with an index. Only a single tensor can exceed this size. 0
   /// writes one file.
   uint64_t max_shard_bytes = 0;

@@ -12,7 +12,8 @@ namespace pt2kit {
 /// A tensor in the caller's memory.
 struct TensorView {
   std::string name;
-  std::string dtype;  // As PyTorch names it, such as "bfloat16".
+  /// As PyTorch names it, such as "bfloat16". "object" stands for a value of a state dict that is no tensor.
+  std::string dtype;
   std::vector<int64_t> shape;
   const void* data = nullptr;         // The first element.
   std::vector<int64_t> strides = {};  // In elements, and not negative. Empty means row-major.

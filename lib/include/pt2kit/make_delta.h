@@ -5,16 +5,13 @@
 
 namespace pt2kit {
 
-struct MakeDeltaOptions {
+struct MakeDeltaOptions : ValueRules {
   std::string model;
   NameRules names;
   /// An archive or a checkpoint whose dtypes both sides are cast to. Without it, the new side is cast to the old one's.
   std::filesystem::path like;
   std::string base_version;
   std::string version;
-  bool saturate = false;
-  /// As in `DeltaOptions`.
-  std::string recipe = {};
 };
 
 struct MakeDeltaReport {

@@ -6,8 +6,9 @@
 
 namespace pt2kit {
 
-/// Where a model's weights come from, and where they go.
-struct MaterializeOptions {
+/// Where a model's weights come from, and where they go. `strict` also refuses any source tensor that is left unused,
+/// and any tensor of the archive that is left as it was.
+struct MaterializeOptions : ValueRules {
   std::string model;
   /// Of several sources the later wins.
   std::vector<std::filesystem::path> weights;
@@ -19,16 +20,10 @@ struct MaterializeOptions {
   /// Replaces the sample inputs: a `torch.save` file, or safetensors with the flattened inputs as "0", "1" and so on.
   /// A resident model holds no inputs.
   std::filesystem::path inputs;
-  /// Refuses source tensors left unused, tensors of the archive left as they were, and an infinity in a parameter.
-  bool strict = false;
-  /// Clamps a value that overflows its dtype, instead of refusing it.
-  bool saturate = false;
   /// Globs for placeholders that become zeros unless a source fills them.
   std::vector<std::string> zeros = {};
   /// Recorded as the version of the result.
   std::string version = {};
-  /// As in `DeltaOptions`.
-  std::string recipe = {};
 };
 
 /// Writes a self-contained archive that PyTorch loads straight onto the chosen devices. `output` may be `archive`.

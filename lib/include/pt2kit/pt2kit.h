@@ -52,7 +52,7 @@ char* pt2kit_run(const char* command, const pt2kit_option* options, size_t optio
 
 /* Lends tensors with no copy. Until the loan is freed, its path goes wherever a source or a delta does. Their memory
  * must stay valid and unchanged during each call that is given the path, and GPU work that writes it must have
- * finished. */
+ * finished. A NULL tensor stands for a value of a state dict that is no tensor. */
 pt2kit_loan* pt2kit_lend(const char* const* names, const struct DLTensor* const* tensors, size_t count);
 const char* pt2kit_loan_path(const pt2kit_loan* loan);
 void pt2kit_loan_free(pt2kit_loan* loan);

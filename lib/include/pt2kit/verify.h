@@ -11,7 +11,7 @@ namespace pt2kit {
 
 struct VerifyOptions {
   std::string model;
-  /// Makes it a fault for a pickle to import more than plain tensors need, or a parameter to hold an infinity.
+  /// Makes it a fault for a pickle to import more than plain tensors need.
   bool strict = false;
   /// The device that the archive must load onto. Empty accepts any.
   std::string device;
@@ -19,6 +19,8 @@ struct VerifyOptions {
   std::string key = {};
   /// Makes it a fault for compiled code to need what this machine lacks.
   bool host = false;
+  /// Makes NaNs and infinities warnings instead of faults.
+  bool allow_nan = false;
 };
 
 struct Finding {

@@ -25,12 +25,15 @@ Shape fp8_block(const StoredModel& model, const StoredModel::Item& codes, const 
 
 void find_block_fp8(const StoredModel& model, std::vector<QuantizedWeight>& found) {
   const bool is_named = model.method() == "fp8";
-  const bool has_powers_of_two = member_or_null(model.config(), "scale_fmt") == "ue8m0";
   for (const StoredModel::Item& codes : model.items()) {
     if (codes.dtype() != DType::float8_e4m3fn || codes.shape().size() < 2 || codes.count() == 0) continue;
     const StoredModel::Item* inverse = model.find(codes.name + "_scale_inv");
     const StoredModel::Item* scales = inverse == nullptr && is_named ? model.find(codes.name + "_scale") : inverse;
+    if (scales == nullptr && is_named && leaf_name(codes.name) == "weight")
+      scales = model.find(name_in(parent_module(codes.name), "scale"));
     if (scales == nullptr || !is_floating(scales->dtype())) continue;
+    const bool has_powers_of_two =
+        member_or_null(model.config(), "scale_fmt") == "ue8m0" || scales->dtype() == DType::float8_e8m0fnu;
     const Shape block = fp8_block(model, codes, *scales);
     if (!fits_blocks(scales->shape(), codes.shape(), block)) continue;
     QuantizedWeight& weight =

@@ -31,7 +31,8 @@ struct SmallChannel {
   }
 
   void publish(int version) const {
-    Publisher(channel, {.keep_copy = false}).publish(source(version), std::to_string(version), kOneThread);
+    Publisher(channel, {.keep_copy = false, .include = {"more"}})
+        .publish(source(version), std::to_string(version), kOneThread);
   }
 
   void begin_with(int versions) const {

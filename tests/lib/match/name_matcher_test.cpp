@@ -19,7 +19,8 @@ Names matches_in(const Target& target, const Names& names, const NameRules& rule
   Faults faults;
   Names notes;
   Names found;
-  for (const NameMatch& match : NameMatcher(target, target.select_models(model), rules).match(names, faults, notes))
+  for (const NameMatch& match :
+       NameMatcher(QuantizedIndex(target), target.select_models(model), rules).match(names, faults, notes))
     found.push_back(match.id ? target.label_of(*match.id) : match.skipped ? "skipped" : "unknown");
   faults.refuse_if_any("no match");
   return found;
@@ -67,7 +68,8 @@ TEST_CASE("a name that two models hold needs its model") {
 TEST_CASE("ties reach along a chain, in any order") {
   const Target target = target_with({"a", "b", "c", "d", "e"});
   const NameRules rules{.ties = {{"e", "d"}, {"b", "a"}, {"d", "b"}}};
-  const Ties ties(NameMatcher(target, {0}, rules), rules);
+  const LogicalWeights logical(target);
+  const TieGroups ties = find_ties(logical, {0}, NameMatcher(logical.quantized(), {0}, rules), rules).all;
   CHECK(ties.group_of({0, 4}) == std::vector<WeightId>{{0, 0}, {0, 1}, {0, 3}, {0, 4}});
   CHECK(ties.first_of({0, 3}) == WeightId{0, 0});
   CHECK_FALSE(ties.is_tied({0, 2}));

@@ -25,7 +25,9 @@ TEST_CASE("applying make_delta(A, B) to A gives B, across dtypes, layouts and de
       const std::string expected = gather(after, type.dtype, layout);
       write_archive(folder / "a.pt2", {{"w", type.dtype, layout, 0}, {"tied", type.dtype, layout, 0}}, {before});
       write_archive(folder / "b.pt2", {{"w", type.dtype, layout, 0}, {"tied", type.dtype, layout, 0}}, {after});
-      forms.insert(make_delta(folder / "a.pt2", folder / "b.pt2", folder / "delta").delta.tensors.at(0).form);
+      forms.insert(make_delta(folder / "a.pt2", folder / "b.pt2", folder / "delta", {{.allow_nan = true}})
+                       .delta.tensors.at(0)
+                       .form);
       apply_delta(folder / "a.pt2", {folder / "delta"}, folder / "out.pt2", options);
       CHECK(bool(read_file(folder / "out.pt2") == read_file(folder / "b.pt2")));
       apply_delta_in_place(folder / "a.pt2", {folder / "delta", folder / "delta"}, options);

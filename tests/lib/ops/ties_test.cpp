@@ -50,7 +50,7 @@ TEST_CASE_FIXTURE(TiedPair, "a checkpoint that stores a tie once equals the arch
 }
 
 TEST_CASE_FIXTURE(TiedPair, "a NaN is a fault under each of its names") {
-  apply_delta(archive, {write_tensors(folder / "nan", {row("a.weight", {1, NAN})})}, archive, {.allow_nan = true});
+  apply_delta(archive, {write_tensors(folder / "nan", {row("a.weight", {1, NAN})})}, archive, {{.allow_nan = true}});
   const VerifyReport report = verify(archive);
   CHECK_FALSE(report.passed());
   CHECK(std::ranges::count(report.findings, "it holds 1 NaN", &Finding::problem) == 2);

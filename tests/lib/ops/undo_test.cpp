@@ -19,7 +19,7 @@ TEST_CASE("a packed delta of any dtype, layout and density runs backwards") {
       write_archive(folder / "a.pt2", {{"w", type.dtype, layout, 0}}, {before});
       write_archive(folder / "b.pt2", {{"w", type.dtype, layout, 0}},
                     {changed_storage(random, before, type.dtype, layout, density)});
-      make_delta(folder / "a.pt2", folder / "b.pt2", folder / "step");
+      make_delta(folder / "a.pt2", folder / "b.pt2", folder / "step", {{.allow_nan = true}});
       apply_delta_in_place(folder / "b.pt2", {folder / "step"}, {.reverse = true});
       CHECK(bool(values_in(folder / "b.pt2", "w") == gather(before, type.dtype, layout)));
     }
@@ -28,6 +28,9 @@ TEST_CASE("a packed delta of any dtype, layout and density runs backwards") {
 
 TEST_CASE_FIXTURE(Workbench, "an undo brings back the very file, after a chain of every form") {
   const DeltaPaths chain{packed_step(archive), lora(), rows({5, 4000}, 2), wholes()};
+  // The first adapter adds the entry that records it.
+  apply_delta_in_place(archive, {chain[1]}, {.save_undo = folder / "undo"});
+  apply_delta_in_place(archive, {folder / "undo"});
   const std::string before = read_file(archive);
   apply_delta_in_place(archive, chain, {.save_undo = folder / "undo"});
   CHECK(bool(read_file(archive) != before));

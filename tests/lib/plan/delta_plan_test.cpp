@@ -51,7 +51,7 @@ TEST_CASE_FIXTURE(Patching, "an unknown name is refused unless it is to be ignor
   CHECK_FAILS_AS(plan(), refused, "z: ");
   options.ignore_unknown = true;
   Plan lenient = plan();
-  judge(lenient);
+  judge(lenient, {});
   CHECK(lenient.report.unused == std::vector<std::string>{"z"});
   CHECK(lenient.report.unchanged == std::vector<std::string>{"b"});
 }

@@ -56,7 +56,7 @@ TEST_CASE_FIXTURE(Filling, "a source that contradicts a tie is refused once its 
   add_tied_name(target, "b");
   Plan filled = plan({{floats_named("a", {1}), floats_named("b", {2})}});
   planned_floats(filled, 0);
-  CHECK_FAILS_AS(judge(filled), refused, "different values");
+  CHECK_FAILS_AS(judge(filled, {}), refused, "different values");
 }
 
 TEST_CASE_FIXTURE(Filling, "an xl storage is adopted as it is, and keeps the version") {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "formats/numeric/cast.h"
 #include "tests/support/workbench.h"
@@ -11,7 +12,7 @@ namespace {
 
 using Space = std::shared_ptr<MemorySpace>;
 
-const DeltaOptions kAnyValues{.model = {}, .names = {}, .saturate = true, .allow_nan = true};
+const DeltaOptions kAnyValues{kAnyBits};
 
 /// An archive of one weight, "w.weight", and deltas for it.
 struct OneWeight {
@@ -27,7 +28,7 @@ struct OneWeight {
   Path packed_to(const std::string& storage, const Path& base) {
     save(folder / "goal.pt2", storage);
     Path delta = next_path();
-    make_delta(base, folder / "goal.pt2", delta);
+    make_delta(base, folder / "goal.pt2", delta, {kAnyBits});
     return delta;
   }
 
@@ -57,6 +58,8 @@ struct OneWeight {
     std::shuffle(ids.begin(), ids.end(), random);
     ids.resize(static_cast<size_t>(pick(random, 1, std::min<int64_t>(std::ssize(ids), 300))));
     const int64_t count = std::ssize(ids);
+    if (by_rows) named_rows.insert(ids.begin(), ids.end());
+    row_deltas += by_rows ? 1 : 0;
     return tensors({{by_rows ? "w.weight.rows" : "w.weight.indices", DType::int64, {count}, packed(ids)},
                     {"w.weight.values", dtype, by_rows ? Shape{count, run} : Shape{count},
                      random_bytes(random, bytes_of(count * run, dtype))}});
@@ -78,6 +81,8 @@ struct OneWeight {
   TemporaryFolder folder;
   Path archive = folder / "a.pt2";
   int files = 0;
+  size_t row_deltas = 0;
+  std::set<int64_t> named_rows;
 };
 
 std::vector<std::string> figures_of(const ChangeReport& report) {
@@ -92,7 +97,7 @@ std::vector<std::string> figures_of(const ChangeReport& report) {
 void check_random_chain(const Space& space, Random& random, DType dtype, const Layout& layout) {
   INFO(name_of(dtype), " ", shape_text(layout.shape), " with strides ", shape_text(layout.strides));
   OneWeight bench(dtype, layout, random_bytes(random, bytes_of(layout.extent(), dtype)));
-  ResidentState model(bench.archive, {}, {}, always(space));
+  ResidentState model(bench.archive, {{kAnyBits}}, {}, always(space));
   const Path next = bench.folder / "next.pt2";
   DeltaPaths chain;
   for (int64_t left = pick(random, 1, 4); left > 0; --left) {
@@ -118,22 +123,29 @@ double relative_change_by_loop(DType dtype, const std::string& before, const std
     moved += std::pow(to_double(load_element(as_bytes(after).data(), i, format.bytes), format) - old, 2);
     size += old * old;
   }
-  return static_cast<double>(std::sqrt(moved / size));
+  return static_cast<double>(
+      std::sqrt(moved / std::max(size, 1e-6L * static_cast<long double>(before.size() / size_of(dtype)))));
 }
 
 /// Says whether the chain had a change that a limit can be set beside.
 bool check_limit_on_chain(const Space& space, Random& random, DType dtype, const Layout& layout) {
   INFO(name_of(dtype), " ", shape_text(layout.shape), " with strides ", shape_text(layout.strides));
   OneWeight bench(dtype, layout, random_values(random, dtype, layout.extent()));
-  ResidentState model(bench.archive, {}, {}, always(space));
+  ResidentState model(bench.archive, {{kAnyBits}}, {}, always(space));
   const Path next = bench.folder / "next.pt2";
   DeltaPaths chain;
   for (int64_t left = pick(random, 1, 2); left > 0; --left) {
     chain.push_back(bench.random_delta(random, chain.empty() ? bench.archive : next));
     apply_delta(bench.archive, chain, next, kAnyValues);
   }
-  const double change =
-      relative_change_by_loop(dtype, values_in(bench.archive, "w.weight"), values_in(next, "w.weight"));
+  const auto judged_in = [&](const Path& archive) {
+    const std::string all = values_in(archive, "w.weight");
+    const uint64_t row_bytes = bytes_of(layout.shape[1], dtype);
+    std::string rows;
+    for (const int64_t row : bench.named_rows) rows += all.substr(static_cast<uint64_t>(row) * row_bytes, row_bytes);
+    return bench.row_deltas == chain.size() ? rows : all;
+  };
+  const double change = relative_change_by_loop(dtype, judged_in(bench.archive), judged_in(next));
   if (change == 0) return false;
   DeltaOptions options = kAnyValues;
   options.max_change = std::isfinite(change) ? change * 0.999 : 1e300;
@@ -207,7 +219,7 @@ TEST_SUITE("device") {
       after.replace(2 * kChunkElements, kChunkElements, random_bytes(random, kChunkElements));
       for (const int64_t at : {int64_t{7}, 4 * kChunkElements, 6 * kChunkElements + 4})
         flip_bit(random, after[static_cast<size_t>(at)]);
-      ResidentState model(bench.archive, {}, {}, always(space));
+      ResidentState model(bench.archive, {{kAnyBits}}, {}, always(space));
       const auto staged = model.prepare({bench.packed_to(after, bench.archive)}, {});
       CHECK(staged->report.bytes_written == kChunkElements + 3);
       model.commit(*staged);
@@ -233,7 +245,7 @@ TEST_SUITE("device") {
         expected.push_back(at(base, i) + 0.75F * product);
       }
       OneWeight bench(DType::float32, Layout::row_major(base.shape), base.data);
-      ResidentState model(bench.archive, {}, {}, always(space));
+      ResidentState model(bench.archive, {{kAnyBits}}, {}, always(space));
       model.commit(*model.prepare({write_lora(bench.next_path(), "w", b, a)}, {}));
       CHECK(bool(live_values(*space, model, "w.weight") == packed(expected)));
     });
@@ -242,7 +254,7 @@ TEST_SUITE("device") {
   TEST_CASE("a LoRA makes the same NaNs on every processor") {
     on_each_device([](const Space& space) {
       OneWeight bench(DType::float32, Layout::row_major({1, 3}), packed<uint32_t>({0xff800000, 0xff800123, 0}));
-      ResidentState model(bench.archive, {}, {}, always(space));
+      ResidentState model(bench.archive, {{kAnyBits}}, {}, always(space));
       const TestTensor a{"", DType::float32, {1, 3}, packed<uint32_t>({0x7f800000, 0, 0xffc00456})};
       model.commit(*model.prepare({write_lora(bench.next_path(), "w", filled({1, 1}, 1), a)}, kAnyValues));
       CHECK(live_values(*space, model, "w.weight") == packed<uint32_t>({0x7fc00000, 0xffc00123, 0x7fc00000}));
@@ -257,7 +269,7 @@ TEST_SUITE("device") {
         return packed(values);
       };
       OneWeight bench(DType::float16, Layout::row_major({20, 30}), ones_but(0, 0));
-      ResidentState model(bench.archive, {}, {}, always(space));
+      ResidentState model(bench.archive, {{kAnyBits}}, {}, always(space));
       const auto check = [&](const Path& delta, const std::string& words) {
         check_same_refusal(model, bench.archive, delta, words);
       };
@@ -287,7 +299,7 @@ TEST_SUITE("device") {
   TEST_CASE("rows for two names of a tie are checked against each other") {
     on_each_device([](const Space& space) {
       Workbench bench;
-      ResidentState model(bench.archive, {}, {}, always(space));
+      ResidentState model(bench.archive, {{kAnyBits}}, {}, always(space));
       const auto both = [&](float second) {
         std::vector<TestTensor> tensors;
         for (const auto& [name, value] : {std::pair("table.weight", 1.0F), std::pair("tied.weight", second)}) {

@@ -26,7 +26,7 @@ TEST_SUITE("device") {
                                                    {{"tied.weight",
                                                      DType::float16,
                                                      {4001, 100},
-                                                     random_values(bench.random, DType::float16, 400'100)}})};
+                                                     finite_values(bench.random, DType::float16, 400'100)}})};
         const auto staged = model.prepare(deltas, {});
         CHECK(bool(live_values(*space, model, "table.weight") == values_in(bench.archive, "table.weight")));
         model.commit(*staged);

@@ -12,7 +12,7 @@ struct OnDevice : Workbench {
   ResidentState model{archive, {}, kOneThread, always(make_device_space(device, 1))};
 
   void check_holds(const DeltaPaths& deltas) const {
-    CHECK_FAILS(check_resident(model.weights, archive, deltas, {}), "no error");
+    CHECK_FAILS(check_resident(model.weights, archive, deltas, {kAnyBits}), "no error");
   }
 };
 
@@ -22,11 +22,11 @@ TEST_CASE_FIXTURE(OnDevice, "staging is kept for the next delta, until it is rel
   model.commit(*model.prepare(deltas, {}));
   device->counts.reset();
   for (const Path& delta : {rows({1, 2}, 3), wholes(), lora()})
-    model.commit(*model.prepare({deltas.emplace_back(delta)}, {}));
+    model.commit(*model.prepare({deltas.emplace_back(delta)}, {kAnyBits}));
   CHECK(device->counts.allocations + device->counts.frees == 0);
 
-  const auto waiting = model.prepare({deltas.emplace_back(lora())}, {});
-  const auto rival = model.prepare({lora()}, {});
+  const auto waiting = model.prepare({deltas.emplace_back(lora())}, {kAnyBits});
+  const auto rival = model.prepare({lora()}, {kAnyBits});
   model.release_staging();
   model.commit(*waiting);
   check_holds(deltas);

@@ -1,88 +1,149 @@
 """Makes a live PyTorch model use resident weights."""
 
-import warnings
-from collections.abc import MutableMapping
-from dataclasses import dataclass
+import re
 from typing import Any
 
 from ._commands import inspect
+from ._leased_calls import lease_module, lease_package, lease_program
 from ._native import Error
+from ._places import Place, byte_span, places_in, same_view_of, storage_of, with_parts
 from ._weights import Weights
 
-
-@dataclass
-class _Place:
-    table: MutableMapping[str, Any]
-    key: str
-    is_saved: bool  # Whether a checkpoint of the model has it.
-
-    @property
-    def tensor(self) -> Any:
-        return self.table[self.key]
-
-
-def _places_in(model: Any) -> dict[str, _Place]:
-    import torch
-
-    if isinstance(model, torch.export.ExportedProgram):
-        unsaved = set(model.graph_signature.non_persistent_buffers)
-        tables = (model.state_dict, model.constants)
-        return {
-            name: _Place(table, name, name not in unsaved)
-            for table in tables
-            for name in table
-            if torch.is_tensor(table[name])
-        }
-    return {
-        f"{path}.{key}".lstrip("."): _Place(
-            table, key, table is not vars(module) and key not in module._non_persistent_buffers_set
-        )
-        for path, module in model.named_modules(remove_duplicate=False)
-        for table in (module._parameters, module._buffers, vars(module))
-        for key in table
-        if torch.is_tensor(table[key])
-    }
-
-
-def _with_parts(places: dict[str, _Place], weights: Weights) -> dict[str, _Place]:
-    """Takes apart each of torchao's tensors that the weights hold in parts."""
-    parts = {}
-    for name, place in places.items():
-        module, dot, leaf = name.rpartition(".")
-        prefix = f"{module}{dot}_{leaf}_"
-        if f"{prefix}qdata" in weights and hasattr(place.tensor, "__tensor_flatten__"):
-            for key in place.tensor.__tensor_flatten__()[0]:
-                parts[prefix + key] = _Place(vars(place.tensor), key, place.is_saved)
-        else:
-            parts[name] = place
-    return parts
-
-
-def _stored_names(model: Any, places: dict[str, _Place], weights: Weights) -> dict[str, str]:
-    """The name in the weights for each of the model's names that has one: its own, or that of a tie."""
-    names = {name: name for name in places if name in weights}
-    # transformers also loads a base model's checkpoint into a model with a head, and the reverse.
-    if prefix := getattr(model, "base_model_prefix", ""):
-        for name in places.keys() - names.keys():
-            other = name.removeprefix(f"{prefix}.") if hasattr(model, prefix) else f"{prefix}.{name}"
-            if other in weights and other not in places and places[name].is_saved:
-                names[name] = other
-    by_tensor = {id(places[name].tensor): stored for name, stored in names.items()}
-    return {
-        name: by_tensor[id(place.tensor)] for name, place in places.items() if id(place.tensor) in by_tensor
-    } | names
-
-
-def _misfit(name: str, old: Any, new: Any) -> list[str]:
-    if (old.dtype, old.shape) == (new.dtype, new.shape):
-        return []
-    return [f"{name}: expected {old.dtype} {list(old.shape)}, found {new.dtype} {list(new.shape)}"]
+# Old checkpoints store these buffers, and transformers now computes them.
+_COMPUTED_BUFFERS = r"(^|\.)(position_ids|rotary_emb\.inv_freq|attn\.(masked_)?bias|lifted_tensor_\d+)$"
 
 
 def _refuse(faults: list[str], any_match: bool, advice: str = "") -> None:
     if faults or not any_match:
         shown = faults[:25] + ([f"and {len(faults) - 25} more"] if len(faults) > 25 else [])
         raise Error("cannot bind the weights:\n  " + "\n  ".join(shown or ["no name matches"]) + advice, kind="refused")
+
+
+class _ModuleBinding:
+    """Finds the live tensor for each place of a module or an exported program, and what does not fit."""
+
+    def __init__(self, model: Any, weights: Weights) -> None:
+        import torch
+
+        self.model = model
+        self.live = {name: torch.from_dlpack(tensor) for name, tensor in weights.items()}
+        self.places = with_parts(places_in(model), weights)
+        self.stored = self._stored_names()
+        self.new = {name: self.live[stored] for name, stored in self.stored.items()}
+        self.faults = self._misfits() + self._follow_views() + self._offloaded_modules()
+
+    def _stored_names(self) -> dict[str, str]:
+        """The name in the weights for each of the model's names that has one: its own, or that of a tie."""
+        names = {name: name for name in self.places if name in self.live}
+        # transformers also loads a base model's checkpoint into a model with a head, and the reverse.
+        if prefix := getattr(self.model, "base_model_prefix", ""):
+            for name in self.places.keys() - names.keys():
+                other = name.removeprefix(f"{prefix}.") if hasattr(self.model, prefix) else f"{prefix}.{name}"
+                if other in self.live and other not in self.places and self.places[name].is_saved:
+                    names[name] = other
+        by_tensor = {id(self.places[name].tensor): stored for name, stored in names.items()}
+        tied = {name: by_tensor.get(id(place.tensor)) for name, place in self.places.items()}
+        return {name: stored for name, stored in tied.items() if stored is not None} | names
+
+    def _misfits(self) -> list[str]:
+        """A 16-bit model takes the few tensors that the weights keep in float32, such as a router's bias."""
+        import torch
+
+        pairs = {name: (self.places[name].tensor, new) for name, new in self.new.items()}
+        halves = (torch.float16, torch.bfloat16)
+        kept = {name for name, (old, new) in pairs.items() if old.dtype in halves and new.dtype == torch.float32}
+        if 2 * sum(self.new[name].numel() for name in kept) >= sum(new.numel() for new in self.new.values()):
+            kept = set()
+        return [
+            f"{name}: expected {old.dtype} {list(old.shape)}, found {new.dtype} {list(new.shape)}"
+            for name, (old, new) in pairs.items()
+            if old.shape != new.shape or (old.dtype != new.dtype and name not in kept)
+        ]
+
+    def _follow_views(self) -> list[str]:
+        """A tensor that the weights lack may be a view of one that they have. It must view the live one from now on."""
+        bases: dict[int | None, list[str]] = {}
+        for name in self.stored:
+            bases.setdefault(storage_of(self.places[name].tensor), []).append(name)
+        bases.pop(None, None)
+        faults = []
+        for name in self.lacking():
+            view = self.places[name].tensor
+            for base in bases.get(storage_of(view), ()):
+                old = self.places[base].tensor
+                inner, outer = byte_span(view), byte_span(old)
+                if max(inner.start, outer.start) >= min(inner.stop, outer.stop):
+                    continue
+                if (followed := same_view_of(self.new[base], old, view)) is not None:
+                    self.new[name] = followed
+                    break
+                faults.append(f"{name}: it shares memory with {base}, and cannot be made a view of the live tensor")
+        return [fault for fault in faults if fault.partition(":")[0] not in self.new]
+
+    def _offloaded_modules(self) -> list[str]:
+        """An offload hook brings its own copy of a module's weights back before each call."""
+        faults = []
+        for path, module in self.model.named_modules() if hasattr(self.model, "named_modules") else ():
+            hook = getattr(module, "_hf_hook", None)
+            offloads = any(
+                getattr(one, "offload", False) or "Offload" in type(one).__name__
+                for one in getattr(hook, "hooks", [hook])
+            )
+            if offloads or "offloading" in str(getattr(getattr(module, "_diffusers_hook", None), "hooks", "")):
+                faults.append(
+                    f"{path or 'the model'}: an offload hook would put the old weights back; load it without offloading"
+                )
+        return faults
+
+    def lacking(self) -> dict[str, Place]:
+        return {name: place for name, place in self.places.items() if name not in self.new}
+
+    def _is_ignored(self, name: str) -> bool:
+        """Whether transformers would pass over a stored tensor: an old buffer, or the head of a model that has none."""
+        prefix = getattr(self.model, "base_model_prefix", "")
+        is_under_prefix = (
+            bool(prefix)
+            and not hasattr(self.model, prefix)
+            and any(stored != own for own, stored in self.stored.items() if stored.startswith(f"{prefix}."))
+        )
+        patterns = [_COMPUTED_BUFFERS, *(getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+        return (is_under_prefix and not name.startswith(f"{prefix}.")) or any(
+            re.search(pattern, name) for pattern in patterns
+        )
+
+    def leftovers(self) -> list[str]:
+        """The faults of a binding that is meant to be whole."""
+        faults = []
+        for name, place in self.lacking().items():
+            if place.is_saved:
+                faults.append(f"{name}: the weights have no such tensor")
+            elif place.tensor.is_meta and place.tensor.numel() > 0:
+                faults.append(
+                    f"{name}: it is on the meta device, and no checkpoint has it; create it on a real device first"
+                )
+        taken = {(tensor.data_ptr(), tensor.shape) for tensor in self.new.values()}
+        return faults + [
+            f"{name}: the model has no place for it"
+            for name, tensor in self.live.items()
+            if tensor.numel() > 0 and (tensor.data_ptr(), tensor.shape) not in taken and not self._is_ignored(name)
+        ]
+
+    def replace(self) -> None:
+        import torch
+
+        parameters: dict[tuple[int, int], Any] = {}  # Ties stay one object.
+        for place, old, new in [(self.places[name], self.places[name].tensor, new) for name, new in self.new.items()]:
+            if isinstance(old, torch.nn.Parameter):
+                new = parameters.setdefault((id(old), new.data_ptr()), torch.nn.Parameter(new, requires_grad=False))
+            place.table[place.key] = new
+
+
+def _bind_module(model: Any, weights: Weights, strict: bool) -> None:
+    binding = _ModuleBinding(model, weights)
+    is_renamed = hasattr(model, "save_pretrained") and any(place.is_saved for place in binding.lacking().values())
+    renamed = "\nsave_pretrained renames or splits some weights, unless it is given save_original_format=False."
+    _refuse(binding.faults + (binding.leftovers() if strict else []), bool(binding.new), renamed if is_renamed else "")
+    binding.replace()
 
 
 def _is_from_a_package(weights: Weights) -> bool:
@@ -117,47 +178,33 @@ def _bind_package(package: Any, weights: Weights, strict: bool) -> None:
             for name, new in live.items()
             if new.data_ptr() not in taken
         ]
-    _refuse(faults, bool(tensors))
     if not _is_from_a_package(weights):
-        warnings.warn(
-            "a loaded package does not tell its dtypes and strides, so they are not checked; "
-            "pt2kit.load(PACKAGE, weights=CHECKPOINT) gives the weights those that it needs",
-            stacklevel=3,
+        faults.append(
+            "a loaded package does not tell its dtypes and strides, so these weights cannot be checked against it; "
+            "load them with pt2kit.load(PACKAGE, weights=CHECKPOINT)"
         )
+    _refuse(faults, bool(tensors))
     package.load_constants(tensors, check_full_update=False, user_managed=True)
     # The package keeps only their addresses.
     package._pt2kit_tensors = getattr(package, "_pt2kit_tensors", {}) | tensors
 
 
-def bind(model: Any, weights: Weights, *, strict: bool = True) -> None:
+def bind(model: Any, weights: Weights, *, strict: bool = True, lease: bool = True) -> None:
     """Points a model at the weights, with no copy, so that a commit changes its answers.
 
-    It is an `nn.Module`, an `ExportedProgram` or a loaded AOTInductor package, and may be on the meta device. Ties are
-    followed. Non-persistent buffers that the weights lack stay as they are, and with `strict=False` so does all else.
+    The model is an `nn.Module`, an `ExportedProgram` or a loaded AOTInductor package, and may be on the meta device. Ties
+    and views are followed. Non-persistent buffers that the weights lack stay as they are. With `strict=False`, so does any
+    tensor that the weights lack, and weights that the model has no place for are passed over.
+
+    Each call of the model then holds a lease. With `lease=False` the caller must take the leases.
     """
     import torch
 
     if hasattr(model, "get_constant_fqns"):
-        return _bind_package(model, weights, strict)
-    places = _with_parts(_places_in(model), weights)
-    stored = _stored_names(model, places, weights)
-    lacking = {name: place for name, place in places.items() if name not in stored}
-    faults = [
-        f"{name}: the weights have no such tensor" for name, place in lacking.items() if strict and place.is_saved
-    ]
-    replacements = []
-    parameters: dict[tuple[int, int], Any] = {}
-    for name, source in stored.items():
-        old, new = places[name].tensor, torch.from_dlpack(weights[source])
-        faults += _misfit(name, old, new)
-        if isinstance(old, torch.nn.Parameter):
-            # Ties stay one object.
-            new = parameters.setdefault((id(old), new.data_ptr()), torch.nn.Parameter(new, requires_grad=False))
-        replacements.append((places[name], new))
-    renamed = "\nsave_pretrained renames or splits some weights, unless it is given save_original_format=False."
-    is_renamed = hasattr(model, "save_pretrained") and any(place.is_saved for place in lacking.values())
-    _refuse(faults, bool(replacements), renamed if is_renamed else "")
-    if empty := [name for name, place in lacking.items() if strict and place.tensor.is_meta]:
-        warnings.warn(f"these stay on the meta device, since the weights lack them: {', '.join(empty)}", stacklevel=2)
-    for place, new in replacements:
-        place.table[place.key] = new
+        _bind_package(model, weights, strict)
+        add_leases = lease_package
+    else:
+        _bind_module(model, weights, strict)
+        add_leases = lease_program if isinstance(model, torch.export.ExportedProgram) else lease_module
+    if lease:
+        add_leases(model, weights._leases)

@@ -1,10 +1,10 @@
 """Leases for threads and for asyncio tasks."""
 
 import functools
+import inspect
 import os
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -86,20 +86,31 @@ class _Hold:
                     self._streams[key] = stream
 
 
+class _ThreadLeases(threading.local):
+    def __init__(self) -> None:
+        self.begun: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self.hold: weakref.ref[_Hold] | None = None  # The hold of one of the blocks that are open.
+
+
 class Leases:
     """What the leases of one model know of each other."""
 
     def __init__(self, model: Handle, gpus: list[int]) -> None:
         self.model, self.gpus = model, gpus
         self.awaited: Callable[[], _Hold | None] = lambda: None  # The hold that tasks last waited for.
-        self.has_warned = False
-        self._thread = threading.local()
+        self._thread = _ThreadLeases()
 
     def begun_on_this_thread(self) -> "weakref.WeakSet[Lease]":
-        if not hasattr(self._thread, "leases"):
-            self._thread.leases = weakref.WeakSet()
-        leases: weakref.WeakSet[Lease] = self._thread.leases
-        return leases
+        return self._thread.begun
+
+    def note_open_hold(self) -> None:
+        holds = (lease._hold for lease in self._thread.begun if lease._hold is not None)
+        self._thread.hold = next((weakref.ref(hold) for hold in holds if hold._handle is not None), None)
+
+    def is_held_on_this_thread(self) -> bool:
+        """This only reads attributes, so torch.compile can trace it, and checks it again before each call."""
+        hold = None if self._thread.hold is None else self._thread.hold()
+        return hold is not None and hold._handle is not None
 
     def refuse_if_held(self) -> None:
         if any(lease._hold is not None for lease in self.begun_on_this_thread()):
@@ -116,8 +127,10 @@ def _has_running_loop() -> bool:
 class Lease:
     """Made by `Weights.lease`, for `with`, for `async with`, or to decorate a function. It may end on any thread."""
 
-    def __init__(self, leases: Leases, streams: Iterable[Any] | None) -> None:
+    def __init__(self, leases: Leases, streams: Iterable[Any] | None = None, *, is_one_call: bool = False) -> None:
+        """`is_one_call` says that the block is a plain call, during which no other task of its thread can run."""
         self._leases = leases
+        self._is_one_call = is_one_call
         self._streams = None if streams is None else list(streams)
         self._hold: _Hold | None = None
 
@@ -125,9 +138,10 @@ class Lease:
         self._check_unused()
         try:
             if not self._join(self._enclosing_leases()):
-                self._warn_in_a_loop()
                 # A second lease on one thread would queue behind a commit that waits for the first.
-                if not self._join(self._leases.begun_on_this_thread()):
+                others = sorted(self._leases.begun_on_this_thread(), key=Lease._is_waiting)
+                self._refuse_overlap(others)
+                if not self._join(others):
                     self._begin(_Hold(self)).take(self._leases.model)
             if self._hold is not None and self._hold.turn is not None:
                 self._hold.turn.result()
@@ -161,23 +175,49 @@ class Lease:
         self.__exit__()
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
-        @functools.wraps(function)
-        def under_lease(*args: P.args, **kwargs: P.kwargs) -> T:
-            with Lease(self._leases, self._streams):
-                return function(*args, **kwargs)
+        """The lease of a coroutine or a generator lasts until it has finished, and not only until it is made."""
+        inner: Any = function
 
-        return under_lease
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with Lease(self._leases, self._streams, is_one_call=True):
+                return inner(*args, **kwargs)
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            with Lease(self._leases, self._streams):
+                return (yield from inner(*args, **kwargs))
+
+        async def await_call(*args: Any, **kwargs: Any) -> Any:
+            async with Lease(self._leases, self._streams):
+                return await inner(*args, **kwargs)
+
+        async def await_each(*args: Any, **kwargs: Any) -> Any:
+            async with Lease(self._leases, self._streams):
+                async for item in inner(*args, **kwargs):
+                    yield item
+
+        wrapper: Any = call
+        for is_kind, wrapper_of_kind in (
+            (inspect.isgeneratorfunction, generate),
+            (inspect.iscoroutinefunction, await_call),
+            (inspect.isasyncgenfunction, await_each),
+        ):
+            if is_kind(function):
+                wrapper = wrapper_of_kind
+        return functools.wraps(function)(wrapper)
 
     def _check_unused(self) -> None:
         if self._hold is not None:
             raise Error("this lease is in use; call lease() for each block", kind="usage")
 
-    def _warn_in_a_loop(self) -> None:
-        if not self._leases.has_warned and _has_running_loop():
-            self._leases.has_warned = True
-            warnings.warn(
-                "in an event loop, overlapping `with lease()` blocks can starve a commit; use `async with lease()`",
-                stacklevel=3,
+    def _is_waiting(self) -> bool:
+        return self._hold is not None and self._hold.turn is not None and not self._hold.turn.done()
+
+    def _refuse_overlap(self, others: list["Lease"]) -> None:
+        """Blocks that overlap share one hold, so a steady stream of them would keep every commit out."""
+        if not self._is_one_call and _has_running_loop() and any(other._hold is not None for other in others):
+            raise Error(
+                "this `with lease()` overlaps another task's, so updates could wait for ever; use `async with lease()`",
+                kind="usage",
             )
 
     def _enclosing_leases(self) -> list["Lease"]:
@@ -209,8 +249,10 @@ class Lease:
         if self._hold is not None:
             self._hold.cover(current_streams(self._leases.gpus) if self._streams is None else self._streams)
         _enclosing.set(tuple(map(weakref.ref, {*self._enclosing_leases(), self})))
+        self._leases.note_open_hold()
 
     def _end(self) -> None:
         hold, self._hold = self._hold, None
         if hold is not None:
             hold.leave(self)
+            self._leases.note_open_hold()

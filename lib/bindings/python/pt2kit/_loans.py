@@ -3,8 +3,7 @@
 import ctypes
 import os
 import sys
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -94,14 +93,18 @@ class Loans:
 
     def _lend(self, tensors: Mapping[str, Any]) -> str:
         torch: Any = sys.modules.get("torch")
-        names, addresses, others = [], [], []
+        names = []
+        addresses: list[int | None] = []
         for name, tensor in tensors.items():
             if isinstance(tensor, Mapping | list | tuple) and not str(name).endswith("_extra_state"):
                 raise Error(
                     f"{name} is a {type(tensor).__name__}; pass a flat mapping of names to tensors", kind="usage"
                 )
             if not hasattr(tensor, "__dlpack__"):
-                others.append(str(name))
+                # The library decides whether such a value may be left out.
+                if tensor is not None and not (isinstance(tensor, Sized) and len(tensor) == 0):
+                    names.append(c_text(name, "a tensor's name"))
+                    addresses.append(None)
                 continue
             if torch is not None and isinstance(tensor, torch.Tensor):
                 tensor = _plain(name, tensor)
@@ -110,8 +113,6 @@ class Loans:
             self._kept.append(capsule)
             names.append(c_text(name, "a tensor's name"))
             addresses.append(address)
-        if others:
-            warnings.warn(f"left out what is no tensor: {', '.join(others)}", stacklevel=4)
         count = len(names)
         loan = Handle(
             guarded.pt2kit_python_lend((ctypes.c_char_p * count)(*names), (ctypes.c_void_p * count)(*addresses), count)

@@ -1,0 +1,110 @@
+#include "lib/match/copy_finder.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "formats/support/fail.h"
+#include "lib/logical/quantized_weight.h"
+
+namespace pt2kit {
+namespace {
+
+// More than a row, since the padding row of an embedding is zeros.
+constexpr int64_t kSampledElements = 1 << 14;
+
+bool are_all_alike(const Tensor& values) {
+  const std::string start = values.read_string({0, std::min(values.count(), kSampledElements)});
+  const size_t width = size_of(values.dtype);
+  return start.empty() || start.substr(width) == start.substr(0, start.size() - width);
+}
+
+/// Rounding to 8 bits moves values by a few hundredths at most, and unrelated values differ by more than their size.
+bool is_rounding_of(const Tensor& decoded, const std::vector<double>& exact) {
+  constexpr double kLargestError = 0.1;
+  const std::vector<double> found = numbers_of(decoded, std::ssize(exact));
+  double errors = 0;
+  double squares = 0;
+  for (size_t i = 0; i < found.size(); ++i) {
+    errors += (found[i] - exact[i]) * (found[i] - exact[i]);
+    squares += exact[i] * exact[i];
+  }
+  return errors < kLargestError * kLargestError * squares;
+}
+
+/// Reading a row of a sharded table is refused if another rank holds it. The result is then `otherwise`.
+template <typename Read, typename Result>
+Result unless_held_elsewhere(const Read& read, Result otherwise) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::refused) throw;
+    return otherwise;
+  }
+}
+
+bool are_equal(const Tensor& a, const Tensor& b) {
+  return unless_held_elsewhere([&] { return a.has_values_of(b); }, true);
+}
+
+}  // namespace
+
+void CopyFinder::add(size_t key, std::vector<Tensor> tensors) {
+  if (tensors.empty()) return;
+  std::vector<Candidate>& alike = unread_[{tensors[0].dtype, tensors[0].shape}];
+  alike.push_back({key, std::move(tensors)});
+}
+
+void CopyFinder::add_rounded(size_t key, Tensor decoded) {
+  const Shape shape = decoded.shape;
+  rounded_.emplace(shape, Candidate{key, {std::move(decoded)}});
+}
+
+std::vector<size_t> CopyFinder::copies_of(const std::vector<Tensor>& tensors) {
+  if (tensors.empty()) return {};
+  return unless_held_elsewhere([&] { return search(tensors); }, std::vector<size_t>());
+}
+
+std::vector<size_t> CopyFinder::search(const std::vector<Tensor>& tensors) {
+  const Tensor& first = tensors[0];
+  const auto alike = unread_.find({first.dtype, first.shape});
+  if (alike == unread_.end() && !rounded_.contains(first.shape)) return {};
+  for (Candidate& candidate : alike == unread_.end() ? std::vector<Candidate>() : std::exchange(alike->second, {})) {
+    const std::string opening = candidate.tensors[0].opening();
+    by_opening_.emplace(opening, std::move(candidate));
+  }
+
+  const bool may_be_chance = tensors.size() == 1 && are_all_alike(first);
+  std::vector<size_t> keys;
+  for (auto [found, end] = by_opening_.equal_range(first.opening()); found != end; ++found) {
+    const Candidate& other = found->second;
+    const bool is_copy = may_be_chance ? first.count() == 0 || first.is_alias_of(other.tensors[0])
+                                       : std::ranges::equal(tensors, other.tensors, are_equal);
+    if (is_copy) keys.push_back(other.key);
+  }
+  if (may_be_chance || !is_floating(first.dtype) || !rounded_.contains(first.shape)) return keys;
+  const std::vector<double> exact = numbers_of(first, kSampledElements);
+  for (auto [found, end] = rounded_.equal_range(first.shape); found != end; ++found) {
+    if (is_rounding_of(found->second.tensors[0], exact)) keys.push_back(found->second.key);
+  }
+  return keys;
+}
+
+bool appears_within(const Tensor& part, const Tensor& whole) {
+  constexpr int64_t kLeastElements = 4;
+  constexpr int64_t kMostElements = 64;
+  const int64_t length = std::min(part.shape.empty() ? 1 : part.shape.back(), kMostElements);
+  if (part.dtype != whole.dtype || length < kLeastElements || part.count() == 0 || whole.count() < part.count())
+    return false;
+  const auto search = [&] {
+    const std::string row = part.read_string({0, length});
+    const size_t width = size_of(part.dtype);
+    if (row.substr(width) == row.substr(0, row.size() - width)) return false;
+    return std::ranges::any_of(cut({0, whole.count()}, kChunkElements), [&](Range chunk) {
+      const std::string values = whole.read_string(intersect({chunk.first, chunk.count + length}, {0, whole.count()}));
+      return memmem(values.data(), values.size(), row.data(), row.size()) != nullptr;
+    });
+  };
+  return unless_held_elsewhere(search, false);
+}
+
+}  // namespace pt2kit
