@@ -13,8 +13,7 @@ ids = torch.tensor([[7, 420] * 5] * 2)
 before = model(ids)
 
 # What a trainer does.
-torch.manual_seed(0)
-table, rows = torch.randn(500, 16), torch.tensor([7, 420])
+table, rows = torch.ones(500, 16), torch.tensor([7, 420])
 delta = {"items.weight.rows": rows, "items.weight.values": table[rows]}
 save_file(delta, "step_1.safetensors", metadata={"pt2kit.version": "1"})
 
