@@ -9,6 +9,7 @@ import file_speed
 import gates
 import gpu_budget
 import gpu_model
+import hub_models
 import many
 import quantized
 import real_models
@@ -37,6 +38,8 @@ GROUPS = {
         quantized.quantized_models,
         gates.blame,
         gates.max_change,
+        hub_models.refresh,
+        hub_models.hub_folders,
         real_models.fill,
         real_models.finetune,
         real_models.package,

@@ -200,11 +200,9 @@ def bind(model: Any, weights: Weights, *, strict: bool = True, lease: bool = Tru
     """
     import torch
 
-    if hasattr(model, "get_constant_fqns"):
-        _bind_package(model, weights, strict)
-        add_leases = lease_package
-    else:
-        _bind_module(model, weights, strict)
-        add_leases = lease_program if isinstance(model, torch.export.ExportedProgram) else lease_module
+    is_package = hasattr(model, "get_constant_fqns")
+    (_bind_package if is_package else _bind_module)(model, weights, strict)
     if lease:
+        is_program = isinstance(model, torch.export.ExportedProgram)
+        add_leases = lease_package if is_package else lease_program if is_program else lease_module
         add_leases(model, weights._leases)
