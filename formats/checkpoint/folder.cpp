@@ -35,36 +35,19 @@ std::string weights_named_in(const Path& folder, InputFiles& inputs) {
 }  // namespace
 
 bool is_trainer_state(const std::string& name) {
-  return matches_any({".*", "training_args.bin", "optimizer*", "scheduler*", "scaler*", "rng_state*", "random_states*"},
+  return matches_any({".*", "training_args.bin", "optimizer*", "scheduler*", "scaler*", "rng_state*", "random_states*",
+                      "sampler*", "dl_state_dict*"},
                      name);
 }
 
 bool is_copy_of_weights(const std::string& name) {
-  return is_word_of("original onnx openvino coreml", name) || matches_any({"model.safetensors*",
-                                                                           "model.*.safetensors",
-                                                                           "model-*-of-*.safetensors",
-                                                                           "model.fp*.safetensors*",
-                                                                           "pytorch_model*",
-                                                                           "diffusion_pytorch_model*",
-                                                                           "open_clip_*model.*",
-                                                                           "consolidated*",
-                                                                           "model.bin",
-                                                                           "model.pt",
-                                                                           "model.pth",
-                                                                           "model.ckpt*",
-                                                                           "tf_model*",
-                                                                           "flax_model*",
-                                                                           "rust_model.ot",
-                                                                           "*.onnx",
-                                                                           "*.onnx_data",
-                                                                           "*.onnx.data",
-                                                                           "openvino_model.*",
-                                                                           "*.tflite",
-                                                                           "*.gguf",
-                                                                           "*.mlmodel",
-                                                                           "*.mlpackage",
-                                                                           "*.nemo"},
-                                                                          name);
+  constexpr std::string_view kGlobs =
+      "original onnx openvino coreml model.safetensors* model.*.safetensors* model-*-of-*.safetensors pytorch_model* "
+      "diffusion_pytorch_model* open_clip_*model.* consolidated* model.bin model.pt *.pth model.ckpt* tf_model* *.h5 "
+      "flax_model* *.msgpack *.ot *.onnx *.onnx_data *.onnx.data openvino_model.* *.tflite *.gguf ggml*.bin *.mlmodel "
+      "*.mlpackage *.nemo";
+  const std::vector<std::string_view> globs = split(kGlobs, ' ');
+  return !is_trainer_state(name) && matches_any({globs.begin(), globs.end()}, name);
 }
 
 std::vector<Path> checkpoint_files(const Path& folder, const InputFiles& inputs) {

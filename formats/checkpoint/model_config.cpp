@@ -1,7 +1,6 @@
 #include "formats/checkpoint/model_config.h"
 
 #include <algorithm>
-#include <map>
 
 #include "formats/io/sniff.h"
 #include "formats/support/text.h"
@@ -30,59 +29,6 @@ std::string smoothing_in(const Path& recipe, const InputFiles& inputs) {
     }
   }
   return {};
-}
-
-bool changes_answers(const std::string& key) {
-  return matches_any({"*_eps",
-                      "*_epsilon",
-                      "*hidden_act*",
-                      "activation",
-                      "activation_function",
-                      "feed_forward_proj",
-                      "sliding_window",
-                      "use_sliding_window",
-                      "layer_types",
-                      "*attention_heads",
-                      "num_key_value_heads",
-                      "n_head",
-                      "n_heads",
-                      "num_heads",
-                      "head_dim",
-                      "*_softcapping",
-                      "num_experts_per_tok",
-                      "norm_topk_prob",
-                      "*_scaling_factor",
-                      "*_multiplier",
-                      "query_pre_attn_scalar",
-                      "position_embedding_type",
-                      "partial_rotary_factor",
-                      "rope_theta"},
-                     key);
-}
-
-/// Gathers the settings that change answers, by their paths. transformers 5 moved `rope_theta` and `rope_scaling` into
-/// `rope_parameters`, so all three are put in one form.
-void gather_settings(const Json& config, const std::string& prefix, std::map<std::string, Json>& settings) {
-  if (!config.is_object()) return;
-  for (const auto& [key, value] : to_object(config)) {
-    if (is_word_of("rope_scaling rope_parameters", key)) {
-      settings.emplace(prefix + "rope_type", "default");
-      for (const auto& [name, number] : value.is_object() ? to_object(value) : Json::object_t())
-        settings[prefix + (name == "type" ? "rope_type" : name)] = number;
-    } else if (key.ends_with("_config") && key != "quantization_config") {
-      gather_settings(value, prefix + key + ".", settings);
-    } else if (changes_answers(key) && !value.is_null()) {
-      settings[prefix + key] = value;
-    }
-  }
-}
-
-/// Compares objects by their members, in any order.
-bool are_equal(const Json& a, const Json& b) {
-  if (!a.is_object() || !b.is_object()) return a == b;
-  return std::ranges::all_of(to_object(a), [&](const auto& member) {
-    return !b.contains(member.first) || are_equal(member.second, b.at(member.first));
-  });
 }
 
 void set_dtype(Json& config, DType dtype) {
@@ -118,20 +64,6 @@ SchemeClues read_folder_clues(const Path& folder, bool is_of_checkpoint, InputFi
 
 Json model_config_of(const SchemeClues& clues) {
   return clues.model_config.empty() ? Json() : parse_json(clues.model_config, kConfigName);
-}
-
-std::vector<std::string> changed_settings(const Json& before, const Json& after) {
-  std::map<std::string, Json> old_settings;
-  std::map<std::string, Json> new_settings;
-  gather_settings(before, "", old_settings);
-  gather_settings(after, "", new_settings);
-  std::vector<std::string> changed;
-  for (const auto& [key, value] : new_settings) {
-    // A newer transformers writes out defaults that an older config leaves unsaid.
-    if (const auto old = old_settings.find(key); old != old_settings.end() && !are_equal(old->second, value))
-      changed.push_back(fmt::format("{} from {} to {}", key, dump_json(old->second), dump_json(value)));
-  }
-  return changed;
 }
 
 std::string config_with_dtype(Json config, DType dtype) {

@@ -19,10 +19,6 @@ SchemeClues read_folder_clues(const Path& folder, bool is_of_checkpoint, InputFi
 /// The config in some clues, or null.
 Json model_config_of(const SchemeClues& clues);
 
-/// The settings that two configs give different values, among those that change the answers of equal weights. Each is a
-/// phrase such as "rope_theta from 10000.0 to 500000.0".
-std::vector<std::string> changed_settings(const Json& before, const Json& after);
-
 /// The config with every dtype in it set to `dtype`, as JSON text.
 std::string config_with_dtype(Json config, DType dtype);
 

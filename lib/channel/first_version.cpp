@@ -4,8 +4,8 @@
 #include "formats/checkpoint/model_config.h"
 #include "formats/io/crc.h"
 #include "formats/support/text.h"
-#include "lib/channel/published_files.h"
 #include "lib/match/tensor_map.h"
+#include "lib/open/model_files.h"
 #include "lib/plan/change_planner.h"
 #include "lib/plan/dtype_choice.h"
 #include "lib/sink/safetensors_output.h"
@@ -47,7 +47,7 @@ FirstVersion::FirstVersion(Operation& operation, const Path& source, const std::
 
 void FirstVersion::add_other_files(const Checkpoint& checkpoint) {
   const Path folder = parent_folder(checkpoint.lead);
-  PublishedFiles chosen = choose_published_files(operation_.inputs(), checkpoint, options_.include);
+  ModelFiles chosen = choose_model_files(operation_.inputs(), checkpoint, options_.include);
   // Weights that were converted have been read, so they are neither left out nor published a second time.
   const auto is_weights = [&](const Path& name) {
     return extraction_ && name != kConfigName && operation_.inputs().find(folder / name);

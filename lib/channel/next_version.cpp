@@ -1,10 +1,8 @@
 #include "lib/channel/next_version.h"
 
 #include "formats/checkpoint/lora.h"
-#include "formats/checkpoint/model_config.h"
 #include "formats/checkpoint/xor_delta.h"
 #include "formats/support/text.h"
-#include "lib/channel/published_files.h"
 #include "lib/channel/snapshot_writer.h"
 #include "lib/channel/step_limit.h"
 #include "lib/channel/whole_weights.h"
@@ -35,33 +33,17 @@ void check_same_graph(Operation& operation, const std::shared_ptr<Channel>& chan
   faults.refuse_if_any(fmt::format("{} is not the model of {}", source.set.name, channel->name()));
 }
 
-/// A delta holds only the model's own weights, so replicas keep the other files of the first version. The matcher
-/// compares the settings of config.json.
-void check_other_files(Operation& operation, Channel& channel, const Path& path, const TensorSet& set, Faults& faults,
-                       ChangeReport& report) {
-  if (!set.is_folder) return;
-  const Checkpoint checkpoint = checkpoint_of(set, lead_of(operation, path));
+/// A delta holds only the model's own weights, so replicas keep the other files of the newest snapshot.
+std::optional<TargetFolder> folder_of(Operation& operation, Channel& channel) {
   const LogEntry base = channel.entry(channel.base_of(channel.version({})));
   const Snapshot snapshot = Snapshot::read(channel, channel.snapshot_of(base).value_or(StoredObject()));
-  if (snapshot.files.size() < 2) return;
-  std::vector<std::string> differing;
-  for (const Path& name : choose_published_files(operation.inputs(), checkpoint, {}).files) {
-    if (matches_any({"*.index.json", "README.md", kConfigName}, name.string())) continue;
-    const Bytes file = operation.inputs().peek(parent_folder(checkpoint.lead) / name);
-    if (std::ranges::count(snapshot.files, Snapshot::Member::of(name.string(), *file, operation.job())) > 0) continue;
-    if (is_copy_of_weights(name.filename().string())) {
-      faults.add(
-          {Check::config,
-           fmt::format("{}: the weights of this component differ, and replicas would keep the old ones", name.string()),
-           "Begin a new channel with this folder."});
-    } else {
-      differing.push_back(name.string());
-    }
-  }
-  if (!differing.empty())
-    report.warnings.push_back(
-        "only weights are published, so replicas keep the first version's other files, and these are new or differ: " +
-        printable(first_few(differing)));
+  if (snapshot.files.size() < 2) return std::nullopt;
+  TargetFolder folder;
+  for (const Snapshot::Member& file : snapshot.files) folder.names.push_back(file.name);
+  folder.has_same = [&operation, files = snapshot.files](const std::string& name, const ByteSource& file) {
+    return std::ranges::count(files, Snapshot::Member::of(name, file, operation.job())) > 0;
+  };
+  return folder;
 }
 
 void plan_source(Operation& operation, const std::shared_ptr<Channel>& channel, Plan& plan, const Path& given,
@@ -75,7 +57,6 @@ void plan_source(Operation& operation, const std::shared_ptr<Channel>& channel, 
     check_same_graph(operation, channel, source, options.model, plan.report);
   const DeltaOptions as_delta = delta_options(options);
   DeltaPlanner planner(operation, plan, as_delta);
-  check_other_files(operation, *channel, path, source.set, planner.faults(), plan.report);
   for (const WeightId id : planner.add_whole(std::move(source.set))) {
     planner.faults().add("{}: the channel has it, and the source does not", planner.target().label_of(id));
     planner.faults().advise("If those weights have not changed, --delta publishes the others alone.");
@@ -104,6 +85,7 @@ void plan_revert(Operation& operation, const std::shared_ptr<Channel>& channel, 
 std::optional<std::string> plan_next_version(Operation& operation, const std::shared_ptr<Channel>& channel, Plan& plan,
                                              const Publication& publication, const PublishOptions& options) {
   plan.is_named_by_caller = true;
+  plan.list_folder = [&operation, channel] { return folder_of(operation, *channel); };
   if (publication.reverted) plan_revert(operation, channel, plan, publication, options);
   if (!publication.source.empty()) plan_source(operation, channel, plan, publication.source, options);
   if (publication.deltas.empty()) return std::nullopt;

@@ -5,8 +5,8 @@
 #include "formats/channel/snapshot.h"
 #include "formats/io/crc.h"
 #include "lib/channel/new_folder.h"
-#include "lib/channel/published_files.h"
 #include "lib/channel/whole_weights.h"
+#include "lib/open/model_files.h"
 #include "lib/sink/archive_draft.h"
 #include "lib/sink/checkpoint_copy.h"
 #include "lib/sink/sink.h"
@@ -51,6 +51,7 @@ class Pull {
       fail_damaged("{} is damaged: its snapshot is not whole tensors in safetensors", checkpoint->name);
     if (checkpoint == nullptr || (replica_.extension() == ".safetensors" && !is_folder(replica_)))
       return make_file(version, plan);
+    plan.dropped_files.emplace(kTrainerSettingsName);
     NewFolder folder(replica_, channel_->id(), operation_.job());
     write_changed_checkpoint(operation_, *checkpoint, plan, folder.path());
     operation_.finish(report_.warnings);

@@ -2,8 +2,8 @@
 
 #include "formats/io/sha256.h"
 #include "formats/support/text.h"
-#include "lib/channel/published_files.h"
 #include "lib/open/location.h"
+#include "lib/open/model_files.h"
 #include "lib/open/other_files.h"
 #include "lib/sink/archive_draft.h"
 #include "lib/sink/checkpoint_copy.h"

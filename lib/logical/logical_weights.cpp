@@ -95,6 +95,12 @@ std::string LogicalWeights::scale_of(WeightId id) const {
                                                                  : "";
 }
 
+bool LogicalWeights::is_trained(WeightId id) const {
+  const Weight& weight = target_.at(id);
+  return !weight.is_tensor() || quantized().holder_of(id) != nullptr ||
+         (weight.kind == WeightKind::parameter && (is_floating(weight.meta.dtype) || is_narrow(weight.meta.dtype)));
+}
+
 bool LogicalWeights::is_idle_counter(WeightId id) const {
   return use_of(id) == Use::unread && leaf_name(target_.at(id).name) == "num_batches_tracked";
 }

@@ -37,6 +37,8 @@ class LogicalWeights {
   bool is_cache(WeightId id) const { return use_of(id) == Use::written && target_.at(id).in_constants(); }
   /// A batch norm's count of batches that the graph does not read. No output depends on it, and none is expected to.
   bool is_idle_counter(WeightId id) const;
+  /// Whether training changes a weight: a parameter of floats, or a quantized weight in any of its parts.
+  bool is_trained(WeightId id) const;
   /// Whether freezing made constants of the model's compiled code. Nothing says from which weights.
   bool has_frozen_code(size_t model) const { return models_[model].has_frozen_code; }
 

@@ -70,18 +70,21 @@ std::vector<size_t> CopyFinder::search(const std::vector<Tensor>& tensors) {
   if (alike == unread_.end() && !rounded_.contains(first.shape)) return {};
   for (Candidate& candidate : alike == unread_.end() ? std::vector<Candidate>() : std::exchange(alike->second, {})) {
     const std::string opening = candidate.tensors[0].opening();
+    if (!candidate.tensors[0].pieces.empty()) by_alias_.emplace(candidate.tensors[0].alias_key(), candidate.key);
     by_opening_.emplace(opening, std::move(candidate));
   }
 
-  const bool may_be_chance = tensors.size() == 1 && are_all_alike(first);
   std::vector<size_t> keys;
-  for (auto [found, end] = by_opening_.equal_range(first.opening()); found != end; ++found) {
-    const Candidate& other = found->second;
-    const bool is_copy = may_be_chance ? first.count() == 0 || first.is_alias_of(other.tensors[0])
-                                       : std::ranges::equal(tensors, other.tensors, are_equal);
-    if (is_copy) keys.push_back(other.key);
+  if (tensors.size() == 1 && first.count() > 0 && are_all_alike(first)) {
+    for (auto [found, end] = by_alias_.equal_range(first.alias_key()); found != end; ++found)
+      keys.push_back(found->second);
+    return keys;
   }
-  if (may_be_chance || !is_floating(first.dtype) || !rounded_.contains(first.shape)) return keys;
+  for (auto [found, end] = by_opening_.equal_range(first.opening()); found != end; ++found) {
+    if (std::ranges::equal(tensors, found->second.tensors, are_equal)) keys.push_back(found->second.key);
+    if (first.count() == 0 && !keys.empty()) return keys;
+  }
+  if (!is_floating(first.dtype) || !rounded_.contains(first.shape)) return keys;
   const std::vector<double> exact = numbers_of(first, kSampledElements);
   for (auto [found, end] = rounded_.equal_range(first.shape); found != end; ++found) {
     if (is_rounding_of(found->second.tensors[0], exact)) keys.push_back(found->second.key);

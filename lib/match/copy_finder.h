@@ -30,6 +30,7 @@ class CopyFinder {
 
   std::map<Kind, std::vector<Candidate>> unread_;
   std::multimap<std::string, Candidate> by_opening_;
+  std::multimap<std::string, size_t> by_alias_;
   std::multimap<Shape, Candidate> rounded_;
 };
 

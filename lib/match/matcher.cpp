@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/checkpoint/config_changes.h"
 #include "formats/checkpoint/model_config.h"
 #include "formats/checkpoint/xor_delta.h"
 #include "formats/support/text.h"
@@ -115,7 +116,14 @@ std::set<const SourceItem*> Matcher::drop_repeats(MatchedSource& source) {
 
   std::set<const SourceItem*> repeated;
   std::erase_if(source.unused, [&](const UnusedItem& unused) {
-    const std::vector<size_t> copies = finder.copies_of(tensors_of(*unused.item, source.file));
+    const std::vector<Tensor> tensors = tensors_of(*unused.item, source.file);
+    std::vector<size_t> copies = finder.copies_of(tensors);
+    // A model that was made deeper by repeating layers has equal layers that are no tie.
+    std::erase_if(copies, [&](size_t index) {
+      const SourceItem& other = source.items[index];
+      return without_numbers(other.name) == without_numbers(unused.item->name) &&
+             !tensors[0].is_alias_of(tensors_of(other, source.file)[0]);
+    });
     if (copies.empty()) return false;
     const SourceItem& original = source.items[copies[0]];
     repeated.insert(&original);
@@ -153,6 +161,11 @@ void Matcher::follow_ties(MatchedSource& source) const {
   }
   if (const auto head = source.file.lora ? std::nullopt : half_given_head(source))
     passed.emplace(head->second, Match{head->second, source.matches.at(head->first).item, {}, true});
+  // A source whose config ties its head stores only the embedding, and means those values for both.
+  if (const auto tie = find_stated_tie(target_, models_, source.file.set);
+      tie && tie->head && source.matches.contains(tie->embedding) && is_selected(*tie->head) &&
+      !share_elements(target_, *tie->head, tie->embedding))
+    passed.emplace(*tie->head, Match{*tie->head, source.matches.at(tie->embedding).item, {}, true});
   source.matches.merge(passed);
 }
 
@@ -212,12 +225,16 @@ void Matcher::check_non_tensors(const TensorSet& set) {
 void Matcher::check_config(const TensorSet& set) {
   const auto clues = set.clues.find("");
   if (!set.is_folder || clues == set.clues.end() || !target_.is_checkpoint) return;
-  for (const std::string& change :
-       changed_settings(model_config_of(target_.models[0].clues), model_config_of(clues->second)))
+  const ConfigChanges changes =
+      config_changes(model_config_of(target_.models[0].clues), model_config_of(clues->second));
+  const auto problem = [&](const std::string& change) {
+    return fmt::format("{}: {} changes {}, and only its weights would be taken", kConfigName, set.name, change);
+  };
+  for (const std::string& change : changes.of_model)
     faults_.add(
-        {Check::config,
-         fmt::format("{}: {} changes {}, and only its weights would be taken", kConfigName, set.name, change),
+        {Check::config, problem(change),
          "A model with another config is another model: serve its own folder, or begin a new channel with it."});
+  if (!changes.of_use.empty()) report_.warnings.push_back(printable(problem(join(changes.of_use, " and "))));
 }
 
 void Matcher::warn_of_idle_rules() const {

@@ -91,6 +91,12 @@ std::vector<Tensor> tensors_of(const SourceItem& item, const DeltaFile& source) 
   return tensors;
 }
 
+std::string without_numbers(const std::string& name) {
+  std::string pattern;
+  for (const std::string_view part : split(name, '.')) pattern += (parse_integer(part) ? "#" : std::string(part)) + ".";
+  return pattern;
+}
+
 bool looks_like_half_of_pair(const std::string& name) { return is_word_of("rows indices values", leaf_name(name)); }
 
 std::vector<SourceItem> source_items(const DeltaFile& source, const NameMatcher& names) {

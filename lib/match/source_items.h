@@ -34,4 +34,7 @@ std::vector<Tensor> tensors_of(const SourceItem& item, const DeltaFile& source);
 /// Whether a name ends as one half of `NAME.rows` or `NAME.indices` with `NAME.values`.
 bool looks_like_half_of_pair(const std::string& name);
 
+/// "layers.#.mlp.weight." for "layers.12.mlp.weight".
+std::string without_numbers(const std::string& name);
+
 }  // namespace pt2kit

@@ -34,18 +34,25 @@ void join_traced_ties(const LogicalWeights& logical, const std::vector<size_t>& 
   }
 }
 
+const Json& text_config_of(const Json& config) {
+  return member_or_null(config, "text_config").is_object() ? config.at("text_config") : config;
+}
+
+const Json& tie_setting_of(const Json& config) {
+  return member_or_null(config.contains("tie_word_embeddings") ? config : text_config_of(config),
+                        "tie_word_embeddings");
+}
+
 /// A transformers config does not name the tied tensors, but they have a row for each token, and usual names.
-std::optional<TiedHead> find_tied_head(const Target& target) {
-  const Json config = target.is_checkpoint ? model_config_of(target.models[0].clues) : Json();
-  const Json& text = member_or_null(config, "text_config").is_object() ? config.at("text_config") : config;
+std::optional<TiedHead> find_tied_head(const Target& target, size_t model, const Json& config) {
+  const Json& text = text_config_of(config);
   const bool has_head =
       matches_any({"*LM*", "*Generation*", "*PreTraining*"}, dump_json(member_or_null(config, "architectures")));
-  const Json& is_tied = member_or_null(config.contains("tie_word_embeddings") ? config : text, "tie_word_embeddings");
-  if (!has_head || is_tied == false) return std::nullopt;
+  if (!has_head || tie_setting_of(config) == false) return std::nullopt;
 
   std::vector<WeightId> embeddings;
   std::vector<WeightId> heads;
-  for (const WeightId id : target.tensor_ids({0})) {
+  for (const WeightId id : target.tensor_ids({model})) {
     const Shape& shape = target.at(id).meta.layout.shape;
     if (shape.size() == 2 && member_or_null(text, "vocab_size") == shape[0])
       (is_named_as_head(target.at(id).name) ? heads : embeddings).push_back(id);
@@ -61,16 +68,26 @@ std::optional<TiedHead> find_tied_head(const Target& target) {
 
 Ties find_ties(const LogicalWeights& logical, const std::vector<size_t>& models, const NameMatcher& names,
                const NameRules& rules) {
-  Ties ties{.configured = find_tied_head(logical.target())};
+  const Target& target = logical.target();
+  Ties ties{.configured = target.is_checkpoint ? find_tied_head(target, 0, model_config_of(target.models[0].clues))
+                                               : std::nullopt};
   for (const auto& [name, other] : rules.ties) {
     const WeightId first = names.require(name);
     const WeightId second = names.require(other);
     ties.named.join(first, second);
     ties.all.join(first, second);
   }
-  join_shared_elements(logical.target(), models, ties.all);
+  join_shared_elements(target, models, ties.all);
   join_traced_ties(logical, models, ties.all);
   return ties;
+}
+
+std::optional<TiedHead> find_stated_tie(const Target& target, const std::vector<size_t>& models,
+                                        const TensorSet& source) {
+  const auto clues = source.clues.find("");
+  if (!source.is_folder || clues == source.clues.end() || models.size() != 1) return std::nullopt;
+  const Json config = model_config_of(clues->second);
+  return tie_setting_of(config) == true ? find_tied_head(target, models[0], config) : std::nullopt;
 }
 
 bool share_elements(const Target& target, WeightId a, WeightId b) {

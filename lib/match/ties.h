@@ -43,6 +43,10 @@ struct Ties {
 Ties find_ties(const LogicalWeights& logical, const std::vector<size_t>& models, const NameMatcher& names,
                const NameRules& rules);
 
+/// The target's embedding and head, if the config in a source's folder says that the source ties them.
+std::optional<TiedHead> find_stated_tie(const Target& target, const std::vector<size_t>& models,
+                                        const TensorSet& source);
+
 /// Whether two weights are the very same elements of one storage.
 bool share_elements(const Target& target, WeightId a, WeightId b);
 

@@ -10,13 +10,6 @@ namespace {
 constexpr const char* kRenameAdvice =
     "--rename, --rename-regex and --map change names, and a map also splits or fuses tensors.";
 
-/// "layers.#.mlp.weight" for "layers.12.mlp.weight".
-std::string without_numbers(const std::string& name) {
-  std::string pattern;
-  for (const std::string_view part : split(name, '.')) pattern += (parse_integer(part) ? "#" : std::string(part)) + ".";
-  return pattern;
-}
-
 /// Whether an item has the size of a weight, or of several such weights fused, or of one part of it.
 bool could_be_meant_for(const SourceItem& item, const Weight& weight) {
   const Shape& shape = weight.meta.layout.shape;
@@ -38,11 +31,7 @@ class UnusedCheck {
     for (const WeightId id : kept) {
       const Weight& weight = target_.at(id);
       kept_by_kind_.emplace(std::pair(weight.meta.layout.shape, weight.meta.dtype), id);
-      const bool is_parameter =
-          weight.kind == WeightKind::parameter && (is_floating(weight.meta.dtype) || is_narrow(weight.meta.dtype));
-      if (!kept_parameter_ &&
-          (is_parameter || matcher.logical().quantized().holder_of(id) != nullptr || !weight.is_tensor()))
-        kept_parameter_ = id;
+      if (!kept_parameter_ && matcher.logical().is_trained(id)) kept_parameter_ = id;
     }
     for (const WeightId id : matcher.logical().quantized().named_ids(matcher.models()))
       patterns_.insert(without_numbers(target_.at(id).name));
@@ -58,6 +47,14 @@ class UnusedCheck {
       if (leaf_name(item.name) == "num_batches_tracked") return;
       faults_.add("{}", lacks);
       return faults_.advise(std::string(kInlinedAdvice));
+    }
+    if (is_untied_head(item) && policy_ != OnUnused::ignore && policy_ != OnUnused::ignore_if_complete) {
+      faults_.add("{}: config.json ties it to the embedding, and {} changes the two apart", item.name,
+                  source.file.set.name);
+      faults_.advise(
+          "One tensor cannot hold both. Merge any adapter into a model that is not tied, and serve that folder.");
+      is_safe_to_ignore_ = false;
+      return;
     }
     const std::optional<std::string> danger = danger_of(unused);
     if (policy_ == OnUnused::ignore || policy_ == OnUnused::ignore_if_complete) {
@@ -90,6 +87,7 @@ class UnusedCheck {
   std::optional<std::string> danger_of(const UnusedItem& unused) const {
     const SourceItem& item = *unused.item;
     if (is_untied_head(item)) return "config.json ties the output layer to the embedding, and the source does not";
+    if (is_lost_bias(unused)) return "its layer has no bias there";
     for (const auto& [kind, id] : kept_by_kind_) {
       if (could_be_meant_for(item, target_.at(id)))
         return fmt::format("it may be meant for {}, which would stay as it was", target_.label_of(id));
@@ -106,7 +104,16 @@ class UnusedCheck {
   bool is_untied_head(const SourceItem& item) const {
     const std::optional<TiedHead>& tie = matcher_.ties().configured;
     return tie && !tie->head && is_named_as_head(item.name) &&
-           item.shape == target_.at(tie->embedding).meta.layout.shape;
+           std::ranges::is_permutation(item.shape, target_.at(tie->embedding).meta.layout.shape);
+  }
+
+  bool is_lost_bias(const UnusedItem& unused) const {
+    constexpr int64_t kSampledElements = 1 << 12;
+    const NamedTensor* values = unused.item->values;
+    return leaf_name(unused.renamed) == "bias" && values != nullptr && values->unreadable.empty() &&
+           values->tensor.shape.size() == 1 && !matcher_.names().knows(unused.renamed) &&
+           matcher_.names().knows(std::string(parent_module(unused.renamed)) + ".weight") &&
+           std::ranges::any_of(numbers_of(values->tensor, kSampledElements), [](double value) { return value != 0; });
   }
 
   const Matcher& matcher_;

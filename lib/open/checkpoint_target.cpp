@@ -131,6 +131,12 @@ Checkpoint checkpoint_of(const TensorSet& set, const Path& lead) {
   return checkpoint;
 }
 
+MergedAdapters adapters_in(const TensorSet& set) {
+  const auto text = set.metadata.find(kAdaptersKey);
+  if (text == set.metadata.end()) return {};
+  return reading_json(set.name, [&] { return MergedAdapters::from(parse_json(text->second, kAdaptersKey)); });
+}
+
 Checkpoint describe_checkpoint(Operation& operation, const Path& path, const std::string& key) {
   const auto loan = find_loan(path);
   TensorSet set = loan ? loan->set : open_checkpoint(path, {operation.reading(), key});
@@ -143,16 +149,26 @@ Checkpoint describe_checkpoint(Operation& operation, const Path& path, const std
     if (set.metadata.contains(name)) checkpoint.version_keys.push_back(name);
   }
   if (set.metadata.contains(kVersionKey)) checkpoint.notes.version = set.metadata.at(kVersionKey);
+  checkpoint.notes.adapters = adapters_in(set);
   bring_to_version(operation, path, checkpoint);
   return checkpoint;
 }
 
-void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutiny) {
-  const Path path = VersionFile::path_beside(checkpoint.lead);
-  if (checkpoint.shards.empty() || !operation.inputs().is_present(path)) return;
+std::optional<VersionFile> read_version_file(Operation& operation, const Path& lead) {
+  const Path path = VersionFile::path_beside(lead);
+  if (!operation.inputs().is_present(path)) return std::nullopt;
   // Some servers answer any path, with a page or with the same file.
-  if (!operation.inputs().is_local(path) && !looks_like_json(file_start(*operation.inputs().peek(path)))) return;
-  VersionFile record = VersionFile::parse(operation.inputs().open(path)->read_all(limits::kJsonBytes), path.string());
+  if (!operation.inputs().is_local(path) && !looks_like_json(file_start(*operation.inputs().peek(path))))
+    return std::nullopt;
+  return VersionFile::parse(operation.inputs().open(path)->read_all(limits::kJsonBytes), path.string());
+}
+
+void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutiny) {
+  std::optional<VersionFile> found =
+      checkpoint.shards.empty() ? std::nullopt : read_version_file(operation, checkpoint.lead);
+  if (!found) return;
+  VersionFile& record = *found;
+  const Path path = VersionFile::path_beside(checkpoint.lead);
   std::vector<std::string> changed;
   for (Checkpoint::Shard& shard : checkpoint.shards) {
     const auto recorded = record.files.extract(shard.name);

@@ -38,6 +38,11 @@ Checkpoint checkpoint_of(const TensorSet& set, const Path& lead = {});
 /// Reads no weights, and not yet the version.
 Checkpoint describe_checkpoint(Operation& operation, const Path& path, const std::string& key);
 
+/// The adapters that a set's metadata says are merged into its weights.
+MergedAdapters adapters_in(const TensorSet& set);
+/// The version file beside a checkpoint's leading file, if there is one.
+std::optional<VersionFile> read_version_file(Operation& operation, const Path& lead);
+
 /// How far the files are checked against the CRCs that were recorded with their version.
 enum class Scrutiny : uint8_t { sizes, unstamped_files, all_files };
 /// Sets the notes. If the files are no longer those that the version named, it drops that with a warning. One

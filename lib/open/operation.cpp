@@ -54,6 +54,11 @@ void Operation::inherit_permissions() {
   for (const Path& path : inputs_.paths()) {
     if (struct stat status{}; inputs_.is_local(path) && stat(path.c_str(), &status) == 0) readers_.narrow_to(status);
   }
+  // The files in a private folder are often readable by all.
+  for (const auto& [given, location] : locations) {
+    if (struct stat status{}; !location->tree && stat(given.c_str(), &status) == 0 && S_ISDIR(status.st_mode))
+      readers_.narrow_to(status);
+  }
 }
 
 void Operation::create_folder(const Path& path, const Path& original) {

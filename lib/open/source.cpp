@@ -21,6 +21,32 @@ void take_values_of_version(Operation& operation, const Path& path, TensorSet& s
   }
 }
 
+MergedAdapters adapters_of(Operation& operation, const Location& location, const Source& source,
+                           const std::string& model) {
+  if (source.archive) {
+    MergedAdapters record = source.archive->notes.adapters;
+    if (!model.empty() && source.archive->models.size() > 1)
+      std::erase_if(record.hashes, [&](const std::string& hash) { return !hash.starts_with(model + ":"); });
+    return record;
+  }
+  if (location.named.channel) return location.entries.back().adapters;
+  const Path lead = lead_of(operation, location.path);
+  const std::optional<VersionFile> record = read_version_file(operation, lead);
+  if (!record || record->adapters.empty()) return record ? MergedAdapters() : adapters_in(source.set);
+  // Other weights may have been saved over those that the record speaks of.
+  Checkpoint checkpoint = checkpoint_of(source.set, lead);
+  read_version(operation, checkpoint, Scrutiny::unstamped_files);
+  return checkpoint.notes.adapters;
+}
+
+/// The record of merged adapters goes wherever the weights go, as metadata of their set.
+void take_adapter_record(Operation& operation, const Location& location, Source& source, const std::string& model) {
+  if (is_packed_delta(source.set) || is_xor_delta(source.set)) return;
+  const MergedAdapters record = adapters_of(operation, location, source, model);
+  source.set.metadata.erase(kAdaptersKey);
+  if (!record.empty()) source.set.metadata[kAdaptersKey] = dump_json(record.json());
+}
+
 }  // namespace
 
 Source open_source(Operation& operation, const Path& given, const std::string& model, const std::string& key) {
@@ -35,6 +61,7 @@ Source open_source(Operation& operation, const Path& given, const std::string& m
       source.archive ? source.archive->tensors(model) : open_checkpoint(location.path, {operation.reading(), key});
   operation.settle_doubts(source.set);
   if (!source.archive && location.named.channel) take_values_of_version(operation, location.path, source.set);
+  take_adapter_record(operation, location, source, model);
   return source;
 }
 

@@ -1,6 +1,7 @@
 #include "pt2kit/apply_delta.h"
 
 #include "lib/plan/delta_plan.h"
+#include "lib/plan/folder_changes.h"
 #include "lib/plan/graph_scales.h"
 #include "lib/plan/other_copies.h"
 #include "lib/sink/checkpoint_copy.h"
@@ -22,7 +23,10 @@ ChangeReport apply_to(const Destination& destination, const Path& archive, const
     Plan plan(target.weights(), target.weights().select_models(options.model));
     plan.may_change_graph = options.save_undo.empty();
     if (checkpoint != nullptr) plan_other_copies(operation, *checkpoint, target.destination, plan);
+    if (checkpoint != nullptr && checkpoint->is_folder)
+      plan.list_folder = [&] { return target_folder_at(operation, parent_folder(checkpoint->lead)); };
     plan_deltas(operation, plan, deltas, options);
+    if (plan.takes_whole_model) operation.inherit_permissions();
     if (!plan.graph_scales.empty()) plan_graph_scales(target.archive(), plan);
     if (!options.save_undo.empty()) {
       if (checkpoint != nullptr) make_room_for_undo(operation, *checkpoint, target.destination.path, options.save_undo);

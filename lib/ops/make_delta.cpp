@@ -16,16 +16,16 @@ MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Pat
     operation.follow(options, options.names.exclude);
     const Source before = open_weights(operation, old_path, options.model, options.names.key);
     const Source after = open_weights(operation, new_path, options.model, options.names.key);
-    operation.inherit_permissions();
     MakeDeltaReport report;
     Faults faults;
     for (const std::string& line : graph_differences(before, after, options.model, report.warnings))
       faults.add("{}", line);
     faults.refuse_if_any(fmt::format("a delta cannot carry the change from {} to {}", before.set.name, after.set.name));
     DeltaSides sides(operation, before, after, options);
+    operation.inherit_permissions();
     Packing packing = sides.packing();
 
-    Metadata metadata;
+    Metadata metadata = sides.adapter_records();
     if (!options.base_version.empty()) metadata[kBaseVersionKey] = options.base_version;
     if (!options.version.empty()) metadata[kVersionKey] = options.version;
     report.bytes_written = write_packed(operation.create(output), packing, std::move(metadata), operation.job());

@@ -16,9 +16,9 @@ ChangeReport materialize(const Path& archive, const Path& output, const Material
     check_move_options(plan, options);
     plan.may_change_graph = true;
     plan_fill(operation, plan, options);
-    operation.inherit_permissions();
     plan_graph_scales(target.archive(), plan);
     plan_move(operation, plan, target.archive(), options);
+    operation.inherit_permissions();
     return carry_out(operation, plan, *sink_for(target));
   });
 }

@@ -5,11 +5,11 @@
 
 #include "formats/support/limits.h"
 #include "formats/support/pattern.h"
-#include "lib/channel/published_files.h"
 #include "lib/describe/channel_info.h"
 #include "lib/describe/checks.h"
 #include "lib/describe/host.h"
 #include "lib/open/location.h"
+#include "lib/open/model_files.h"
 #include "lib/open/open_target.h"
 #include "pt2kit/benchmark.h"
 

@@ -80,7 +80,8 @@ void judge_adapter(const Plan& plan, const std::vector<const AdapterSum*>& sums,
       {Check::erased_adapter,
        fmt::format("{}: the adapter is too small for the stored values, and rounding would keep only {:.0f}% of it",
                    first_few(std::move(erased)), 100 * std::max(total.share(), 0.0)),
-       "Merge the adapter into the float32 model, and give that model's weights. Or serve the adapter unmerged."});
+       "Serve the adapter unmerged, or merge it into a model of a wider dtype. A quantized model may take the merged "
+       "floats."});
 }
 
 }  // namespace

@@ -229,9 +229,8 @@ void ChangeLimit::judge(const Job& job) const {
                                                : "its new values are not all finite");
   }
   if (!faults.empty() && plan_.judge_steps && plan_.judge_steps()) return;
-  faults.advise(
-      "That is the norm of the change over the norm of the old values. 'pt2 run --against' shows what it does to the "
-      "answers.");
+  faults.advise(fmt::format("That is the norm of the change over the norm of the old values.{}",
+                            target.is_checkpoint ? "" : " 'pt2 run --against' shows what it does to the answers."));
   faults.refuse_if_any(fmt::format("refusing to move {} by more than --max-change {}", target.name, limit));
   if (!movements.empty() && movements[0].ratio() > 0)
     plan_.report.notes.push_back(fmt::format("the largest relative change is {}{:.3g}, in {}",

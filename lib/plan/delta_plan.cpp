@@ -5,6 +5,7 @@
 
 #include "formats/checkpoint/xor_delta.h"
 #include "lib/plan/adapter_record.h"
+#include "lib/plan/folder_changes.h"
 #include "lib/plan/lineage.h"
 #include "lib/plan/xor_packing.h"
 
@@ -12,7 +13,7 @@ namespace pt2kit {
 
 DeltaPlanner::DeltaPlanner(Operation& operation, Plan& plan, const DeltaOptions& options, Purpose purpose)
     : on_unused(options.ignore_unknown ? OnUnused::ignore : OnUnused::refuse_and_offer_flag),
-      job_(operation.job()),
+      operation_(operation),
       plan_(plan),
       options_(options),
       planner_(operation, plan, options.names, purpose),
@@ -26,8 +27,9 @@ void DeltaPlanner::add(DeltaFile delta, bool is_last) {
   if (options_.reverse) delta.reverse();
   if (is_xor_delta(delta.set)) {
     check_version_follows(delta, plan_);  // It names a skipped step more clearly than a failed checksum would.
-    pack_xor_delta(delta, plan_, matcher_.names(), options_.reverse, job_);
+    pack_xor_delta(delta, plan_, matcher_.names(), options_.reverse, operation_.job());
   }
+  if (!delta.packed && !delta.lora) check_other_files(operation_, delta.set, plan_, faults());
   const MatchedSource& source = matcher_.match(std::move(delta));
   const bool is_named_by_user = is_last && !options_.version.empty();
   report_unused(source);
@@ -39,6 +41,7 @@ void DeltaPlanner::add(DeltaFile delta, bool is_last) {
   check_version_follows(source.file, plan_);
   check_base_is_known(plan_, matcher_, source, faults());
   add_changes(source);
+  plan_.takes_whole_model |= !source.file.packed && covers_whole_model(matcher_, source);
   record_adapters(plan_, matcher_, std::array{&source});
   if (is_named_by_user) {
     record_version(plan_, options_.version);
@@ -103,6 +106,9 @@ void DeltaPlanner::suggest_flags(const MatchedSource& source) {
       wanted.push_back({target_.at(id).name, target_.at(id).meta.layout.shape, target_.at(id).meta.dtype});
   }
   SourceNames names = names_of(std::array{&source});
+  // The embedding has the shape of a tied head, and is not what the source means by that.
+  if (matcher_.ties().configured)
+    std::erase_if(names.spare, [](const NameAndShape& item) { return item.name.starts_with("lm_head."); });
   // A LoRA fits a layer either way round.
   for (auto* list : {&wanted, &names.spare}) {
     for (NameAndShape& item : *list) {

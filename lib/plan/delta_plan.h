@@ -33,7 +33,7 @@ class DeltaPlanner {
   void report_unused(const MatchedSource& source);
   void suggest_flags(const MatchedSource& source);
 
-  Job& job_;
+  Operation& operation_;
   Plan& plan_;
   const DeltaOptions& options_;
   ChangePlanner planner_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lib/plan/delta_plan.h"
+#include "lib/plan/folder_changes.h"
 #include "lib/plan/judge.h"
 #include "lib/plan/planned_values.h"
 
@@ -48,6 +49,7 @@ DeltaSides::DeltaSides(Operation& operation, const Source& before, const Source&
     plan_old_side(before, after);
   }
   base_.notes = {};
+  old_adapters_ = adapters_in(before.set);
   plan_new_side(before, after);
 }
 
@@ -70,6 +72,10 @@ void DeltaSides::plan_old_side(const Source& before, const Source& after) {
 void DeltaSides::plan_new_side(const Source& before, const Source& after) {
   new_plan_ = std::make_unique<Plan>(base_, chosen_models(base_, options_.model));
   new_plan_->is_named_by_caller = true;
+  if (before.set.is_folder)
+    new_plan_->list_folder = [this, top = parent_folder(lead_of(operation_, before.set.name))] {
+      return target_folder_at(operation_, top);
+    };
   new_plan_->report.warnings = before.set.warnings;
   const DeltaOptions options{.names = options_.names};
   DeltaPlanner planner(operation_, *new_plan_, options);
@@ -91,6 +97,13 @@ void DeltaSides::plan_new_side(const Source& before, const Source& after) {
   if (planner.faults().empty() && new_plan_->changes.empty())
     planner.faults().add("no tensor has values on both sides");
   planner.finish(fmt::format("a delta cannot carry the change from {} to {}", before.set.name, after.set.name));
+}
+
+Metadata DeltaSides::adapter_records() const {
+  const MergedAdapters& result = new_plan_->notes.adapters;
+  // If only OLD has a record, NEW may have been trained on from it, and nothing says that the adapter is gone.
+  if (result.empty()) return {};
+  return {{kAdaptersKey, dump_json(result.json())}, {kBaseAdaptersKey, dump_json(old_adapters_.json())}};
 }
 
 Packing DeltaSides::packing() const {

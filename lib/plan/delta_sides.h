@@ -3,6 +3,7 @@
 #include "lib/open/open_target.h"
 #include "lib/open/source.h"
 #include "lib/plan/fill.h"
+#include "lib/plan/output_tensor.h"
 #include "lib/plan/packing.h"
 #include "pt2kit/make_delta.h"
 
@@ -17,6 +18,8 @@ class DeltaSides {
 
   /// The tensors to pack. Packing them runs both plans.
   Packing packing() const;
+  /// The metadata that tells the delta's target which adapters its result holds.
+  Metadata adapter_records() const;
 
   /// Call it once the delta is packed. It refuses the values that the rules forbid, and returns the report of the new
   /// side.
@@ -32,6 +35,7 @@ class DeltaSides {
   std::unique_ptr<Plan> old_plan_;  // Null without `--like`.
   GivenWeights old_weights_;
   Target base_;
+  MergedAdapters old_adapters_;
   std::unique_ptr<Plan> new_plan_;
 };
 

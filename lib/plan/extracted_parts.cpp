@@ -1,5 +1,6 @@
 #include "lib/plan/extracted_parts.h"
 
+#include "formats/io/json.h"
 #include "formats/support/text.h"
 #include "formats/torch/subclass.h"
 #include "lib/logical/find_quantized.h"
@@ -40,15 +41,24 @@ TensorSet ExtractedParts::with_float_names() const {
 }
 
 Metadata ExtractedParts::descriptions(const std::vector<OutputTensor>& tensors, const NameMatcher& matcher) const {
-  Metadata metadata;
+  Metadata subclasses;
+  Metadata plain;
   for (const OutputTensor& tensor : tensors) {
-    if (!has(tensor.source_name)) continue;
-    const QuantizedWeight& weight = *weights_.at(tensor.source_name);
-    const auto clues = set_.clues.find(weight.model);
-    if (clues != set_.clues.end() && clues->second.subclasses.contains(weight.name))
-      metadata.emplace(matcher.rename(label_in_set(weight)), clues->second.subclasses.at(weight.name));
+    const QuantizedWeight* weight = has(tensor.source_name) ? weights_.at(tensor.source_name).get() : nullptr;
+    const auto clues = weight != nullptr ? set_.clues.find(weight->model) : set_.clues.end();
+    if (clues != set_.clues.end() && clues->second.subclasses.contains(weight->name)) {
+      subclasses.emplace(matcher.rename(label_in_set(*weight)), clues->second.subclasses.at(weight->name));
+    } else if (!set_.clues.empty()) {
+      plain.emplace(tensor.name, R"({"_type": "Tensor"})");
+    }
   }
-  return metadata;
+  if (subclasses.empty()) return {};
+  // torchao reads a file only if it describes and lists every tensor.
+  subclasses.merge(plain);
+  Json names = Json::array();
+  for (const auto& [name, description] : subclasses) names.push_back(name);
+  subclasses["tensor_names"] = dump_json(names);
+  return subclasses;
 }
 
 }  // namespace pt2kit

@@ -18,9 +18,10 @@ namespace {
 /// An archive's weights by the names that they have as a source.
 std::unordered_map<std::string, WeightId> weights_by_name(const Source& source) {
   std::unordered_map<std::string, WeightId> ids;
-  for (const WeightId id :
-       source.archive ? source.archive->tensor_ids(source.archive->select_models({})) : std::vector<WeightId>())
-    ids.emplace(source.archive->models[id.model].name + ":" + source.archive->at(id).name, id);
+  if (!source.archive) return ids;
+  const Archive& archive = *source.archive;
+  for (const WeightId id : archive.tensor_ids(archive.select_models({})))
+    ids.emplace(archive.models[id.model].name + ":" + archive.at(id).name, id);
   return ids;
 }
 
@@ -112,14 +113,12 @@ void warn_of_constants(const Archive& archive, Extraction& extraction) {
                   first_few(std::move(written))));
 }
 
-void rename_tensors(Extraction& extraction, const ExtractedParts& parts, const NameRules& rules) {
-  const NameMatcher matcher(parts.with_float_names(), rules);
+void rename_tensors(Extraction& extraction, const ExtractedParts& parts, const NameMatcher& matcher) {
   std::unordered_set<std::string> taken;
   for (OutputTensor& tensor : extraction.tensors) {
     tensor.source_name = std::exchange(tensor.name, parts.rename(tensor.name, matcher));
     if (!taken.insert(tensor.name).second) refuse("the rules give two tensors the name {}", printable(tensor.name));
   }
-  extraction.metadata = parts.descriptions(extraction.tensors, matcher);
   matcher.warn_of_idle_rules(extraction.report.warnings);
 }
 
@@ -132,11 +131,14 @@ Extraction plan_extraction(const Source& source, const ExtractOptions& options) 
   std::ranges::copy(source.set.idle_map_rules, std::back_inserter(extraction.report.warnings));
   extraction.tensors = choose_tensors(source, parts, options, extraction.report);
   if (source.archive) warn_of_constants(*source.archive, extraction);
-  rename_tensors(extraction, parts, options.names);
+  const NameMatcher matcher(parts.with_float_names(), options.names);
+  rename_tensors(extraction, parts, matcher);
+  if (const auto record = source.set.metadata.find(kAdaptersKey); record != source.set.metadata.end())
+    extraction.metadata.insert(*record);
   if (asks_for_shard(options.shard)) {
     // A distributed checkpoint has no way to record a tie, so each name is written.
     const auto tables = choose_tables(options.shard, source.set, source.archive ? &*source.archive : nullptr);
-    extraction.metadata = keep_own_rows(extraction.tensors, tables, options.shard);
+    extraction.metadata.merge(keep_own_rows(extraction.tensors, tables, options.shard));
     extraction.metadata[kSourceKey] = source_mark(source, tables, options.shard);
     extraction.report.notes.emplace_back(kPartialReadNote);
     return extraction;
@@ -144,6 +146,7 @@ Extraction plan_extraction(const Source& source, const ExtractOptions& options) 
   Metadata ties = drop_tied(extraction.tensors);
   for (const auto& [dropped, kept] : ties)
     extraction.report.notes.push_back(fmt::format("{} is tied to {}, and stored once", dropped, kept));
+  extraction.metadata.merge(parts.descriptions(extraction.tensors, matcher));
   extraction.metadata.merge(ties);
   return extraction;
 }

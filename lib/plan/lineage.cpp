@@ -5,15 +5,11 @@
 #include "formats/support/text.h"
 
 namespace pt2kit {
-namespace {
 
-/// Whether a source replaces or checks every weight, so that what they were before no longer matters.
 bool covers_whole_model(const Matcher& matcher, const MatchedSource& source) {
   return matcher.models().size() == matcher.logical().target().models.size() &&
          matcher.left_out(std::array{&source}, Matcher::Given::in_full).empty();
 }
-
-}  // namespace
 
 void check_version_follows(const DeltaFile& delta, const Plan& plan) {
   const std::optional<std::string>& version = plan.notes.version;

@@ -7,6 +7,9 @@
 
 namespace pt2kit {
 
+/// Whether a source replaces or checks every weight, so that what they were before no longer matters.
+bool covers_whole_model(const Matcher& matcher, const MatchedSource& source);
+
 /// Refuses a delta for another version than the recorded one.
 void check_version_follows(const DeltaFile& delta, const Plan& plan);
 

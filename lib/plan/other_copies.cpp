@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/support/text.h"
+#include "lib/open/model_files.h"
 
 namespace pt2kit {
 namespace {
@@ -41,10 +42,22 @@ void plan_other_copies(Operation& operation, const Checkpoint& checkpoint, const
   faults.refuse_if_any(fmt::format("{} would hold both old and new weights", result.string()));
   if (is_in_place) return;
 
-  const std::vector<std::string> copies = other_copies(operation.inputs(), folder, checkpoint);
-  plan.dropped_files.insert(copies.begin(), copies.end());
-  if (!copies.empty())
-    plan.report.notes.push_back(fmt::format("left out {}: other copies of the old weights", first_few(copies)));
+  const std::vector<std::string> copies = faults.allows(Check::other_copies)
+                                              ? std::vector<std::string>()
+                                              : other_copies(operation.inputs(), folder, checkpoint);
+  // The Trainer's settings and .env hold tokens. transformers would add an adapter to weights that may have it already.
+  std::vector<std::string> training;
+  for (const Path& path : operation.inputs().list(folder)) {
+    const std::string name = path.filename().string();
+    if (name == kTrainerSettingsName ||
+        matches_any({".env", "checkpoint-[0-9]*", "adapter_config.json", "adapter_model.*"}, name))
+      training.push_back(name);
+  }
+  for (const auto& [names, what] : {std::pair(copies, "other copies of the old weights"),
+                                    std::pair(training, "files of the training that made the old weights")}) {
+    plan.dropped_files.insert(names.begin(), names.end());
+    if (!names.empty()) plan.report.notes.push_back(fmt::format("left out {}: {}", first_few(names), what));
+  }
 }
 
 }  // namespace pt2kit

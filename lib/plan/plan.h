@@ -41,6 +41,13 @@ struct AdapterSum {
   const Outcome* outcome = nullptr;
 };
 
+/// The files in a target's folder, which a change of its weights leaves as they are.
+struct TargetFolder {
+  std::vector<std::string> names;
+  /// Whether the folder has a file of this name and content.
+  std::function<bool(const std::string&, const ByteSource&)> has_same;
+};
+
 using StorageEdits = std::map<size_t, std::vector<ViewEdit>>;
 
 /// All that a command does to some models of a target, checked as far as can be without reading a weight. Planners
@@ -86,6 +93,10 @@ class Plan {
   std::map<WeightId, GraphScale> graph_scales;
   /// Of each sharded table, by storage, the elements that this rank has.
   std::map<size_t, Range> held;
+  /// Lists the target's folder. It is unset, or gives nothing, if the target is only weights.
+  std::function<std::optional<TargetFolder>()> list_folder;
+  /// Whether a source that is no packed delta replaces every weight, so that the result is that source's model.
+  bool takes_whole_model = false;
   /// The files of a checkpoint's folder that its copy leaves out.
   std::set<Path> dropped_files;
   /// New content for entries that hold no weights.

@@ -40,12 +40,8 @@ bool PlannedChanges::alters(WeightId id) {
 
 bool PlannedChanges::replaces_all_parameters() {
   if (!replaces_all_) {
-    replaces_all_ =
-        std::ranges::none_of(matcher.left_out(matcher.sources(), Matcher::Given::in_full), [&](WeightId id) {
-          const Weight& weight = target.at(id);
-          const bool is_quantized = logical.quantized().holder_of(id) != nullptr;
-          return is_quantized || (weight.kind == WeightKind::parameter && is_floating(weight.meta.dtype));
-        });
+    replaces_all_ = std::ranges::none_of(matcher.left_out(matcher.sources(), Matcher::Given::in_full),
+                                         [&](WeightId id) { return logical.is_trained(id); });
   }
   return *replaces_all_;
 }

@@ -108,8 +108,8 @@ class StalenessCheck {
     return unread;
   }
 
-  void find_kept_weights() {
-    if (kept_) return;
+  const std::vector<WeightId>& kept_weights() {
+    if (kept_) return *kept_;
     std::vector<WeightId>& kept = kept_.emplace(target_.tensor_ids(changes_.plan.models));
     std::erase_if(kept, [&](WeightId id) {
       return target_.at(id).homes.empty() || logical_.use_of(id) == Use::unread || !is_kept(id);
@@ -117,6 +117,7 @@ class StalenessCheck {
     for (size_t i = 0; i < kept.size(); ++i) {
       if (target_.at(kept[i]).kind == WeightKind::parameter) kept_parameters_.add(i, {values_of(kept[i])});
     }
+    return kept;
   }
 
   /// Adds a fault if the graph reads something that was made from an unread weight.
@@ -131,16 +132,16 @@ class StalenessCheck {
     if (const auto copy = logical_.derived_copy_of(id); copy && is_kept(*copy)) return refuse_derived(*copy);
     if (weight.kind != WeightKind::parameter) return false;
 
-    find_kept_weights();
+    const std::vector<WeightId>& kept = kept_weights();
     for (const size_t index : kept_parameters_.copies_of({values_of(id)})) {
-      const WeightId copy = (*kept_)[index];
+      const WeightId copy = kept[index];
       if (copy.model != id.model || leaf_name(target_.at(copy).name) != leaf_name(weight.name)) continue;
       faults_.add("{}: the graph never reads it, and reads its copy {}, which would go stale", target_.label_of(id),
                   target_.label_of(copy));
       suggest_tie(id, copy);
       return true;
     }
-    for (const WeightId other : *kept_) {
+    for (const WeightId other : kept) {
       const Weight& buffer = target_.at(other);
       if (other.model == id.model && buffer.kind != WeightKind::parameter && is_above(buffer, weight) &&
           appears_within(values_of(id), values_of(other)))

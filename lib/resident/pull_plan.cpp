@@ -8,11 +8,13 @@
 namespace pt2kit {
 namespace {
 
-/// Whether training changes a weight. Other buffers, such as position ids, are often in no state dict.
-bool is_trained(const Weight& weight) {
-  const bool is_parameter =
-      weight.kind == WeightKind::parameter && (is_floating(weight.meta.dtype) || is_narrow(weight.meta.dtype));
-  return is_parameter || !weight.is_tensor() || leaf_name(weight.name).starts_with("running_");
+/// Whether a buffer may hold what training learned, as a batch norm's statistics and a router's bias do. A buffer that
+/// the graph writes is a cache, and the others are made from the config, so a state dict often lacks them.
+bool may_be_learned(const Plan& plan, WeightId id) {
+  const Weight& weight = plan.source().at(id);
+  if (leaf_name(weight.name).starts_with("running_")) return true;
+  return is_floating(weight.meta.dtype) && plan.logical().use_of(id) != Use::written &&
+         !matches_any({"*inv_freq", "*mask*", "*attn.bias", "*_cached"}, weight.name);
 }
 
 }  // namespace
@@ -44,7 +46,7 @@ void PullPlanner::plan_whole(Plan& plan) const {
     for (const WeightId id : lacking) {
       const std::string name = planner.target().label_of(id);
       kept.push_back(name);
-      if (is_trained(planner.target().at(id)) && plan.logical().use_of(id) != Use::unread)
+      if ((plan.logical().is_trained(id) || may_be_learned(plan, id)) && plan.logical().use_of(id) != Use::unread)
         planner.faults().add(
             {Check::missing_weights,
              fmt::format("{}: the channel has no values for it, so it would stay the old model's", name),

@@ -15,6 +15,7 @@ import peft
 import torch
 from harness import TOKENS, Scorer, archive, checkpoint, compile_to, run, tiny_llama
 from quantizers import BLOCK_FP8, by_pt2e, by_transformers, folder
+from safetensors.torch import load_file
 from torch import nn
 
 # The kinds of sink. A source that is not whole tensors goes only to those that patch.
@@ -131,6 +132,64 @@ def untied_head_for_a_tied_folder():
 def other_config():
     tiny_llama().save_pretrained("target")
     tiny_llama(rope_parameters={"rope_type": "default", "rope_theta": 500.0}).save_pretrained("source")
+
+
+def config_situation(words, **settings):
+    def write():
+        for name in ("target", "source"):
+            tiny_llama(sliding_window=None, id2label={0: "no", 1: "yes"}, logit_scale=1).save_pretrained(name)
+        edit_json("target/config.json", rope_parameters=None, rope_theta=10000.0)
+        edit_json("source/config.json", **settings)
+
+    write.__name__ = f"config_with_another_{next(iter(settings))}"
+    situation(words, lift="config")(write)
+
+
+config_situation('model_type from "llama" to "granite"', model_type="granite")
+config_situation("sliding_window from null to 4", sliding_window=4)
+config_situation('id2label.0 from "no" to "yes"', id2label={"0": "yes", "1": "no"})
+config_situation("logit_scale from 1 to 8", logit_scale=8)
+config_situation('rope_type from "default" to "yarn"', rope_parameters={"rope_type": "yarn", "factor": 4.0})
+
+
+@situation("2_Dense/model.safetensors", "component", lift="config", sinks={WHOLE})
+def other_weights_in_a_component():
+    for name in ("target", "source"):
+        Path(name, "2_Dense").mkdir(parents=True)
+        Path(name, "modules.json").write_text(json.dumps([{"path": ""}, {"path": "2_Dense"}]))
+        checkpoint(Scorer().state_dict(), f"{name}/model.safetensors")
+        checkpoint(nn.Linear(4, 4).state_dict(), f"{name}/2_Dense/model.safetensors")
+
+
+@situation("0.bias", sinks=INTO_A_TARGET)
+def bias_that_the_target_has_no_place_for():
+    checkpoint(nn.Sequential(nn.Linear(8, 4, bias=False)).state_dict(), "target")
+    checkpoint(nn.Sequential(nn.Linear(8, 4)).state_dict(), "source")
+
+
+@situation("2.weight", sinks=INTO_A_TARGET)
+def deeper_model_whose_extra_layer_is_a_copy():
+    state = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).state_dict()
+    checkpoint(state, "target")
+    checkpoint(state | {"2.weight": state["1.weight"].clone(), "2.bias": state["1.bias"].clone()}, "source")
+
+
+@situation("lm_head", "ties it to the embedding", sinks={PATCH})
+def adapter_on_a_tied_head():
+    (model := tiny_llama(tie_word_embeddings=True)).save_pretrained("target")
+    adapter(model, "source", modules=["lm_head"])
+    tensors = load_file("source/adapter_model.safetensors")
+    checkpoint({name: tensors[name] for name in tensors if "lora_" in name}, "source/adapter_model.safetensors")
+
+
+@situation("router_bias", "no values", lift="missing-weights", sinks={PULL})
+def channel_without_a_learned_buffer():
+    class Routed(Scorer):
+        def forward(self, tokens):
+            return super().forward(tokens) + self.router_bias
+
+    (model := Routed()).register_buffer("router_bias", torch.randn(12))
+    checkpoint({name: tensor.detach() for name, tensor in archive(model, "target").named_parameters()}, "source")
 
 
 @situation("config.json", "not valid JSON", sinks=INTO_A_TARGET | {ALONE})

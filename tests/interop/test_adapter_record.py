@@ -115,3 +115,55 @@ def test_the_records_that_a_release_wrote_still_stop_a_second_merge():
     for number, target in enumerate(("merged.safetensors", "merged.pt2", "channel", "undone", "redone")):
         run(f"apply-delta {target} lora -o out{number}")
         torch.testing.assert_close(head_of(f"out{number}"), base + 2 * b @ a)
+
+
+@pytest.mark.parametrize("kind", ["archive", "folder"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["apply-delta target merged -o moved"],
+        ["make-delta target merged -o step", "apply-delta target step -o moved"],
+        ["extract merged -o moved"],
+        ["extract merged -o whole", "apply-delta target whole -o moved"],
+        ["materialize base.pt2 --weights merged -o moved"],
+        ["publish moved target", "publish moved merged"],
+        ["publish moved target", "publish moved --delta lora", "pull moved replica", "publish moved replica"],
+        ["publish other merged", "apply-delta target other -o moved"],
+    ],
+    ids=lambda lines: lines[-1],
+)
+def test_the_record_goes_wherever_the_merged_weights_go(kind, lines):
+    model = archive(saved(kind), "base.pt2")
+    merged = adapter(model, "lora")
+    for line in ["apply-delta target lora -o merged", *lines, "apply-delta moved lora -o out"]:
+        run(line)
+    torch.testing.assert_close(head_of("out"), merged.head.weight)
+
+
+def test_weights_that_were_saved_over_merged_ones_bring_no_record():
+    model = saved("folder")
+    merged = adapter(model, "lora")
+    run("apply-delta target lora -o merged")
+    checkpoint(model.state_dict(), "merged/model.safetensors")
+    run("apply-delta target merged lora -o out")
+    torch.testing.assert_close(head_of("out"), merged.head.weight)
+
+
+def test_an_adapter_that_was_never_trained_is_not_recorded():
+    model = saved("file")
+    adapter(model, "fresh", size=0)
+    merged = adapter(model, "lora")
+    run("apply-delta target fresh --in-place")
+    run("apply-delta target lora --in-place")
+    torch.testing.assert_close(head_of("target"), merged.head.weight)
+
+
+def test_base_weights_switch_the_adapter_of_a_channel_that_was_pruned():
+    model = saved("folder")
+    adapter(model, "lora")
+    other = adapter(model, "other")
+    for line in ("publish channel target", "publish channel --delta lora", "prune channel --keep 1"):
+        run(line)
+    refuse("publish channel --delta other", "first --delta")
+    run("publish channel --delta target --delta other")
+    torch.testing.assert_close(head_of("channel"), other.head.weight)

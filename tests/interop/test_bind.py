@@ -79,11 +79,17 @@ def test_a_package_waits_for_a_commit():
     package, weights, new, answers = torch._inductor.aoti_load_package("in.pt2"), pt2kit.load("in.pt2"), Scorer(), []
     pt2kit.bind(package, weights)
     caller = threading.Thread(target=lambda: answers.append(package(TOKENS)))
-    with weights.lease():
-        (update := Update(weights, new.state_dict()))()
-        caller.start()
-        caller.join(0.3)
-        assert not answers
+    update = Update(weights, new.state_dict())
+
+    class Holder(Scorer):
+        def forward(self):
+            update()
+            caller.start()
+            caller.join(0.3)
+            assert not answers
+
+    pt2kit.bind(holder := Holder(), weights)
+    holder()
     for thread in (update.thread, caller):
         thread.join()
     torch.testing.assert_close(answers[0], new(TOKENS))
@@ -243,3 +249,49 @@ def test_a_model_with_no_head_takes_the_weights_of_one_that_has_one():
     trained = tiny_llama()
     pt2kit.bind(served := tiny_llama().model, loaded(trained))
     assert torch.equal(served(TOKENS[None])[0], trained.model(TOKENS[None])[0])
+
+
+def test_a_worker_shares_the_lease_of_a_caller_that_waits_for_it():
+    served, new = layers(), layers()
+    expected, weights, answers = served(X), loaded(served), []
+    pt2kit.bind(served, weights)
+    worker = threading.Thread(target=lambda: answers.append(served(X)))
+    with weights.lease():
+        (update := Update(weights, new.state_dict()))()
+        worker.start()
+        worker.join(10)
+        assert answers and torch.equal(answers[0], expected)
+    update.thread.join()
+    assert torch.equal(served(X), new(X))
+
+
+def test_a_generate_that_streams_is_of_one_version():
+    class Streaming(nn.Linear):
+        def generate(self):
+            yield from (self(X) for _ in range(2))
+
+    pt2kit.bind(served := Streaming(8, 8), weights := loaded(served))
+    stream = served.generate()
+    first = next(stream)
+    (update := Update(weights, nn.Linear(8, 8).state_dict()))()
+    (second,) = stream
+    update.thread.join()
+    assert torch.equal(first, second) and not torch.equal(first, served(X))
+
+
+def test_a_model_that_was_cast_after_bind_does_not_miss_an_update_in_silence():
+    pt2kit.bind(served := layers(), weights := loaded(served))
+    served.double()(X.double())
+    weights.apply_delta((new := layers()).state_dict())
+    with pytest.raises(pt2kit.Error, match="moved or cast after bind"):
+        served(X.double())
+    pt2kit.bind(served.float(), weights)
+    assert torch.equal(served(X), new(X))
+
+
+def test_a_compiled_model_is_bound_through_its_wrapper():
+    compiled = torch.compile(served := Scorer(), backend="eager", fullgraph=True)
+    compiled(TOKENS)
+    pt2kit.bind(compiled, weights := loaded(served))
+    weights.apply_delta((new := Scorer()).state_dict())
+    assert torch.equal(compiled(TOKENS), new(TOKENS))

@@ -390,7 +390,7 @@ def test_each_adapter_goes_on_the_base_that_is_named():
         publisher.publish_delta(name, on="base")
         run(f"apply-delta base {name} -o merged")
         run("diff channel merged")
-    refuse("publish channel --delta first", "another adapter", "--revert BASE")
+    refuse("publish channel --delta first", "another adapter", "--revert VERSION")
 
 
 def test_mistakes_that_would_otherwise_pass():

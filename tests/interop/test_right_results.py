@@ -39,7 +39,7 @@ def mode_of(path):
 @pytest.mark.parametrize(("mode", "expected"), [(0o600, 0o600), (0o640, 0o640), (0o644, 0o644), (0o666, 0o644)])
 def test_no_output_is_more_readable_than_its_model(mode, expected):
     state = archive(Scorer()).state_dict()
-    Path("saved").mkdir(0o700)
+    Path("saved").mkdir(0o755)
     checkpoint(state, "saved/model.safetensors")
     checkpoint(Scorer().state_dict())
     Path("replaced").touch(0o644)
@@ -59,6 +59,7 @@ def test_no_output_is_more_readable_than_its_model(mode, expected):
     os.chmod("emptied", 0o644)
     run("materialize emptied --weights saved -o from_weights", umask=0o022)
     pt2kit.load("in.pt2").apply_delta("new.safetensors", save_undo="live_undo")
+    os.chmod("saved", 0o700)
     run("apply-delta saved new.safetensors -o copy", umask=0o022)
     assert (mode_of("from_weights"), mode_of("copy")) == (expected, 0o700) and not mode_of("live_undo") & ~mode
     for line in ("publish channel saved", "pull channel replica"):

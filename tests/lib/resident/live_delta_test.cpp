@@ -124,7 +124,7 @@ double relative_change_by_loop(DType dtype, const std::string& before, const std
     size += old * old;
   }
   return static_cast<double>(
-      std::sqrt(moved / std::max(size, 1e-6L * static_cast<long double>(before.size() / size_of(dtype)))));
+      std::sqrt(moved / std::max(size, 1e-6L * static_cast<long double>(before.size()) / size_of(dtype))));
 }
 
 /// Says whether the chain had a change that a limit can be set beside.

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ._commands import inspect
-from ._leased_calls import lease_module, lease_package, lease_program
+from ._leased_calls import Bond, lease_module, lease_package, lease_program
 from ._native import Error
 from ._places import Place, byte_span, places_in, same_view_of, storage_of, with_parts
 from ._weights import Weights
@@ -128,7 +128,8 @@ class _ModuleBinding:
             if tensor.numel() > 0 and (tensor.data_ptr(), tensor.shape) not in taken and not self._is_ignored(name)
         ]
 
-    def replace(self) -> None:
+    def replace(self) -> list[Any]:
+        """Returns the model's new parameters."""
         import torch
 
         parameters: dict[tuple[int, int], Any] = {}  # Ties stay one object.
@@ -136,14 +137,17 @@ class _ModuleBinding:
             if isinstance(old, torch.nn.Parameter):
                 new = parameters.setdefault((id(old), new.data_ptr()), torch.nn.Parameter(new, requires_grad=False))
             place.table[place.key] = new
+        return list(parameters.values())
 
 
-def _bind_module(model: Any, weights: Weights, strict: bool) -> None:
+def _bind_module(model: Any, weights: Weights, strict: bool) -> Bond:
+    model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
     binding = _ModuleBinding(model, weights)
     is_renamed = hasattr(model, "save_pretrained") and any(place.is_saved for place in binding.lacking().values())
     renamed = "\nsave_pretrained renames or splits some weights, unless it is given save_original_format=False."
     _refuse(binding.faults + (binding.leftovers() if strict else []), bool(binding.new), renamed if is_renamed else "")
-    binding.replace()
+    parameters = binding.replace()
+    return Bond(weights._leases, max(parameters, key=lambda parameter: parameter.numel(), default=None))
 
 
 def _is_from_a_package(weights: Weights) -> bool:
@@ -153,7 +157,7 @@ def _is_from_a_package(weights: Weights) -> bool:
         return False
 
 
-def _bind_package(package: Any, weights: Weights, strict: bool) -> None:
+def _bind_package(package: Any, weights: Weights, strict: bool) -> Bond:
     import torch
 
     names = package.get_constant_fqns()
@@ -187,6 +191,7 @@ def _bind_package(package: Any, weights: Weights, strict: bool) -> None:
     package.load_constants(tensors, check_full_update=False, user_managed=True)
     # The package keeps only their addresses.
     package._pt2kit_tensors = getattr(package, "_pt2kit_tensors", {}) | tensors
+    return Bond(weights._leases)
 
 
 def bind(model: Any, weights: Weights, *, strict: bool = True, lease: bool = True) -> None:
@@ -201,8 +206,8 @@ def bind(model: Any, weights: Weights, *, strict: bool = True, lease: bool = Tru
     import torch
 
     is_package = hasattr(model, "get_constant_fqns")
-    (_bind_package if is_package else _bind_module)(model, weights, strict)
+    bond = (_bind_package if is_package else _bind_module)(model, weights, strict)
     if lease:
         is_program = isinstance(model, torch.export.ExportedProgram)
         add_leases = lease_package if is_package else lease_program if is_program else lease_module
-        add_leases(model, weights._leases)
+        add_leases(model, bond)

@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ._leases import Lease, Leases
+from ._leases import CallLease, Leases
+from ._native import Error
 
 _GRAPH_BREAK = "a model that pt2kit has bound takes a lease here; for one graph, call it inside `with weights.lease()`"
 
@@ -19,12 +21,34 @@ def _is_capturing() -> bool:
     return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
-def _begin_leases(owners: list["weakref.ref[Leases]"]) -> contextlib.ExitStack:
+class Bond:
+    """A model's link to one set of weights. It keeps neither alive."""
+
+    def __init__(self, leases: Leases, parameter: Any = None) -> None:
+        """`parameter` is one of the model's that lies in the weights."""
+        self.leases = weakref.ref(leases)
+        self._parameter = None if parameter is None else weakref.ref(parameter)
+        self._address = 0 if parameter is None else parameter.data_ptr()
+
+    def is_broken(self) -> bool:
+        """`Module.to` gives the same parameter objects new memory."""
+        parameter = None if self._parameter is None else self._parameter()
+        return parameter is not None and parameter.data_ptr() != self._address
+
+
+def _begin_leases(bonds: list[Bond]) -> contextlib.ExitStack:
     with contextlib.ExitStack() as stack:
-        for owner in owners:
+        for bond in bonds:
             # Weights that no one refers to can take no update.
-            if (leases := owner()) is not None and not (leases.gpus and _is_capturing()):
-                stack.enter_context(Lease(leases, is_one_call=True))
+            if (leases := bond.leases()) is None or (leases.gpus and _is_capturing()):
+                continue
+            stack.enter_context(CallLease(leases))
+            if leases.has_changed and bond.is_broken():
+                raise Error(
+                    "the model was moved or cast after bind, so it has missed an update; load the weights in the "
+                    "dtype and on the device that serve, and bind again",
+                    kind="usage",
+                )
         return stack.pop_all()
 
 
@@ -32,13 +56,13 @@ def _end_leases(leases: contextlib.ExitStack) -> None:
     leases.close()
 
 
-def _needs_no_lease(owners: list["weakref.ref[Leases]"]) -> bool:
+def _needs_no_lease(bonds: list[Bond]) -> bool:
     """Taking a lease breaks a compiled graph, so a trace takes none if it is for export or the caller holds them all."""
     import torch
 
     return torch.compiler.is_dynamo_compiling() and (
         torch.compiler.is_exporting()
-        or all((leases := owner()) is None or leases.is_held_on_this_thread() for owner in owners)
+        or all((leases := bond.leases()) is None or leases.is_held_on_this_thread() for bond in bonds)
     )
 
 
@@ -50,14 +74,14 @@ class _LeasedMethod:
 
         functools.update_wrapper(self, method)
         self.method = method
-        self.owners: list[weakref.ref[Leases]] = []
+        self.bonds: list[Bond] = []
         self.begin = torch.compiler.disable(_begin_leases, reason=_GRAPH_BREAK)
         self.end = torch.compiler.disable(_end_leases, reason=_GRAPH_BREAK)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _needs_no_lease(self.owners):
+        if _needs_no_lease(self.bonds):
             return self.method(*args, **kwargs)
-        leases = self.begin(self.owners)
+        leases = self.begin(self.bonds)
         try:
             return self.method(*args, **kwargs)
         finally:
@@ -75,12 +99,20 @@ class _LeasedMethod:
         return self.method.__reduce__()
 
 
-def _lease_method(owner: Any, name: str, leases: Leases) -> None:
+class _LeasedGenerator(_LeasedMethod):
+    """Holds the leases until the generator has finished, as a `generate` that streams its tokens needs."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.begin(self.bonds):
+            return (yield from self.method(*args, **kwargs))
+
+
+def _lease_method(owner: Any, name: str, bond: Bond) -> None:
     method = getattr(owner, name)
     if not isinstance(method, _LeasedMethod):
-        method = _LeasedMethod(method)
+        method = _LeasedGenerator(method) if inspect.isgeneratorfunction(method) else _LeasedMethod(method)
         setattr(owner, name, method)
-    method.owners = [*(other for other in method.owners if other() not in (None, leases)), weakref.ref(leases)]
+    method.bonds = [*(other for other in method.bonds if other.leases() not in (None, bond.leases())), bond]
 
 
 class _LeasedLoader:
@@ -93,29 +125,28 @@ class _LeasedLoader:
         return getattr(self._loader, name)
 
 
-def lease_module(module: Any, leases: Leases) -> None:
+def lease_module(module: Any, bond: Bond) -> None:
     """All the tokens of one `generate` come from one version too."""
     for name in ("forward", "generate"):
         if callable(getattr(module, name, None)):
-            _lease_method(module, name, leases)
+            _lease_method(module, name, bond)
 
 
-def lease_program(program: Any, leases: Leases) -> None:
+def lease_program(program: Any, bond: Bond) -> None:
     """An exported program is run through the module that it makes."""
-    make_module, owner = program.module, weakref.ref(leases)
+    make_module = program.module
 
     @functools.wraps(make_module)
     def leased_module(*args: Any, **kwargs: Any) -> Any:
         module = make_module(*args, **kwargs)
-        if (live := owner()) is not None:
-            lease_module(module, live)
+        lease_module(module, bond)
         return module
 
     program.module = leased_module
 
 
-def lease_package(package: Any, leases: Leases) -> None:
+def lease_package(package: Any, bond: Bond) -> None:
     if not isinstance(package.loader, _LeasedLoader):
         package.loader = _LeasedLoader(package.loader)
     for name in ("run", "boxed_run"):
-        _lease_method(package.loader, name, leases)
+        _lease_method(package.loader, name, bond)

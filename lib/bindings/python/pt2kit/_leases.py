@@ -99,6 +99,8 @@ class Leases:
         self.model, self.gpus = model, gpus
         self.awaited: Callable[[], _Hold | None] = lambda: None  # The hold that tasks last waited for.
         self._thread = _ThreadLeases()
+        self.blocks: dict[int, weakref.ref[Lease]] = {}  # The caller's own leases that are open, on any thread.
+        self.has_changed = False  # Whether the weights have taken any update.
 
     def begun_on_this_thread(self) -> "weakref.WeakSet[Lease]":
         return self._thread.begun
@@ -141,7 +143,7 @@ class Lease:
                 # A second lease on one thread would queue behind a commit that waits for the first.
                 others = sorted(self._leases.begun_on_this_thread(), key=Lease._is_waiting)
                 self._refuse_overlap(others)
-                if not self._join(others):
+                if not self._join(others) and not self._join_callers_block():
                     self._begin(_Hold(self)).take(self._leases.model)
             if self._hold is not None and self._hold.turn is not None:
                 self._hold.turn.result()
@@ -230,6 +232,15 @@ class Lease:
                 return True
         return False
 
+    def _join_callers_block(self) -> bool:
+        """Only a `CallLease` shares the hold of a block on another thread."""
+        return False
+
+    def _invite_calls(self) -> None:
+        """Lets calls on other threads share this block's hold, unless the block is a call or lies inside one."""
+        if not any(isinstance(lease, CallLease) for lease in self._enclosing_leases()):
+            self._leases.blocks[id(self)] = weakref.ref(self)
+
     def _begin(self, hold: _Hold) -> _Hold:
         self._hold = hold
         self._leases.begun_on_this_thread().add(self)
@@ -250,9 +261,25 @@ class Lease:
             self._hold.cover(current_streams(self._leases.gpus) if self._streams is None else self._streams)
         _enclosing.set(tuple(map(weakref.ref, {*self._enclosing_leases(), self})))
         self._leases.note_open_hold()
+        self._invite_calls()
 
     def _end(self) -> None:
         hold, self._hold = self._hold, None
+        self._leases.blocks.pop(id(self), None)
         if hold is not None:
             hold.leave(self)
             self._leases.note_open_hold()
+
+
+class CallLease(Lease):
+    """The lease that a call of a bound model takes by itself.
+
+    A caller may hold a lease while a worker thread makes the call. Were the call to queue behind a commit, the three would
+    wait for each other, so it shares the caller's hold. No call shares another's, so calls cannot starve a commit.
+    """
+
+    def __init__(self, leases: Leases) -> None:
+        super().__init__(leases, is_one_call=True)
+
+    def _join_callers_block(self) -> bool:
+        return self._join(block for ref in self._leases.blocks.copy().values() if (block := ref()) is not None)

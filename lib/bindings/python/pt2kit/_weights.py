@@ -131,6 +131,7 @@ class Weights(Mapping[str, Tensor]):
     def commit(self, delta: PreparedDelta) -> None:
         """Waits for earlier leases, and writes the new values at the same addresses."""
         self._leases.refuse_if_held()
+        self._leases.has_changed = True
         checked(guarded.pt2kit_python_commit(is_main_thread(), self._model.pointer, delta._handle.pointer))
 
     def apply_delta(self, *deltas: Source, **options: OptionValue) -> None:
@@ -146,6 +147,7 @@ class Weights(Mapping[str, Tensor]):
     def pull(self, channel: StrPath, at: str | int | None = None, **options: OptionValue) -> bool:
         """Reaches a channel's newest version, or the one `at`, in one commit. False if the weights were that already."""
         has_changed = checked(self._call_with_channel(guarded.pt2kit_python_pull, channel, {"at": at, **options}))
+        self._leases.has_changed |= bool(has_changed)
         pass_on_warnings()
         return bool(has_changed)
 

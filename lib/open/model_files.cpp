@@ -1,4 +1,4 @@
-#include "lib/channel/published_files.h"
+#include "lib/open/model_files.h"
 
 #include <algorithm>
 #include <set>
@@ -44,8 +44,8 @@ class FileChooser {
     for (const Json& module : json_of("modules.json")) add_code_named_by(member_or_null(module, "type"));
   }
 
-  PublishedFiles choose() const {
-    PublishedFiles chosen;
+  ModelFiles choose() const {
+    ModelFiles chosen;
     chosen.files = list_other_files(inputs_, checkpoint_, [&](const Path& name) {
                      if (name == checkpoint_.lead.filename()) return checkpoint_.shards.empty();
                      const bool is_taken = inputs_.is_folder(top_ / name) ? enters(name) : takes(name);
@@ -105,6 +105,8 @@ class FileChooser {
       // As in a shell, a wildcard does not stand for the dot of a hidden file.
       const bool is_hidden =
           name.filename().native().starts_with('.') && !Path(glob).filename().native().starts_with('.');
+      // The Trainer's settings may hold a token, so no wildcard stands for them either.
+      if (name.filename() == kTrainerSettingsName) return glob == name;
       return !is_hidden && matches_any({glob, glob + (glob.ends_with('/') ? "*" : "/*")}, name.string());
     });
   }
@@ -132,9 +134,9 @@ class FileChooser {
 
 }  // namespace
 
-PublishedFiles choose_published_files(const InputFiles& inputs, const Checkpoint& checkpoint,
-                                      const std::vector<std::string>& include) {
-  return checkpoint.is_folder ? FileChooser(inputs, checkpoint, include).choose() : PublishedFiles();
+ModelFiles choose_model_files(const InputFiles& inputs, const Checkpoint& checkpoint,
+                              const std::vector<std::string>& include) {
+  return checkpoint.is_folder ? FileChooser(inputs, checkpoint, include).choose() : ModelFiles();
 }
 
 }  // namespace pt2kit

@@ -8,14 +8,14 @@ namespace pt2kit {
 constexpr std::string_view kTrainerSettingsName = "training_args.bin";
 
 /// The files beside a checkpoint's shards that a channel takes, by their names below its folder.
-struct PublishedFiles {
+struct ModelFiles {
   std::vector<Path> files;
   std::vector<std::string> left_out;
 };
 
 /// Chooses the files that a loader reads, and those that match a glob of `include`. Any other file of a training folder
 /// may hold a secret or private data, so it is left out.
-PublishedFiles choose_published_files(const InputFiles& inputs, const Checkpoint& checkpoint,
-                                      const std::vector<std::string>& include);
+ModelFiles choose_model_files(const InputFiles& inputs, const Checkpoint& checkpoint,
+                              const std::vector<std::string>& include);
 
 }  // namespace pt2kit
