@@ -43,6 +43,10 @@ std::optional<TargetFolder> folder_of(Operation& operation, Channel& channel) {
   folder.has_same = [&operation, files = snapshot.files](const std::string& name, const ByteSource& file) {
     return std::ranges::count(files, Snapshot::Member::of(name, file, operation.job())) > 0;
   };
+  folder.open = [&channel, snapshot](const std::string& name) {
+    const auto file = std::ranges::find(snapshot.files, name, &Snapshot::Member::name);
+    return snapshot.open(channel, static_cast<size_t>(file - snapshot.files.begin()), name);
+  };
   return folder;
 }
 

@@ -162,7 +162,7 @@ void Matcher::follow_ties(MatchedSource& source) const {
   if (const auto head = source.file.lora ? std::nullopt : half_given_head(source))
     passed.emplace(head->second, Match{head->second, source.matches.at(head->first).item, {}, true});
   // A source whose config ties its head stores only the embedding, and means those values for both.
-  if (const auto tie = find_stated_tie(target_, models_, source.file.set);
+  if (const auto tie = find_stated_tie(logical_, models_, source.file.set);
       tie && tie->head && source.matches.contains(tie->embedding) && is_selected(*tie->head) &&
       !share_elements(target_, *tie->head, tie->embedding))
     passed.emplace(*tie->head, Match{*tie->head, source.matches.at(tie->embedding).item, {}, true});

@@ -44,7 +44,8 @@ const Json& tie_setting_of(const Json& config) {
 }
 
 /// A transformers config does not name the tied tensors, but they have a row for each token, and usual names.
-std::optional<TiedHead> find_tied_head(const Target& target, size_t model, const Json& config) {
+std::optional<TiedHead> find_tied_head(const LogicalWeights& logical, size_t model, const Json& config) {
+  const Target& target = logical.target();
   const Json& text = text_config_of(config);
   const bool has_head =
       matches_any({"*LM*", "*Generation*", "*PreTraining*"}, dump_json(member_or_null(config, "architectures")));
@@ -52,7 +53,8 @@ std::optional<TiedHead> find_tied_head(const Target& target, size_t model, const
 
   std::vector<WeightId> embeddings;
   std::vector<WeightId> heads;
-  for (const WeightId id : target.tensor_ids({model})) {
+  for (const WeightId id : logical.quantized().named_ids({model})) {
+    if (const auto* holder = logical.quantized().holder_of(id); holder != nullptr && holder->floats != id) continue;
     const Shape& shape = target.at(id).meta.layout.shape;
     if (shape.size() == 2 && member_or_null(text, "vocab_size") == shape[0])
       (is_named_as_head(target.at(id).name) ? heads : embeddings).push_back(id);
@@ -69,7 +71,7 @@ std::optional<TiedHead> find_tied_head(const Target& target, size_t model, const
 Ties find_ties(const LogicalWeights& logical, const std::vector<size_t>& models, const NameMatcher& names,
                const NameRules& rules) {
   const Target& target = logical.target();
-  Ties ties{.configured = target.is_checkpoint ? find_tied_head(target, 0, model_config_of(target.models[0].clues))
+  Ties ties{.configured = target.is_checkpoint ? find_tied_head(logical, 0, model_config_of(target.models[0].clues))
                                                : std::nullopt};
   for (const auto& [name, other] : rules.ties) {
     const WeightId first = names.require(name);
@@ -82,12 +84,12 @@ Ties find_ties(const LogicalWeights& logical, const std::vector<size_t>& models,
   return ties;
 }
 
-std::optional<TiedHead> find_stated_tie(const Target& target, const std::vector<size_t>& models,
+std::optional<TiedHead> find_stated_tie(const LogicalWeights& logical, const std::vector<size_t>& models,
                                         const TensorSet& source) {
   const auto clues = source.clues.find("");
   if (!source.is_folder || clues == source.clues.end() || models.size() != 1) return std::nullopt;
   const Json config = model_config_of(clues->second);
-  return tie_setting_of(config) == true ? find_tied_head(target, models[0], config) : std::nullopt;
+  return tie_setting_of(config) == true ? find_tied_head(logical, models[0], config) : std::nullopt;
 }
 
 bool share_elements(const Target& target, WeightId a, WeightId b) {

@@ -44,7 +44,7 @@ Ties find_ties(const LogicalWeights& logical, const std::vector<size_t>& models,
                const NameRules& rules);
 
 /// The target's embedding and head, if the config in a source's folder says that the source ties them.
-std::optional<TiedHead> find_stated_tie(const Target& target, const std::vector<size_t>& models,
+std::optional<TiedHead> find_stated_tie(const LogicalWeights& logical, const std::vector<size_t>& models,
                                         const TensorSet& source);
 
 /// Whether two weights are the very same elements of one storage.

@@ -1,6 +1,7 @@
 #include "lib/plan/folder_changes.h"
 
 #include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/config_changes.h"
 #include "formats/checkpoint/model_config.h"
 #include "formats/io/crc.h"
 #include "formats/support/text.h"
@@ -10,6 +11,13 @@ namespace pt2kit {
 namespace {
 
 bool holds_weights(const std::string& name) { return matches_any({"*.safetensors", "*.bin", "*.pt", "*.pth"}, name); }
+
+/// Each save of transformers writes its version and more defaults into the settings for generation.
+bool has_same_settings(const TargetFolder& folder, const std::string& name, const ByteSource& file) {
+  if (name != "generation_config.json" || std::ranges::count(folder.names, name) == 0) return false;
+  const ConfigChanges changes = config_changes(read_json(*folder.open(name)), read_json(file));
+  return changes.of_model.empty() && changes.of_use.empty();
+}
 
 }  // namespace
 
@@ -21,6 +29,7 @@ TargetFolder target_folder_at(Operation& operation, const Path& top) {
     const Bytes own = operation.inputs().peek(top / name);
     return own->size() == file.size() && crc_of(*own, operation.job()) == crc_of(file, operation.job());
   };
+  folder.open = [&operation, top](const std::string& name) { return operation.inputs().peek(top / name); };
   return folder;
 }
 
@@ -35,9 +44,9 @@ void check_other_files(Operation& operation, const TensorSet& source, Plan& plan
   std::vector<std::string> differing;
   for (const Path& name : choose_model_files(operation.inputs(), checkpoint, own).files) {
     // The matcher compares the settings of config.json.
-    if (matches_any({"*.index.json", "README.md", kConfigName}, name.string()) ||
-        folder->has_same(name.string(), *operation.inputs().peek(parent_folder(checkpoint.lead) / name)))
-      continue;
+    if (matches_any({"*.index.json", "README.md", kConfigName}, name.string())) continue;
+    const Bytes file = operation.inputs().peek(parent_folder(checkpoint.lead) / name);
+    if (folder->has_same(name.string(), *file) || has_same_settings(*folder, name.string(), *file)) continue;
     if (holds_weights(name.string())) {
       faults.add({Check::config,
                   fmt::format("{}: the weights of this component differ, and would stay as they were", name.string()),

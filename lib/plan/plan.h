@@ -46,6 +46,7 @@ struct TargetFolder {
   std::vector<std::string> names;
   /// Whether the folder has a file of this name and content.
   std::function<bool(const std::string&, const ByteSource&)> has_same;
+  std::function<Bytes(const std::string&)> open;
 };
 
 using StorageEdits = std::map<size_t, std::vector<ViewEdit>>;

@@ -27,7 +27,7 @@ def budgets(archive: str, stepped: str, whole: str, rows: str) -> Figures:
     def update(form: str, delta: str) -> tuple[dict[str, int], list[Figure]]:
         """Applies a delta that should give `state`, and returns the counts of all of that and the commit's figures."""
         prepared: list[Any] = []
-        total = double.counts_of(lambda: prepared.append(weights.prepare(delta)))
+        total = double.counts_of(lambda: prepared.append(weights.prepare(delta, allow="second-adapter")))
         commit = double.counts_of(lambda: weights.commit(prepared[0]))
         require_bits({name: double.live(weights, name, like) for name, like in state.items()}, state, form)
         return {name: total[name] + commit[name] for name in total}, [

@@ -52,7 +52,7 @@ def deltas(device: str) -> Figures:
     yield Figure("a packed delta gave PyTorch's bits: ms", seconds * 1e3)
     for dtype in (torch.bfloat16, torch.float32):
         state |= merged(state, save_lora({name: state[name] for name in ("1.weight", "3.weight")}, "small-lora", dtype))
-        seconds = seconds_of(lambda: weights.apply_delta("small-lora"))
+        seconds = seconds_of(lambda: weights.apply_delta("small-lora", allow="second-adapter"))
         require_bits(live, state, "a LoRA")
         yield Figure(f"a LoRA in {dtype} gave PyTorch's bits: ms", seconds * 1e3)
     if device == "cuda":

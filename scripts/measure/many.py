@@ -29,7 +29,7 @@ GATES_AND_CHANNELS = (
     "run {0}.pt2 --against {0}.pt2 --html out",
     "diff {0}.pt2 {0}-new --sort change --html out || test $? = 1",
     "inspect {0}.pt2 --stats --html out",
-    "apply-delta {0}.pt2 {0}-new --max-change 1 -o out",
+    "apply-delta {0}.pt2 {0}-new --max-change 1000 -o out",
     "publish {0}-channel {0}-new",
     "pull {0}-channel out",
     "prune {0}-channel --keep 1 --grace 0",

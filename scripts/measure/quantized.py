@@ -54,13 +54,13 @@ def batched_rows() -> Figures:
     Path("tables.pt2").unlink()
 
 
-def follow_in_int8(what: str, base: Any, tuned: Any, flags: str = "") -> Figures:
+def follow_in_int8(what: str, base: Any, tuned: Any) -> Figures:
     ids = torch.arange(100, 116)[None]
     for model, path in ((base, "base"), (tuned, "tuned")):
         shutil.rmtree(path, ignore_errors=True)
         model.eval().save_pretrained(path)
     torch.export.save(torch.export.export(by_torchao(base), (ids,)), "int8.pt2")
-    report_of(f"apply-delta int8.pt2 tuned {flags} -o patched.pt2")
+    report_of("apply-delta int8.pt2 tuned -o patched.pt2")
     found = torch.export.load("patched.pt2").module()(ids).logits
     yield Figure(f"{what} in int8: logits that differ", int((found != by_torchao(tuned)(ids).logits).sum()), at_most=0)
     made = report_of("make-delta base tuned --like int8.pt2 -o step.st")
@@ -83,4 +83,4 @@ def quantized_models() -> Figures:
         tuned(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    yield from follow_in_int8("SmolLM2 after 3 steps", base, tuned, "--tie model.embed_tokens.weight=lm_head.weight")
+    yield from follow_in_int8("SmolLM2 after 3 steps", base, tuned)

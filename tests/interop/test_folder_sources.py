@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from harness import TOKENS, Scorer, checkpoint, refuse, run, tiny_llama
+from quantizers import by_torchao
 from situations import adapter, edit_json
 
 IDS = TOKENS[None]
@@ -25,6 +26,18 @@ def test_a_source_that_ties_its_head_gives_an_untied_target_both_tensors():
         run(line)
     run("pull channel replica")
     assert torch.equal(logits_of("out"), logits_of("source")) and torch.equal(logits_of("replica"), logits_of("source"))
+
+
+def test_a_source_that_ties_its_head_gives_a_quantized_head_its_values():
+    base, tuned = (tiny_llama(tie_word_embeddings=True) for _ in range(2))
+    base.save_pretrained("base")
+    tuned.save_pretrained("tuned")
+    torch.export.save(torch.export.export(by_torchao(base), (IDS,)), "int8.pt2")
+    run("apply-delta int8.pt2 tuned -o patched.pt2")
+    run("make-delta base tuned --like int8.pt2 -o step")
+    run("apply-delta int8.pt2 step --in-place")
+    for path in ("patched.pt2", "int8.pt2"):
+        assert torch.equal(torch.export.load(path).module()(IDS).logits, by_torchao(tuned)(IDS).logits)
 
 
 @pytest.mark.parametrize(
@@ -56,10 +69,13 @@ def test_a_config_of_transformers_4_that_was_saved_again_for_training_is_no_chan
 def test_tokens_and_templates_that_stay_behind_are_named(line):
     for name in ("target", "source"):
         tiny_llama().save_pretrained(name)
-    edit_json("source/config.json", eos_token_id=7)
-    Path("source/chat_template.jinja").write_text("{{ messages }}")
     run("publish channel target")
-    refuse(f"{line} --strict", "eos_token_id from 2 to 7", "chat_template.jinja")
+    edit_json("source/generation_config.json", transformers_version="9", output_attentions=False)
+    run(f"{line} --strict")
+    for name in ("config.json", "generation_config.json"):
+        edit_json(f"source/{name}", eos_token_id=7)
+    Path("source/chat_template.jinja").write_text("{{ messages }}")
+    refuse(f"{line} --strict", "eos_token_id from 2 to 7", "chat_template.jinja, generation_config.json")
     assert "chat_template.jinja" in run(line).stderr
 
 
