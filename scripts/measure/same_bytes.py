@@ -55,7 +55,7 @@ def write_inputs() -> None:
 
 
 LINES = (
-    *(f"extract bits.st --dtype {dtype} --saturate" for dtype in FLOATS),
+    *(f"extract bits.st --dtype {dtype} --saturate --allow-nan" for dtype in FLOATS),
     "materialize model.pt2 --weights floats.st --device cuda",
     "externalize model.pt2 --min-size 1000",
     "apply-delta model.pt2 lora",
