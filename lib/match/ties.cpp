@@ -34,19 +34,20 @@ void join_traced_ties(const LogicalWeights& logical, const std::vector<size_t>& 
   }
 }
 
-const Json& text_config_of(const Json& config) {
-  return member_or_null(config, "text_config").is_object() ? config.at("text_config") : config;
+/// A vision-language model's config nests the settings of its language model.
+const Json& text_setting_of(const Json& config, std::string_view key) {
+  const Json& nested = member_or_null(config, "text_config");
+  return member_or_null(nested.is_object() ? nested : config, key);
 }
 
 const Json& tie_setting_of(const Json& config) {
-  return member_or_null(config.contains("tie_word_embeddings") ? config : text_config_of(config),
-                        "tie_word_embeddings");
+  constexpr std::string_view kKey = "tie_word_embeddings";
+  return config.contains(kKey) ? member_or_null(config, kKey) : text_setting_of(config, kKey);
 }
 
 /// A transformers config does not name the tied tensors, but they have a row for each token, and usual names.
 std::optional<TiedHead> find_tied_head(const LogicalWeights& logical, size_t model, const Json& config) {
   const Target& target = logical.target();
-  const Json& text = text_config_of(config);
   const bool has_head =
       matches_any({"*LM*", "*Generation*", "*PreTraining*"}, dump_json(member_or_null(config, "architectures")));
   if (!has_head || tie_setting_of(config) == false) return std::nullopt;
@@ -56,7 +57,7 @@ std::optional<TiedHead> find_tied_head(const LogicalWeights& logical, size_t mod
   for (const WeightId id : logical.quantized().named_ids({model})) {
     if (const auto* holder = logical.quantized().holder_of(id); holder != nullptr && holder->floats != id) continue;
     const Shape& shape = target.at(id).meta.layout.shape;
-    if (shape.size() == 2 && member_or_null(text, "vocab_size") == shape[0])
+    if (shape.size() == 2 && text_setting_of(config, "vocab_size") == shape[0])
       (is_named_as_head(target.at(id).name) ? heads : embeddings).push_back(id);
   }
   if (embeddings.size() > 1)

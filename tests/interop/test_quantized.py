@@ -13,7 +13,6 @@ from harness import (
     bits,
     checkpoint,
     described,
-    pasted_advice,
     program_of,
     refuse,
     run,
@@ -131,8 +130,8 @@ def test_a_live_language_model_follows_floats_and_a_quantized_tie_is_not_left_st
         model.save_pretrained(path)
     expected = by_torchao(new)(TOKENS[None]).logits
     run("extract in.pt -o in.safetensors")
-    run(pasted_advice("apply-delta in.safetensors new -o out.safetensors"))
-    run(pasted_advice("make-delta old new --like in.safetensors -o step.safetensors"))
+    run("apply-delta in.safetensors new -o out.safetensors")
+    run("make-delta old new --like in.safetensors -o step.safetensors")
     weights = pt2kit.load("in.pt")
     pt2kit.bind(served, weights)
     for delta, options in ((new.state_dict(), {}), (old.state_dict(), {"no_staging": True}), ("step.safetensors", {})):
