@@ -37,11 +37,14 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
+find_path(UTFCPP_INCLUDE_DIR utf8.h PATH_SUFFIXES utf8cpp REQUIRED)
 # By pkg-config, because the CMake files that distributions ship for some of these name programs that are not installed.
 pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET libzip libisal zlib libhwy libxxhash libzstd libpcre2-8 RapidJSON
   libcrypto pugixml)
 # Only its headers: formats/store/curl.cpp loads it when the first URL is read.
 pkg_check_modules(CURL REQUIRED libcurl)
+# The extension module takes only headers from it, and then serves any Python from 3.10 on.
+pkg_check_modules(PYTHON REQUIRED IMPORTED_TARGET python3>=3.10)
 
 if(PT2KIT_CUDA)
   include(CheckLanguage)

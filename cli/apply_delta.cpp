@@ -31,6 +31,9 @@ class ApplyDelta final : public CommandFor<pt2kit::ApplyDeltaRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_apply_delta() { return std::make_unique<ApplyDelta>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::ApplyDeltaRequest>() {
+  return std::make_unique<ApplyDelta>();
+}
 
 }  // namespace pt2

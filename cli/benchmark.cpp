@@ -39,6 +39,9 @@ class Benchmark final : public SummaryCommand<pt2kit::BenchmarkRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_benchmark() { return std::make_unique<Benchmark>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::BenchmarkRequest>() {
+  return std::make_unique<Benchmark>();
+}
 
 }  // namespace pt2

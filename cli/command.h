@@ -74,18 +74,8 @@ class SummaryCommand : public CommandFor<Request> {
   bool markdown = false;
 };
 
-std::unique_ptr<Command> make_inspect();
-std::unique_ptr<Command> make_verify();
-std::unique_ptr<Command> make_materialize();
-std::unique_ptr<Command> make_externalize();
-std::unique_ptr<Command> make_extract();
-std::unique_ptr<Command> make_diff();
-std::unique_ptr<Command> make_make_delta();
-std::unique_ptr<Command> make_apply_delta();
-std::unique_ptr<Command> make_benchmark();
-std::unique_ptr<Command> make_run();
-std::unique_ptr<Command> make_publish();
-std::unique_ptr<Command> make_pull();
-std::unique_ptr<Command> make_prune();
+/// Makes the command that runs a request and prints its report. Each command's own file defines this for its request.
+template <typename Request>
+std::unique_ptr<Command> make_command();
 
 }  // namespace pt2

@@ -92,6 +92,9 @@ class Diff final : public SummaryCommand<pt2kit::DiffRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_diff() { return std::make_unique<Diff>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::DiffRequest>() {
+  return std::make_unique<Diff>();
+}
 
 }  // namespace pt2

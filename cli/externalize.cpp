@@ -22,6 +22,9 @@ class Externalize final : public CommandFor<pt2kit::ExternalizeRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_externalize() { return std::make_unique<Externalize>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::ExternalizeRequest>() {
+  return std::make_unique<Externalize>();
+}
 
 }  // namespace pt2

@@ -16,6 +16,9 @@ class Extract final : public CommandFor<pt2kit::ExtractRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_extract() { return std::make_unique<Extract>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::ExtractRequest>() {
+  return std::make_unique<Extract>();
+}
 
 }  // namespace pt2

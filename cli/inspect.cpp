@@ -25,6 +25,9 @@ class Inspect final : public CommandFor<pt2kit::InspectRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_inspect() { return std::make_unique<Inspect>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::InspectRequest>() {
+  return std::make_unique<Inspect>();
+}
 
 }  // namespace pt2

@@ -25,6 +25,9 @@ class MakeDelta final : public CommandFor<pt2kit::MakeDeltaRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_make_delta() { return std::make_unique<MakeDelta>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::MakeDeltaRequest>() {
+  return std::make_unique<MakeDelta>();
+}
 
 }  // namespace pt2

@@ -34,6 +34,9 @@ class Materialize final : public CommandFor<pt2kit::MaterializeRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_materialize() { return std::make_unique<Materialize>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::MaterializeRequest>() {
+  return std::make_unique<Materialize>();
+}
 
 }  // namespace pt2

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/commands/figure_text.h"
+#include "lib/text/figure_text.h"
 #include "pt2kit/error.h"
 
 namespace pt2 {

@@ -9,22 +9,6 @@
 namespace pt2 {
 namespace {
 
-constexpr auto kCommands = std::to_array<std::pair<const char*, std::unique_ptr<Command> (*)()>>({
-    {"inspect", &make_inspect},
-    {"verify", &make_verify},
-    {"materialize", &make_materialize},
-    {"externalize", &make_externalize},
-    {"extract", &make_extract},
-    {"diff", &make_diff},
-    {"make-delta", &make_make_delta},
-    {"apply-delta", &make_apply_delta},
-    {"publish", &make_publish},
-    {"pull", &make_pull},
-    {"prune", &make_prune},
-    {"run", &make_run},
-    {"benchmark", &make_benchmark},
-});
-
 /// Shows each flag as its name and value alone: the help text says the rest.
 class PlainFormatter final : public CLI::Formatter {
  public:
@@ -61,9 +45,7 @@ std::string explain(CLI::App& app, const CLI::ParseError& error) {
   const bool is_flag = word.starts_with('-');
   if (!is_flag && !chosen.empty()) return fmt::format("one argument too many: '{}'", left.front());
   std::vector<std::string> known;
-  for (const auto& [name, make] : kCommands) {
-    if (!is_flag) known.emplace_back(name);
-  }
+  if (!is_flag) pt2kit::for_each_command([&]<typename Request>() { known.emplace_back(Request::kName); });
   for (const CLI::Option* option : (chosen.empty() ? &app : chosen.front())->get_options()) {
     if (is_flag && option->nonpositional()) known.push_back(option->get_name());
   }
@@ -114,8 +96,9 @@ std::variant<std::unique_ptr<Command>, Status> parse_arguments(int count, char**
   app.require_subcommand(0, 1);
   std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> commands;
   std::deque<Flags> all_flags;  // Their options call back into them.
-  for (const auto& [name, make] : kCommands) {
-    auto& [subcommand, command] = commands.emplace_back(app.add_subcommand(name), make());
+  pt2kit::for_each_command(
+      [&]<typename Request>() { commands.emplace_back(app.add_subcommand(Request::kName), make_command<Request>()); });
+  for (auto& [subcommand, command] : commands) {
     Flags& flags = all_flags.emplace_back(*subcommand);
     command->declare(flags);
     flags.flag("--json", context.json, "Print one JSON document");

@@ -23,6 +23,9 @@ class Prune final : public CommandFor<pt2kit::PruneRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_prune() { return std::make_unique<Prune>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::PruneRequest>() {
+  return std::make_unique<Prune>();
+}
 
 }  // namespace pt2

@@ -30,6 +30,9 @@ class Publish final : public CommandFor<pt2kit::PublishRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_publish() { return std::make_unique<Publish>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::PublishRequest>() {
+  return std::make_unique<Publish>();
+}
 
 }  // namespace pt2

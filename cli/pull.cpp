@@ -40,6 +40,9 @@ class Pull final : public CommandFor<pt2kit::PullRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_pull() { return std::make_unique<Pull>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::PullRequest>() {
+  return std::make_unique<Pull>();
+}
 
 }  // namespace pt2

@@ -97,6 +97,9 @@ class Run final : public SummaryCommand<pt2kit::RunRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_run() { return std::make_unique<Run>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::RunRequest>() {
+  return std::make_unique<Run>();
+}
 
 }  // namespace pt2

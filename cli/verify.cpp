@@ -51,6 +51,9 @@ class Verify final : public CommandFor<pt2kit::VerifyRequest> {
 
 }  // namespace
 
-std::unique_ptr<Command> make_verify() { return std::make_unique<Verify>(); }
+template <>
+std::unique_ptr<Command> make_command<pt2kit::VerifyRequest>() {
+  return std::make_unique<Verify>();
+}
 
 }  // namespace pt2

@@ -8,6 +8,7 @@ set_source_files_properties(packed/hash_avx512.cpp PROPERTIES SKIP_UNITY_BUILD_I
   COMPILE_OPTIONS "-mavx512f;$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 add_library(pt2kit_formats STATIC ${sources})
 target_include_directories(pt2kit_formats PUBLIC ${PROJECT_SOURCE_DIR} include PRIVATE ${CURL_INCLUDE_DIRS})
+target_include_directories(pt2kit_formats SYSTEM PRIVATE ${UTFCPP_INCLUDE_DIR})
 target_link_libraries(pt2kit_formats PUBLIC PkgConfig::DEPS ${PT2KIT_FMT} nlohmann_json::nlohmann_json Threads::Threads
   ${CMAKE_DL_LIBS})
 # Highway compiles this file once for each instruction set by including it in itself.

@@ -120,6 +120,18 @@ void DeviceLane::take_steps(DType word, std::span<const ChunkSteps> chunks, cons
   launch_for(step, static_cast<uint32_t>(chunks.size()), report);
 }
 
+void DeviceLane::step_words(DType word, const Move& steps, int64_t position_shift, const Report<StepTally>& report) {
+  const auto step = [&](StepTally* tally) {
+    return ListedStepsKernel{steps, position_shift, info(word).format, tally};
+  };
+  launch_for(step, accelerator_.blocks_for(steps.count), report);
+}
+
+void DeviceLane::checksum(const Move& move, Summed summed, const Report<MemoryChecksum>& report) {
+  const auto sum = [&](MemoryChecksum* total) { return ChecksumKernel{move, summed, total}; };
+  launch_for(sum, accelerator_.blocks_for(move.count / Move::kInFlight), report);
+}
+
 void DeviceLane::merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) {
   const auto add = [&](MergeTally* tally) { return LowRankKernel{merge, info(dtype).format, tally}; };
   launch_for(add, accelerator_.blocks_for(static_cast<uint64_t>(add(nullptr).work())), report);

@@ -25,6 +25,8 @@ class DeviceLane final : public Lane {
                   const Report<CastTally>& report) override;
   void move(const Move& move, Direction direction) override;
   void take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) override;
+  void step_words(DType word, const Move& steps, int64_t position_shift, const Report<StepTally>& report) override;
+  void checksum(const Move& move, Summed summed, const Report<MemoryChecksum>& report) override;
   void merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) override;
   void measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
                const Report<Distance>& report) override;

@@ -6,11 +6,21 @@ namespace pt2kit {
 
 DeviceView DeviceView::as_real() const {
   if (!is_complex(dtype)) return *this;
-  DeviceView real{.base = base, .base_position = 2 * base_position, .dtype = component_of(dtype), .layout = layout};
+  DeviceView real{.base = base, .dtype = component_of(dtype), .layout = layout};
   for (int64_t& stride : real.layout.strides) stride *= 2;
   real.layout.shape.push_back(2);
   real.layout.strides.push_back(1);
   return real;
+}
+
+Move DeviceView::move(Range range, std::byte* packed) const {
+  const DeviceView words = as_real();
+  return {.packed = packed,
+          .count = static_cast<uint32_t>(range.count * components_in(dtype)),
+          .word_bytes = static_cast<uint32_t>(size_of(words.dtype)),
+          .base = base,
+          .places = {.origin = range.first * components_in(dtype)},
+          .view = strided_view(words.layout)};
 }
 
 StridedView strided_view(const Layout& layout) {

@@ -1,6 +1,7 @@
 #include "gpu/host_lane.h"
 
 #include "formats/numeric/cast.h"
+#include "gpu/kernels/steps.h"
 
 namespace pt2kit {
 
@@ -15,9 +16,74 @@ void move_listed_words(const Move& move, Direction direction) {
     const uint32_t* const ids = move.places.ids;
     for (uint32_t i = 0, count = move.count; i < count; ++i) {
       __builtin_prefetch(first + ids[std::min(i + kAhead, count - 1)]);
-      direction == Direction::scatter ? first[ids[i]] = packed[i] : packed[i] = first[ids[i]];
+      if (direction == Direction::scatter) {
+        first[ids[i]] = packed[i];
+      } else {
+        packed[i] = first[ids[i]];
+      }
     }
   });
+}
+
+/// Packed words whose places lie an equal distance apart.
+struct PlaceRun {
+  uint32_t first = 0;
+  uint32_t count = 0;
+  std::byte* address = nullptr;
+  int64_t stride_bytes = 0;
+};
+
+template <typename Visit>
+void for_each_run(const Move& move, const Visit& visit) {
+  const Places& places = move.places;
+  const StridedView& view = move.view;
+  for (uint32_t at = 0; at < move.count;) {
+    int64_t count = move.count - at;
+    if (places.ids != nullptr) count = std::min(count, places.run_length - (places.skipped + at) % places.run_length);
+    if (view.axes != 0)
+      count = std::min(count, view.sizes[view.axes - 1] - places.position_of(at) % view.sizes[view.axes - 1]);
+    const int64_t stride = view.axes == 0 ? 1 : view.strides[view.axes - 1];
+    visit(PlaceRun{at, static_cast<uint32_t>(count), move.address_of(at), stride * move.word_bytes});
+    at += static_cast<uint32_t>(count);
+  }
+}
+
+void move_run(const Move& move, Direction direction, const PlaceRun& run) {
+  with_word(move.word_bytes, [&]<typename Word>(Word) {
+    std::byte* const packed = move.packed + run.first * sizeof(Word);
+    const auto copy = [direction](std::byte* own, std::byte* place, size_t size) {
+      std::memcpy(direction == Direction::scatter ? place : own, direction == Direction::scatter ? own : place, size);
+    };
+    if (run.stride_bytes == sizeof(Word)) return copy(packed, run.address, run.count * sizeof(Word));
+    for (uint32_t i = 0; i < run.count; ++i)
+      copy(packed + i * sizeof(Word), run.address + i * run.stride_bytes, sizeof(Word));
+  });
+}
+
+uint64_t checksum_of_listed_words(const ChecksumKernel kernel) {
+  return with_word(kernel.move.word_bytes, [&]<typename Word>(Word) {
+    const std::byte* const first = kernel.move.base + kernel.move.places.origin * int64_t{sizeof(Word)};
+    uint64_t sum = 0;
+    for (uint32_t i = 0; i < kernel.move.count; ++i)
+      sum += kernel.term<Word>(i, first + kernel.move.places.ids[i] * sizeof(Word));
+    return sum;
+  });
+}
+
+uint64_t checksum_of_run(const ChecksumKernel& kernel, const PlaceRun& run) {
+  const Move& move = kernel.move;
+  if (run.stride_bytes != move.word_bytes) {
+    return with_word(move.word_bytes, [&]<typename Word>(Word) {
+      uint64_t sum = 0;
+      for (uint32_t i = 0; i < run.count; ++i)
+        sum += kernel.term<Word>(run.first + i, run.address + i * run.stride_bytes);
+      return sum;
+    });
+  }
+  const size_t size = size_t{run.count} * move.word_bytes;
+  const uint64_t present = kernel.summed == Summed::packed ? 0 : memory_checksum(run.address, run.address, size);
+  if (kernel.summed == Summed::present) return present;
+  return memory_checksum(run.address, move.packed + size_t{run.first} * move.word_bytes, size) - present;
 }
 
 }  // namespace
@@ -38,25 +104,38 @@ void HostLane::write_cast(std::byte* to, const Tensor& source, Range range, DTyp
 }
 
 void HostLane::move(const Move& move, Direction direction) {
-  const Places& places = move.places;
-  if (move.view.axes != 0) return move.run(direction, {0, 1});
-  if (move.is_list_of_words()) return move_listed_words(move, direction);
-  for (uint32_t at = 0; at < move.count;) {
-    const int64_t rest_of_run = places.run_length - (places.skipped + at) % places.run_length;
-    const auto count =
-        places.ids == nullptr ? move.count : static_cast<uint32_t>(std::min<int64_t>(rest_of_run, move.count - at));
-    std::byte* packed = move.packed + size_t{at} * move.word_bytes;
-    std::byte* place = move.address_of(at);
-    const bool scatters = direction == Direction::scatter;
-    std::memcpy(scatters ? place : packed, scatters ? packed : place, size_t{count} * move.word_bytes);
-    at += count;
-  }
+  if (move.is_list_of_words() && move.view.axes == 0) return move_listed_words(move, direction);
+  for_each_run(move, [&](const PlaceRun& run) { move_run(move, direction, run); });
 }
 
 void HostLane::take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) {
   StepTally tally;
   for (const ChunkSteps& chunk : chunks) pt2kit::take_steps(word, chunk, tally);
   report(tally);
+}
+
+void HostLane::step_words(DType word, const Move& steps, int64_t position_shift, const Report<StepTally>& report) {
+  StepTally tally;
+  if (steps.view.axes == 0) {
+    turn_steps_into_words(word,
+                          {.values = steps.base + bytes_of(steps.places.origin, word),
+                           .positions = steps.places.ids,
+                           .steps = steps.packed,
+                           .count = steps.count,
+                           .first_position = steps.places.origin + position_shift},
+                          tally);
+  } else {
+    ListedStepsKernel{steps, position_shift, info(word).format, nullptr}.step_words({0, 1}, tally);
+  }
+  report(tally);
+}
+
+void HostLane::checksum(const Move& move, Summed summed, const Report<MemoryChecksum>& report) {
+  const ChecksumKernel kernel{move, summed, nullptr};
+  if (move.is_list_of_words() && move.view.axes == 0) return report({checksum_of_listed_words(kernel)});
+  MemoryChecksum total;
+  for_each_run(move, [&](const PlaceRun& run) { total.sum += checksum_of_run(kernel, run); });
+  report(total);
 }
 
 void HostLane::merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) {

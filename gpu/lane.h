@@ -6,7 +6,7 @@
 #include "formats/numeric/low_rank.h"
 #include "formats/packed/steps.h"
 #include "formats/tensor/tensor.h"
-#include "gpu/kernels/move.h"
+#include "gpu/kernels/checksum.h"
 
 namespace pt2kit {
 
@@ -42,8 +42,12 @@ class Lane {
   virtual void write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
                           const Report<CastTally>& report) = 0;
   virtual void move(const Move& move, Direction direction) = 0;
-  /// Of the chunks of one tile.
+  /// Checks the hashes of one tile's chunks, and takes their steps.
   virtual void take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) = 0;
+  /// Replaces the packed words of `steps` with the words that those steps lead to. A place's position in the view plus
+  /// `position_shift` is its position in the tensor.
+  virtual void step_words(DType word, const Move& steps, int64_t position_shift, const Report<StepTally>& report) = 0;
+  virtual void checksum(const Move& move, Summed summed, const Report<MemoryChecksum>& report) = 0;
   virtual void merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) = 0;
   virtual void measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
                        const Report<Distance>& report) = 0;

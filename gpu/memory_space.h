@@ -68,6 +68,7 @@ class MemorySpace {
   virtual std::unique_ptr<Commit> plan_commit(Writes writes, Staging& staging) = 0;
   /// Null for the host.
   virtual QueuedReads* queued_reads() = 0;
+  bool is_host() { return queued_reads() == nullptr; }
 };
 
 std::shared_ptr<MemorySpace> make_host_space();

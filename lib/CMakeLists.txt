@@ -1,12 +1,12 @@
 # The command links this too, since the shared library does not export it.
-file(GLOB commands CONFIGURE_DEPENDS options/*.cpp commands/*.cpp)
+file(GLOB commands CONFIGURE_DEPENDS text/*.cpp options/*.cpp commands/*.cpp)
 add_library(pt2kit_commands STATIC ${commands})
 target_include_directories(pt2kit_commands PUBLIC ${PROJECT_SOURCE_DIR} include ../formats/include)
 target_link_libraries(pt2kit_commands PUBLIC ${PT2KIT_FMT} nlohmann_json::nlohmann_json)
 target_compile_definitions(pt2kit_commands PRIVATE PT2KIT_VERSION="${PROJECT_VERSION}")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/lib/(options|commands|forward/plugin|bindings/python)/")
+list(FILTER sources EXCLUDE REGEX "/lib/(text|options|commands|forward/plugin|bindings/python)/")
 # An object library, so that the tests can reach what the shared library hides.
 add_library(pt2kit_objects OBJECT ${sources})
 target_include_directories(pt2kit_objects PUBLIC include)

@@ -4,6 +4,7 @@
 #include "formats/io/buffer.h"
 #include "formats/io/sha256.h"
 #include "formats/packed/packed_chain.h"
+#include "formats/packed/packed_file.h"
 #include "formats/store/remote_store.h"
 #include "formats/support/fail.h"
 

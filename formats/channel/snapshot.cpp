@@ -4,8 +4,10 @@
 #include <set>
 #include "formats/io/buffer.h"
 #include "formats/io/sha256.h"
+#include "formats/packed/chunk_codec.h"
 #include "formats/support/fail.h"
 #include "formats/support/limits.h"
+#include "formats/support/per_thread.h"
 #include "formats/support/text.h"
 
 namespace pt2kit {
@@ -14,7 +16,65 @@ namespace {
 constexpr uint64_t kHashedBlockBytes = 1 << 20;
 constexpr uint64_t kDigestLetters = 64;
 
-/// It is read only in whole blocks.
+constexpr uint64_t kHashedPageBytes = 4096;
+
+uint64_t page_table_bytes(uint64_t file_bytes) { return divide_up(file_bytes, kHashedPageBytes) * sizeof(uint64_t); }
+
+/// The entries of the page table for some pages that begin at `offset`. Each page's hash is mixed with its block's, so
+/// that the table of another snapshot never fits.
+std::string page_hashes(ConstByteSpan pages, uint64_t offset, std::string_view blocks) {
+  std::string table;
+  for (uint64_t done = 0; done < pages.size(); done += kHashedPageBytes) {
+    const std::string_view block = blocks.substr((offset + done) / kHashedBlockBytes * kDigestLetters, kDigestLetters);
+    append(table,
+           hash_of(pages.subspan(done, std::min(kHashedPageBytes, pages.size() - done))) ^ hash_of(as_bytes(block)));
+  }
+  return table;
+}
+
+/// Serves small reads from single pages. Any other read, and any page that fails its hash, goes to `by_blocks`.
+class PagedBytes final : public ByteSource {
+ public:
+  PagedBytes(Bytes by_blocks, Bytes object, Bytes table, std::string blocks)
+      : ByteSource(by_blocks->name(), by_blocks->size()),
+        by_blocks_(std::move(by_blocks)),
+        object_(std::move(object)),
+        table_(std::move(table)),
+        blocks_(std::move(blocks)) {}
+
+ private:
+  /// A publisher reads each run of values twice, and a reader of small tensors reads each page many times.
+  struct LastPages {
+    uint64_t serial = 0;
+    uint64_t begin = 0;
+    std::string bytes;
+  };
+
+  void read_within(uint64_t offset, ByteSpan out) const override {
+    constexpr uint64_t kLargestPagedRead = 32 << 10;
+    if (out.size() >= kLargestPagedRead) return by_blocks_->read(offset, out);
+    auto& last = per_thread<LastPages>();
+    if (last.serial != serial_ || offset < last.begin || offset + out.size() > last.begin + last.bytes.size()) {
+      const uint64_t begin = offset / kHashedPageBytes * kHashedPageBytes;
+      std::string pages =
+          object_->read_string(begin, std::min(round_up(offset + out.size(), kHashedPageBytes), size()) - begin);
+      const std::string found = page_hashes(as_bytes(pages), begin, blocks_);
+      if (found != table_->read_string(page_table_bytes(begin), found.size())) return by_blocks_->read(offset, out);
+      last = {serial_, begin, std::move(pages)};
+    }
+    std::memcpy(out.data(), last.bytes.data() + (offset - last.begin), out.size());
+  }
+
+  static inline std::atomic<uint64_t> made = 0;
+
+  Bytes by_blocks_;
+  Bytes object_;
+  Bytes table_;
+  std::string blocks_;
+  uint64_t serial_ = ++made;
+};
+
+/// Checks each block against its SHA-256. Every read must be of whole blocks.
 class CheckedBytes final : public ByteSource {
  public:
   CheckedBytes(std::string name, Bytes object, std::string blocks)
@@ -85,13 +145,17 @@ bool is_snapshot_name(const std::string& name) {
          });
 }
 
-Snapshot::Member Snapshot::Member::of(std::string name, const ByteSource& content, const Job& job) {
+Snapshot::Member Snapshot::Member::of(std::string name, const ByteSource& content, const Job& job,
+                                      const OutputFile* pages) {
   Member member{std::move(name), content.size(),
-                std::string(divide_up(content.size(), kHashedBlockBytes) * kDigestLetters, ' ')};
+                std::string(divide_up(content.size(), kHashedBlockBytes) * kDigestLetters, ' '), pages != nullptr};
   job.for_each(member.blocks.size() / kDigestLetters, [&](size_t index) {
     const Buffer block(std::min(kHashedBlockBytes, content.size() - index * kHashedBlockBytes));
     content.read(index * kHashedBlockBytes, block.span());
-    sha256_of(block.span()).copy(member.blocks.data() + index * kDigestLetters, kDigestLetters);
+    const std::string digest = sha256_of(block.span());
+    digest.copy(member.blocks.data() + index * kDigestLetters, kDigestLetters);
+    if (pages != nullptr)
+      pages->write(page_table_bytes(index * kHashedBlockBytes), as_bytes(page_hashes(block.span(), 0, digest)));
   });
   return member;
 }
@@ -107,8 +171,9 @@ Snapshot Snapshot::read(const Channel& channel, const StoredObject& manifest) {
     std::set<std::string> names;
     const Json::array_t& files = to_array(document.at("files"));
     for (const Json& json : files) {
-      const Member& file = snapshot.files.emplace_back(
-          Member{to_text(json.at("name")), count_at(json, "size"), to_text(json.at("blocks"))});
+      const Member& file =
+          snapshot.files.emplace_back(Member{to_text(json.at("name")), count_at(json, "size"),
+                                             to_text(json.at("blocks")), member_or_null(json, "pages") == true});
       const bool is_archive = file.name.empty() && files.size() == 1;
       if ((!is_archive && !is_snapshot_name(file.name)) || !names.insert(file.name).second)
         fail_damaged("'{}' is not a name that a file of a snapshot may have", printable(file.name));
@@ -121,7 +186,10 @@ Snapshot Snapshot::read(const Channel& channel, const StoredObject& manifest) {
 
 std::string Snapshot::manifest_text() const {
   Json list = Json::array();
-  for (const Member& file : files) list.push_back({{"name", file.name}, {"size", file.size}, {"blocks", file.blocks}});
+  for (const Member& file : files) {
+    list.push_back({{"name", file.name}, {"size", file.size}, {"blocks", file.blocks}});
+    if (file.has_pages) list.back()["pages"] = true;
+  }
   return dump_json({{"files", std::move(list)}}) + "\n";
 }
 
@@ -138,19 +206,30 @@ void Snapshot::check(const Channel& channel, Job& job) const {
   job.expect(bytes());
   for (size_t i = 0; i < files.size(); ++i) {
     const CheckedBytes file({}, channel.open_object(object_of(i), files[i].size), files[i].blocks);
+    const Bytes table =
+        files[i].has_pages ? channel.open_object(pages_object_of(i), page_table_bytes(file.size())) : nullptr;
     channel.transfers().for_each(divide_up(file.size(), kPieceBytes), [&](size_t piece) {
       const Buffer content(std::min(kPieceBytes, file.size() - piece * kPieceBytes));
       file.read(piece * kPieceBytes, content.span());
+      const std::string pages = table ? page_hashes(content.span(), piece * kPieceBytes, files[i].blocks) : "";
+      if (table && pages != table->read_string(page_table_bytes(piece * kPieceBytes), pages.size()))
+        fail_damaged("{} is damaged: it does not hold the hashes of the snapshot's pages", table->name());
       job.advance(content.size());
     });
   }
 }
 
 Bytes Snapshot::open(const Channel& channel, size_t file, std::string name) const {
-  return channel.transfers().cached(
-      std::make_shared<CheckedBytes>(std::move(name), channel.open_object(object_of(file), files[file].size),
-                                     files[file].blocks),
-      kHashedBlockBytes);
+  const Member& member = files[file];
+  const Bytes object = channel.open_object(object_of(file), member.size);
+  Bytes by_blocks = channel.transfers().cached(std::make_shared<CheckedBytes>(std::move(name), object, member.blocks),
+                                               kHashedBlockBytes);
+  // A request to a remote store costs as much as a whole block does.
+  if (!member.has_pages || is_url(channel.name())) return by_blocks;
+  const uint64_t table_bytes = page_table_bytes(member.size);
+  Bytes table = channel.store().open(channel.key_of(key_below(kObjectsFolder, pages_object_of(file))), table_bytes);
+  if (!table || table->size() != table_bytes) return by_blocks;
+  return std::make_shared<PagedBytes>(std::move(by_blocks), object, std::move(table), member.blocks);
 }
 
 std::shared_ptr<FileTree> tree_of(std::shared_ptr<const Channel> channel, Snapshot snapshot, std::string root) {

@@ -12,9 +12,14 @@ struct Snapshot {
     uint64_t size = 0;
     std::string blocks;  // The SHA-256 of each, joined.
 
-    /// Hashes on all threads.
-    static Member of(std::string name, const ByteSource& content, const Job& job);
-    bool operator==(const Member&) const = default;
+    /// Whether an object holds a hash for each page too, so that a few values can be read without their blocks.
+    bool has_pages = false;
+
+    /// Hashes on all threads. The hashes of the pages go to `pages`, if that is given.
+    static Member of(std::string name, const ByteSource& content, const Job& job, const OutputFile* pages = nullptr);
+    bool has_content_of(const Member& other) const {
+      return name == other.name && size == other.size && blocks == other.blocks;
+    }
   };
 
   std::string manifest;  // The name of that object.
@@ -23,12 +28,16 @@ struct Snapshot {
   static Snapshot read(const Channel& channel, const StoredObject& manifest);
   std::string manifest_text() const;
   std::string object_of(size_t file) const;
+  std::string pages_object_of(size_t file) const { return object_of(file) + ".pages"; }
   uint64_t bytes() const;
   /// Reads every file, and fails if one is damaged.
   void check(const Channel& channel, Job& job) const;
   /// Whatever is read from it has been checked.
   Bytes open(const Channel& channel, size_t file, std::string name) const;
 };
+
+/// A smaller file is read whole as quickly as by pages.
+constexpr uint64_t kSmallestPagedFile = uint64_t{16} << 20;
 
 /// Whether a checkpoint's file may have this name in a snapshot.
 bool is_snapshot_name(const std::string& name);

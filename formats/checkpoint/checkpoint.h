@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/checkpoint/tensor_set.h"
 #include "formats/io/input_files.h"
 #include "formats/torch/torch_file.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "formats/checkpoint/tensor_set.h"
 #include "formats/io/input_files.h"
-#include "formats/tensor/tensor.h"
 
 namespace pt2kit {
 

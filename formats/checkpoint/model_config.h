@@ -1,8 +1,8 @@
 #pragma once
 
+#include "formats/checkpoint/tensor_set.h"
 #include "formats/io/input_files.h"
 #include "formats/io/json.h"
-#include "formats/tensor/tensor.h"
 
 namespace pt2kit {
 

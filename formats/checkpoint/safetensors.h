@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "formats/tensor/tensor.h"
+#include "formats/checkpoint/tensor_set.h"
 
 namespace pt2kit {
 

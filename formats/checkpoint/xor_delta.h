@@ -2,6 +2,7 @@
 
 #include <memory>
 #include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/tensor_set.h"
 #include "formats/io/json.h"
 
 namespace pt2kit {

@@ -44,6 +44,8 @@ class ByteSource {
   void check_size(uint64_t limit) const;
 
   virtual std::optional<FileExtent> extent() const { return std::nullopt; }
+  /// The address of the bytes, if they lie in the host's memory and can be used with no copy. Otherwise null.
+  virtual const std::byte* memory() const { return nullptr; }
   /// What it is a slice of, and where it begins there.
   virtual std::pair<const ByteSource*, uint64_t> origin() const { return {this, 0}; }
 

@@ -205,6 +205,4 @@ const Json::object_t& to_object(const Json& json) {
   return json.get_ref<const Json::object_t&>();
 }
 
-bool is_utf8(const std::string& text) { return Json::parse(dump_json(text), nullptr, false) == text; }
-
 }  // namespace pt2kit

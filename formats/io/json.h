@@ -21,8 +21,6 @@ Json read_json(JsonStream& stream);
 /// strings.
 std::string dump_json(const Json& json, bool strict = false);
 
-/// Whether a JSON string can hold the text.
-bool is_utf8(const std::string& text);
 /// The bare word that `parse_json` read here, or "" if this is any other value.
 std::string_view bare_word(const Json& json);
 

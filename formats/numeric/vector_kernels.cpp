@@ -1,5 +1,6 @@
 #include "formats/numeric/vector_kernels.h"
 
+#include "formats/numeric/checksums.h"
 #include "formats/numeric/low_rank.h"
 
 #include <algorithm>
@@ -348,46 +349,7 @@ FloatMoments moments_for_target(const float* values, size_t count) {
   return out;
 }
 
-template <typename T>
-size_t find_differences_of(const std::byte* a, const std::byte* b, size_t count, uint32_t* positions) {
-  constexpr size_t kGroup = 64;
-  const hn::CappedTag<T, kGroup> tag;
-  const size_t lanes = hn::Lanes(tag);
-  size_t found = 0;
-  size_t first = 0;
-  for (; first + kGroup <= count; first += kGroup) {
-    uint64_t differing = 0;
-    for (size_t i = 0; i < kGroup; i += lanes) {
-      const auto words_of = [&](const std::byte* side)
-                                HWY_ATTR { return hn::LoadU(tag, reinterpret_cast<const T*>(side) + first + i); };
-      uint64_t bits = 0;
-      hn::StoreMaskBits(tag, hn::Not(hn::Eq(words_of(a), words_of(b))), reinterpret_cast<uint8_t*>(&bits));
-      differing |= bits << i;
-    }
-    // The first few are written whether they exist or not, since a branch on sparse changes cannot be predicted.
-    uint32_t* next = positions + found;
-    found += static_cast<size_t>(std::popcount(differing));
-    do {
-      for (size_t i = 0; i < kDifferencesSlack; ++i, differing &= differing - 1)
-        *next++ = static_cast<uint32_t>(first) + static_cast<uint32_t>(std::countr_zero(differing));
-    } while (differing != 0);
-  }
-  for (; first < count; ++first) {
-    if (load_element(a, first, sizeof(T)) != load_element(b, first, sizeof(T)))
-      positions[found++] = static_cast<uint32_t>(first);
-  }
-  return found;
-}
-
-size_t differences_for_target(size_t width, const std::byte* a, const std::byte* b, size_t count, uint32_t* positions) {
-  switch (width) {
-    case 1: return find_differences_of<uint8_t>(a, b, count, positions);
-    case 2: return find_differences_of<uint16_t>(a, b, count, positions);
-    case 4: return find_differences_of<uint32_t>(a, b, count, positions);
-    default: return find_differences_of<uint64_t>(a, b, count, positions);
-  }
-}
-
+#include "formats/numeric/change_kernels-inl.h"
 #include "formats/numeric/distance_kernels-inl.h"
 #include "formats/numeric/quantize_kernels-inl.h"
 
@@ -400,6 +362,8 @@ VectorKernels kernels_for_target() {
           .add_products = add_products_for_target,
           .count_erased = count_erased_for_target,
           .find_differences = differences_for_target,
+          .sum_tensor_terms = sum_tensor_terms_for_target,
+          .sum_memory_terms = sum_memory_terms_for_target,
           .extremes = extremes_for_target,
           .map_values = map_values_for_target,
           .encode_e4m3 = encode_e4m3_for_target,

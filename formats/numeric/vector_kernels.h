@@ -84,6 +84,10 @@ struct VectorKernels {
   /// Lists the words of 1, 2, 4 or 8 bytes that differ, and returns their number. `positions` needs room for `count`
   /// and the slack.
   size_t (*find_differences)(size_t width, const std::byte* a, const std::byte* b, size_t count, uint32_t* positions);
+  /// The sum of `tensor_checksum_term` over consecutive words of 1, 2, 4 or 8 bytes.
+  uint64_t (*sum_tensor_terms)(size_t width, const std::byte* words, size_t count, uint64_t first_position);
+  /// The sum of `memory_checksum_term` over consecutive words of 4 bytes.
+  uint64_t (*sum_memory_terms)(const std::byte* cells, size_t count, uint32_t first_cell);
   Extremes (*extremes)(const float* values, size_t count);
   /// For values that are finite. `out` may be `in`.
   void (*map_values)(const ValueMap& map, const float* in, float* out, size_t count);

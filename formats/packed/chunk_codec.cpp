@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "formats/io/buffer.h"
-#include "formats/numeric/vector_kernels.h"
 #include "formats/packed/bit_stream.h"
 #include "formats/packed/hash_targets.h"
 #include "formats/packed/steps.h"
@@ -48,33 +47,25 @@ ZSTD_DCtx* decompressor() {
 template <typename T>
 class WordCodec {
  public:
-  explicit WordCodec(bool floating) : floating_(floating) {}
-
-  CodedChunk encode(const std::byte* before, const std::byte* after, Range range, int64_t row_length) const {
+  static CodedChunk encode(ChangedWords changes, Range range, int64_t row_length) {
     const auto count = static_cast<size_t>(range.count);
-    const std::vector<uint32_t> positions = changed_positions(before, after, count);
+    const std::span<const uint32_t> positions = changes.positions;
+    const std::span<const T> steps(reinterpret_cast<const T*>(changes.steps), positions.size());
     CodedChunk best{ChunkMode::unchanged, static_cast<uint32_t>(positions.size()), {}};
     if (positions.empty()) return best;
-    const auto consider = [&](ChunkMode mode, std::string payload, const std::vector<Range>& runs) {
-      std::vector<T> steps;
-      steps.reserve(positions.size());
-      for (const Range run : runs) {
-        for (auto i = static_cast<size_t>(run.first); i < static_cast<size_t>(run.end()); ++i)
-          steps.push_back(step_at(before, after, i));
-      }
-      for (size_t i = 0; mode == ChunkMode::sparse && i < positions.size(); ++i)
-        steps.push_back(static_cast<T>(step_at(before, after, positions[i]) - 1));
-      put_steps(steps, payload);
+    const auto consider = [&](ChunkMode mode, std::string payload, const std::vector<T>& coded_steps) {
+      put_steps(coded_steps, payload);
       if (best.payload.empty() || payload.size() < best.payload.size()) best = {mode, best.changed, std::move(payload)};
     };
-    if (positions.size() <= count / 2) consider(ChunkMode::sparse, coded_positions(positions, count), {});
+    if (positions.size() <= count / 2) consider(ChunkMode::sparse, coded_positions(positions, count), less_one(steps));
     if (const auto runs = changed_rows(positions, range, row_length); !runs.empty())
-      consider(ChunkMode::rows, coded_runs(runs), runs);
-    if (positions.size() >= count / 8) consider(ChunkMode::dense, {}, {{0, range.count}});
+      consider(ChunkMode::rows, coded_runs(runs), steps_of_runs(positions, steps, runs));
+    if (positions.size() >= count / 8)
+      consider(ChunkMode::dense, {}, steps_of_runs(positions, steps, {{0, range.count}}));
     return best;
   }
 
-  DecodedChunk decode(ChunkMode mode, std::string_view payload, size_t count) const {
+  static DecodedChunk decode(ChunkMode mode, std::string_view payload, size_t count) {
     ByteReader in(payload, "a chunk");
     if (mode == ChunkMode::dense) return {{}, read_steps(in, count)};
     DecodedChunk chunk;
@@ -95,8 +86,25 @@ class WordCodec {
     return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
   }
 
-  T step_at(const std::byte* before, const std::byte* after, size_t i) const {
-    return step_between(load<T>(before + i * sizeof(T)), load<T>(after + i * sizeof(T)), floating_);
+  /// No listed step is 0, so each is stored less 1.
+  static std::vector<T> less_one(std::span<const T> steps) {
+    std::vector<T> stored(steps.begin(), steps.end());
+    for (T& step : stored) --step;
+    return stored;
+  }
+
+  /// A step for every word of the runs, which hold all the positions.
+  static std::vector<T> steps_of_runs(std::span<const uint32_t> positions, std::span<const T> steps,
+                                      const std::vector<Range>& runs) {
+    std::vector<T> all(static_cast<size_t>(count_in(runs)));
+    size_t next = 0;
+    int64_t done = 0;
+    for (const Range run : runs) {
+      for (; next < positions.size() && positions[next] < run.end(); ++next)
+        all[static_cast<size_t>(done + positions[next] - run.first)] = steps[next];
+      done += run.count;
+    }
+    return all;
   }
 
   static std::vector<uint32_t> positions_in(const std::vector<Range>& runs) {
@@ -128,14 +136,8 @@ class WordCodec {
     return dense;
   }
 
-  static std::vector<uint32_t> changed_positions(const std::byte* before, const std::byte* after, size_t count) {
-    const Buffer positions((count + kDifferencesSlack) * sizeof(uint32_t));
-    const size_t found = vector_kernels().find_differences(sizeof(T), before, after, count, positions.as<uint32_t>());
-    return {positions.as<uint32_t>(), positions.as<uint32_t>() + found};
-  }
-
   /// The runs of rows that hold changes. Empty unless they are mostly changed and leave something out.
-  static std::vector<Range> changed_rows(const std::vector<uint32_t>& positions, Range range, int64_t row_length) {
+  static std::vector<Range> changed_rows(std::span<const uint32_t> positions, Range range, int64_t row_length) {
     std::vector<Range> runs;
     int64_t covered = 0;
     for (const uint32_t position : positions) {
@@ -150,7 +152,7 @@ class WordCodec {
     return runs;
   }
 
-  static std::string coded_positions(const std::vector<uint32_t>& positions, size_t count) {
+  static std::string coded_positions(std::span<const uint32_t> positions, size_t count) {
     // The best Rice parameter for geometric gaps is near the logarithm of their mean.
     const auto k =
         static_cast<unsigned>(std::bit_width(std::max<size_t>((count - positions.size()) / positions.size(), 1)) - 1);
@@ -249,22 +251,19 @@ class WordCodec {
     }
     return bytes;
   }
-
-  bool floating_;
 };
 
 template <typename Work>
 auto with_codec(DType dtype, const Work& work) {
-  const DType word = component_of(dtype);
-  return with_word(size_of(word),
-                   [&]<typename T>(T) { return work(WordCodec<T>(is_floating(word)), components_in(dtype)); });
+  return with_word(size_of(component_of(dtype)),
+                   [&]<typename T>(T) { return work(WordCodec<T>(), components_in(dtype)); });
 }
 
 }  // namespace
 
-CodedChunk encode_chunk(DType dtype, const std::byte* before, const std::byte* after, Range range, int64_t row_length) {
+CodedChunk encode_chunk(DType dtype, ChangedWords changes, Range range, int64_t row_length) {
   return with_codec(dtype, [&](const auto& codec, int64_t parts) {
-    return codec.encode(before, after, {range.first * parts, range.count * parts}, row_length * parts);
+    return codec.encode(changes, {range.first * parts, range.count * parts}, row_length * parts);
   });
 }
 
@@ -273,6 +272,27 @@ DecodedChunk decode_chunk(DType dtype, ChunkMode mode, std::string_view payload,
   return with_codec(dtype, [&](const auto& codec, int64_t parts) {
     return codec.decode(mode, payload, static_cast<size_t>(count * parts));
   });
+}
+
+DecodedChunk steps_within(DType dtype, const DecodedChunk& chunk, std::span<const Range> runs) {
+  const size_t width = size_of(component_of(dtype));
+  DecodedChunk kept;
+  const auto keep_steps = [&](int64_t first, int64_t count) {
+    const auto steps =
+        std::span(chunk.steps).subspan(static_cast<size_t>(first) * width, static_cast<size_t>(count) * width);
+    kept.steps.insert(kept.steps.end(), steps.begin(), steps.end());
+  };
+  auto next = chunk.positions.begin();
+  int64_t done = 0;
+  for (const Range run : runs) {
+    if (chunk.positions.empty() && !chunk.steps.empty()) keep_steps(run.first, run.count);
+    const auto first = std::lower_bound(next, chunk.positions.end(), run.first);
+    for (next = first; next != chunk.positions.end() && *next < run.end(); ++next)
+      kept.positions.push_back(static_cast<uint32_t>(done + *next - run.first));
+    keep_steps(first - chunk.positions.begin(), next - first);
+    done += run.count;
+  }
+  return kept;
 }
 
 void reverse_steps(DType dtype, DecodedChunk& chunk) {

@@ -16,8 +16,14 @@ struct CodedChunk {
   std::string payload;
 };
 
-/// Codes the step from `before` to `after`, which hold `range` of a tensor, in whichever mode is smallest.
-CodedChunk encode_chunk(DType dtype, const std::byte* before, const std::byte* after, Range range, int64_t row_length);
+/// The words of a chunk that change, and the step that each takes.
+struct ChangedWords {
+  std::span<const uint32_t> positions;  // Ascending, from the start of the chunk.
+  const std::byte* steps = nullptr;
+};
+
+/// Codes the changes of the chunk that holds `range` of a tensor, in whichever mode is smallest.
+CodedChunk encode_chunk(DType dtype, ChangedWords changes, Range range, int64_t row_length);
 
 /// The steps of a chunk's words, listed or in full, whichever is smaller. A complex element is two words.
 struct DecodedChunk {
@@ -29,6 +35,10 @@ struct DecodedChunk {
 
 /// For a chunk of `count` elements. Fails on a malformed payload.
 DecodedChunk decode_chunk(DType dtype, ChunkMode mode, std::string_view payload, int64_t count);
+
+/// The steps of the words that lie in `runs`, with positions that count only those words. The runs are sorted ranges of
+/// words, counted from the start of the chunk.
+DecodedChunk steps_within(DType dtype, const DecodedChunk& chunk, std::span<const Range> runs);
 
 /// Turns each step into the one that undoes it.
 void reverse_steps(DType dtype, DecodedChunk& chunk);

@@ -5,15 +5,16 @@
 
 namespace pt2kit {
 
-/// Joins deltas that follow one another into one, which reads and hashes each chunk once however many there are.
+/// Joins deltas that follow one another into one, so that each chunk is read and checked once however many there are.
+/// A step is a distance and a checksum change is a sum, so deltas that change different words may come in any order.
 class PackedChain {
  public:
   /// The payloads of each delta must be a slice of `spool`.
   explicit PackedChain(Bytes spool) : joined_{std::move(spool), {}} {}
 
-  /// Fails unless the delta's base is the result so far.
+  /// Fails if the hashes show that the delta's base is not the result so far.
   void add(const PackedDelta& delta);
-  /// It lists every name of a tie as a tensor of its own.
+  /// The result lists every name of a tie as a tensor of its own.
   PackedDelta finish();
 
  private:

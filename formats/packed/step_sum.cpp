@@ -18,7 +18,11 @@ void StepSum::add(const DecodedChunk& chunk) {
     for (uint32_t i = 0; i < count; ++i) {
       const uint32_t position = chunk.positions.empty() ? i : chunk.positions[i];
       const T distance = after_step(T{0}, load<T>(&chunk.steps[i * sizeof(T)]), false);
-      all_.empty() ? void(listed_.emplace_back(position, distance)) : void(all_[position] += distance);
+      if (all_.empty()) {
+        listed_.emplace_back(position, distance);
+      } else {
+        all_[position] += distance;
+      }
     }
   });
   std::inplace_merge(listed_.begin(), listed_.begin() + earlier, listed_.end());
@@ -38,7 +42,11 @@ DecodedChunk StepSum::total() {
     for (size_t i = 0; i < all_.size(); ++i) add_step(i, all_[i], is_listed);
     for (size_t i = 0; i < listed_.size(); ++i) {
       const bool repeats = i + 1 < listed_.size() && listed_[i + 1].first == listed_[i].first;
-      repeats ? void(listed_[i + 1].second += listed_[i].second) : add_step(listed_[i].first, listed_[i].second, true);
+      if (repeats) {
+        listed_[i + 1].second += listed_[i].second;
+      } else {
+        add_step(listed_[i].first, listed_[i].second, true);
+      }
     }
     const auto bytes = std::as_bytes(std::span(steps));
     sum.steps.assign(bytes.begin(), bytes.end());

@@ -2,7 +2,7 @@
 
 // What the steps of a packed delta do to a chunk. The CPU and the GPU's kernel share these rules.
 
-#include "formats/numeric/element.h"
+#include "formats/numeric/checksums.h"
 
 namespace pt2kit {
 
@@ -30,7 +30,7 @@ PT2KIT_HOST_DEVICE T after_step(T word, T step, bool floating) {
   return in_order(static_cast<T>(in_order(word, floating) + distance), floating);
 }
 
-/// One chunk's present values and its decoded steps, all in one memory space.
+/// One chunk's present values, its decoded steps and its hashes. The values and the steps lie in one memory space.
 struct ChunkSteps {
   std::byte* values = nullptr;
   const uint32_t* positions = nullptr;  // Null if the steps are those of the words from the first on.
@@ -40,6 +40,8 @@ struct ChunkSteps {
   uint32_t step_count = 0;
   uint64_t base_hash = 0;
   uint64_t result_hash = 0;
+  /// If this is not 0, the chunk has no hashes of its own. Its hash times this factor is added to the tally's digest.
+  uint64_t digest_factor = 0;
 
   PT2KIT_HOST_DEVICE size_t word_of(size_t step) const {
     return positions != nullptr ? positions[step] - first_position : step;
@@ -47,21 +49,47 @@ struct ChunkSteps {
   PT2KIT_HOST_DEVICE bool changes_values() const { return step_count > 0 || base_hash != result_hash; }
 };
 
-/// Chunks that were found as the delta's base, as its result, and as neither; and what their steps did.
+/// What the steps of a packed delta found and did.
 struct StepTally {
+  // The chunks that had the hash of the delta's base, the hash of its result, and neither.
   uint64_t base_chunks = 0;
   uint64_t result_chunks = 0;
   uint64_t foreign_chunks = 0;
   uint64_t wrong_results = 0;
+  uint64_t digest = 0;
+  /// How far listed steps moved the tensor's checksum.
+  uint64_t checksum_change = 0;
   uint64_t new_nans = 0;
   uint64_t new_infinities = 0;  // Of either sign.
   uint64_t new_positive_infinities = 0;
+
+  /// Counts a word that a step has made a NaN or an infinity.
+  template <typename T>
+  PT2KIT_HOST_DEVICE void count_if_spoiled(T before, T after, NumberFormat format) {
+    const double value = to_double(after, format);
+    if (before == after || is_finite(value)) return;
+    if (is_nan(value)) {
+      new_nans += is_nan(to_double(before, format)) ? 0 : 1;
+    } else {
+      ++new_infinities;
+      new_positive_infinities += value > 0 ? 1 : 0;
+    }
+  }
 };
 
 /// Takes the steps only if the values have the hash of the base. `word` is a real dtype.
 void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally);
 
-/// For values that are known to be the base.
-void take_steps_unchecked(DType word, const ChunkSteps& chunk);
+/// Steps for some words of a row-major tensor in the host's memory.
+struct ListedSteps {
+  const std::byte* values = nullptr;    // The word that `positions` calls 0.
+  const uint32_t* positions = nullptr;  // Null if the steps are those of the words from the first on.
+  std::byte* steps = nullptr;
+  size_t count = 0;
+  int64_t first_position = 0;  // Where the word at `values` lies in the tensor.
+};
+
+/// Replaces each step with the word that it leads to. It reads only the words that take a step, and writes none.
+void turn_steps_into_words(DType word, const ListedSteps& list, StepTally& tally);
 
 }  // namespace pt2kit

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "formats/pt2/target.h"
+#include "formats/pt2/container.h"
+#include "formats/target/target.h"
 
 namespace pt2kit {
 
@@ -8,6 +9,11 @@ namespace pt2kit {
 struct Archive : Target {
   Container container;
 };
+
+/// The entry that a weight's config names.
+inline std::string entry_name_of(const Weight& weight) {
+  return std::string(weight.in_constants() ? kConstantsFolder : kWeightsFolder) + weight.path_name;
+}
 
 struct ReadOptions {
   CrcAudit* audit = nullptr;

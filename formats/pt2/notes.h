@@ -2,8 +2,8 @@
 
 #include <string>
 #include <string_view>
+#include "formats/pt2/archive.h"
 #include "formats/pt2/container.h"
-#include "formats/pt2/target.h"
 #include "formats/support/job.h"
 
 namespace pt2kit {

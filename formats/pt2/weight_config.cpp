@@ -183,7 +183,7 @@ void read_raw_weights(ArchiveBuilder& builder, Model& model) {
     const Entry& config = container.require(config_entry(model.name, constants));
     for (Weight& weight : RecordReader().read(config)) {
       if (constants) weight.listed_as = WeightKind::constant;
-      const std::string path = weight.entry_name();
+      const std::string path = entry_name_of(weight);
       const auto entry = container.find(path);
       if (!entry) {
         builder.reject(weight, fmt::format("its storage {} is missing", printable(path)));

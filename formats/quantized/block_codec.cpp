@@ -200,6 +200,13 @@ class BlockEncoder {
   std::deque<LargeBand> large_bands_;  // All the bands or none.
 };
 
+/// Codes that are known to have scales.
+struct BlockParts {
+  Tensor codes;
+  Tensor scales;
+  std::optional<Tensor> zero_points;
+};
+
 void decode_piece(const BlockGrid& grid, const BlockParts& parts, Range range, float* out) {
   Range scales{INT64_MAX, 0};
   int64_t last = 0;
@@ -226,7 +233,7 @@ void decode_piece(const BlockGrid& grid, const BlockParts& parts, Range range, f
 
 }  // namespace
 
-BlockParts encode_blocks(const BlockScheme& scheme, const Unquantized& floats) {
+Codes BlockCodec::encode(const Unquantized& floats) const {
   const auto encoder = std::make_shared<BlockEncoder>(scheme, floats);
   const std::string& name = floats.values.pieces.at(0).bytes->name();
   const auto params = [&](float BlockParams::* member) {
@@ -239,7 +246,27 @@ BlockParts encode_blocks(const BlockScheme& scheme, const Unquantized& floats) {
           params(&BlockParams::scale), params(&BlockParams::zero_point)};
 }
 
-Tensor decode_blocks(const BlockScheme& scheme, const BlockParts& parts) {
+bool BlockCodec::has_layout_of(const Codec& other) const {
+  const auto* blocks = dynamic_cast<const BlockCodec*>(&other);
+  const auto layout_of = [](const BlockScheme& own) {
+    return std::tie(own.block, own.codes, own.scales, own.has_powers_of_two);
+  };
+  return blocks != nullptr && layout_of(scheme) == layout_of(blocks->scheme);
+}
+
+bool BlockCodec::follow(Recipe wanted, DType given_as) {
+  if (wanted == scheme.recipe) return true;
+  const bool follows_dtype = wanted == Recipe::torchao || wanted == Recipe::compressed_tensors;
+  if ((!follows_dtype && !is_floating(scheme.codes)) || scheme.has_powers_of_two || scheme.fixed_zero.value_or(0) != 0)
+    return false;
+  scheme.recipe = wanted;
+  scheme.input = DType::float32;
+  scheme.working = follows_dtype && size_of(given_as) == 2 ? given_as : DType::float32;
+  return true;
+}
+
+Tensor BlockCodec::decode(const Codes& codes) const {
+  const BlockParts parts{codes.codes, codes.scales.value_or(Tensor()), codes.zero_points};
   return computed_tensor(parts.codes.pieces.at(0).bytes->name(), DType::float32, parts.codes.shape,
                          [grid = BlockGrid(parts.codes.shape, scheme.block), parts](Range range, std::byte* out) {
                            for (const Range piece : cut(range, kCodedElements)) {

@@ -1,22 +1,26 @@
 #pragma once
 
-#include "formats/quantized/encoding.h"
-#include "formats/quantized/recipe.h"
+#include "formats/quantized/codec.h"
 
 namespace pt2kit {
 
-/// Scales and zero points may have any shape with one element for each block.
-struct BlockParts {
-  Tensor codes;
-  Tensor scales;
-  std::optional<Tensor> zero_points = {};
+/// Codes of one byte with a scale for each block. Encoding holds only a few numbers for each 32,768 values, and gives
+/// scales and zero points in float32.
+class BlockCodec final : public Codec {
+ public:
+  explicit BlockCodec(BlockScheme own) : scheme(std::move(own)) {}
+
+  Codes encode(const Unquantized& floats) const override;
+  Tensor decode(const Codes& codes) const override;
+  BlockGrid grid(const Shape& shape) const override { return {shape, scheme.block}; }
+  Range codes_of(const Shape& shape, Range bands) const override { return grid(shape).elements_of(bands); }
+  bool has_separate_rows() const override { return scheme.block[0] == 1; }
+  bool has_layout_of(const Codec& other) const override;
+  std::optional<Recipe> recipe() const override { return scheme.recipe; }
+  bool follow(Recipe wanted, DType given_as) override;
+  std::unique_ptr<Codec> clone() const override { return std::make_unique<BlockCodec>(*this); }
+
+  BlockScheme scheme;
 };
-
-// Neither reads anything until its result is read, or holds more than a few numbers for each 32,768 values.
-
-/// Its scales and zero points are float32.
-BlockParts encode_blocks(const BlockScheme& scheme, const Unquantized& floats);
-/// In float32, rounded once.
-Tensor decode_blocks(const BlockScheme& scheme, const BlockParts& parts);
 
 }  // namespace pt2kit

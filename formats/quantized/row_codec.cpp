@@ -14,9 +14,9 @@ struct RowParams {
   float bias = 0;
 };
 
-class RowCodec {
+class RowPacker {
  public:
-  explicit RowCodec(const RowScheme& scheme)
+  explicit RowPacker(const RowScheme& scheme)
       : scheme_(scheme),
         columns_(static_cast<size_t>(scheme.columns)),
         dtype_(scheme.bits == 32 || scheme.params == RowScheme::Params::floats_last ? DType::float32 : DType::float16),
@@ -108,7 +108,7 @@ void by_whole_rows(Range range, int64_t row_length, int64_t columns, DType dtype
 }
 
 void encode_batch(const RowScheme& scheme, const Unquantized& floats, Range rows, const Buffer& out) {
-  const RowCodec codec(scheme);
+  const RowPacker packer(scheme);
   const Range elements{rows.first * scheme.columns, rows.count * scheme.columns};
   const Buffer values(bytes_of(elements.count, DType::float32));
   const Buffer decoded(values.size());
@@ -124,48 +124,55 @@ void encode_batch(const RowScheme& scheme, const Unquantized& floats, Range rows
   EncodeTally::Figures figures;
   for (int64_t at = 0, byte = 0; at < elements.count; at += scheme.columns, byte += scheme.row_bytes()) {
     float* steps = decoded.as<float>() + at;
-    if (!codec.encode(values.as<float>() + at, out.data() + byte))
+    if (!packer.encode(values.as<float>() + at, out.data() + byte))
       figures.unsound += static_cast<uint64_t>(scheme.columns);
-    codec.read_steps(out.data() + byte, steps);
+    packer.read_steps(out.data() + byte, steps);
     if (floats.previous) {
-      codec.read_steps(old_rows.data() + byte, old_steps.as<float>());
+      packer.read_steps(old_rows.data() + byte, old_steps.as<float>());
       figures.count_erased(old_values.as<float>() + at, values.as<float>() + at, old_steps.as<float>(), steps,
                            static_cast<size_t>(scheme.columns));
     }
-    codec.scale(out.data() + byte, steps);
+    packer.scale(out.data() + byte, steps);
   }
   figures.add(vector_kernels().deviation(values.as<float>(), decoded.as<float>(), static_cast<size_t>(elements.count)));
   floats.tally->add(figures);
+}
+
+void decode_batch(const RowScheme& scheme, const Tensor& table, Range rows, const Buffer& out) {
+  const RowPacker packer(scheme);
+  const Buffer bytes(static_cast<size_t>(rows.count * scheme.row_bytes()));
+  table.read({rows.first * scheme.row_bytes(), rows.count * scheme.row_bytes()}, bytes.data());
+  for (int64_t row = 0; row < rows.count; ++row) {
+    packer.read_steps(bytes.data() + row * scheme.row_bytes(), out.as<float>() + row * scheme.columns);
+    packer.scale(bytes.data() + row * scheme.row_bytes(), out.as<float>() + row * scheme.columns);
+  }
 }
 
 }  // namespace
 
 int64_t RowScheme::row_bytes() const { return round_up(code_bytes() + param_bytes(), alignment); }
 
-Tensor encode_rows(const RowScheme& scheme, const Unquantized& floats) {
-  return computed_tensor(floats.values.pieces.at(0).bytes->name(), DType::uint8,
-                         {floats.values.shape[0], scheme.row_bytes()}, [scheme, floats](Range range, std::byte* out) {
-                           by_whole_rows(
-                               range, scheme.row_bytes(), scheme.columns, DType::uint8, out,
-                               [&](Range rows, const Buffer& made) { encode_batch(scheme, floats, rows, made); });
-                         });
+Codes RowCodec::encode(const Unquantized& floats) const {
+  const auto make = [scheme = scheme_, floats](Range range, std::byte* out) {
+    by_whole_rows(range, scheme.row_bytes(), scheme.columns, DType::uint8, out,
+                  [&](Range rows, const Buffer& made) { encode_batch(scheme, floats, rows, made); });
+  };
+  return {computed_tensor(floats.values.pieces.at(0).bytes->name(), DType::uint8,
+                          {floats.values.shape[0], scheme_.row_bytes()}, make)};
 }
 
-Tensor decode_rows(const RowScheme& scheme, const Tensor& rows) {
-  return computed_tensor(
-      rows.pieces.at(0).bytes->name(), DType::float32, {rows.shape[0], scheme.columns},
-      [scheme, rows](Range range, std::byte* out) {
-        by_whole_rows(range, scheme.columns, scheme.columns, DType::float32, out,
-                      [&, codec = RowCodec(scheme)](Range batch, const Buffer& made) {
-                        const Buffer bytes(static_cast<size_t>(batch.count * scheme.row_bytes()));
-                        rows.read({batch.first * scheme.row_bytes(), batch.count * scheme.row_bytes()}, bytes.data());
-                        for (int64_t row = 0; row < batch.count; ++row) {
-                          codec.read_steps(bytes.data() + row * scheme.row_bytes(),
-                                           made.as<float>() + row * scheme.columns);
-                          codec.scale(bytes.data() + row * scheme.row_bytes(), made.as<float>() + row * scheme.columns);
-                        }
-                      });
-      });
+Tensor RowCodec::decode(const Codes& codes) const {
+  const auto make = [scheme = scheme_, table = codes.codes](Range range, std::byte* out) {
+    by_whole_rows(range, scheme.columns, scheme.columns, DType::float32, out,
+                  [&](Range rows, const Buffer& made) { decode_batch(scheme, table, rows, made); });
+  };
+  return computed_tensor(codes.codes.pieces.at(0).bytes->name(), DType::float32,
+                         {codes.codes.shape[0], scheme_.columns}, make);
+}
+
+bool RowCodec::has_layout_of(const Codec& other) const {
+  const auto* rows = dynamic_cast<const RowCodec*>(&other);
+  return rows != nullptr && scheme_ == rows->scheme_;
 }
 
 }  // namespace pt2kit

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/quantized/encoding.h"
+#include "formats/quantized/codec.h"
 
 namespace pt2kit {
 
@@ -24,11 +24,23 @@ struct RowScheme {
   int64_t row_bytes() const;
 };
 
-// Neither reads anything until its result is read.
+/// Packs each row bit for bit as FBGEMM and PyTorch do. The rows are the only stored tensor.
+class RowCodec final : public Codec {
+ public:
+  explicit RowCodec(const RowScheme& scheme) : scheme_(scheme) {}
 
-/// The bytes of each row, bit for bit as FBGEMM and PyTorch pack them.
-Tensor encode_rows(const RowScheme& scheme, const Unquantized& floats);
-/// In float32.
-Tensor decode_rows(const RowScheme& scheme, const Tensor& rows);
+  Codes encode(const Unquantized& floats) const override;
+  Tensor decode(const Codes& codes) const override;
+  BlockGrid grid(const Shape& shape) const override { return {shape, {1, shape[1]}}; }
+  Range codes_of(const Shape& /*shape*/, Range bands) const override {
+    return {bands.first * scheme_.row_bytes(), bands.count * scheme_.row_bytes()};
+  }
+  bool has_separate_rows() const override { return true; }
+  bool has_layout_of(const Codec& other) const override;
+  std::unique_ptr<Codec> clone() const override { return std::make_unique<RowCodec>(*this); }
+
+ private:
+  RowScheme scheme_;
+};
 
 }  // namespace pt2kit

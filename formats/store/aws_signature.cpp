@@ -25,10 +25,10 @@ std::vector<std::string> signature_headers(const HttpRequest& request, const Aws
                                            const std::string& region, Time time) {
   const std::string moment = fmt::format("{:%Y%m%dT%H%M%SZ}", fmt::gmtime(time / 1000));
   const std::string scope = fmt::format("{}/{}/s3/aws4_request", moment.substr(0, 8), region);
-  const std::string origin = origin_of(request.url);
+  const Url url = Url::parse(request.url);
   const std::string body_hash = sha256_of(as_bytes(request.body));
   std::map<std::string, std::string> covered{
-      {"host", origin.substr(origin.find("://") + 3)}, {"x-amz-content-sha256", body_hash}, {"x-amz-date", moment}};
+      {"host", url.host + url.port}, {"x-amz-content-sha256", body_hash}, {"x-amz-date", moment}};
   if (!credentials.session_token.empty()) covered["x-amz-security-token"] = credentials.session_token;
 
   std::vector<std::string> headers;
@@ -39,10 +39,9 @@ std::vector<std::string> signature_headers(const HttpRequest& request, const Aws
     names.push_back(name);
     lines += name + ":" + value + "\n";
   }
-  const std::vector<std::string_view> target =
-      split(std::string_view(request.url).substr(request.url.find('/', request.url.find("://") + 3)), '?');
-  const std::string canonical = fmt::format("{}\n{}\n{}\n{}\n{}\n{}", request.method, target[0],
-                                            target.size() > 1 ? target[1] : "", lines, join(names, ";"), body_hash);
+  const std::string canonical =
+      fmt::format("{}\n{}\n{}\n{}\n{}\n{}", request.method, url.path, url.query.empty() ? "" : url.query.substr(1),
+                  lines, join(names, ";"), body_hash);
 
   const std::string secret = "AWS4" + credentials.secret;
   std::vector<unsigned char> key(secret.begin(), secret.end());

@@ -33,6 +33,11 @@ Curl load_curl() {
   find(calls.describe, "curl_easy_strerror");
   find(calls.append, "curl_slist_append");
   find(calls.free_list, "curl_slist_free_all");
+  find(calls.new_url, "curl_url");
+  find(calls.set_url, "curl_url_set");
+  find(calls.get_url, "curl_url_get");
+  find(calls.free_url, "curl_url_cleanup");
+  find(calls.free_text, "curl_free");
   decltype(&curl_global_init) start = nullptr;
   find(start, "curl_global_init");
   if (const CURLcode code = start(CURL_GLOBAL_DEFAULT); code != CURLE_OK)

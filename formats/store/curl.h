@@ -20,6 +20,11 @@ struct Curl {
   decltype(&curl_easy_strerror) describe;
   decltype(&curl_slist_append) append;
   decltype(&curl_slist_free_all) free_list;
+  decltype(&curl_url) new_url;
+  decltype(&curl_url_set) set_url;
+  decltype(&curl_url_get) get_url;
+  decltype(&curl_url_cleanup) free_url;
+  decltype(&curl_free) free_text;
 };
 
 const Curl& curl();

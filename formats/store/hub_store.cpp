@@ -97,7 +97,7 @@ class HubStore final : public RemoteStore {
     request.follows_redirects = false;
     for (int hops = 0; hops < 10; ++hops) {
       HttpReply reply = send(request);
-      if (!is_redirect(reply) || origin_of(reply.url) != origin_of(endpoint_)) return reply;
+      if (!is_redirect(reply) || Url::parse(reply.url).origin() != Url::parse(endpoint_).origin()) return reply;
       request.url = reply.url;
     }
     fail_io("the hub redirects {} without end", request.name);

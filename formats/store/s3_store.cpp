@@ -194,8 +194,10 @@ class S3Store final : public RemoteStore {
       endpoint = fmt::format("https://s3.{}.amazonaws.com{}", region, region.starts_with("cn-") ? ".cn" : "");
     if (!endpoint.starts_with("https://") && !endpoint.starts_with("http://"))
       fail_usage("the S3 endpoint must begin with https:// or http://");
-    while (endpoint.ends_with('/')) endpoint.pop_back();
-    return is_virtual ? endpoint.insert(endpoint.find("://") + 3, bucket_ + ".") : endpoint + "/" + bucket_;
+    Url url = Url::parse(endpoint);
+    while (url.path.ends_with('/')) url.path.pop_back();
+    if (is_virtual) url.host.insert(0, bucket_ + ".");
+    return url.with_path(is_virtual ? url.path : url.path + "/" + bucket_);
   }
 
   HttpReply send_to(const std::string& region, const std::string& key, const Query& query, HttpRequest request) const {

@@ -5,18 +5,6 @@
 #include "formats/support/text.h"
 
 namespace pt2kit {
-namespace {
-
-/// A slash in a password ends the server's name early, and what is left of the password looks like a bad port.
-bool has_unescaped_password(const std::string& url) {
-  const std::string origin = origin_of(url);
-  const size_t colon = origin.rfind(':');
-  const bool has_bad_port =
-      colon > origin.find(':') && !origin.ends_with(']') && !parse_integer(origin.substr(colon + 1));
-  return has_bad_port && url.find('@', url.find_first_of("/?#", url.find("://") + 3)) != std::string::npos;
-}
-
-}  // namespace
 
 std::string key_below(std::string_view folder, std::string_view name) {
   return fmt::format("{}{}{}", folder, folder.empty() || name.empty() ? "" : "/", name);
@@ -57,18 +45,16 @@ bool is_url(std::string_view location) {
 
 std::string shown_location(const std::string& location) {
   if (!is_url(location) || location.starts_with("s3:") || location.starts_with("hf:")) return location;
-  if (has_unescaped_password(location))
-    return shown_location(location.substr(0, location.find("://") + 3) + location.substr(location.rfind('@') + 1));
-  const std::string plain = location.substr(0, location.find_first_of("?#"));
-  return origin_of(plain) + plain.substr(std::min(plain.find('/', plain.find("://") + 3), plain.size()));
+  const std::optional<Url> url = Url::find(location);
+  // Any part of a malformed URL may be a password.
+  if (!url) return location.substr(0, location.find(':')) + "://...";
+  return url->origin() + (url->path == "/" ? "" : url->path);
 }
 
 Place find_place(const std::string& location, const std::shared_ptr<Transfers>& transfers) {
   if (!is_url(location)) return place_in_folder(location);
   const std::string scheme = lower_case(location.substr(0, location.find(':')));
   const std::string url = scheme + location.substr(scheme.size());
-  if (scheme.starts_with("http") && has_unescaped_password(url))
-    fail_usage("the password for {} must be written with percent escapes", shown_location(url));
   if (scheme == "http" || scheme == "https") return place_on_web(url, transfers);
   if (scheme == "s3") return place_in_s3(url, transfers);
   if (scheme == "hf") return place_on_hub(url, transfers);

@@ -5,6 +5,8 @@
 #include <netinet/in.h>
 #include <charconv>
 #include <cstring>
+#include "formats/store/curl.h"
+#include "formats/support/fail.h"
 #include "formats/support/text.h"
 
 namespace pt2kit {
@@ -32,10 +34,30 @@ std::string percent_decoded(std::string_view text) {
   return decoded;
 }
 
-std::string origin_of(std::string_view url) {
-  const size_t start = url.find("://") + 3;
-  const std::string_view authority = url.substr(start, url.find_first_of("/?#", start) - start);
-  return fmt::format("{}{}", url.substr(0, start), authority.substr(authority.rfind('@') + 1));
+std::optional<Url> Url::find(std::string_view text) {
+  const std::unique_ptr<CURLU, decltype(curl().free_url)> handle(curl().new_url(), curl().free_url);
+  if (!handle) throw std::bad_alloc();
+  constexpr unsigned kAsItIs = CURLU_NON_SUPPORT_SCHEME | CURLU_PATH_AS_IS | CURLU_ALLOW_SPACE;
+  if (curl().set_url(handle.get(), CURLUPART_URL, std::string(text).c_str(), kAsItIs) != CURLUE_OK) return std::nullopt;
+  const auto part = [&](CURLUPart which, std::string_view mark = {}) {
+    char* found = nullptr;
+    curl().get_url(handle.get(), which, &found, 0);
+    const std::unique_ptr<char, decltype(curl().free_text)> owned(found, curl().free_text);
+    return owned ? std::string(mark) + owned.get() : std::string();
+  };
+  const std::string user = part(CURLUPART_USER) + part(CURLUPART_PASSWORD, ":");
+  return Url{.scheme = part(CURLUPART_SCHEME),
+             .credentials = user.empty() ? "" : user + "@",
+             .host = part(CURLUPART_HOST),
+             .port = part(CURLUPART_PORT, ":"),
+             .path = part(CURLUPART_PATH),
+             .query = part(CURLUPART_QUERY, "?")};
+}
+
+Url Url::parse(std::string_view text) {
+  std::optional<Url> url = find(text);
+  if (!url) fail_usage("a URL is malformed or names no server; a password in it must be written with percent escapes");
+  return std::move(*url);
 }
 
 bool is_metadata_address(const sockaddr& address) {
@@ -58,9 +80,10 @@ bool is_metadata_address(const sockaddr& address) {
 
 bool names_metadata_host(std::string_view url) {
   if (url.starts_with("//")) return names_metadata_host(fmt::format("http:{}", url));
-  if (url.find("://") == std::string_view::npos) return false;
-  std::string host = lower_case(percent_decoded(origin_of(url).substr(url.find("://") + 3)));
-  host = host.starts_with('[') ? host.substr(1, host.find_first_of("%]") - 1) : host.substr(0, host.find(':'));
+  const std::optional<Url> parts = Url::find(url);
+  if (!parts) return false;
+  std::string host = lower_case(percent_decoded(parts->host));
+  if (host.starts_with('[')) host = host.substr(1, host.size() - 2);
   if (host.ends_with('.')) host.pop_back();
   addrinfo hints{};
   hints.ai_flags = AI_NUMERICHOST;

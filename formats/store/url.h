@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/socket.h>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -10,8 +11,27 @@ namespace pt2kit {
 std::string percent_encoded(std::string_view text, std::string_view kept = {});
 std::string percent_decoded(std::string_view text);
 
-/// "https://host:port" of a URL, without any user and password.
-std::string origin_of(std::string_view url);
+/// The parts of a URL, as libcurl reads them when it makes the request. None is decoded.
+struct Url {
+  std::string scheme;
+  std::string credentials;  // "user:password@", or empty.
+  std::string host;
+  std::string port;   // With its colon, or empty.
+  std::string path;   // It begins with a slash.
+  std::string query;  // With its question mark, or empty.
+
+  /// Nothing if the text is malformed.
+  static std::optional<Url> find(std::string_view text);
+  /// Fails for a malformed text, with a message that shows none of it, since it may hold a password.
+  static Url parse(std::string_view text);
+
+  /// "https://host:port", without any user and password.
+  std::string origin() const { return scheme + "://" + host + port; }
+  /// The URL with another path and no query.
+  std::string with_path(std::string_view other) const {
+    return scheme + "://" + credentials + host + port + std::string(other);
+  }
+};
 
 /// Whether an address is one at which clouds hand out a machine's credentials.
 bool is_metadata_address(const sockaddr& address);

@@ -46,19 +46,13 @@ class WebStore final : public RemoteStore {
 }  // namespace
 
 Place place_on_web(const std::string& url, const std::shared_ptr<Transfers>& transfers) {
-  const std::string whole = url.substr(0, url.find('#'));
-  const size_t query = std::min(whole.find('?'), whole.size());
-  const size_t host = whole.find("://") + 3;
-  const size_t path = std::min(whole.find('/', host), query);
-  if (path == host) fail_usage("the URL {} names no server", shown_location(url));
-  // As a browser does, it escapes only what a URL cannot hold.
-  std::string rest = percent_encoded(whole.substr(path, query - path), "/%:@!$&'()*+,;=");
+  const Url parts = Url::parse(url);
+  // As a browser does, this escapes only what a URL cannot hold.
+  std::string rest = percent_encoded(parts.path, "/%:@!$&'()*+,;=");
   while (rest.ends_with('/')) rest.pop_back();
   const size_t slash = rest.empty() ? 0 : rest.rfind('/');
   const std::string leaf = rest.empty() ? "" : rest.substr(slash + 1);
-  return {
-      std::make_shared<WebStore>(whole.substr(0, path) + rest.substr(0, slash), leaf, whole.substr(query), transfers),
-      leaf};
+  return {std::make_shared<WebStore>(parts.with_path(rest.substr(0, slash)), leaf, parts.query, transfers), leaf};
 }
 
 }  // namespace pt2kit

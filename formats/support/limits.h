@@ -8,6 +8,7 @@ namespace pt2kit::limits {
 constexpr uint64_t kSafetensorsHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr uint64_t kJsonBytes = uint64_t{2} << 30;
 constexpr uint64_t kPickleBytes = uint64_t{256} << 20;
+constexpr uint64_t kPackedTableBytes = uint64_t{256} << 20;
 constexpr uint64_t kPickleValues = 10'000'000;
 constexpr uint64_t kPickleSharing = 100;  // Ways to reach a value, on average.
 constexpr uint64_t kNesting = 200;

@@ -1,6 +1,7 @@
 #include "formats/support/text.h"
 
 #include <fnmatch.h>
+#include <utf8.h>
 
 #include <algorithm>
 #include <charconv>
@@ -16,20 +17,12 @@ struct CodePoint {
 };
 
 CodePoint first_code_point(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return {lead, 1};
-  if (lead < 0xc2 || lead > 0xf4) return {};
-  const size_t bytes = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
-  if (text.size() < bytes) return {};
-  uint32_t value = lead & (0x7fU >> bytes);
-  for (size_t i = 1; i < bytes; ++i) {
-    const auto next = static_cast<uint8_t>(text[i]);
-    if ((next & 0xc0) != 0x80) return {};
-    value = value << 6 | (next & 0x3fU);
-  }
-  const bool overlong = (bytes == 3 && value < 0x800) || (bytes == 4 && value < 0x10000);
-  if (overlong || value > 0x10ffff || (value >= 0xd800 && value < 0xe000)) return {};
-  return {value, bytes};
+  constexpr size_t kLongest = 4;
+  const std::string_view start = text.substr(0, kLongest);
+  if (utf8::find_invalid(start.begin(), start.end()) == start.begin()) return {};
+  const char* next = start.data();
+  const uint32_t value = utf8::unchecked::next(next);
+  return {value, static_cast<size_t>(next - start.data())};
 }
 
 bool steers_terminal(uint32_t c) {
@@ -53,6 +46,8 @@ std::string printable(std::string_view text) {
   }
   return out;
 }
+
+bool is_utf8(std::string_view text) { return utf8::is_valid(text.begin(), text.end()); }
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;

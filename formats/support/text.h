@@ -8,6 +8,7 @@
 
 namespace pt2kit {
 
+bool is_utf8(std::string_view text);
 std::vector<std::string_view> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
 

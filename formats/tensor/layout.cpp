@@ -20,6 +20,13 @@ std::vector<Range> cut(Range range, int64_t step) {
   return parts;
 }
 
+std::vector<Range> cut_at_multiples(Range range, int64_t step) {
+  std::vector<Range> parts;
+  for (int64_t at = range.first; at < range.end(); at = parts.back().end())
+    parts.push_back({at, std::min(step - at % step, range.end() - at)});
+  return parts;
+}
+
 std::vector<Range> joined(std::vector<Range> ranges, int64_t gap) {
   std::ranges::sort(ranges, {}, &Range::first);
   std::vector<Range> result;
@@ -33,6 +40,21 @@ std::vector<Range> joined(std::vector<Range> ranges, int64_t gap) {
 Range intersect(Range a, Range b) {
   const int64_t first = std::max(a.first, b.first);
   return {first, std::max<int64_t>(std::min(a.end(), b.end()) - first, 0)};
+}
+
+std::vector<Range> intersect(const std::vector<Range>& a, const std::vector<Range>& b) {
+  std::vector<Range> common;
+  for (auto one = a.begin(), other = b.begin(); one != a.end() && other != b.end();) {
+    if (const Range part = intersect(*one, *other); part.count > 0) common.push_back(part);
+    ++(one->end() < other->end() ? one : other);
+  }
+  return common;
+}
+
+int64_t count_in(const std::vector<Range>& ranges) {
+  int64_t count = 0;
+  for (const Range range : ranges) count += range.count;
+  return count;
 }
 
 int64_t element_count(const Shape& shape) {

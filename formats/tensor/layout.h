@@ -23,10 +23,17 @@ constexpr int64_t kChunkElements = int64_t{1} << 18;
 /// Cuts a range into parts of `step` elements and a rest.
 std::vector<Range> cut(Range range, int64_t step);
 
+/// Cuts a range at each multiple of `step`.
+std::vector<Range> cut_at_multiples(Range range, int64_t step);
+
 /// The same elements as sorted ranges, with those that lie at most `gap` apart made one.
 std::vector<Range> joined(std::vector<Range> ranges, int64_t gap = 0);
 /// The common part of two ranges; its count is 0 when they have none.
 Range intersect(Range a, Range b);
+
+/// The common parts of two lists of sorted ranges.
+std::vector<Range> intersect(const std::vector<Range>& a, const std::vector<Range>& b);
+int64_t count_in(const std::vector<Range>& ranges);
 
 /// Fails on a negative size, a rank past the limit, or a count whose bytes could overflow.
 int64_t element_count(const Shape& shape);

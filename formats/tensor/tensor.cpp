@@ -6,22 +6,21 @@
 
 #include "formats/io/buffer.h"
 #include "formats/support/fail.h"
-#include "formats/support/limits.h"
 
 namespace pt2kit {
 namespace {
 
-struct Box {
+struct RangeBox {
   Shape origin;
   Shape shape;
   int64_t position = 0;  // Of its first element in the range that it was cut from.
 };
 
 /// Cuts a row-major range into boxes: at most two for each dimension.
-std::vector<Box> boxes_of(const Shape& shape, const Shape& strides, Range range) {
-  std::vector<Box> boxes;
+std::vector<RangeBox> boxes_of(const Shape& shape, const Shape& strides, Range range) {
+  std::vector<RangeBox> boxes;
   for (int64_t at = range.first; at < range.end();) {
-    Box box{Shape(shape.size()), shape, at - range.first};
+    RangeBox box{Shape(shape.size()), shape, at - range.first};
     int64_t taken = 1;
     bool found = false;
     for (size_t axis = 0; axis < shape.size() && !found; ++axis) {
@@ -55,7 +54,7 @@ struct Transfer {
   }
 };
 
-std::optional<Transfer> transfer_of(const Box& box, const Shape& memory_strides, const Layout& layout,
+std::optional<Transfer> transfer_of(const RangeBox& box, const Shape& memory_strides, const Layout& layout,
                                     const Shape& origin) {
   Transfer transfer{{}, layout.offset, box.position};
   for (const size_t axis : layout.storage_order()) {
@@ -128,10 +127,10 @@ void copy_strided(const Transfer& transfer, uint64_t element_bytes, std::byte* s
 
 /// Calls `visit(transfer, stored_byte_offset, stored_byte_count, memory_byte_offset)` for each span of one piece.
 template <typename Visit>
-void for_each_span_of(const std::vector<Box>& boxes, const Shape& memory_strides, const Layout& layout,
+void for_each_span_of(const std::vector<RangeBox>& boxes, const Shape& memory_strides, const Layout& layout,
                       const Shape& origin, uint64_t element_bytes, const Visit& visit) {
   const auto bytes = [&](int64_t elements) { return static_cast<uint64_t>(elements) * element_bytes; };
-  for (const Box& box : boxes) {
+  for (const RangeBox& box : boxes) {
     auto transfer = transfer_of(box, memory_strides, layout, origin);
     if (!transfer) continue;
     for_each_span(*transfer, static_cast<int64_t>(element_bytes), [&](const Transfer& part) {
@@ -148,12 +147,9 @@ std::string Tensor::read_string(Range range) const {
   return bytes;
 }
 
-bool same_raw_bytes(const std::vector<Bytes>& a, const std::vector<Bytes>& b) {
-  return !a.empty() && std::ranges::equal(a, b, same_bytes);
-}
-
-void check_tensor_count(size_t count) {
-  if (count > limits::kTensors) fail_invalid("it holds more than the limit of {} tensors", limits::kTensors);
+const std::byte* Tensor::memory() const {
+  const std::byte* bytes = is_row_major() ? pieces[0].bytes->memory() : nullptr;
+  return bytes == nullptr ? nullptr : bytes + bytes_of(pieces[0].layout.offset, dtype);
 }
 
 Tensor Tensor::view(DType dtype, Bytes bytes, Layout layout) {
@@ -197,18 +193,26 @@ Tensor Tensor::permuted(const std::vector<size_t>& order) const {
   return out;
 }
 
-Tensor Tensor::rows(Range range) const {
-  Tensor out{dtype, shape, {}};
-  out.shape.at(0) = range.count;
+Tensor Tensor::box(const Shape& origin, const Shape& extent) const {
+  Tensor out{dtype, extent, {}};
   for (Piece piece : pieces) {
-    const Range shared = intersect(range, {piece.origin[0], piece.layout.shape[0]});
-    if (shared.count == 0) continue;
-    piece.layout.offset += (shared.first - piece.origin[0]) * piece.layout.strides[0];
-    piece.layout.shape[0] = shared.count;
-    piece.origin[0] = shared.first - range.first;
-    out.pieces.push_back(std::move(piece));
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      const Range shared = intersect({origin[axis], extent[axis]}, {piece.origin[axis], piece.layout.shape[axis]});
+      piece.layout.offset += (shared.first - piece.origin[axis]) * piece.layout.strides[axis];
+      piece.layout.shape[axis] = shared.count;
+      piece.origin[axis] = shared.first - origin[axis];
+    }
+    if (piece.layout.count() > 0) out.pieces.push_back(std::move(piece));
   }
   return out;
+}
+
+Tensor Tensor::rows(Range range) const {
+  Shape origin(shape.size());
+  Shape extent = shape;
+  origin.at(0) = range.first;
+  extent[0] = range.count;
+  return box(origin, extent);
 }
 
 void Tensor::read(Range range, std::byte* out) const {
@@ -219,7 +223,7 @@ void Tensor::read(Range range, std::byte* out) const {
                                  {out, static_cast<uint64_t>(range.count) * element_bytes});
   }
   const Shape strides = Layout::row_major(shape).strides;
-  const std::vector<Box> boxes = boxes_of(shape, strides, range);
+  const std::vector<RangeBox> boxes = boxes_of(shape, strides, range);
   for (const Piece& piece : pieces) {
     for_each_span_of(boxes, strides, piece.layout, piece.origin, element_bytes,
                      [&](const Transfer& part, uint64_t offset, uint64_t size, uint64_t memory) {

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "gpu/kernels/cast.h"
+#include "gpu/kernels/checksum.h"
 #include "gpu/kernels/distance.h"
 #include "gpu/kernels/low_rank.h"
 #include "gpu/kernels/move.h"
@@ -23,8 +24,8 @@ constexpr DType cast_target(size_t pair) { return cast_source(pair + 1 + pair / 
 
 template <size_t... kPairs, size_t... kTypes>
 auto list_kernels(std::index_sequence<kPairs...>, std::index_sequence<kTypes...>)
-    -> std::variant<MoveKernel, CommitKernel, HashKernel, StepsKernel, LowRankKernel, DistanceKernel,
-                    CastKernel<cast_source(kPairs), cast_target(kPairs)>...,
+    -> std::variant<MoveKernel, CommitKernel, HashKernel, StepsKernel, ListedStepsKernel, ChecksumKernel, LowRankKernel,
+                    DistanceKernel, CastKernel<cast_source(kPairs), cast_target(kPairs)>...,
                     StatsKernel<static_cast<DType>(kTypes)>...>;
 
 /// Any kernel, with its arguments.

@@ -2,6 +2,7 @@
 
 #include "formats/packed/steps.h"
 #include "gpu/kernels/hash.h"
+#include "gpu/kernels/move.h"
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array is not usable in device code.
 namespace pt2kit {
@@ -40,7 +41,8 @@ struct StepsKernel {
     block.each([&](uint32_t thread) {
       if (thread != 0) return;
       shared.before = shared.after = {};
-      if (found != chunk.base_hash)
+      atomic_add(&tally->digest, found * chunk.digest_factor);
+      if (found != chunk.base_hash && chunk.digest_factor == 0)
         atomic_add(found == chunk.result_hash ? &tally->result_chunks : &tally->foreign_chunks, uint64_t{1});
     });
     if (found != chunk.base_hash || !chunk.changes_values()) return;
@@ -73,6 +75,45 @@ struct StepsKernel {
       shared.before.count(to_double(before, format));
       shared.after.count(to_double(after, format));
     }
+  }
+};
+
+PT2KIT_HOST_DEVICE void atomic_merge(StepTally* total, const StepTally& part) {
+  atomic_add(&total->checksum_change, part.checksum_change);
+  atomic_count(&total->new_nans, part.new_nans);
+  atomic_count(&total->new_infinities, part.new_infinities);
+  atomic_count(&total->new_positive_infinities, part.new_positive_infinities);
+}
+
+/// Does what `turn_steps_into_words` does, for a view of any layout. The packed words of the move are the steps.
+struct ListedStepsKernel {
+  using Shared = StepTally;
+
+  Move move;
+  /// What to add to a place's position in the view to get its position in the tensor.
+  int64_t position_shift;
+  NumberFormat format;
+  StepTally* tally;
+
+  PT2KIT_HOST_DEVICE void step_words(ThreadPosition thread, StepTally& own) const {
+    with_word(move.word_bytes, [&](auto word) {
+      using T = decltype(word);
+      T* const words = reinterpret_cast<T*>(move.packed);
+      PT2KIT_DO_NOT_UNROLL
+      for (uint32_t i = thread.index; i < move.count; i += thread.count) {
+        const int64_t place = move.places.position_of(i);
+        const T before = reinterpret_cast<const T*>(move.base)[move.view.offset_of(place)];
+        const T after = words[i] = after_step(before, words[i], is_float_format(format));
+        const auto position = static_cast<uint64_t>(place + position_shift);
+        own.checksum_change += tensor_checksum_term(position, after) - tensor_checksum_term(position, before);
+        own.count_if_spoiled(before, after, format);
+      }
+    });
+  }
+
+  template <typename Block>
+  PT2KIT_HOST_DEVICE void run(const Block& block, Shared& shared) const {
+    run_with_tally(block, shared, tally, [&](ThreadPosition thread, StepTally& own) { step_words(thread, own); });
   }
 };
 

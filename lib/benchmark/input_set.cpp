@@ -23,11 +23,12 @@ std::vector<Path> largest_first(const InputFiles& files) {
 }  // namespace
 
 InputSet open_inputs(Operation& operation, const Path& archive, const BenchmarkOptions& options) {
-  options.forward ? open_archive_target(operation, archive, {})
-                  : open_target(operation, archive, {}, options.load.names.key);
-  for (const Path& path : options.load.weights) open_source(operation, path, {}, options.load.names.key);
+  options.forward ? open_archive_target(operation, locate(operation, archive), {})
+                  : open_target(operation, locate(operation, archive), {}, options.load.names.key);
+  for (const Path& path : options.load.weights)
+    open_source(operation, locate(operation, path), {}, options.load.names.key);
   Operation deltas({}, OnDamage::ignore);
-  for (const Path& path : options.deltas) open_delta(deltas, path, options.delta.names.key);
+  for (const Path& path : options.deltas) open_delta(deltas, locate(deltas, path), options.delta.names.key);
   InputSet inputs{largest_first(operation.inputs()), largest_first(deltas.inputs())};
   for (const Path& path : inputs.deltas) operation.inputs().open(path);
   for (const Path& path :

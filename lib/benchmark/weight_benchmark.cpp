@@ -53,7 +53,7 @@ class WeightBenchmark {
     chill(inputs_.model);
     time_phase(report.phases, "open", [&] {
       Operation operation(quiet_, OnDamage::ignore);
-      open_target(operation, path_, {}, options_.load.names.key);
+      open_target(operation, locate(operation, path_), {}, options_.load.names.key);
     });
     chill(inputs_.model);
     std::unique_ptr<ResidentState> model;

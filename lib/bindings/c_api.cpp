@@ -36,6 +36,18 @@ const pt2kit::ResidentTensor& tensor_of(const pt2kit_model* model, const char* n
   return not_null(model)->resident.tensor(not_null(name));
 }
 
+pt2kit::Slice slice_of(const pt2kit_slice& slice) {
+  const pt2kit::TensorView view = pt2kit::view_of(not_null(slice.name), *not_null(slice.tensor));
+  return {.name = view.name,
+          .dtype = view.dtype,
+          .shape = view.shape,
+          .data = const_cast<void*>(view.data),
+          .origin = slice.origin == nullptr ? std::vector<int64_t>()
+                                            : std::vector(slice.origin, slice.origin + view.shape.size()),
+          .strides = view.strides,
+          .device = view.device};
+}
+
 /// Reports to a C function, which may cancel the work.
 struct WatchedExecution {
   WatchedExecution(pt2kit_progress progress, void* context) {
@@ -136,6 +148,27 @@ pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, siz
     const pt2kit::ResidentModel resident(not_null(archive), load, execution);
     last_warnings = pt2kit::join(resident.load_report().warnings, "\n");
     return new pt2kit_model{resident};
+  });
+}
+
+pt2kit_model* pt2kit_attach(const char* source, const pt2kit_slice* slices, size_t slice_count,
+                            const pt2kit_option* options, size_t option_count) {
+  return or_failure([&] {
+    std::vector<pt2kit::Slice> given;
+    for (size_t i = 0; i < slice_count; ++i) given.push_back(slice_of(not_null(slices)[i]));
+    pt2kit::Execution execution;
+    const pt2kit::LoadOptions load = pt2kit::read_load_options({options, option_count}, execution);
+    const auto resident = pt2kit::ResidentModel::attach(not_null(source), given, load, execution);
+    last_warnings = pt2kit::join(resident.load_report().warnings, "\n");
+    return new pt2kit_model{resident};
+  });
+}
+
+char* pt2kit_model_verify(pt2kit_model* model) {
+  return or_failure([&] {
+    pt2kit::VerifyRequest request;
+    request.report = not_null(model)->resident.verify();
+    return report_text("verify", request);
   });
 }
 

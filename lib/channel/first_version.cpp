@@ -4,10 +4,10 @@
 #include "formats/checkpoint/model_config.h"
 #include "formats/io/crc.h"
 #include "formats/support/text.h"
+#include "lib/delta/change_planner.h"
+#include "lib/extract/dtype_choice.h"
 #include "lib/match/tensor_map.h"
 #include "lib/open/model_files.h"
-#include "lib/plan/change_planner.h"
-#include "lib/plan/dtype_choice.h"
 #include "lib/sink/safetensors_output.h"
 
 namespace pt2kit {
@@ -23,7 +23,9 @@ bool changes_tensors(const PublishOptions& options) {
 
 FirstVersion::FirstVersion(Operation& operation, const Path& source, const std::string& version,
                            const PublishOptions& options)
-    : operation_(operation), options_(options), target_(open_target(operation, source, {}, options.names.key)) {
+    : operation_(operation),
+      options_(options),
+      target_(open_target(operation, locate(operation, source), {}, options.names.key)) {
   auto* checkpoint = std::get_if<Checkpoint>(&target_.content);
   if (checkpoint == nullptr && (changes_tensors(options) || !options.model.empty()))
     fail_usage(
@@ -91,7 +93,7 @@ void FirstVersion::check_values() {
 }
 
 void FirstVersion::add_converted(const Path& source) {
-  Source opened = open_weights(operation_, source, {}, options_.names.key);
+  Source opened = open_weights(operation_, locate(operation_, source), {}, options_.names.key);
   opened.set.warnings.clear();  // Opening it as a target has given them.
   opened.set = mapped(std::move(opened.set), options_.names.map, operation_.inputs());
   const Extraction& extraction =

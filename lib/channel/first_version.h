@@ -1,7 +1,7 @@
 #pragma once
 
 #include "lib/channel/snapshot_writer.h"
-#include "lib/plan/extraction.h"
+#include "lib/extract/extraction.h"
 
 namespace pt2kit {
 

@@ -2,14 +2,14 @@
 
 #include "formats/checkpoint/lora.h"
 #include "formats/checkpoint/xor_delta.h"
+#include "formats/packed/packed_file.h"
 #include "formats/support/text.h"
 #include "lib/channel/snapshot_writer.h"
 #include "lib/channel/step_limit.h"
-#include "lib/channel/whole_weights.h"
+#include "lib/delta/delta_plan.h"
 #include "lib/describe/graph_diff.h"
+#include "lib/edit/replace_edit.h"
 #include "lib/logical/logical_weights.h"
-#include "lib/plan/delta_plan.h"
-#include "lib/sink/packed_output.h"
 
 namespace pt2kit {
 namespace {
@@ -27,7 +27,7 @@ void check_same_graph(Operation& operation, const std::shared_ptr<Channel>& chan
   newest.needs_values = false;
   Faults faults;
   for (const std::string& line :
-       graph_differences({open_if_archive(operation, newest.path), {}}, source, model, report.warnings))
+       graph_differences({open_if_archive(operation, newest), {}}, source, model, report.warnings))
     faults.add("{}", line);
   faults.advise("A channel is the history of one graph's weights; publish this to a new one.");
   faults.refuse_if_any(fmt::format("{} is not the model of {}", source.set.name, channel->name()));
@@ -41,7 +41,8 @@ std::optional<TargetFolder> folder_of(Operation& operation, Channel& channel) {
   TargetFolder folder;
   for (const Snapshot::Member& file : snapshot.files) folder.names.push_back(file.name);
   folder.has_same = [&operation, files = snapshot.files](const std::string& name, const ByteSource& file) {
-    return std::ranges::count(files, Snapshot::Member::of(name, file, operation.job())) > 0;
+    const Snapshot::Member given = Snapshot::Member::of(name, file, operation.job());
+    return std::ranges::any_of(files, [&](const Snapshot::Member& own) { return own.has_content_of(given); });
   };
   folder.open = [&channel, snapshot](const std::string& name) {
     const auto file = std::ranges::find(snapshot.files, name, &Snapshot::Member::name);
@@ -52,9 +53,10 @@ std::optional<TargetFolder> folder_of(Operation& operation, Channel& channel) {
 
 void plan_source(Operation& operation, const std::shared_ptr<Channel>& channel, Plan& plan, const Path& given,
                  const PublishOptions& options) {
-  const Path path = locate(operation, given).path;
+  Location& location = locate(operation, given);
+  const Path& path = location.path;
   if (is_lora(path, operation.inputs())) fail_usage("{} is a LoRA adapter; publish it with --delta", path.string());
-  Source source = open_source(operation, path, options.model, options.names.key);
+  Source source = open_source(operation, location, options.model, options.names.key);
   if (is_packed_delta(source.set) || is_xor_delta(source.set))
     fail_usage("{} is a delta; publish it with --delta", path.string());
   if (source.archive && !plan.source().is_checkpoint)
@@ -68,11 +70,34 @@ void plan_source(Operation& operation, const std::shared_ptr<Channel>& channel, 
   planner.finish(fmt::format("cannot publish {} to {}", path.string(), channel->name()));
 }
 
+/// Gives every weight the values that it has in `version`, another version of the plan's channel.
+void plan_replacement(Plan& plan, const Target& version) {
+  const Target& target = plan.source();
+  const std::vector<WeightId> ids = target.tensor_ids(plan.models);
+  const auto describe = [](const Target& whose, WeightId id) {
+    const Weight& weight = whose.at(id);
+    return std::tuple(whose.label_of(id), weight.homes.size(),
+                      weight.homes.empty() ? DType::uint8 : weight.homes[0].dtype, weight.meta.layout.shape);
+  };
+  if (ids != version.tensor_ids(version.select_models({})) ||
+      std::ranges::any_of(ids, [&](WeightId id) { return describe(target, id) != describe(version, id); }))
+    fail_wrong_base("{} does not hold the same tensors as {}", target.name, version.name);
+  for (const WeightId id : ids) {
+    if (version.at(id).homes.empty()) continue;
+    const Tensor values = version.values_of(version.at(id).homes[0]);
+    plan.changes.push_back({.id = id,
+                            .edit = std::make_shared<ReplaceEdit>(ValueReader{values, values.dtype}),
+                            .source = version.name,
+                            .source_name = version.at(id).name,
+                            .from = values.dtype,
+                            .elements = static_cast<uint64_t>(values.count())});
+  }
+}
+
 /// A revert is not held to `--max-change`. Deltas that come with it are judged against the version that it restores.
 void plan_revert(Operation& operation, const std::shared_ptr<Channel>& channel, Plan& plan,
                  const Publication& publication, const PublishOptions& options) {
-  const OpenTarget opened =
-      open_model(operation, locate(operation, channel, channel->version(publication.reverted)).path);
+  const OpenTarget opened = open_model(operation, locate(operation, channel, channel->version(publication.reverted)));
   const Target& old = opened.weights();
   plan_replacement(plan, old);
   plan.notes.version = publication.reverted;
@@ -97,18 +122,6 @@ std::optional<std::string> plan_next_version(Operation& operation, const std::sh
   plan_deltas(operation, plan, publication.deltas, delta_options(options));
   if (publication.reverted) plan.max_change.reset();
   return plan.notes.version == base ? std::nullopt : plan.notes.version;
-}
-
-uint64_t write_change(const OutputFile& file, const Plan& plan, const std::string& version, Job& job) {
-  const Target& target = plan.source();
-  // Every weight whose bytes may change must be listed, or the next delta's hashes would not follow from this one's.
-  Packing packing = packing_of(plan, weights_to_pack(plan), [&](WeightId id) { return target.label_of(id); });
-  write_packed(file, packing, {{kBaseVersionKey, target.notes.version.value_or("")}, {kVersionKey, version}}, job);
-  uint64_t changed = 0;
-  for (const PackedTensor& tensor : packing.tensors) {
-    for (const PackedChunk& chunk : tensor.chunks) changed += chunk.changed;
-  }
-  return changed;
 }
 
 }  // namespace pt2kit

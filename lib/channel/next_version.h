@@ -20,7 +20,4 @@ struct Publication {
 std::optional<std::string> plan_next_version(Operation& operation, const std::shared_ptr<Channel>& channel, Plan& plan,
                                              const Publication& publication, const PublishOptions& options);
 
-/// Runs the plan's edits, and writes what they change as a packed delta. Returns the number of values that change.
-uint64_t write_change(const OutputFile& file, const Plan& plan, const std::string& version, Job& job);
-
 }  // namespace pt2kit

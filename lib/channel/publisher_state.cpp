@@ -1,13 +1,11 @@
 #include "lib/channel/publisher_state.h"
 
 #include "formats/channel/route.h"
-#include "formats/checkpoint/safetensors.h"
-#include "formats/io/sha256.h"
-#include "formats/packed/packed_chain.h"
+#include "formats/packed/packed_file.h"
+#include "formats/support/text.h"
+#include "lib/channel/channel_sink.h"
 #include "lib/channel/first_version.h"
-#include "lib/plan/change_limit.h"
-#include "lib/plan/dtype_choice.h"
-#include "lib/plan/judge.h"
+#include "lib/extract/dtype_choice.h"
 
 namespace pt2kit {
 namespace {
@@ -32,34 +30,6 @@ void warn_of_other_dtype(const Target& target, const std::string& wanted, Change
                                     [&](WeightId id) { return target.at(id).meta.dtype == dtype; }))
     report.warnings.push_back(
         fmt::format("the channel did not begin in {}, and keeps its own dtypes", name_of(*dtype)));
-}
-
-/// So that a new reader never fetches more than twice the model.
-bool needs_snapshot(Channel& channel, const LogEntry& last, const LogEntry& next) {
-  const LogEntry base = channel.entry(channel.base_of(last));
-  return next.number - base.number >= kLongestChain || next.delta_bytes - base.delta_bytes > last.snapshot_bytes;
-}
-
-void set_snapshot(LogEntry& entry, const WrittenSnapshot& snapshot) {
-  entry.snapshot = snapshot.manifest;
-  entry.snapshot_at = entry.number;
-  entry.snapshot_bytes = snapshot.bytes;
-}
-
-bool commit(Batch& batch, LogEntry& entry, PublishReport& report) {
-  entry.time = time_now();
-  report.version = entry.version;
-  report.number = entry.number;
-  report.delta_bytes = entry.delta ? entry.delta->size : 0;
-  report.snapshot_bytes = entry.snapshot ? entry.snapshot_bytes : 0;
-  report.bytes_written = batch.bytes_written();
-  return batch.commit(entry, report.warnings);
-}
-
-std::shared_ptr<const PackedDelta> read_back(const Bytes& file) {
-  PackedChain chain(file);
-  chain.add(read_packed_delta(read_safetensors(file)));
-  return std::make_shared<PackedDelta>(chain.finish());
 }
 
 }  // namespace
@@ -106,11 +76,12 @@ std::optional<PublishReport> PublisherState::try_first(Operation& operation, con
   entry.adapters = first.adapters();
   const std::shared_ptr<Channel> channel = make_channel(place, operation.transfers());
   if (channel->newest()) return std::nullopt;
-  Batch batch(*channel, Batch::Kind::entry, entry.number);
-  set_snapshot(entry, write_snapshot(batch, first.files(), operation.job()));
-  PublishReport report;
+  EntryWriter writer(*channel, std::move(entry));
+  writer.set_snapshot(write_snapshot(writer.batch, first.files(), operation.job()));
+  ChangeReport report;
+  operation.defer([&] { writer.commit(report.warnings); });
   operation.finish(report.warnings, [&] { first.conclude(report); });
-  return commit(batch, entry, report) ? std::optional(std::move(report)) : std::nullopt;
+  return writer.report(std::move(report));
 }
 
 std::optional<PublishReport> PublisherState::try_next(Operation& operation, const std::shared_ptr<Channel>& channel,
@@ -119,7 +90,7 @@ std::optional<PublishReport> PublisherState::try_next(Operation& operation, cons
   if (!publication.version.empty()) check_unused(*channel, publication.version, true);
   if (options_.keep_copy) bring_copy_to(operation, channel, last);
   const std::optional<OpenTarget> opened =
-      copy_ ? std::nullopt : std::optional(open_model(operation, locate(operation, channel, last).path));
+      copy_ ? std::nullopt : std::optional(open_model(operation, locate(operation, channel, last)));
   const Target& target = copy_ ? copy_->target() : opened.value().weights();
   Plan plan(target, target.select_models(publication.reverted ? "" : options_.model));
   const std::optional<std::string> own_version = plan_next_version(operation, channel, plan, publication, options_);
@@ -134,31 +105,8 @@ std::optional<PublishReport> PublisherState::try_next(Operation& operation, cons
   if (entry.version.empty())
     check_unused(*channel, entry.version = own_version.value_or(std::to_string(entry.number)), false);
 
-  Batch batch(*channel, Batch::Kind::entry, entry.number);
-  const std::string object = batch.object_name("safetensors");
-  const std::unique_ptr<OutputFile> file = batch.begin(object);
-  PublishReport report;
-  const ChangeLimit limit(plan);
-  report.values_changed = write_change(*file, plan, entry.version, operation.job());
-  operation.finish(plan.report.warnings, [&] {
-    judge(plan, options_);
-    limit.judge(operation.job());
-  });
-  static_cast<ChangeReport&>(report) = std::move(plan.report);
-  const Bytes delta = file_bytes(file->file().duplicate());
-  entry.delta = {object, delta->size(), sha256_of(*delta)};
-  entry.delta_bytes = last.delta_bytes + delta->size();
-  const std::shared_ptr<const PackedDelta> steps = copy_ ? read_back(delta) : nullptr;
-  batch.finish(object, *file);
-
-  if (needs_snapshot(*channel, last, entry)) {
-    std::vector<LogEntry> entries = entries_from_base(*channel, last);
-    entries.push_back(entry);
-    set_snapshot(entry, fold_snapshot(operation, channel, std::move(entries), batch));
-  }
-  if (!commit(batch, entry, report)) return std::nullopt;
-  if (copy_) advance_copy(*channel, entry, steps, WeightCopy::Origin::this_copy, operation.job());
-  return report;
+  ChannelSink sink(channel, last, std::move(entry), copy_);
+  return sink.report(carry_out(operation, plan, sink));
 }
 
 void PublisherState::bring_copy_to(Operation& operation, const std::shared_ptr<Channel>& channel,
@@ -166,22 +114,15 @@ void PublisherState::bring_copy_to(Operation& operation, const std::shared_ptr<C
   const std::string mark = copy_ ? copy_->target().notes.channel_mark : "";
   if (mark == channel->mark_of(entry)) return;
   const std::shared_ptr<const PackedDelta> route = fetch_route(*channel, mark, entry, operation.job());
-  route ? advance_copy(*channel, entry, route, WeightCopy::Origin::channel, operation.job()) : copy_.reset();
-  if (!copy_) copy_.emplace(open_model(operation, locate(operation, channel, entry).path).weights(), operation.job());
-}
-
-// It cannot be cancelled, since the version is published by now.
-void PublisherState::advance_copy(const Channel& channel, const LogEntry& entry,
-                                  const std::shared_ptr<const PackedDelta>& delta, WeightCopy::Origin origin,
-                                  const Job& job) noexcept {
-  if (!copy_) return;
-  try {
-    copy_->advance(delta, origin, channel.name() + "@" + printable(entry.version),
-                   {.version = entry.version, .channel_mark = channel.mark_of(entry), .adapters = entry.adapters},
-                   Job({.threads = job.threads()}));
-  } catch (const std::exception&) {
-    copy_.reset();  // It is read from the channel again.
+  std::optional<WeightCopy> copy = std::exchange(copy_, std::nullopt);  // A failure leaves no half-changed copy.
+  if (copy && route) {
+    copy->advance(route, operation.job());
+    copy->record(*channel, entry);
+  } else {
+    copy.reset();
+    copy.emplace(open_model(operation, locate(operation, channel, entry)).weights(), operation.job());
   }
+  copy_ = std::move(copy);
 }
 
 }  // namespace pt2kit

@@ -23,8 +23,6 @@ class PublisherState {
                                         const Publication& publication);
 
   void bring_copy_to(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& entry);
-  void advance_copy(const Channel& channel, const LogEntry& entry, const std::shared_ptr<const PackedDelta>& delta,
-                    WeightCopy::Origin origin, const Job& job) noexcept;
 
   Path location_;
   PublishOptions options_;

@@ -1,11 +1,10 @@
 #include "lib/channel/replica.h"
 
 #include <fcntl.h>
-#include "formats/channel/route.h"
 #include "formats/channel/snapshot.h"
 #include "formats/io/crc.h"
+#include "lib/channel/follower.h"
 #include "lib/channel/new_folder.h"
-#include "lib/channel/whole_weights.h"
 #include "lib/open/model_files.h"
 #include "lib/sink/archive_draft.h"
 #include "lib/sink/checkpoint_copy.h"
@@ -35,8 +34,8 @@ class Pull {
 
  private:
   OpenTarget open_goal() {
-    const Location& location = locate(operation_, channel_, goal_);
-    OpenTarget version = open_model(operation_, location.path);
+    Location& location = locate(operation_, channel_, goal_);
+    OpenTarget version = open_model(operation_, location);
     report_.way = "snapshot";
     report_.bytes_read = goal_.snapshot_bytes + (location.deltas ? location.deltas->payloads->size() : 0);
     return version;
@@ -83,7 +82,7 @@ class Pull {
 
   OpenTarget open_replica() {
     try {
-      return open_target(operation_, replica_, Destination::in_place());
+      return open_target(operation_, locate(operation_, replica_), Destination::in_place());
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::refused)
         refuse(
@@ -132,6 +131,19 @@ class Pull {
     }
   }
 
+  Plan plan_update(const Target& replica) {
+    const DeltaOptions as_published;
+    Follower follower(operation_, channel_, goal_, replica.notes.channel_mark, as_published);
+    std::optional<Plan> plan(std::in_place, replica, replica.select_models({}));
+    report_.way = "deltas";
+    if (!follower.plan_by_deltas(*plan)) {
+      report_.way = "snapshot";
+      follower.plan_whole(plan.emplace(replica, replica.select_models({})));
+    }
+    report_.bytes_read = follower.bytes_to_read();
+    return std::move(*plan);
+  }
+
   void update() {
     const OpenTarget target = open_replica();
     const Notes& notes = target.weights().notes;
@@ -144,18 +156,7 @@ class Pull {
       if (OutputFile::is_temporary(path)) operation_.remove_afterwards(path);
     }
     if (notes.channel_mark == channel_->mark_of(goal_)) return operation_.finish(report_.warnings);
-    Plan plan(target.weights(), target.weights().select_models({}));
-    plan.notes.version = goal_.version;
-    plan.notes.channel_mark = channel_->mark_of(goal_);
-    plan.notes.adapters = goal_.adapters;
-    if (const std::shared_ptr<const PackedDelta> delta =
-            fetch_route(*channel_, notes.channel_mark, goal_, operation_.job())) {
-      report_.way = "deltas";
-      report_.bytes_read = delta->payloads->size();
-      plan_channel_delta(plan, delta);
-    } else {
-      plan_replacement(plan, open_goal().weights());
-    }
+    Plan plan = plan_update(target.weights());
     try {
       report_.warnings = carry_out(operation_, plan, *sink_for(target)).warnings;
     } catch (const Error& error) {

@@ -20,6 +20,18 @@ SnapshotFile file_of(std::string name, PartRun run, Job& job) {
           }};
 }
 
+void add_file(Snapshot& snapshot, const SnapshotFile& file, Batch& batch, Job& job) {
+  const size_t index = snapshot.files.size();
+  const std::unique_ptr<OutputFile> output = batch.begin(snapshot.object_of(index));
+  file.write(*output);
+  const Bytes content = file_bytes(output->file().duplicate());
+  const std::unique_ptr<OutputFile> pages =
+      content->size() >= kSmallestPagedFile ? batch.begin(snapshot.pages_object_of(index)) : nullptr;
+  snapshot.files.push_back(Snapshot::Member::of(file.name, *content, job, pages.get()));
+  batch.finish(snapshot.object_of(index), *output);
+  if (pages) batch.finish(snapshot.pages_object_of(index), *pages);
+}
+
 }  // namespace
 
 SnapshotFile copied_file(std::string name, const Bytes& content, Job& job) {
@@ -47,13 +59,7 @@ WrittenSnapshot write_snapshot(Batch& batch, const std::vector<SnapshotFile>& fi
     if (!is_utf8(file.name) || (!file.name.empty() && !is_snapshot_name(file.name)))
       refuse("a channel cannot hold a file named {}", printable(file.name));
   }
-  for (const SnapshotFile& file : files) {
-    const std::string object = snapshot.object_of(snapshot.files.size());
-    const std::unique_ptr<OutputFile> output = batch.begin(object);
-    file.write(*output);
-    snapshot.files.push_back(Snapshot::Member::of(file.name, *file_bytes(output->file().duplicate()), job));
-    batch.finish(object, *output);
-  }
+  for (const SnapshotFile& file : files) add_file(snapshot, file, batch, job);
   const std::string text = snapshot.manifest_text();
   const std::unique_ptr<OutputFile> output = batch.begin(snapshot.manifest);
   output->write(0, as_bytes(text));
@@ -62,9 +68,12 @@ WrittenSnapshot write_snapshot(Batch& batch, const std::vector<SnapshotFile>& fi
 }
 
 WrittenSnapshot fold_snapshot(Operation& operation, const std::shared_ptr<Channel>& channel,
-                              std::vector<LogEntry> entries, Batch& batch) {
+                              std::vector<LogEntry> entries, Batch& batch, const WeightCopy* copy) {
   const std::string version = entries.back().version;
-  const OpenTarget target = open_model(operation, locate(operation, channel, std::move(entries)).path);
+  Location& location = locate(operation, channel, std::move(entries));
+  location.needs_values = copy == nullptr;
+  OpenTarget target = open_model(operation, location);
+  if (copy != nullptr) std::visit([&](Target& weights) { copy->lend_values_to(weights); }, target.content);
   std::vector<SnapshotFile> files = weight_files_of(operation, target, version);
   if (const auto* checkpoint = std::get_if<Checkpoint>(&target.content)) {
     // A channel that pt2kit 0.1 began may hold the Trainer's settings, and they are not published again.

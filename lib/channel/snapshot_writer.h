@@ -2,6 +2,7 @@
 
 #include "formats/channel/channel_writer.h"
 #include "formats/channel/snapshot.h"
+#include "lib/channel/weight_copy.h"
 #include "lib/open/open_target.h"
 #include "pt2kit/channel.h"
 
@@ -24,8 +25,9 @@ struct WrittenSnapshot {
 };
 
 WrittenSnapshot write_snapshot(Batch& batch, const std::vector<SnapshotFile>& files, Job& job);
-/// Writes the version of the last of some entries, from the snapshot of the first.
+/// Writes the version of the last of some entries, from the snapshot of the first. If a `copy` holds that version's
+/// weights, only the snapshot's other content is read.
 WrittenSnapshot fold_snapshot(Operation& operation, const std::shared_ptr<Channel>& channel,
-                              std::vector<LogEntry> entries, Batch& batch);
+                              std::vector<LogEntry> entries, Batch& batch, const WeightCopy* copy = nullptr);
 
 }  // namespace pt2kit

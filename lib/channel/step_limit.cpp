@@ -4,18 +4,21 @@
 
 #include "formats/channel/route.h"
 #include "lib/channel/weight_copy.h"
-#include "lib/channel/whole_weights.h"
+#include "lib/checks/change_limit.h"
+#include "lib/edit/channel_edits.h"
+#include "lib/edit/packed_edit.h"
 #include "lib/open/open_target.h"
-#include "lib/plan/change_limit.h"
 #include "lib/sink/sink.h"
 
 namespace pt2kit {
 namespace {
 
-bool changes_values(const PackedDelta& delta) {
-  return std::ranges::any_of(delta.tensors, [](const PackedTensor& tensor) {
-    return std::ranges::any_of(tensor.chunks, &PackedChunk::changed);
-  });
+void plan_step(Plan& plan, const std::shared_ptr<const PackedDelta>& delta) {
+  for (const auto& [id, tensor] : weights_named_by(*delta, plan.source()))
+    plan.changes.push_back({.id = id,
+                            .edit = std::make_shared<PackedEdit>(delta, *tensor),
+                            .form = Form::packed,
+                            .elements = tensor->changed_words()});
 }
 
 }  // namespace
@@ -41,18 +44,17 @@ bool judge_each_step(Operation& operation, const std::shared_ptr<Channel>& chann
   for (size_t i = 1; i < way.size(); ++i) {
     const std::shared_ptr<const PackedDelta> step =
         fetch_deltas(*channel, channel->entries(way[i - 1].number, way[i].number), operation.job());
-    if (!changes_values(*step)) continue;
-    if (!copy)
-      copy.emplace(open_model(operation, locate(operation, channel, way[i - 1]).path).weights(), operation.job());
+    if (step->changed_words() == 0) continue;
+    if (!copy) copy.emplace(open_model(operation, locate(operation, channel, way[i - 1])).weights(), operation.job());
     {
       Plan plan(copy->target(), copy->target().select_models({}));
       plan.max_change = limit;
-      plan_channel_delta(plan, step);
+      plan_step(plan, step);
       in_context(fmt::format("the step to version {}", printable(way[i].version)),
                  [&] { judge_change(plan, operation.job()); });
     }
-    copy->advance(step, WeightCopy::Origin::channel, channel->name() + "@" + printable(way[i].version), {},
-                  operation.job());
+    copy->advance(step, operation.job());
+    copy->record(*channel, way[i]);
   }
   return true;
 }

@@ -1,29 +1,27 @@
 #pragma once
 
+#include "formats/channel/channel.h"
 #include "formats/packed/packed_delta.h"
-#include "formats/pt2/target.h"
 #include "formats/support/job.h"
+#include "formats/target/target.h"
 
 namespace pt2kit {
 
 /// A version's weights in the host's memory. It refers to no file or store.
 class WeightCopy {
  public:
-  /// A delta that was just made from the copy needs no check against it, which would read all of it again.
-  enum class Origin : uint8_t { this_copy, channel };
-
   WeightCopy(const Target& version, Job& job);
 
   const Target& target() const { return target_; }
-  /// Takes it to the version of these notes. If this fails, the copy must be dropped.
-  void advance(const std::shared_ptr<const PackedDelta>& delta, Origin origin, const std::string& name, Notes notes,
-               const Job& job);
+  /// Applies a delta of the channel. If this fails, the copy must be dropped.
+  void advance(const std::shared_ptr<const PackedDelta>& delta, const Job& job);
+  /// Says which entry's values the copy now holds.
+  void record(const Channel& channel, const LogEntry& entry);
+  /// Makes another version of the same channel read the copy's values instead of its own.
+  void lend_values_to(Target& version) const;
 
  private:
-  class Block;
-
   Target target_;
-  std::vector<std::shared_ptr<Block>> blocks_;  // Of each storage.
 };
 
 }  // namespace pt2kit

@@ -16,6 +16,7 @@
 namespace pt2kit {
 
 struct InspectRequest final : Request {
+  static constexpr const char* kName = "inspect";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -27,6 +28,7 @@ struct InspectRequest final : Request {
 };
 
 struct VerifyRequest final : Request {
+  static constexpr const char* kName = "verify";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -37,6 +39,7 @@ struct VerifyRequest final : Request {
 };
 
 struct MaterializeRequest final : Request {
+  static constexpr const char* kName = "materialize";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -53,6 +56,7 @@ struct MaterializeRequest final : Request {
 };
 
 struct ExternalizeRequest final : Request {
+  static constexpr const char* kName = "externalize";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -64,6 +68,7 @@ struct ExternalizeRequest final : Request {
 };
 
 struct ExtractRequest final : Request {
+  static constexpr const char* kName = "extract";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -75,6 +80,7 @@ struct ExtractRequest final : Request {
 };
 
 struct DiffRequest final : Request {
+  static constexpr const char* kName = "diff";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -86,6 +92,7 @@ struct DiffRequest final : Request {
 };
 
 struct MakeDeltaRequest final : Request {
+  static constexpr const char* kName = "make-delta";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -98,6 +105,7 @@ struct MakeDeltaRequest final : Request {
 };
 
 struct ApplyDeltaRequest final : Request {
+  static constexpr const char* kName = "apply-delta";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -112,6 +120,7 @@ struct ApplyDeltaRequest final : Request {
 };
 
 struct BenchmarkRequest final : Request {
+  static constexpr const char* kName = "benchmark";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -129,6 +138,7 @@ struct BenchmarkRequest final : Request {
 };
 
 struct RunRequest final : Request {
+  static constexpr const char* kName = "run";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -141,6 +151,7 @@ struct RunRequest final : Request {
 };
 
 struct PublishRequest final : Request {
+  static constexpr const char* kName = "publish";
   void declare(OptionSet& set) override;
   /// The options that stay the same from one version to the next, and those that do not.
   void declare_publisher(OptionSet& set);
@@ -159,6 +170,7 @@ struct PublishRequest final : Request {
 };
 
 struct PullRequest final : Request {
+  static constexpr const char* kName = "pull";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -171,6 +183,7 @@ struct PullRequest final : Request {
 };
 
 struct PruneRequest final : Request {
+  static constexpr const char* kName = "prune";
   void declare(OptionSet& set) override;
   void run(const Execution& execution) override;
   Json json() const override;
@@ -180,5 +193,15 @@ struct PruneRequest final : Request {
   PruneOptions options;
   PruneReport report;
 };
+
+/// The table of commands: calls `visit.operator()<Request>()` for each one, in the order of `pt2 --help`.
+template <typename Visit>
+void for_each_command(const Visit& visit) {
+  [&]<typename... Requests>(std::tuple<Requests...>* /*table*/) {
+    (visit.template operator()<Requests>(), ...);
+  }(static_cast<std::tuple<InspectRequest, VerifyRequest, MaterializeRequest, ExternalizeRequest, ExtractRequest,
+                           DiffRequest, MakeDeltaRequest, ApplyDeltaRequest, PublishRequest, PullRequest, PruneRequest,
+                           RunRequest, BenchmarkRequest>*>(nullptr));
+}
 
 }  // namespace pt2kit

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include "formats/support/text.h"
-#include "lib/plan/value_rules.h"
+#include "lib/checks/value_rules.h"
 
 namespace pt2kit {
 

@@ -27,15 +27,17 @@ DeltaTensorInfo explain_pair(const LoraPair& pair) {
           .bytes = pair.a.byte_count() + pair.b.byte_count()};
 }
 
-/// Its form is the mode that takes the most bytes.
+/// The tensor's form is the mode that takes the most bytes.
 DeltaTensorInfo explain_chunks(const PackedTensor& tensor) {
   constexpr std::array<std::string_view, 4> kModeNames = {"unchanged", "sparse", "rows", "dense"};
   DeltaTensorInfo entry{.name = tensor.name, .dtype = std::string(name_of(tensor.dtype)), .shape = tensor.shape};
   std::array<uint64_t, kModeNames.size()> bytes_by_mode{};
   for (const PackedChunk& chunk : tensor.chunks) {
     entry.elements += chunk.changed;
-    entry.bytes += chunk.size;
-    bytes_by_mode[static_cast<size_t>(chunk.mode)] += chunk.size;
+    for (const Payload& payload : chunk.payloads) {
+      entry.bytes += payload.size;
+      bytes_by_mode[static_cast<size_t>(payload.mode)] += payload.size;
+    }
   }
   entry.form = kModeNames[static_cast<size_t>(std::ranges::max_element(bytes_by_mode) - bytes_by_mode.begin())];
   return entry;

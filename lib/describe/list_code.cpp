@@ -40,7 +40,7 @@ std::set<std::string> pickled_entries(const Archive& archive, const std::vector<
     for (const Weight& weight : model.weights) {
       // For a constant, the name of the entry decides and not the config.
       (weight.is_pickled() || (weight.in_constants() && !weight.path_name.starts_with("tensor_")) ? names : raw)
-          .insert(weight.entry_name());
+          .insert(entry_name_of(weight));
     }
   }
   for (const Entry& entry : archive.container.entries) {

@@ -2,7 +2,7 @@
 
 #include "formats/pt2/graph/program_text.h"
 #include "formats/support/text.h"
-#include "lib/plan/inputs.h"
+#include "lib/fill/inputs.h"
 
 namespace pt2kit {
 namespace {

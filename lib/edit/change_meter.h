@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "formats/numeric/distance.h"
+#include "formats/tensor/box.h"
 
 namespace pt2kit {
 
@@ -15,10 +16,10 @@ class ChangeMeter {
     int64_t elements = 0;
   };
 
-  /// `place` tells the tensor's parts apart, so one that is made twice counts once.
-  void add(int64_t place, const Reading& part) {
+  /// `place` and `slice` tell the tensor's parts apart, so a part that is made twice counts once.
+  void add(int64_t place, const Reading& part, const Box* slice = nullptr) {
     const std::lock_guard lock(mutex_);
-    parts_[place] = part;
+    parts_[{slice, place}] = part;
   }
 
   Reading total() const {
@@ -32,7 +33,7 @@ class ChangeMeter {
 
  private:
   std::mutex mutex_;
-  std::map<int64_t, Reading> parts_;
+  std::map<std::pair<const Box*, int64_t>, Reading> parts_;
 };
 
 }  // namespace pt2kit

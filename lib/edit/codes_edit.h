@@ -14,6 +14,7 @@ class CodesEdit final : public Edit {
 
   void apply(Range range, std::byte* values, EditTally& tally) const override;
   bool is_by_product() const override { return size_of(values_.source.dtype) > 1; }
+  bool wants_whole_chunks() const override { return !ranges_; }
   bool overwrites_all() const override { return !ranges_; }
   std::optional<std::vector<Range>> touched(int64_t /*gap*/) const override { return ranges_; }
 

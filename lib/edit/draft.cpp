@@ -2,18 +2,19 @@
 
 #include "formats/io/buffer.h"
 #include "formats/support/fail.h"
-#include "lib/edit/step_block.h"
 
 namespace pt2kit {
 
-Draft::Draft(DraftSet& set, const DeviceView& live, Range range)
-    : set_(set), lane_(set.space_.lane()), dtype_(live.dtype), components_(components_in(dtype_)), range_(range) {
-  const DeviceView words = live.as_real();
-  live_ = {.word_bytes = static_cast<uint32_t>(size_of(words.dtype)),
-           .base = words.base,
-           .places = {.origin = range.first * components_ - words.base_position},
-           .view = strided_view(words.layout)};
-}
+Draft::Draft(DraftSet& set, const DeviceView& live, const Box* box, Range range, ChecksumUpdate& checksum)
+    : set_(set),
+      lane_(set.space_.lane()),
+      dtype_(live.dtype),
+      components_(components_in(dtype_)),
+      box_(box),
+      range_(range),
+      held_(box != nullptr ? box->indices_in(range) : range),
+      checksum_(checksum),
+      live_(live.move(held_)) {}
 
 Move Draft::in_values(const List& list) const {
   return {.packed = list.packed,
@@ -46,11 +47,19 @@ std::byte* Draft::values() {
 
 void Draft::make_on_host(bool needs_present_values, const Lane::Producer& make) {
   is_whole_ = true;
-  if (!needs_present_values) return lane_->write(room(), tile_bytes(), make);
-  const Buffer copy(tile_bytes());
-  lane_->read(values(), copy.span());
-  make(copy.data());
-  lane_->upload(values(), copy.span());
+  if (!needs_present_values && !is_partial()) return lane_->write(room(), tile_bytes(), make);
+  const Buffer tile(tile_bytes());
+  if (needs_present_values) lane_->read(values(), tile.span());
+  if (is_partial()) {
+    const Buffer all(bytes_of(range_.count, dtype_));
+    std::ranges::fill(all.span(), std::byte{0});
+    if (needs_present_values) box_->scatter(range_, size_of(dtype_), tile.data(), all.data());
+    make(all.data());
+    box_->gather(range_, size_of(dtype_), all.data(), tile.data());
+  } else {
+    make(tile.data());
+  }
+  lane_->upload(room(), tile.span());
 }
 
 void Draft::replace(const Tensor& source, const Lane::Report<CastTally>& report) {
@@ -58,8 +67,16 @@ void Draft::replace(const Tensor& source, const Lane::Report<CastTally>& report)
   lane_->write_cast(room(), source, range_, dtype_, report);
 }
 
-void Draft::scatter(std::span<const int64_t> ids, int64_t run_length, int64_t count, const Lane::Producer& produce) {
-  const int64_t origin = ids.front() * run_length - range_.first;
+void Draft::expect_lists() {
+  if (lists_.empty()) return;
+  may_lists_meet_ = true;
+  values();
+}
+
+void Draft::scatter(std::span<const int64_t> ids, int64_t run_length, int64_t tile_start, int64_t count,
+                    const Lane::Producer& produce) {
+  expect_lists();
+  const int64_t origin = ids.front() * run_length - tile_start;
   const int64_t skipped = std::max<int64_t>(-origin, 0);
   std::vector<uint32_t> from_first;
   for (const int64_t id : ids) from_first.push_back(static_cast<uint32_t>(id - ids.front()));
@@ -76,26 +93,41 @@ void Draft::scatter(std::span<const int64_t> ids, int64_t run_length, int64_t co
   lists_.push_back(list);
 }
 
-void Draft::take_steps(std::span<const PackedChunk> records, std::span<const DecodedChunk> chunks,
-                       const Lane::Report<StepTally>& report) {
-  const StepBlock block(dtype_, range_.count, records, chunks);
+// In the end the new values take the place of the steps, so steps that make lists go straight to staging.
+std::byte* Draft::send_steps(const StepBlock& block) {
+  const auto fill = [&](std::byte* out) { block.write(out); };
+  if (is_whole_) return lane_->lend(block.size(), fill);
+  if (block.size() == 0) return nullptr;
+  std::byte* steps = set_.staging_.reserve(block.size());
+  lane_->write(steps, block.size(), fill);
+  for (const StepBlock::Run& run : block.runs_at(steps)) lists_.push_back({run.steps, run.count, run.places});
+  return steps;
+}
+
+void Draft::take_checked_steps(std::span<const TileChunk> chunks, const Lane::Report<StepTally>& report) {
+  const StepBlock block(component_of(dtype_), chunks);
   // Past this, lists save little room, and scattering them takes longer than copying the tile.
   step_list_bytes_ += block.size();
   if (step_list_bytes_ > tile_bytes() / 2) is_whole_ = true;
-  const bool only_checks_live = block.size() == 0 && values_ == nullptr && lists_.empty() && live_.view.axes == 0;
+  expect_lists();
+  const bool only_checks_live = block.size() == 0 && values_ == nullptr && live_.view.axes == 0;
   std::byte* tile = only_checks_live ? live_.address_of(0) : values();
+  lane_->take_steps(component_of(dtype_), block.chunks_at(send_steps(block), tile), report);
+}
 
-  const auto fill = [&](std::byte* out) { block.write(out); };
-  std::byte* steps = nullptr;
-  if (is_whole_) {
-    steps = lane_->lend(block.size(), fill);
-  } else if (block.size() > 0) {
-    // In the end the new values take the place of the steps.
-    steps = set_.staging_.reserve(block.size());
-    lane_->write(steps, block.size(), fill);
-    for (const StepBlock::Run& run : block.runs_at(steps)) lists_.push_back({run.steps, run.count, run.places});
+void Draft::take_steps(std::span<const TileChunk> chunks, const Lane::Report<StepTally>& report) {
+  const StepBlock block(component_of(dtype_), chunks);
+  if (block.size() == 0) return;
+  expect_lists();
+  for (const StepBlock::Run& run : block.runs_at(send_steps(block))) {
+    const List list{run.steps, run.count, run.places};
+    if (values_ == nullptr) {
+      lane_->step_words(component_of(dtype_), in_live(list), (range_.first - held_.first) * components_, report);
+    } else {
+      lane_->step_words(component_of(dtype_), in_values(list), range_.first * components_, report);
+      lane_->move(in_values(list), Direction::scatter);
+    }
   }
-  lane_->take_steps(component_of(dtype_), block.chunks_at(steps, tile), report);
 }
 
 const float* Draft::upload_floats(const Tensor& tensor, Range range) {
@@ -139,25 +171,25 @@ void Draft::measure_lists() {
     const bool is_in_order = is_whole_ && live_.view.axes == 0;
     if (!is_in_order) lane_->move(old, Direction::gather);
     lane_->measure(component_of(dtype_), is_in_order ? old.address_of(0) : old.packed, list.packed, old.count,
-                   [meter = meter_, at = place++, elements = list.count / components_](const Distance& distance) {
-                     meter->add(at, {distance, elements});
-                   });
+                   [meter = meter_, box = box_, at = place++, elements = list.count / components_](
+                       const Distance& distance) { meter->add(at, {distance, elements}, box); });
   }
 }
 
+void Draft::update_checksum() {
+  const auto add = [&checksum = checksum_](const MemoryChecksum& part) { checksum.sum += part.sum; };
+  if (may_lists_meet_ && !is_whole_) return lane_->checksum(in_live(whole(values_)), checksum_.summed(), add);
+  for (const List& list : lists_) lane_->checksum(in_live(list), checksum_.summed(), add);
+}
+
 void Draft::finish() {
-  if (is_whole_) {
-    lists_ = {whole(values_are_staged_ ? values_ : set_.staging_.reserve(tile_bytes()))};
-  } else if (values_ == nullptr && lists_.size() > 1) {
-    // Where lists meet, all must hold the last one's value. No other place is read, so the room need not be filled.
-    room();
-    for (const List& list : lists_) lane_->move(in_values(list), Direction::scatter);
-  }
+  if (is_whole_) lists_ = {whole(values_are_staged_ ? values_ : set_.staging_.reserve(tile_bytes()))};
   std::vector<Move> writes;
   for (const List& list : lists_) {
     if (values_ != nullptr && list.packed != values_) lane_->move(in_values(list), Direction::gather);
     writes.push_back(in_live(list));
   }
+  update_checksum();
   if (meter_ != nullptr) measure_lists();
   if (writes.empty()) return;
   const std::lock_guard lock(set_.mutex_);

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 
-#include "formats/packed/packed_delta.h"
 #include "gpu/memory_space.h"
 #include "lib/edit/change_meter.h"
+#include "lib/edit/step_block.h"
 
 namespace pt2kit {
 
@@ -34,23 +35,41 @@ class DraftSet {
   uint64_t bytes_to_write_ = 0;
 };
 
+/// What a delta does to the memory checksum of one storage.
+struct ChecksumUpdate {
+  /// Whether every byte of the storage is replaced. `sum` is then the new checksum, and otherwise its change.
+  bool is_new = false;
+  std::atomic<uint64_t> sum = 0;
+
+  Summed summed() const { return is_new ? Summed::packed : Summed::change; }
+};
+
 /// The next values of one tile of a live tensor, made in the memory space where it lies. Edits change a draft in turn,
 /// and the tensor stays as it is. What waits for the commit is a list of the places that change, or else the whole
 /// tile.
 class Draft {
  public:
-  /// `range` is at most `Lane::kLargestTile` bytes of `live`.
-  Draft(DraftSet& set, const DeviceView& live, Range range);
+  /// `range` is at most `Lane::kLargestTile` bytes of a tensor. `live` is all of that tensor, or with a `box` just that
+  /// part of it. The box and `checksum` must live until the space has finished.
+  Draft(DraftSet& set, const DeviceView& live, const Box* box, Range range, ChecksumUpdate& checksum);
 
-  /// `make` turns a host buffer into the new values. If it needs the present ones, they are brought there first.
+  const Box* box() const { return box_; }
+  /// Whether the box lacks some of the range. The tile is then the box's own elements, with no gaps between them.
+  bool is_partial() const { return held_.count != range_.count; }
+
+  /// `make` turns a host buffer of the whole range into the new values. If it needs the present values, they are
+  /// brought there first, with zeros for those that the box lacks.
   void make_on_host(bool needs_present_values, const Lane::Producer& make);
-  /// With the same range of `source`, cast.
+  /// Replaces the tile with the same range of `source`, cast. The draft must not be partial.
   void replace(const Tensor& source, const Lane::Report<CastTally>& report);
   /// Replaces the `count` elements of some runs that lie in the tile. `ids` ascend, and each run reaches into the tile.
-  void scatter(std::span<const int64_t> ids, int64_t run_length, int64_t count, const Lane::Producer& produce);
-  /// Of each chunk of the tile, which begins on one.
-  void take_steps(std::span<const PackedChunk> records, std::span<const DecodedChunk> chunks,
-                  const Lane::Report<StepTally>& report);
+  /// `tile_start` is where the tile begins among the elements that the runs count.
+  void scatter(std::span<const int64_t> ids, int64_t run_length, int64_t tile_start, int64_t count,
+               const Lane::Producer& produce);
+  /// Takes the steps of each chunk that has the hash of its base. It reads the whole tile.
+  void take_checked_steps(std::span<const TileChunk> chunks, const Lane::Report<StepTally>& report);
+  /// Takes steps, and reads only the words that they are for.
+  void take_steps(std::span<const TileChunk> chunks, const Lane::Report<StepTally>& report);
   /// Adds `scale * left @ right`. `right` is sent once for all tiles, and must live as long as they are drafted.
   void add_product(const Tensor& left, const Tensor& right, float scale, const Lane::Report<MergeTally>& report);
 
@@ -68,8 +87,8 @@ class Draft {
     Places places = {};
   };
 
-  uint64_t tile_bytes() const { return bytes_of(range_.count, dtype_); }
-  List whole(std::byte* packed) const { return {packed, range_.count * components_}; }
+  uint64_t tile_bytes() const { return bytes_of(held_.count, dtype_); }
+  List whole(std::byte* packed) const { return {packed, held_.count * components_}; }
   Move in_live(const List& list) const;
   Move in_values(const List& list) const;
 
@@ -77,7 +96,11 @@ class Draft {
   std::byte* room();
   /// The same, holding the values as the edits so far have left them.
   std::byte* values();
+  /// Call it before an edit adds lists. If an earlier edit has lists, both may list the same place.
+  void expect_lists();
+  std::byte* send_steps(const StepBlock& block);
   void measure_lists();
+  void update_checksum();
   const float* upload_floats(const Tensor& tensor, Range range);
   const float* shared_floats(const Tensor& tensor);
 
@@ -85,11 +108,15 @@ class Draft {
   std::shared_ptr<Lane> lane_;
   DType dtype_;
   int64_t components_;  // The words in an element.
+  const Box* box_;
   Range range_;
+  Range held_;  // The elements of the live view that lie in the range.
+  ChecksumUpdate& checksum_;
   Move live_;  // Has the base, the view and the tile's origin.
   std::byte* values_ = nullptr;
   bool values_are_staged_ = false;
   bool is_whole_ = false;
+  bool may_lists_meet_ = false;
   std::vector<List> lists_;  // In staging. They hold every place that changes, unless the tile is kept whole.
   uint64_t step_list_bytes_ = 0;
   ChangeMeter* meter_ = nullptr;

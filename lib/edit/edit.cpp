@@ -1,5 +1,6 @@
 #include "lib/edit/edit.h"
 
+#include "formats/support/fail.h"
 #include "lib/edit/draft.h"
 
 namespace pt2kit {
@@ -11,6 +12,10 @@ void EditTally::merge(const EditTally& other) {
   base_chunks += other.base_chunks;
   result_chunks += other.result_chunks;
   foreign_chunks += other.foreign_chunks;
+  unchecked_chunks += other.unchecked_chunks;
+  checksum_error += other.checksum_error;
+  digest += other.digest;
+  digested_chunks += other.digested_chunks;
   erased += other.erased;
 }
 
@@ -23,6 +28,13 @@ void Edit::apply_to(Draft& draft, Range range, Outcome& outcome) const {
   EditTally tally;
   draft.make_on_host(!overwrites_all(), [&](std::byte* values) { apply(range, values, tally); });
   outcome.add(tally);
+}
+
+std::shared_ptr<const Edit> Edit::follow_hashes(const ChunkHashes& /*before*/, ChunkHashes& after) const {
+  for (const Range range : touched(kChunkElements / 2).value_or(std::vector<Range>{{0, INT64_MAX}}))
+    after.erase(after.lower_bound(range.first / kChunkElements),
+                after.lower_bound(divide_up(range.end(), kChunkElements)));
+  return nullptr;
 }
 
 }  // namespace pt2kit

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -15,9 +16,18 @@ struct EditTally {
   CastTally cast = {};
   uint64_t conflicts = 0;  // Ranges in which two names gave one element different values.
 
-  uint64_t base_chunks = 0;     // Of a packed delta: chunks found as its base,
-  uint64_t result_chunks = 0;   // as its result,
-  uint64_t foreign_chunks = 0;  // and as neither.
+  // The chunks that were found to be a packed delta's base, its result, and neither.
+  uint64_t base_chunks = 0;
+  uint64_t result_chunks = 0;
+  uint64_t foreign_chunks = 0;
+  /// The chunks that took steps without a check, because a slice holds only part of them.
+  uint64_t unchecked_chunks = 0;
+  /// How far the tensor's checksum moved, less how far the delta says that it moves. The base is right if this ends as
+  /// 0.
+  uint64_t checksum_error = 0;
+  /// For a tensor of a `HashGroup`.
+  uint64_t digest = 0;
+  uint64_t digested_chunks = 0;
   uint64_t erased = 0;
 
   void merge(const EditTally& other);
@@ -44,6 +54,9 @@ class Outcome {
 
 class Draft;
 
+/// The hashes of the chunks that a slice holds only in part, by the chunk's index. A hash that is unknown is absent.
+using ChunkHashes = std::map<int64_t, uint64_t>;
+
 /// A change to one tensor, in terms of its row-major elements in its own dtype. It knows nothing of where they are
 /// kept, so every form of delta works on every layout and every sink. Threads may apply distinct ranges at once.
 class Edit {
@@ -53,20 +66,29 @@ class Edit {
   Edit& operator=(const Edit&) = delete;
   virtual ~Edit() = default;
 
-  /// Turns the present values of `range` into the new ones. Unless `touched` lists ranges, `range` begins on a chunk
-  /// and ends on one or at the end of the tensor.
+  /// Turns the present values of `range` into the new ones.
   virtual void apply(Range range, std::byte* values, EditTally& tally) const = 0;
   /// The same for a draft of `range` in any memory space. `outcome` is complete once that space has finished. Unless
   /// an edit knows a shorter way, its values are made on the host.
   virtual void apply_to(Draft& draft, Range range, Outcome& outcome) const;
 
-  /// Whether it never looks at the present values, which then need not be read.
+  /// The same for a draft that holds only some of `range`, as a slice of columns does.
+  virtual void apply_to_partial(Draft& draft, Range range, Outcome& outcome) const {
+    Edit::apply_to(draft, range, outcome);
+  }
+  /// Updates `after` for this edit, which finds the hashes `before`. Returns an edit that can check slices with those
+  /// hashes, or null if this one needs no hashes.
+  virtual std::shared_ptr<const Edit> follow_hashes(const ChunkHashes& before, ChunkHashes& after) const;
+
+  /// Whether a range should begin on a chunk and end on one, or at the end of the tensor.
+  virtual bool wants_whole_chunks() const { return true; }
+  /// Whether the edit never looks at the present values, which then need not be read.
   virtual bool overwrites_all() const { return false; }
-  /// Whether applying it a second time changes nothing.
+  /// Whether applying the edit a second time changes nothing.
   virtual bool is_repeatable() const { return true; }
-  /// The sorted ranges that it may change, joined across gaps of up to `gap` elements. Nothing means all.
+  /// The sorted ranges that the edit may change, joined across gaps of up to `gap` elements. Nothing means all.
   virtual std::optional<std::vector<Range>> touched(int64_t /*gap*/) const { return std::nullopt; }
-  /// Whether its values cost little once the other edits have run.
+  /// Whether the edit's values cost little once the other edits have run.
   virtual bool is_by_product() const { return false; }
   virtual bool same_as(const Edit& /*other*/) const { return false; }
   /// The same edit for a tensor with its dimensions reordered, or null if it needs row-major order.

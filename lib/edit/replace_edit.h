@@ -14,6 +14,8 @@ class ReplaceEdit final : public Edit {
   void apply_to(Draft& draft, Range /*range*/, Outcome& outcome) const override {
     draft.replace(values_.source, [&outcome](const CastTally& cast) { outcome.add({.cast = cast}); });
   }
+  // Short ranges would multiply the reads of a file or a GPU.
+  bool wants_whole_chunks() const override { return values_.source.memory() == nullptr; }
   bool overwrites_all() const override { return true; }
 
   bool same_as(const Edit& other) const override {

@@ -70,8 +70,34 @@ void ScatterEdit::apply_to(Draft& draft, Range range, Outcome& outcome) const {
   if (ids.empty()) return;
   const Range given = values_within(range);
   EditTally tally;
-  draft.scatter(ids, run_length_, given.count, [&](std::byte* out) { read_sorted(given, out, tally); });
+  draft.scatter(ids, run_length_, range.first, given.count, [&](std::byte* out) { read_sorted(given, out, tally); });
   outcome.add(tally);
+}
+
+void ScatterEdit::apply_to_partial(Draft& draft, Range range, Outcome& outcome) const {
+  const std::span<const int64_t> ids = ids_within(range);
+  if (ids.empty()) return;
+  const Range given = values_within(range);
+  const Buffer values(bytes_of(given.count, values_.dtype));
+  const Buffer held_values(values.size());
+  EditTally tally;
+  read_sorted(given, values.data(), tally);
+  outcome.add(tally);
+
+  const Box& box = *draft.box();
+  std::vector<int64_t> indices;
+  const std::byte* next = values.data();
+  for (const int64_t id : ids) {
+    const Range part = intersect(range, {id * run_length_, run_length_});
+    box.gather(part, size_of(values_.dtype), next, held_values.data() + bytes_of(std::ssize(indices), values_.dtype));
+    const Range held = box.indices_in(part);
+    for (int64_t index = held.first; index < held.end(); ++index) indices.push_back(index);
+    next += bytes_of(part.count, values_.dtype);
+  }
+  if (indices.empty()) return;
+  draft.scatter(indices, 1, box.indices_in(range).first, std::ssize(indices), [&](std::byte* out) {
+    std::memcpy(out, held_values.data(), bytes_of(std::ssize(indices), values_.dtype));
+  });
 }
 
 std::optional<std::vector<Range>> ScatterEdit::touched(int64_t gap) const {

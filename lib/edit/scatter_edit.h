@@ -12,6 +12,8 @@ class ScatterEdit final : public Edit {
 
   void apply(Range range, std::byte* values, EditTally& tally) const override;
   void apply_to(Draft& draft, Range range, Outcome& outcome) const override;
+  void apply_to_partial(Draft& draft, Range range, Outcome& outcome) const override;
+  bool wants_whole_chunks() const override { return false; }
   std::optional<std::vector<Range>> touched(int64_t gap) const override;
 
  private:

@@ -1,10 +1,22 @@
 #pragma once
 
-#include "formats/packed/packed_delta.h"
+#include "formats/packed/chunk_codec.h"
 #include "formats/packed/steps.h"
 #include "gpu/kernels/move.h"
 
 namespace pt2kit {
+
+/// The decoded steps of one chunk, and the words of a tile that they are for.
+struct TileChunk {
+  DecodedChunk decoded;
+  Range words;
+  // As in `ChunkSteps`.
+  uint64_t base_hash = 0;
+  uint64_t result_hash = 0;
+  uint64_t digest_factor = 0;
+
+  bool is_full() const { return decoded.positions.empty() && !decoded.steps.empty(); }
+};
 
 /// The decoded steps of one tile, laid out to be sent in one piece: the positions of the listed chunks, counted from
 /// the start of the tile; their steps; then the steps of each chunk that has one for every word.
@@ -17,8 +29,8 @@ class StepBlock {
     Places places;
   };
 
-  /// For a tile of `count` elements. The spans must outlive it.
-  StepBlock(DType dtype, int64_t count, std::span<const PackedChunk> records, std::span<const DecodedChunk> chunks);
+  /// The chunks must outlive the block.
+  StepBlock(DType word, std::span<const TileChunk> chunks);
 
   size_t size() const { return size_; }
   void write(std::byte* out) const;
@@ -29,13 +41,9 @@ class StepBlock {
 
  private:
   struct Placed {
-    const PackedChunk& record;
-    const DecodedChunk& decoded;
-    Range words;
+    const TileChunk& chunk;
     size_t positions_offset = 0;
     size_t steps_offset = 0;
-
-    bool is_full() const { return decoded.positions.empty() && !decoded.steps.empty(); }
   };
 
   DType word_;

@@ -9,8 +9,8 @@
 #include "formats/pt2/graph/program_text.h"
 #include "formats/support/limits.h"
 #include "formats/support/text.h"
+#include "lib/fill/inputs.h"
 #include "lib/forward/batch_size.h"
-#include "lib/plan/inputs.h"
 
 namespace pt2kit {
 namespace {

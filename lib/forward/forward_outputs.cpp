@@ -4,7 +4,7 @@
 
 #include "formats/numeric/cast.h"
 #include "formats/support/text.h"
-#include "lib/plan/inputs.h"
+#include "lib/fill/inputs.h"
 #include "lib/sink/safetensors_output.h"
 
 namespace pt2kit {

@@ -4,9 +4,9 @@
 #include "formats/support/limits.h"
 #include "formats/support/stopwatch.h"
 #include "lib/describe/host.h"
+#include "lib/fill/placement.h"
 #include "lib/open/location.h"
 #include "lib/open/open_target.h"
-#include "lib/plan/placement.h"
 
 namespace pt2kit {
 namespace {
@@ -51,7 +51,7 @@ ForwardSession::ForwardSession(const Path& path, const SessionSetup& setup, cons
     : api_(forward_api()), model_(nullptr, api_.close) {
   Operation operation(execution, on_damage_for(setup.load));
   operation.follow(setup.load, setup.load.names.exclude);
-  const OpenTarget target = open_archive_target(operation, path, {});
+  const OpenTarget target = open_archive_target(operation, locate(operation, path), {});
   const Archive& archive = target.archive();
   const std::vector<size_t> chosen = archive.select_models(setup.load.model);
   if (chosen.size() != 1) fail_usage("{} holds several models; choose one to run with --model", archive.name);

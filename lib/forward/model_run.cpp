@@ -4,9 +4,9 @@
 
 #include "formats/support/stopwatch.h"
 #include "formats/support/text.h"
-#include "lib/commands/figure_text.h"
 #include "lib/forward/forward_outputs.h"
 #include "lib/forward/forward_session.h"
+#include "lib/text/figure_text.h"
 
 namespace pt2kit {
 namespace {

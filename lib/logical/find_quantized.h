@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/pt2/target.h"
+#include "formats/target/target.h"
 #include "lib/logical/quantized_weight.h"
 
 namespace pt2kit {

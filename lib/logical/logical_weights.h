@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 #include <vector>
-#include "formats/pt2/target.h"
+#include "formats/target/target.h"
 #include "lib/logical/quantized_index.h"
 #include "lib/logical/scales.h"
 #include "lib/logical/weight_flow.h"

@@ -2,7 +2,7 @@
 
 #include <map>
 #include <span>
-#include "formats/pt2/target.h"
+#include "formats/target/target.h"
 #include "lib/logical/quantized_weight.h"
 
 namespace pt2kit {

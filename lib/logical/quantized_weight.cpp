@@ -28,20 +28,12 @@ Codes QuantizedWeight::codes_from(const std::function<Tensor(const QuantizedPart
   return found;
 }
 
-Tensor QuantizedWeight::decode(const Codes& codes) const {
-  if (!codes.scales) return decode_rows(std::get<RowScheme>(codec), codes.codes);
-  return decode_blocks(std::get<BlockScheme>(codec), {codes.codes, *codes.scales, codes.zero_points});
-}
-
 bool QuantizedWeight::has_layout_of(const QuantizedWeight& other) const {
-  if (shape != other.shape || codec.index() != other.codec.index() || !is_known()) return false;
-  if (const auto* rows = std::get_if<RowScheme>(&codec)) return *rows == std::get<RowScheme>(other.codec);
-  const auto layout_of = [](const QuantizedWeight& weight) {
-    const auto& blocks = std::get<BlockScheme>(weight.codec);
-    return std::tuple(blocks.block, blocks.codes, blocks.scales, blocks.has_powers_of_two,
-                      weight.graph_scale || weight.part(QuantizedPart::Role::zero_points) != nullptr);
+  const auto has_zero_points = [](const QuantizedWeight& weight) {
+    return weight.graph_scale || weight.part(QuantizedPart::Role::zero_points) != nullptr;
   };
-  return layout_of(*this) == layout_of(other);
+  return shape == other.shape && is_known() && other.is_known() && codec->has_layout_of(*other.codec) &&
+         has_zero_points(*this) == has_zero_points(other);
 }
 
 std::vector<double> numbers_of(const Tensor& tensor, int64_t most) {

@@ -1,10 +1,8 @@
 #pragma once
 
 #include <functional>
-#include <variant>
 #include "formats/pt2/graph/program.h"
-#include "formats/quantized/block_codec.h"
-#include "formats/quantized/row_codec.h"
+#include "formats/quantized/codec.h"
 
 namespace pt2kit {
 
@@ -33,24 +31,17 @@ struct GraphScale {
   std::vector<const Node*> nodes = {};
 };
 
-/// All that a quantized weight's values follow from.
-struct Codes {
-  Tensor codes;
-  std::optional<Tensor> scales = {};
-  std::optional<Tensor> zero_points = {};
-};
-
 /// One tensor under its float name, which is stored as codes and scales.
 struct QuantizedWeight {
-  using Study = std::function<void(const QuantizedWeight&, BlockScheme&)>;
+  using Study = std::function<void(const QuantizedWeight&, Codec&)>;
 
   std::string name;
   std::string scheme;  // In words.
   Shape shape;
   /// The first holds its codes. Any more codes are copies.
   std::vector<QuantizedPart> parts;
-  /// Neither, for a scheme that we do not know.
-  std::variant<std::monostate, BlockScheme, RowScheme> codec = {};
+  /// Null for a scheme that we do not know.
+  std::shared_ptr<Codec> codec = {};
   /// The library that the file names, if it names one.
   std::string recipe = {};
   /// Why it takes no floats, though it may be decoded.
@@ -61,19 +52,19 @@ struct QuantizedWeight {
   std::vector<size_t> accessories = {};
   bool is_calibrated = false;
   std::optional<GraphScale> graph_scale = {};
-  /// Finds the settings that only the stored values show.
-  Study study = {};
+  /// Before floats are encoded, each of these gives a copy of the codec some settings that only the stored values show.
+  std::vector<Study> studies = {};
   /// In float32. Nothing for a placeholder, or for a scheme that we do not know.
   std::optional<Tensor> values = {};
 
-  bool is_known() const { return codec.index() != 0; }
+  bool is_known() const { return codec != nullptr; }
   /// Null if it has none.
   const QuantizedPart* part(QuantizedPart::Role role) const;
   /// The parts that it has, as `read` gives them, and `in_graph` for those that the graph holds.
   Codes codes_from(const std::function<Tensor(const QuantizedPart&)>& read,
                    const std::optional<GraphScale>& in_graph) const;
   Codes stored_codes() const { return codes_from(&QuantizedPart::values, graph_scale); }
-  Tensor decode(const Codes& codes) const;
+  Tensor decode(const Codes& codes) const { return codec->decode(codes); }
   /// Whether the other's codes and scales mean the same here.
   bool has_layout_of(const QuantizedWeight& other) const;
 };

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
-#include "formats/tensor/tensor.h"
+#include "formats/checkpoint/tensor_set.h"
 
 namespace pt2kit {
 

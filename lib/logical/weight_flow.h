@@ -4,7 +4,7 @@
 #include <set>
 #include <string_view>
 #include <vector>
-#include "formats/pt2/target.h"
+#include "formats/target/target.h"
 
 namespace pt2kit {
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 #include <vector>
-#include "formats/pt2/target.h"
+#include "formats/target/target.h"
 
 namespace pt2kit {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/io/input_files.h"
-#include "formats/pt2/target.h"
+#include "formats/target/target.h"
 #include "lib/logical/quantized_index.h"
 #include "lib/logical/quantized_weight.h"
 #include "pt2kit/changes.h"

@@ -4,8 +4,8 @@
 #include <memory>
 
 #include <span>
-#include "formats/pt2/target.h"
 #include "formats/support/fail.h"
+#include "formats/target/target.h"
 #include "lib/logical/quantized_index.h"
 #include "lib/match/renamer.h"
 #include "pt2kit/changes.h"

@@ -33,8 +33,7 @@ SourceItem plain_item(const DeltaItem& item) {
 }
 
 SourceItem packed_item(const PackedTensor& tensor) {
-  uint64_t changed = 0;
-  for (const PackedChunk& chunk : tensor.chunks) changed += chunk.changed;
+  const uint64_t changed = tensor.changed_words();
   // A tensor that the delta leaves alone may be one that the deployment does not have, such as an inlined scalar.
   return {.name = tensor.name,
           .form = Form::packed,
@@ -78,11 +77,7 @@ SourceItem whole_item(const NamedTensor& values) { return plain_item({.name = va
 std::vector<Tensor> tensors_of(const SourceItem& item, const DeltaFile& source) {
   if (is_xor_delta(source.set)) return {tensor_of_bytes(source.note(item.name).value_or(""))};
   if (item.pair != nullptr) return factors_of(*item.pair);
-  if (item.packed != nullptr) {
-    std::string hashes;
-    for (const PackedChunk& chunk : item.packed->chunks) append(hashes, std::array{chunk.base_hash, chunk.result_hash});
-    return {tensor_of_bytes(std::move(hashes))};
-  }
+  if (item.packed != nullptr) return {tensor_of_bytes(item.packed->signature())};
   std::vector<Tensor> tensors;
   for (const NamedTensor* part : {item.values, item.ids}) {
     if (part != nullptr && !part->unreadable.empty()) return {};

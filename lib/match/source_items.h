@@ -19,7 +19,7 @@ struct SourceItem {
   const LoraPair* pair = nullptr;
 
   /// Whether the item sets or checks every value of its weight.
-  bool covers_all() const { return form == Form::whole || form == Form::packed; }
+  bool covers_all() const { return form == Form::whole || (form == Form::packed && packed->is_checked_whole()); }
 };
 
 /// The items refer to `source`. `names` tells a weight that is called `NAME.values` from half of a row delta.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/tensor/tensor.h"
+#include "formats/checkpoint/tensor_set.h"
 #include "pt2kit/changes.h"
 
 namespace pt2kit {

@@ -108,12 +108,12 @@ class UnusedCheck {
   }
 
   bool is_lost_bias(const UnusedItem& unused) const {
-    constexpr int64_t kSampledElements = 1 << 12;
+    constexpr int64_t kSampledValues = 1 << 12;
     const NamedTensor* values = unused.item->values;
     return leaf_name(unused.renamed) == "bias" && values != nullptr && values->unreadable.empty() &&
            values->tensor.shape.size() == 1 && !matcher_.names().knows(unused.renamed) &&
            matcher_.names().knows(std::string(parent_module(unused.renamed)) + ".weight") &&
-           std::ranges::any_of(numbers_of(values->tensor, kSampledElements), [](double value) { return value != 0; });
+           std::ranges::any_of(numbers_of(values->tensor, kSampledValues), [](double value) { return value != 0; });
   }
 
   const Matcher& matcher_;

@@ -8,11 +8,11 @@
 #include "formats/io/crc.h"
 #include "formats/io/json.h"
 #include "formats/io/sniff.h"
-#include "formats/packed/packed_delta.h"
+#include "formats/packed/packed_file.h"
+#include "formats/pt2/container.h"
 #include "formats/support/limits.h"
 #include "formats/support/text.h"
 #include "formats/tensor/computed.h"
-#include "lib/open/loans.h"
 #include "lib/open/location.h"
 
 namespace pt2kit {
@@ -103,8 +103,9 @@ std::optional<VersionFile> Checkpoint::version_file(const Notes& result, const s
   return record;
 }
 
-bool looks_like_checkpoint(const Path& path, const InputFiles& files) {
-  if (find_loan(path)) return true;
+bool looks_like_checkpoint(const Location& location, const InputFiles& files) {
+  if (location.loan) return true;
+  const Path& path = location.path;
   // A checkpoint's folder may hold an unzipped archive beside its own files.
   if (files.is_folder(path))
     return !files.is_present(path / kFlatGraphEntry) &&
@@ -113,9 +114,9 @@ bool looks_like_checkpoint(const Path& path, const InputFiles& files) {
   return !looks_like_zip(start) || begins_as_torch_zip(start);
 }
 
-Path lead_of(Operation& operation, const Path& path) {
+Path lead_of(Operation& operation, const Location& location) {
   std::vector<std::string> given_later;
-  return find_loan(path) ? Path() : files_to_read(path, operation.inputs(), given_later).front();
+  return location.loan ? Path() : files_to_read(location.path, operation.inputs(), given_later).front();
 }
 
 Checkpoint checkpoint_of(const TensorSet& set, const Path& lead) {
@@ -137,20 +138,19 @@ MergedAdapters adapters_in(const TensorSet& set) {
   return reading_json(set.name, [&] { return MergedAdapters::from(parse_json(text->second, kAdaptersKey)); });
 }
 
-Checkpoint describe_checkpoint(Operation& operation, const Path& path, const std::string& key) {
-  const auto loan = find_loan(path);
-  TensorSet set = loan ? loan->set : open_checkpoint(path, {operation.reading(), key});
+Checkpoint describe_checkpoint(Operation& operation, Location& location, const std::string& key) {
+  TensorSet set = location.loan ? location.loan->set : open_checkpoint(location.path, {operation.reading(), key});
   if (is_packed_delta(set) || is_xor_delta(set))
     fail_usage("{} is a delta, which holds no weights by itself; 'pt2 inspect' explains it", set.name);
   operation.settle_doubts(set);
-  Checkpoint checkpoint = checkpoint_of(set, lead_of(operation, path));
+  Checkpoint checkpoint = checkpoint_of(set, lead_of(operation, location));
   for (const std::string& warning : set.warnings) operation.warn(warning);
   for (const std::string& name : {kVersionKey, kBaseVersionKey, kTakenFromVersionKey, kSourceKey, kAdaptersKey}) {
     if (set.metadata.contains(name)) checkpoint.version_keys.push_back(name);
   }
   if (set.metadata.contains(kVersionKey)) checkpoint.notes.version = set.metadata.at(kVersionKey);
   checkpoint.notes.adapters = adapters_in(set);
-  bring_to_version(operation, path, checkpoint);
+  bring_to_version(operation, location, checkpoint);
   return checkpoint;
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "formats/checkpoint/version_file.h"
-#include "formats/pt2/target.h"
-#include "lib/open/operation.h"
+#include "formats/target/target.h"
+#include "lib/open/location.h"
 
 namespace pt2kit {
 
@@ -28,15 +28,15 @@ struct Checkpoint : Target {
   std::optional<VersionFile> version_file(const Notes& result, const std::vector<uint32_t>& crcs) const;
 };
 
-/// Whether `path` is no archive, and may be a checkpoint. It takes no lock.
-bool looks_like_checkpoint(const Path& path, const InputFiles& files);
+/// Whether a location holds no archive, and may be a checkpoint. It takes no lock.
+bool looks_like_checkpoint(const Location& location, const InputFiles& files);
 /// The file to lock before `describe_checkpoint`. Empty for tensors in memory.
-Path lead_of(Operation& operation, const Path& path);
+Path lead_of(Operation& operation, const Location& location);
 /// The tensors of a set as a target. `lead` is its leading file, if it is to be written.
 Checkpoint checkpoint_of(const TensorSet& set, const Path& lead = {});
 
 /// Reads no weights, and not yet the version.
-Checkpoint describe_checkpoint(Operation& operation, const Path& path, const std::string& key);
+Checkpoint describe_checkpoint(Operation& operation, Location& location, const std::string& key);
 
 /// The adapters that a set's metadata says are merged into its weights.
 MergedAdapters adapters_in(const TensorSet& set);

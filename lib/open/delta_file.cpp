@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "formats/checkpoint/xor_delta.h"
+#include "formats/packed/packed_file.h"
 #include "formats/support/text.h"
 #include "lib/open/location.h"
 #include "lib/open/source.h"
@@ -38,8 +39,8 @@ std::string name_of(Form form) {
   return kNames.at(static_cast<size_t>(form));
 }
 
-DeltaFile open_delta(Operation& operation, const Path& given, const std::string& key) {
-  const Path path = locate(operation, given).path;
+DeltaFile open_delta(Operation& operation, Location& location, const std::string& key) {
+  const Path& path = location.path;
   DeltaFile delta;
   if (is_lora(path, operation.inputs())) {
     delta.lora = read_lora(path, operation.reading());
@@ -47,7 +48,7 @@ DeltaFile open_delta(Operation& operation, const Path& given, const std::string&
     operation.settle_doubts(delta.set);
     return delta;
   }
-  delta.set = open_source(operation, path, {}, key).set;
+  delta.set = open_source(operation, location, {}, key).set;
   if (is_packed_delta(delta.set)) {
     delta.packed = std::make_shared<PackedDelta>(read_packed_delta(delta.set));
     delta.set.tensors.clear();

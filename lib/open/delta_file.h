@@ -1,10 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "formats/checkpoint/lora.h"
 #include "formats/packed/packed_delta.h"
-#include "lib/open/operation.h"
+#include "lib/open/location.h"
 
 namespace pt2kit {
 
@@ -16,12 +17,16 @@ struct DeltaFile {
   /// Whether it is a version of a channel, or the way to one. A channel never changes a tensor that cannot be read.
   bool is_from_channel = false;
 
+  /// Whether the delta's own hashes show that all the weights are its base.
+  bool checks_whole_base() const {
+    return packed && std::ranges::all_of(packed->tensors, &PackedTensor::is_checked_whole);
+  }
   std::optional<std::string> note(const std::string& key) const;
   /// Swaps its base and its result. Fails unless it holds a difference, and not only the new values.
   void reverse();
 };
 
-DeltaFile open_delta(Operation& operation, const Path& given, const std::string& key);
+DeltaFile open_delta(Operation& operation, Location& location, const std::string& key);
 
 /// How a delta gives a weight's new values.
 enum class Form : uint8_t { whole, rows, elements, packed, lora };

@@ -8,7 +8,7 @@
 #include "formats/support/fail.h"
 #include "formats/support/job.h"
 #include "formats/tensor/device.h"
-#include "gpu/memory_space.h"
+#include "gpu/memory_bytes.h"
 #include "pt2kit/lent_tensors.h"
 
 namespace pt2kit {
@@ -31,18 +31,6 @@ Loans& loans() {
   return *all;
 }
 
-class LentBytes final : public ByteSource {
- public:
-  LentBytes(std::string name, const void* data, uint64_t size, std::shared_ptr<MemorySpace> space)
-      : ByteSource(std::move(name), size), data_(static_cast<const std::byte*>(data)), space_(std::move(space)) {}
-
- private:
-  void read_within(uint64_t offset, ByteSpan out) const override { space_->read(data_ + offset, out); }
-
-  const std::byte* data_;
-  std::shared_ptr<MemorySpace> space_;
-};
-
 class Lender {
  public:
   explicit Lender(std::string name) : loan_{.set = {std::move(name), {}}} {}
@@ -61,7 +49,8 @@ class Lender {
     // Tied names share their bytes, which is how a tie is known.
     Bytes& bytes = bytes_[{address, size}];
     if (!bytes || size == 0)
-      bytes = std::make_shared<LentBytes>(loan_.set.name, view.data, size, space_of(view.device));
+      bytes = bytes_in_space(loan_.set.name, space_of(view.device), borrowed(static_cast<const std::byte*>(view.data)),
+                             size);
     loan_.spans.emplace_back(address, address + size);
     loan_.set.tensors.push_back({view.name, Tensor::view(*dtype, bytes, layout)});
   }
@@ -72,7 +61,7 @@ class Lender {
   const std::shared_ptr<MemorySpace>& space_of(const std::string& device) {
     std::shared_ptr<MemorySpace>& space = spaces_[device];
     if (!space) space = open_space(parse_target_device(with_current_gpu(device)), 1);
-    loan_.is_on_host &= space->queued_reads() == nullptr;
+    loan_.is_on_host &= space->is_host();
     return space;
   }
 

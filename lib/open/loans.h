@@ -1,8 +1,8 @@
 #pragma once
 
 #include <memory>
+#include "formats/checkpoint/tensor_set.h"
 #include "formats/io/file.h"
-#include "formats/tensor/tensor.h"
 
 namespace pt2kit {
 
@@ -15,7 +15,7 @@ struct Loan {
   bool overlaps(const void* memory, uint64_t size) const;
 };
 
-/// Null unless `path` is that of a living `LentTensors`.
+/// Null unless `path` is that of a living `LentTensors`. Only `locate` asks, where a caller's path enters the library.
 std::shared_ptr<const Loan> find_loan(const Path& path);
 
 }  // namespace pt2kit

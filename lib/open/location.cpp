@@ -6,39 +6,51 @@
 #include "formats/store/store_tree.h"
 #include "formats/store/url.h"
 #include "formats/support/text.h"
+#include "lib/edit/channel_edits.h"
 #include "lib/open/checkpoint_target.h"
-#include "lib/open/loans.h"
-#include "lib/open/patched_storage.h"
 
 namespace pt2kit {
 namespace {
 
-bool is_web(const std::string& text) { return lower_case(text).starts_with("http") && is_url(text); }
+/// A channel and a version that a text may name as CHANNEL@VERSION. Both may hold an @ of their own.
+struct VersionedName {
+  std::string channel;
+  std::string version;
+};
 
-/// Each way to read a text as CHANNEL@VERSION. Both may hold an @ of their own.
-std::vector<std::pair<std::string, std::string>> splits_of(const std::string& text) {
-  const size_t end = is_web(text) ? std::min(text.find('?'), text.size()) : text.size();
-  size_t start = is_web(text) ? text.find('/', text.find("://") + 3) : 1;
-  if (text.starts_with("hf://")) start = text.find('/', text.find('/', 5) + 1);  // Before that, it marks a revision.
-  std::vector<std::pair<std::string, std::string>> splits;
-  for (size_t at = text.find('@', start); at < end; at = text.find('@', at + 1)) {
-    const std::string version = text.substr(at + 1, end - at - 1);
-    splits.emplace_back(text.substr(0, at) + text.substr(end), is_web(text) ? percent_decoded(version) : version);
-  }
-  return splits;
+std::vector<VersionedName> readings_at(const std::string& text, size_t start) {
+  std::vector<VersionedName> readings;
+  for (size_t at = text.find('@', start); at != std::string::npos; at = text.find('@', at + 1))
+    readings.push_back({text.substr(0, at), text.substr(at + 1)});
+  return readings;
+}
+
+/// On the web, the version ends the URL's path, and the query stays with the channel.
+std::vector<VersionedName> readings_of_web_url(const Url& url) {
+  std::vector<VersionedName> readings = readings_at(url.path, 0);
+  for (VersionedName& reading : readings)
+    reading = {url.with_path(reading.channel) + url.query, percent_decoded(reading.version)};
+  return readings;
+}
+
+std::vector<VersionedName> readings_of(const std::string& text) {
+  if (is_url(text) && lower_case(text).starts_with("http")) return readings_of_web_url(Url::parse(text));
+  // An @ in the name of a repository on the hub marks a revision.
+  const size_t after_repository = text.find('/', text.find('/', std::string_view("hf://").size()) + 1);
+  return readings_at(text, text.starts_with("hf://") ? after_repository : 1);
 }
 
 ChannelName find_channel_at(Operation& operation, const Place& place, const std::string& text) {
   if (auto channel = Channel::find(place, operation.transfers())) return {std::move(channel), std::nullopt};
   if (!is_url(text) && is_present(text)) return {};
-  for (const auto& [name, version] : splits_of(text)) {
+  for (const auto& [name, version] : readings_of(text)) {
     if (auto channel = Channel::find(find_place(name, operation.transfers()), operation.transfers()))
       return {std::move(channel), version};
   }
   return {};
 }
 
-/// CHANNEL@VERSION, unless a user could mean anything else by that.
+/// The path under which a version's files are mounted: CHANNEL@VERSION, unless that could mean something else.
 std::string root_of(const Channel& channel, const LogEntry& entry) {
   const std::string& version = entry.version;
   std::string root = channel.name() + "@" + version;
@@ -50,8 +62,8 @@ std::string root_of(const Channel& channel, const LogEntry& entry) {
 
 Location& remember(Operation& operation, Location location) {
   const auto kept = std::make_shared<Location>(std::move(location));
-  operation.inputs().mount(kept->root, kept->tree);
-  return *(operation.locations[kept->path.native()] = kept);
+  if (kept->tree) operation.inputs().mount(kept->root, kept->tree);
+  return operation.keep(kept);
 }
 
 Location& locate_named(Operation& operation, const ChannelName& named) {
@@ -63,21 +75,28 @@ Location& locate_named(Operation& operation, const ChannelName& named) {
 Location& locate_url(Operation& operation, const std::string& url) {
   const Place place = find_place(url, operation.transfers());
   const std::shared_ptr<FileTree> tree = tree_around(place, operation.transfers());
-  const bool is_named_as_file =
-      matches_any({"*.pt2", "*.safetensors", "*.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.zip"}, place.key);
-  if (!is_named_as_file || tree->kind_of(place.key) != FileTree::Kind::file) {
-    if (const ChannelName named = find_channel_at(operation, place, url); named.channel)
-      return locate_named(operation, named);
-    if (tree->kind_of(place.key) == FileTree::Kind::absent)
-      fail_not_found("there is no file, checkpoint or channel at {}{}", place.name(), place.store->doubt());
-  }
+  const bool is_model_file =
+      matches_any({"*.pt2", "*.safetensors", "*.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.zip"}, place.key) &&
+      tree->kind_of(place.key) == FileTree::Kind::file;
+  if (const ChannelName named = is_model_file ? ChannelName() : find_channel_at(operation, place, url); named.channel)
+    return locate_named(operation, named);
+  if (!is_model_file && tree->kind_of(place.key) == FileTree::Kind::absent)
+    fail_not_found("there is no file, checkpoint or channel at {}{}", place.name(), place.store->doubt());
   return remember(operation, {.path = place.name(), .root = place.store->name_of(), .tree = tree});
+}
+
+Location& locate_anew(Operation& operation, const Path& given) {
+  if (is_url(given.native())) return locate_url(operation, given);
+  std::shared_ptr<const Loan> loan = find_loan(given);
+  if (const ChannelName named = loan ? ChannelName() : find_channel(operation, given); named.channel)
+    return locate_named(operation, named);
+  return remember(operation, {.path = given, .loan = std::move(loan)});
 }
 
 }  // namespace
 
 ChannelName find_channel(Operation& operation, const Path& given) {
-  if (given.empty() || find_loan(given)) return {};
+  if (given.empty()) return {};
   return find_channel_at(operation, find_place(given, operation.transfers()), given);
 }
 
@@ -100,7 +119,7 @@ Location& locate(Operation& operation, const std::shared_ptr<Channel>& channel, 
       {.path = root, .root = root, .tree = tree, .named = {channel, std::nullopt}, .entries = std::move(entries)});
   // Any other single file could name files beside it, which lie outside the channel.
   if (tree->kind_of("") == FileTree::Kind::file &&
-      (looks_like_checkpoint(root, operation.inputs()) || !is_archive_zip(read_zip(tree->open("")))))
+      (looks_like_checkpoint(location, operation.inputs()) || !is_archive_zip(read_zip(tree->open("")))))
     fail_damaged("{} is damaged: its snapshot is one file, and no archive", root);
   return location;
 }
@@ -110,15 +129,13 @@ Location& locate(Operation& operation, const std::shared_ptr<Channel>& channel, 
 }
 
 Location& locate(Operation& operation, const Path& given) {
-  if (const auto known = operation.locations.find(given.native()); known != operation.locations.end()) {
-    if (known->second->tree) operation.inputs().mount(known->second->root, known->second->tree);
-    return *known->second;
+  Location*& known = operation.locations[given.native()];
+  if (known == nullptr) {
+    known = &locate_anew(operation, given);
+  } else if (known->tree) {
+    operation.inputs().mount(known->root, known->tree);  // Another location may have taken the same root since.
   }
-  const ChannelName named = is_url(given.native()) ? ChannelName() : find_channel(operation, given);
-  if (!named.channel && !is_url(given.native()))
-    return *(operation.locations[given.native()] = std::make_shared<Location>(Location{given}));
-  const Location& found = named.channel ? locate_named(operation, named) : locate_url(operation, given);
-  return *(operation.locations[given.native()] = operation.locations.at(found.path.native()));
+  return *known;
 }
 
 LogEntry entry_named(const ChannelName& named, const std::string& at) {
@@ -126,10 +143,8 @@ LogEntry entry_named(const ChannelName& named, const std::string& at) {
   return named.channel->version(at.empty() ? named.version : at);
 }
 
-void bring_to_version(Operation& operation, const Path& path, Target& target) {
-  const auto known = operation.locations.find(path.native());
-  if (known == operation.locations.end() || !known->second->named.channel) return;
-  Location& location = *known->second;
+void bring_to_version(Operation& operation, Location& location, Target& target) {
+  if (!location.named.channel) return;
   const Channel& channel = *location.named.channel;
   target.notes.version = location.entries.back().version;
   target.notes.is_modified = target.notes.is_changed_elsewhere = false;
@@ -137,11 +152,7 @@ void bring_to_version(Operation& operation, const Path& path, Target& target) {
   target.notes.channel_mark = channel.mark_of(location.entries.back());
   if (!location.needs_values || location.entries.size() == 1) return;
   if (!location.deltas) location.deltas = fetch_deltas(channel, location.entries, operation.job());
-  for (auto& [index, views] : views_changed_by(*location.deltas, target)) {
-    Storage& storage = target.storages[index];
-    storage.bytes = patched_storage(storage.bytes, location.deltas, std::move(views));
-    storage.is_patched = true;
-  }
+  patch_storages(location.deltas, target);
 }
 
 }  // namespace pt2kit

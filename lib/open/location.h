@@ -2,7 +2,8 @@
 
 #include "formats/channel/channel.h"
 #include "formats/packed/packed_delta.h"
-#include "formats/pt2/target.h"
+#include "formats/target/target.h"
+#include "lib/open/loans.h"
 #include "lib/open/operation.h"
 
 namespace pt2kit {
@@ -13,21 +14,24 @@ struct ChannelName {
   std::optional<std::string> version;
 };
 
-/// What a user's path or URL turned out to be.
+/// What a user's path or URL turned out to be: local files, files in a store, a version of a channel, or tensors in
+/// the caller's memory. Every reader in this folder takes one of these.
 struct Location {
-  /// Where the operation's inputs have it. It holds no secret.
+  /// Where the operation's inputs have the files. It holds no secret. For lent tensors it is only their name.
   Path path;
   Path root = {};
-  std::shared_ptr<FileTree> tree = {};  // Null if it is local.
+  std::shared_ptr<FileTree> tree = {};  // Null if the files are local.
+  std::shared_ptr<const Loan> loan = {};
 
-  // Of a version of a channel, whose snapshot is the tree.
+  // The rest is for a version of a channel, whose snapshot is the tree.
   ChannelName named = {};
-  std::vector<LogEntry> entries = {};  // From the snapshot's to its own.
+  std::vector<LogEntry> entries = {};  // From the snapshot's entry to the version's own.
   bool needs_values = true;
   std::shared_ptr<const PackedDelta> deltas = {};
 };
 
-/// Makes a path, a URL or a channel readable through the operation's inputs. Locating the result again changes nothing.
+/// Finds out what a path or a URL names, and makes its files readable through the operation's inputs. The result lives
+/// as long as the operation.
 Location& locate(Operation& operation, const Path& given);
 Location& locate(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& entry);
 /// The same, from entries of which the first has a snapshot. The last need not be in the channel yet.
@@ -41,7 +45,7 @@ ChannelName open_channel(Operation& operation, const Path& given);
 /// The entry of the version that follows the channel's name, or of `at`, or else the newest.
 LogEntry entry_named(const ChannelName& named, const std::string& at);
 
-/// If a located path is a version of a channel, turns the target that was read from its snapshot into that version.
-void bring_to_version(Operation& operation, const Path& path, Target& target);
+/// If a location is a version of a channel, turns the target that was read from its snapshot into that version.
+void bring_to_version(Operation& operation, Location& location, Target& target);
 
 }  // namespace pt2kit

@@ -17,23 +17,22 @@ Bytes open_shared(Operation& operation, const Path& path) {
   return operation.inputs().take(open_to_read(path, sharing, operation.job()));
 }
 
-Archive archive_in(Operation& operation, const Path& path, Container container) {
+Archive archive_in(Operation& operation, Location& location, Container container) {
   Archive archive = read_archive(std::move(container), {operation.audit()});
-  bring_to_version(operation, path, archive);
+  bring_to_version(operation, location, archive);
   return archive;
 }
 
-Path locate_target(Operation& operation, const Path& given, const Destination& destination) {
-  const Location& location = locate(operation, given);
+void check_destination(const Location& location, const Destination& destination) {
   if (location.tree && destination.kind == Destination::Kind::in_place)
     fail_usage(
         "{} cannot be changed in place; {}", location.path.string(),
         location.named.channel ? "'pt2 publish --delta' adds a version to a channel" : "write a local copy with -o");
-  return location.path;
 }
 
-Archive open_to_rewrite(Operation& operation, const Path& path, const Path& output) {
-  if (!operation.inputs().is_local(path) || is_folder(path)) return open_archive(operation, path);
+Archive open_to_rewrite(Operation& operation, Location& location, const Path& output) {
+  const Path& path = location.path;
+  if (!operation.inputs().is_local(path) || is_folder(path)) return open_archive(operation, location);
   if (is_present(journal_path(path))) open_to_update(operation, path);
   const Sharing sharing = is_same_file(path, output) ? Sharing::with_nobody : Sharing::with_readers;
   const Bytes file = operation.inputs().take(open_to_read(path, sharing, operation.job()));
@@ -59,10 +58,11 @@ void refuse_link(const Path& path) {
          path.string(), S_ISLNK(status.st_mode) ? "symbolic" : "hard");
 }
 
-OpenTarget open_checkpoint_target(Operation& operation, const Path& path, Destination destination,
+OpenTarget open_checkpoint_target(Operation& operation, Location& location, Destination destination,
                                   const std::string& key) {
+  const Path& path = location.path;
   using enum Destination::Kind;
-  const Path lead = lead_of(operation, path);
+  const Path lead = lead_of(operation, location);
   // Files cannot be replaced together, and the journal gives the same result safely.
   if (!lead.empty() && (lead != path || lead.extension() == ".json") &&
       is_same_file(parent_folder(lead), destination.path))
@@ -76,7 +76,7 @@ OpenTarget open_checkpoint_target(Operation& operation, const Path& path, Destin
     const Sharing sharing = is_same_file(path, destination.path) ? Sharing::with_nobody : Sharing::with_readers;
     operation.inputs().take(open_to_read(lead, sharing, operation.job()));
   }
-  Checkpoint checkpoint = describe_checkpoint(operation, path, key);
+  Checkpoint checkpoint = describe_checkpoint(operation, location, key);
   if (destination.kind != no_file && checkpoint.shards.empty())
     fail_usage(
         "{} can be read but not changed, since it is not whole tensors in safetensors; 'pt2 extract' converts it",
@@ -95,53 +95,56 @@ const Target& OpenTarget::weights() const {
   return *std::visit([](const Target& target) { return &target; }, content);
 }
 
-OpenTarget open_target(Operation& operation, const Path& given, const Destination& destination,
+OpenTarget open_target(Operation& operation, Location& location, const Destination& destination,
                        const std::string& key) {
-  const Path path = locate_target(operation, given, destination);
-  return looks_like_checkpoint(path, operation.inputs()) ? open_checkpoint_target(operation, path, destination, key)
-                                                         : open_archive_target(operation, path, destination);
+  check_destination(location, destination);
+  return looks_like_checkpoint(location, operation.inputs())
+             ? open_checkpoint_target(operation, location, destination, key)
+             : open_archive_target(operation, location, destination);
 }
 
-OpenTarget open_model(Operation& operation, const Path& given) {
-  const Path path = locate(operation, given).path;
-  if (looks_like_checkpoint(path, operation.inputs())) return {open_checkpoint_to_read(operation, path, {}), {}};
-  return {open_archive(operation, path), {}};
+OpenTarget open_model(Operation& operation, Location& location) {
+  if (looks_like_checkpoint(location, operation.inputs()))
+    return {open_checkpoint_to_read(operation, location, {}), {}};
+  return {open_archive(operation, location), {}};
 }
 
-Checkpoint open_checkpoint_to_read(Operation& operation, const Path& path, const std::string& key) {
-  if (const Path lead = lead_of(operation, path); !lead.empty()) open_shared(operation, lead);
-  return describe_checkpoint(operation, path, key);
+Checkpoint open_checkpoint_to_read(Operation& operation, Location& location, const std::string& key) {
+  if (const Path lead = lead_of(operation, location); !lead.empty()) open_shared(operation, lead);
+  return describe_checkpoint(operation, location, key);
 }
 
-OpenTarget open_archive_target(Operation& operation, const Path& given, const Destination& destination) {
+OpenTarget open_archive_target(Operation& operation, Location& location, const Destination& destination) {
   using enum Destination::Kind;
-  const Path path = locate_target(operation, given, destination);
-  OpenTarget target = destination.kind == in_place
-                          ? open_in_place(operation, path)
-                          : OpenTarget{destination.kind == new_file ? open_to_rewrite(operation, path, destination.path)
-                                                                    : open_archive(operation, path),
-                                       destination};
-  operation.hold_target(path, destination.path);
+  check_destination(location, destination);
+  OpenTarget target =
+      destination.kind == in_place
+          ? open_in_place(operation, location.path)
+          : OpenTarget{destination.kind == new_file ? open_to_rewrite(operation, location, destination.path)
+                                                    : open_archive(operation, location),
+                       destination};
+  operation.hold_target(location.path, destination.path);
   auto& archive = std::get<Archive>(target.content);
   if (operation.audit() != nullptr) check_folder_digest(archive.container, archive.notes, operation.job());
   return target;
 }
 
-Container open_container(Operation& operation, const Path& path) {
-  return operation.inputs().is_folder(path) ? open_archive_folder(path, operation.inputs())
-                                            : open_container(open_shared(operation, path), operation.audit());
+Container open_container(Operation& operation, Location& location) {
+  return operation.inputs().is_folder(location.path)
+             ? open_archive_folder(location.path, operation.inputs())
+             : open_container(open_shared(operation, location.path), operation.audit());
 }
 
-Archive open_archive(Operation& operation, const Path& path) {
-  return archive_in(operation, path, open_container(operation, path));
+Archive open_archive(Operation& operation, Location& location) {
+  return archive_in(operation, location, open_container(operation, location));
 }
 
-std::optional<Archive> open_if_archive(Operation& operation, const Path& path) {
-  if (looks_like_checkpoint(path, operation.inputs())) return std::nullopt;
-  if (operation.inputs().is_folder(path)) return open_archive(operation, path);
-  ZipIndex zip = read_zip(open_shared(operation, path), operation.audit());
+std::optional<Archive> open_if_archive(Operation& operation, Location& location) {
+  if (looks_like_checkpoint(location, operation.inputs())) return std::nullopt;
+  if (operation.inputs().is_folder(location.path)) return open_archive(operation, location);
+  ZipIndex zip = read_zip(open_shared(operation, location.path), operation.audit());
   if (!is_archive_zip(zip)) return std::nullopt;
-  return archive_in(operation, path, container_of(std::move(zip)));
+  return archive_in(operation, location, container_of(std::move(zip)));
 }
 
 }  // namespace pt2kit

@@ -3,7 +3,7 @@
 #include <variant>
 #include "formats/pt2/archive.h"
 #include "lib/open/checkpoint_target.h"
-#include "lib/open/operation.h"
+#include "lib/open/location.h"
 
 namespace pt2kit {
 
@@ -29,20 +29,19 @@ struct OpenTarget {
 };
 
 /// Unless nothing is to be written, an interrupted update is recovered first. `key` chooses within a `torch.save` file.
-OpenTarget open_target(Operation& operation, const Path& given, const Destination& destination,
+OpenTarget open_target(Operation& operation, Location& location, const Destination& destination,
                        const std::string& key = {});
 /// The same for a command that needs a graph.
-OpenTarget open_archive_target(Operation& operation, const Path& given, const Destination& destination);
+OpenTarget open_archive_target(Operation& operation, Location& location, const Destination& destination);
 /// One whose names, shapes and dtypes are all that is wanted.
-OpenTarget open_model(Operation& operation, const Path& given);
+OpenTarget open_model(Operation& operation, Location& location);
 
-// The rest take a path that has been located.
 /// Waits for a running update, and holds the next one off. It does not yet read the version.
-Checkpoint open_checkpoint_to_read(Operation& operation, const Path& path, const std::string& key);
+Checkpoint open_checkpoint_to_read(Operation& operation, Location& location, const std::string& key);
 
 // These wait for a running update, and hold the next one off until the operation ends.
-Container open_container(Operation& operation, const Path& path);
-Archive open_archive(Operation& operation, const Path& path);
-std::optional<Archive> open_if_archive(Operation& operation, const Path& path);
+Container open_container(Operation& operation, Location& location);
+Archive open_archive(Operation& operation, Location& location);
+std::optional<Archive> open_if_archive(Operation& operation, Location& location);
 
 }  // namespace pt2kit

@@ -5,6 +5,7 @@
 #include <set>
 #include "formats/store/store.h"
 #include "formats/support/text.h"
+#include "lib/open/location.h"
 
 namespace pt2kit {
 
@@ -56,7 +57,8 @@ void Operation::inherit_permissions() {
   }
   // The files in a private folder are often readable by all.
   for (const auto& [given, location] : locations) {
-    if (struct stat status{}; !location->tree && stat(given.c_str(), &status) == 0 && S_ISDIR(status.st_mode))
+    if (struct stat status{};
+        location != nullptr && !location->tree && stat(given.c_str(), &status) == 0 && S_ISDIR(status.st_mode))
       readers_.narrow_to(status);
   }
 }

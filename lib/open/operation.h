@@ -5,11 +5,11 @@
 #include <optional>
 #include <set>
 #include <utility>
+#include "formats/checkpoint/tensor_set.h"
 #include "formats/io/input_files.h"
 #include "formats/io/output_file.h"
 #include "formats/store/transfers.h"
 #include "formats/support/fail.h"
-#include "formats/tensor/tensor.h"
 #include "pt2kit/changes.h"
 
 namespace pt2kit {
@@ -99,8 +99,10 @@ class Operation {
     }
   }
 
-  /// What `locate` has found, by the text that it was given and by the path that it gave.
-  std::map<std::string, std::shared_ptr<Location>> locations;
+  /// Keeps a location alive until the operation ends.
+  Location& keep(std::shared_ptr<Location> location) { return *kept_locations_.emplace_back(std::move(location)); }
+  /// What `locate` has found, by the text that it was given. An entry is null if the search failed.
+  std::map<std::string, Location*> locations;
 
  private:
   struct NewFolders {
@@ -120,6 +122,7 @@ class Operation {
   Readers readers_;
   CrcAudit audit_;
   InputFiles inputs_;
+  std::vector<std::shared_ptr<Location>> kept_locations_;
   bool holds_target_ = false;
   Path replaced_target_;  // With its parts, the only input that an output may replace.
   std::vector<Path> replaced_parts_;

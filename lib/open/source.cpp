@@ -3,8 +3,7 @@
 #include <unordered_set>
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/checkpoint/xor_delta.h"
-#include "formats/packed/packed_delta.h"
-#include "lib/open/loans.h"
+#include "formats/packed/packed_file.h"
 #include "lib/open/location.h"
 #include "lib/open/open_target.h"
 
@@ -13,8 +12,8 @@ namespace pt2kit {
 namespace {
 
 /// The set keeps what only the files say, such as which names are ties.
-void take_values_of_version(Operation& operation, const Path& path, TensorSet& set) {
-  const Checkpoint version = describe_checkpoint(operation, path, {});
+void take_values_of_version(Operation& operation, Location& location, TensorSet& set) {
+  const Checkpoint version = describe_checkpoint(operation, location, {});
   for (size_t i = 0; i < set.tensors.size(); ++i) {
     const std::vector<Home>& homes = version.at({0, i}).homes;
     if (!homes.empty()) set.tensors[i].tensor = version.values_of(homes[0]);
@@ -30,7 +29,7 @@ MergedAdapters adapters_of(Operation& operation, const Location& location, const
     return record;
   }
   if (location.named.channel) return location.entries.back().adapters;
-  const Path lead = lead_of(operation, location.path);
+  const Path lead = lead_of(operation, location);
   const std::optional<VersionFile> record = read_version_file(operation, lead);
   if (!record || record->adapters.empty()) return record ? MergedAdapters() : adapters_in(source.set);
   // Other weights may have been saved over those that the record speaks of.
@@ -49,24 +48,23 @@ void take_adapter_record(Operation& operation, const Location& location, Source&
 
 }  // namespace
 
-Source open_source(Operation& operation, const Path& given, const std::string& model, const std::string& key) {
-  if (const auto loan = find_loan(given)) {
-    Source lent{std::nullopt, loan->set};
+Source open_source(Operation& operation, Location& location, const std::string& model, const std::string& key) {
+  if (location.loan) {
+    Source lent{std::nullopt, location.loan->set};
     operation.settle_doubts(lent.set);
     return lent;
   }
-  const Location& location = locate(operation, given);
-  Source source{open_if_archive(operation, location.path), {}};
+  Source source{open_if_archive(operation, location), {}};
   source.set =
       source.archive ? source.archive->tensors(model) : open_checkpoint(location.path, {operation.reading(), key});
   operation.settle_doubts(source.set);
-  if (!source.archive && location.named.channel) take_values_of_version(operation, location.path, source.set);
+  if (!source.archive && location.named.channel) take_values_of_version(operation, location, source.set);
   take_adapter_record(operation, location, source, model);
   return source;
 }
 
-Source open_weights(Operation& operation, const Path& path, const std::string& model, const std::string& key) {
-  Source source = open_source(operation, path, model, key);
+Source open_weights(Operation& operation, Location& location, const std::string& model, const std::string& key) {
+  Source source = open_source(operation, location, model, key);
   if (is_packed_delta(source.set) || is_xor_delta(source.set))
     fail_usage("{} is {} delta, which holds no weights by itself; 'pt2 inspect' explains it", source.set.name,
                is_xor_delta(source.set) ? "an XOR" : "a packed");

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/pt2/archive.h"
-#include "lib/open/operation.h"
+#include "lib/open/location.h"
 
 namespace pt2kit {
 
@@ -12,10 +12,10 @@ struct Source {
 };
 
 /// `model` chooses within an archive, and `key` within a `torch.save` file.
-Source open_source(Operation& operation, const Path& given, const std::string& model, const std::string& key);
+Source open_source(Operation& operation, Location& location, const std::string& model, const std::string& key);
 
 /// The same, refusing a packed delta.
-Source open_weights(Operation& operation, const Path& path, const std::string& model, const std::string& key);
+Source open_weights(Operation& operation, Location& location, const std::string& model, const std::string& key);
 
 /// Refuses to replace a file that holds the values of the target's placeholders, as one of `externalize --to` does.
 void spare_placeholder_values(const Path& output, const Target& target);

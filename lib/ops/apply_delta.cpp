@@ -1,12 +1,12 @@
 #include "pt2kit/apply_delta.h"
 
-#include "lib/plan/delta_plan.h"
-#include "lib/plan/folder_changes.h"
+#include "lib/checks/folder_changes.h"
+#include "lib/checks/other_copies.h"
+#include "lib/delta/delta_plan.h"
 #include "lib/plan/graph_scales.h"
-#include "lib/plan/other_copies.h"
 #include "lib/sink/checkpoint_copy.h"
-#include "lib/sink/packed_output.h"
 #include "lib/sink/sink.h"
+#include "lib/sink/undo_output.h"
 
 namespace pt2kit {
 namespace {
@@ -17,7 +17,7 @@ ChangeReport apply_to(const Destination& destination, const Path& archive, const
     if (destination.kind == Destination::Kind::no_file && !options.save_undo.empty())
       fail_usage("a dry run writes nothing, so it cannot go with --save-undo");
     operation.follow(options, options.names.exclude);
-    const OpenTarget target = open_target(operation, archive, destination, options.names.key);
+    const OpenTarget target = open_target(operation, locate(operation, archive), destination, options.names.key);
     operation.inherit_permissions();
     const auto* checkpoint = std::get_if<Checkpoint>(&target.content);
     Plan plan(target.weights(), target.weights().select_models(options.model));

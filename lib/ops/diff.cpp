@@ -19,8 +19,8 @@ DiffReport diff(const Path& old_path, const Path& new_path, const DiffOptions& o
     ValueRules rules{.allow = options.allow};
     rules.allow.emplace_back(name_of(Check::extra_state));
     operation.follow(rules, options.names.exclude);
-    Source before = open_weights(operation, old_path, options.model, options.names.key);
-    Source after = open_weights(operation, new_path, options.model, options.names.key);
+    Source before = open_weights(operation, locate(operation, old_path), options.model, options.names.key);
+    Source after = open_weights(operation, locate(operation, new_path), options.model, options.names.key);
     fold_sides(before.set, after.set, options.names, operation.inputs());
     after.set = mapped(std::move(after.set), options.names.map, operation.inputs());
     DiffReport report;

@@ -1,8 +1,8 @@
 #include "pt2kit/externalize.h"
 
 #include "formats/checkpoint/checkpoint.h"
+#include "lib/extract/externalize_plan.h"
 #include "lib/open/source.h"
-#include "lib/plan/externalize_plan.h"
 #include "lib/sink/safetensors_output.h"
 #include "lib/sink/sink.h"
 
@@ -14,7 +14,7 @@ ChangeReport externalize(const Path& archive, const Path& output, const External
     if (is_same_file(options.to, output) || is_same_file(options.to, archive))
       fail_usage("--to {} is the archive or the output; give the weights a file of their own", options.to.string());
     operation.follow(options);
-    const OpenTarget target = open_archive_target(operation, archive, Destination::file(output));
+    const OpenTarget target = open_archive_target(operation, locate(operation, archive), Destination::file(output));
     operation.inherit_permissions();
     Plan plan(target.archive(), target.archive().select_models(options.model));
     if (!options.to.empty()) spare_placeholder_values(options.to, target.archive());

@@ -1,9 +1,9 @@
 #include "pt2kit/extract.h"
 
+#include "lib/extract/sharding.h"
 #include "lib/logical/find_quantized.h"
 #include "lib/match/tensor_map.h"
 #include "lib/match/ties.h"
-#include "lib/plan/sharding.h"
 #include "lib/sink/checkpoint_output.h"
 
 namespace pt2kit {
@@ -15,7 +15,7 @@ ChangeReport extract(const Path& source_path, const Path& output, const ExtractO
     refuse_named_ties(options.names);
     if (by_rank && options.max_shard_bytes != 0) fail_usage("--shard and --max-shard-size cannot be combined");
     operation.follow(options, options.names.exclude);
-    Source source = open_weights(operation, source_path, options.model, options.names.key);
+    Source source = open_weights(operation, locate(operation, source_path), options.model, options.names.key);
     operation.inherit_permissions();
     if (options.dequantize)
       source.set = folded(source.set, find_quantized(source.set), [](const QuantizedWeight&) { return true; });

@@ -13,17 +13,16 @@ InspectReport inspect(const Path& path, const InspectOptions& options, const Exe
   return operate(execution, options.stats ? OnDamage::warn : OnDamage::ignore, [&](Operation& operation) {
     Location& location = locate(operation, path);
     location.needs_values = options.stats;
-    std::optional<Archive> archive = open_if_archive(operation, location.path);
+    std::optional<Archive> archive = open_if_archive(operation, location);
     if (archive && !location.tree) check_folder_digest(archive->container, archive->notes, operation.job());
-    InspectReport report =
-        archive ? list_archive(*archive, options, operation.job())
-                : list_delta(open_delta(operation, location.path, options.key), options, operation.job());
+    InspectReport report = archive ? list_archive(*archive, options, operation.job())
+                                   : list_delta(open_delta(operation, location, options.key), options, operation.job());
     if (const auto& [channel, version] = location.named; channel) {
       report.version = location.entries.back().version;
       if (!version) report.versions = list_versions(*channel);
     } else if (report.kind == "checkpoint" &&
-               operation.inputs().is_present(VersionFile::path_beside(lead_of(operation, location.path)))) {
-      Checkpoint checkpoint = describe_checkpoint(operation, location.path, options.key);
+               operation.inputs().is_present(VersionFile::path_beside(lead_of(operation, location)))) {
+      Checkpoint checkpoint = describe_checkpoint(operation, location, options.key);
       operation.take_warnings();  // The listing has them.
                                   // A remote file has no stamp, and is not fetched for this.
       read_version(operation, checkpoint, location.tree ? Scrutiny::sizes : Scrutiny::unstamped_files);

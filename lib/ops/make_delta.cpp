@@ -5,8 +5,8 @@
 #include "formats/checkpoint/checkpoint.h"
 #include "lib/describe/delta_info.h"
 #include "lib/describe/graph_diff.h"
-#include "lib/plan/delta_sides.h"
-#include "lib/sink/packed_output.h"
+#include "lib/pack/delta_sides.h"
+#include "lib/pack/packer.h"
 
 namespace pt2kit {
 
@@ -14,8 +14,8 @@ MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Pat
                            const MakeDeltaOptions& options, const Execution& execution) {
   return operate(execution, OnDamage::fail, [&](Operation& operation) {
     operation.follow(options, options.names.exclude);
-    const Source before = open_weights(operation, old_path, options.model, options.names.key);
-    const Source after = open_weights(operation, new_path, options.model, options.names.key);
+    const Source before = open_weights(operation, locate(operation, old_path), options.model, options.names.key);
+    const Source after = open_weights(operation, locate(operation, new_path), options.model, options.names.key);
     MakeDeltaReport report;
     Faults faults;
     for (const std::string& line : graph_differences(before, after, options.model, report.warnings))
@@ -24,18 +24,20 @@ MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Pat
     DeltaSides sides(operation, before, after, options);
     operation.inherit_permissions();
     Packing packing = sides.packing();
+    report.weight_bytes = packing.weight_bytes;
 
     Metadata metadata = sides.adapter_records();
     if (!options.base_version.empty()) metadata[kBaseVersionKey] = options.base_version;
     if (!options.version.empty()) metadata[kVersionKey] = options.version;
-    report.bytes_written = write_packed(operation.create(output), packing, std::move(metadata), operation.job());
+    const WrittenDelta written =
+        write_packed(operation.create(output), std::move(packing), std::move(metadata), operation.job());
+    report.bytes_written = written.bytes;
     operation.finish(report.warnings, [&] {
       const ChangeReport changes = sides.conclude();
       report.warnings.insert(report.warnings.begin(), changes.warnings.begin(), changes.warnings.end());
       std::ranges::copy_if(changes.changes, std::back_inserter(report.quantized),
                            [](const TensorChange& change) { return !change.scheme.empty(); });
-      report.weight_bytes = packing.weight_bytes;
-      report.delta = explain_packed({nullptr, packing.listed_tensors()});
+      report.delta = explain_packed(written.tables);
       report.delta.base_version = options.base_version;
       report.delta.version = options.version;
     });

@@ -1,8 +1,8 @@
 #include "pt2kit/materialize.h"
 
-#include "lib/plan/fill.h"
+#include "lib/fill/fill.h"
+#include "lib/fill/move.h"
 #include "lib/plan/graph_scales.h"
-#include "lib/plan/move.h"
 #include "lib/sink/sink.h"
 
 namespace pt2kit {
@@ -11,7 +11,7 @@ ChangeReport materialize(const Path& archive, const Path& output, const Material
                          const Execution& execution) {
   return operate(execution, OnDamage::fail, [&](Operation& operation) {
     operation.follow(options, options.names.exclude);
-    const OpenTarget target = open_archive_target(operation, archive, Destination::file(output));
+    const OpenTarget target = open_archive_target(operation, locate(operation, archive), Destination::file(output));
     Plan plan(target.archive(), target.archive().select_models(options.model));
     check_move_options(plan, options);
     plan.may_change_graph = true;

@@ -11,7 +11,7 @@ namespace {
 
 /// The other model goes to the same devices. It keeps its own weights, unless it lacks some.
 LoadOptions load_for_reference(Operation& operation, const RunOptions& options) {
-  const OpenTarget opened = open_archive_target(operation, options.against, {});
+  const OpenTarget opened = open_archive_target(operation, locate(operation, options.against), {});
   const Archive& other = opened.archive();
   LoadOptions load;
   if (other.models.size() > 1) load.model = options.load.model;

@@ -34,14 +34,15 @@ void check_replica(const Path& path, const Notes& notes, VerifyReport& report) {
               "remove it, and pull again");
 }
 
-void verify_archive(Operation& operation, const Path& path, const VerifyOptions& options, VerifyReport& report) {
-  Container container = open_container(operation, path);
+void verify_archive(Operation& operation, Location& location, const VerifyOptions& options, VerifyReport& report) {
+  const Path& path = location.path;
+  Container container = open_container(operation, location);
   check_container(container, report);
   std::vector<std::string> faults;
   std::unique_ptr<Archive> archive;
   as_finding(path, report, [&] {
     archive = std::make_unique<Archive>(read_archive(std::move(container), {operation.audit(), &faults}));
-    bring_to_version(operation, path, *archive);
+    bring_to_version(operation, location, *archive);
   });
   for (const std::string& fault : faults)
     add_fault(report, fault.substr(0, fault.find(": ")), fault.substr(fault.find(": ") + 2), kFetchAgain);
@@ -63,10 +64,11 @@ void verify_archive(Operation& operation, const Path& path, const VerifyOptions&
              [&] { report_damage(operation.audit()->find_damage(operation.job()), archive.get(), report); });
 }
 
-void verify_checkpoint(Operation& operation, const Path& path, const VerifyOptions& options, VerifyReport& report) {
+void verify_checkpoint(Operation& operation, Location& location, const VerifyOptions& options, VerifyReport& report) {
+  const Path& path = location.path;
   Checkpoint checkpoint;
   try {
-    checkpoint = open_checkpoint_to_read(operation, path, options.key);
+    checkpoint = open_checkpoint_to_read(operation, location, options.key);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::damaged) throw;
     return add_fault(report, path.string(), error.what(), kFetchAgain);
@@ -107,13 +109,13 @@ void check_trainer_settings(Operation& operation, const Path& version, VerifyRep
 }
 
 void verify_located(Operation& operation, const Path& given, const VerifyOptions& options, VerifyReport& report) {
-  const Location& location = locate(operation, given);
+  Location& location = locate(operation, given);
   if (location.named.channel && !location.named.version)
     check_channel(*location.named.channel, operation.job(), report);
   if (!report.passed()) return;
   const uint64_t stored_bytes = report.bytes_checked;
-  (looks_like_checkpoint(location.path, operation.inputs()) ? verify_checkpoint : verify_archive)(
-      operation, location.path, options, report);
+  (looks_like_checkpoint(location, operation.inputs()) ? verify_checkpoint : verify_archive)(operation, location,
+                                                                                             options, report);
   if (location.named.channel)
     as_finding(location.path, report, [&] { check_trainer_settings(operation, location.path, report); });
   if (stored_bytes > 0) report.bytes_checked = stored_bytes;  // The newest version was read from those.

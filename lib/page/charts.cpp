@@ -5,7 +5,7 @@
 #include <limits>
 #include <numeric>
 
-#include "lib/commands/figure_text.h"
+#include "lib/text/figure_text.h"
 #include "pt2kit/error.h"
 
 namespace pt2kit {
@@ -16,7 +16,7 @@ constexpr double kLabelWidth = 310;
 constexpr size_t kLabelLetters = 41;
 constexpr double kRowHeight = 17;
 
-struct Box {
+struct Frame {
   double x;
   double y;
   double width;
@@ -25,7 +25,7 @@ struct Box {
 
 class Drawing {
  public:
-  void box(std::string_view style, Box at, const std::string& tip = {}) {
+  void box(std::string_view style, Frame at, const std::string& tip = {}) {
     marks_.add("<rect class='{}' x='{:.1f}' y='{:.1f}' width='{:.1f}' height='{:.1f}'>", style, at.x, at.y, at.width,
                at.height);
     marks_.add(tip.empty() ? "</rect>\n" : "<title>{}</title></rect>\n", shortened(tip, 300));
@@ -174,7 +174,7 @@ Html bytes_chart(const std::vector<NamedFigure>& bytes, const std::vector<double
 
 Html order_chart(const std::vector<NamedFigure>& figures, double limit) {
   constexpr size_t kMostBars = 280;
-  constexpr Box kPlot{56, 10, kChartWidth - 60, 170};
+  constexpr Frame kPlot{56, 10, kChartWidth - 60, 170};
   if (figures.size() < 2) return {};
   LogScale scale(figures, 9);
   scale.include(limit);
@@ -205,7 +205,7 @@ Html order_chart(const std::vector<NamedFigure>& figures, double limit) {
 }
 
 Html histogram(const std::string& name, const std::string& caption, const Magnitudes& plain, const Magnitudes& marked) {
-  constexpr Box kPlot{4, 36, 288, 70};
+  constexpr Frame kPlot{4, 36, 288, 70};
   Magnitudes both = plain;
   both.insert(marked.begin(), marked.end());
   Drawing drawing;

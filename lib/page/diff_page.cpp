@@ -5,11 +5,11 @@
 #include "formats/numeric/cast.h"
 #include "formats/numeric/summary.h"
 #include "formats/support/text.h"
-#include "lib/commands/figure_text.h"
 #include "lib/describe/diff_order.h"
 #include "lib/logical/quantized_weight.h"
 #include "lib/page/charts.h"
 #include "lib/page/pages.h"
+#include "lib/text/figure_text.h"
 
 namespace pt2kit {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "lib/commands/figure_text.h"
+#include "lib/text/figure_text.h"
 #include "pt2kit/error.h"
 
 namespace pt2kit {

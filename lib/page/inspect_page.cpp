@@ -2,9 +2,9 @@
 #include <cmath>
 
 #include "formats/support/text.h"
-#include "lib/commands/figure_text.h"
 #include "lib/page/charts.h"
 #include "lib/page/pages.h"
+#include "lib/text/figure_text.h"
 
 namespace pt2kit {
 namespace {

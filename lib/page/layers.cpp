@@ -7,7 +7,7 @@
 
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
-#include "lib/commands/figure_text.h"
+#include "lib/text/figure_text.h"
 
 namespace pt2kit {
 namespace {

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "lib/commands/figure_text.h"
 #include "lib/page/charts.h"
 #include "lib/page/pages.h"
+#include "lib/text/figure_text.h"
 
 namespace pt2kit {
 namespace {

@@ -3,11 +3,11 @@
 #include <functional>
 #include <map>
 #include <set>
-#include "formats/pt2/target.h"
+#include "formats/target/target.h"
+#include "lib/edit/view_edit.h"
 #include "lib/logical/logical_weights.h"
 #include "lib/open/delta_file.h"
 #include "lib/plan/quantization.h"
-#include "lib/plan/view_edit.h"
 #include "pt2kit/changes.h"
 
 namespace pt2kit {
@@ -29,6 +29,8 @@ struct Change {
   std::shared_ptr<const Quantization> quantization = {};
   /// Whether the values are the target's own, such as xl weights that fill a placeholder.
   bool is_from_target = false;
+  /// Whether the recorded version shows the weight to be the base of a packed delta, wherever the delta cannot.
+  bool is_base_vouched_for = false;
 };
 
 /// Floats that a step adds to a weight, for judging how much of them its dtype or its codes keep.
@@ -48,8 +50,6 @@ struct TargetFolder {
   std::function<bool(const std::string&, const ByteSource&)> has_same;
   std::function<Bytes(const std::string&)> open;
 };
-
-using StorageEdits = std::map<size_t, std::vector<ViewEdit>>;
 
 /// All that a command does to some models of a target, checked as far as can be without reading a weight. Planners
 /// add to it, a sink runs it, and `judge` then looks at what the edits met.
@@ -92,8 +92,6 @@ class Plan {
   /// Whether the result is an archive, whose graph can take these.
   bool may_change_graph = false;
   std::map<WeightId, GraphScale> graph_scales;
-  /// Of each sharded table, by storage, the elements that this rank has.
-  std::map<size_t, Range> held;
   /// Lists the target's folder. It is unset, or gives nothing, if the target is only weights.
   std::function<std::optional<TargetFolder>()> list_folder;
   /// Whether a source that is no packed delta replaces every weight, so that the result is that source's model.

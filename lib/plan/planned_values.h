@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lib/edit/edited_bytes.h"
 #include "lib/logical/quantized_index.h"
 #include "lib/plan/plan.h"
 
@@ -11,13 +12,13 @@ class PlannedValues {
   /// What the edits meet counts only if no sink runs them too. Each value should then be read once.
   enum class Tallies : uint8_t { ignored, counted };
 
-  struct RecentTiles;
-
   explicit PlannedValues(const Plan& plan, Tallies tallies = Tallies::ignored, size_t before_step = SIZE_MAX)
       : target_(plan.result()), edits_(plan.edits_by_storage(before_step)), tallies_(tallies) {}
 
   /// The values of a weight that has a home. Any thread may read the result.
   Tensor of(WeightId id);
+  /// The edits of a weight that is row-major and that no other edit reaches. Null for any other weight.
+  const ViewEdits* own_edits(WeightId id);
   /// A copy of the plan's result whose storages have these values. The plan must outlive it.
   Target as_target();
 
@@ -28,7 +29,7 @@ class PlannedValues {
   StorageEdits edits_;
   Tallies tallies_;
   std::map<size_t, Bytes> storages_;
-  std::shared_ptr<RecentTiles> recent_;
+  std::shared_ptr<RecentTiles> recent_ = std::make_shared<RecentTiles>();
 };
 
 /// The codes and scales that a quantized weight will have.

@@ -7,20 +7,15 @@
 namespace pt2kit {
 namespace {
 
-BlockScheme scheme_for(const QuantizedWeight& weight, std::optional<Recipe> recipe, DType given_as) {
-  BlockScheme scheme = std::get<BlockScheme>(weight.codec);
+std::unique_ptr<Codec> codec_for(const QuantizedWeight& weight, std::optional<Recipe> recipe, DType given_as) {
   if (!recipe && weight.recipe.empty())
     refuse("it is {}, and no config.json says by which library; choose with --recipe transformers or --recipe vllm",
            weight.scheme);
-  if (weight.study) weight.study(weight, scheme);
-  if (!recipe || *recipe == scheme.recipe) return scheme;
-  const bool follows_dtype = *recipe == Recipe::torchao || *recipe == Recipe::compressed_tensors;
-  if ((!follows_dtype && !is_floating(scheme.codes)) || scheme.has_powers_of_two || scheme.fixed_zero.value_or(0) != 0)
+  std::unique_ptr<Codec> codec = weight.codec->clone();
+  for (const QuantizedWeight::Study& study : weight.studies) study(weight, *codec);
+  if (recipe && !codec->follow(*recipe, given_as))
     refuse("it is {}, which --recipe {} does not make", weight.scheme, name_of(*recipe));
-  scheme.recipe = *recipe;
-  scheme.input = DType::float32;
-  scheme.working = follows_dtype && size_of(given_as) == 2 ? given_as : DType::float32;
-  return scheme;
+  return codec;
 }
 
 }  // namespace
@@ -42,15 +37,10 @@ const QuantizedWeight* same_layout_source(const QuantizedWeight& weight, const N
 Codes encode(Quantization& quantization, std::optional<Recipe> recipe, const Tensor& values, DType given_as,
              std::optional<Unquantized::Previous> previous) {
   const QuantizedWeight& weight = *quantization.weight;
-  const Unquantized floats{values, quantization.tally, std::move(previous)};
-  if (const auto* rows = std::get_if<RowScheme>(&weight.codec)) {
-    quantization.recipe = weight.recipe;
-    return {encode_rows(*rows, floats)};
-  }
-  const BlockScheme scheme = scheme_for(weight, recipe, given_as);
-  quantization.recipe = name_of(scheme.recipe);
-  const BlockParts parts = encode_blocks(scheme, floats);
-  return {parts.codes, parts.scales, parts.zero_points};
+  const std::unique_ptr<Codec> codec = codec_for(weight, recipe, given_as);
+  const std::optional<Recipe> followed = codec->recipe();
+  quantization.recipe = followed ? name_of(*followed) : weight.recipe;
+  return codec->encode({values, quantization.tally, std::move(previous)});
 }
 
 Tensor values_for(const QuantizedPart& part, const Codes& codes) {

@@ -1,7 +1,6 @@
 #include "lib/plan/quantizer.h"
 
 #include <algorithm>
-#include "formats/quantized/block_grid.h"
 #include "formats/tensor/computed.h"
 #include "lib/edit/codes_edit.h"
 #include "lib/edit/replace_edit.h"
@@ -9,17 +8,6 @@
 
 namespace pt2kit {
 namespace {
-
-/// For a table, each row is a band.
-BlockGrid grid_of(const QuantizedWeight& weight) {
-  const auto* blocks = std::get_if<BlockScheme>(&weight.codec);
-  return {weight.shape, blocks != nullptr ? blocks->block : Shape{1, weight.shape[1]}};
-}
-
-bool rows_stand_alone(const QuantizedWeight& weight) {
-  const auto* blocks = std::get_if<BlockScheme>(&weight.codec);
-  return blocks == nullptr || (blocks->block[0] == 1 && !weight.graph_scale);
-}
 
 Tensor edited(const Tensor& floats, const std::shared_ptr<const Edit>& edit) {
   return computed_tensor(floats.pieces[0].bytes->name(), DType::float32, floats.shape,
@@ -98,7 +86,7 @@ Quantizer::Encoded Quantizer::encode_change(const Entry& entry, const SourceItem
     return {encode(quantization, recipe_, item.values->tensor, item.dtype, earlier)};
   }
   if (item.form == Form::rows) quantization.named_rows = edit->touched(0);
-  if (item.form == Form::rows && rows_stand_alone(weight))
+  if (item.form == Form::rows && weight.codec->has_separate_rows() && !weight.graph_scale)
     return {encode(quantization, recipe_, item.values->tensor, item.dtype), item.ids->tensor};
   const Codes codes = codes_before(entry, step);
   const Tensor before = weight.decode(codes);
@@ -108,7 +96,7 @@ Quantizer::Encoded Quantizer::encode_change(const Entry& entry, const SourceItem
   Encoded encoded{encode(quantization, recipe_, edited(before, edit), DType::float32, previous)};
   const std::optional<std::vector<Range>> touched = edit->touched(0);
   if (!touched) return encoded;
-  const BlockGrid grid = grid_of(weight);
+  const BlockGrid grid = weight.codec->grid(weight.shape);
   for (const Range bands : encoded.bands.emplace(bands_touched(grid, *touched)))
     quantization.requantized += static_cast<uint64_t>(grid.elements_of(bands).count);
   quantization.requantized -= item.elements;
@@ -139,12 +127,10 @@ std::shared_ptr<const Edit> Quantizer::edit_of(const QuantizedWeight& weight, co
     return std::make_shared<ScatterEdit>(*encoded.row_ids, weight.shape[0], per_row, std::move(values));
   std::optional<std::vector<Range>> ranges = encoded.bands;
   if (!ranges) return std::make_shared<CodesEdit>(std::move(values), std::nullopt);
-  const BlockGrid grid = grid_of(weight);
-  for (Range& range : *ranges) {
-    range = part.role == QuantizedPart::Role::codes ? grid.elements_of(range) : grid.scales_of(range);
-    if (std::holds_alternative<RowScheme>(weight.codec))
-      range = {range.first / weight.shape[1] * per_row, range.count / weight.shape[1] * per_row};
-  }
+  const BlockGrid grid = weight.codec->grid(weight.shape);
+  for (Range& range : *ranges)
+    range =
+        part.role == QuantizedPart::Role::codes ? weight.codec->codes_of(weight.shape, range) : grid.scales_of(range);
   return std::make_shared<CodesEdit>(std::move(values), std::move(ranges));
 }
 

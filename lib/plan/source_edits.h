@@ -1,7 +1,7 @@
 #pragma once
 
-#include "lib/edit/target_rules.h"
 #include "lib/plan/adapter_layers.h"
+#include "lib/plan/target_rules.h"
 
 namespace pt2kit {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <deque>
 #include "formats/io/buffer.h"
-#include "lib/open/loans.h"
-#include "lib/plan/storage_plan.h"
+#include "formats/numeric/checksums.h"
+#include "lib/edit/storage_plan.h"
 
 namespace pt2kit {
 namespace {
@@ -15,16 +15,27 @@ class DirectWrites final : public Commit {
   /// With `is_counted` the edits add what they meet to the plan's changes, which must then outlive it.
   DirectWrites(const LiveWeights& live, const Plan& plan, bool is_counted) {
     for (auto& [index, edits] : plan.edits_by_storage()) {
-      for (ViewEdit& edit : edits) edit.outcome = is_counted ? edit.outcome : &ignored_;
-      const StoragePlan& content = contents_.emplace_back(live.target.storages[index].bytes, std::move(edits));
+      const StoragePlan& content = contents_.emplace_back(live.target.storages[index].bytes,
+                                                          is_counted ? std::move(edits) : uncounted(std::move(edits)));
       for (const StoragePlan::Tile& tile : content.changed_tiles(256 << 10))
-        tasks_.push_back({&content, tile, live.storages.at(index).memory.get() + tile.offset});
+        tasks_.push_back({index, &content, tile, live.storages.at(index).memory.get() + tile.offset});
     }
   }
 
-  void rehearse(const Job& job) const {
-    job.for_each(tasks_.size(),
-                 [&](size_t i) { tasks_[i].content->produce(tasks_[i].tile, Buffer(tasks_[i].tile.size).data()); });
+  /// Runs the edits, and finds what they will do to the memory checksums.
+  void rehearse(std::map<size_t, ChecksumUpdate>& checksums, const Job& job) const {
+    for (const Task& task : tasks_) {
+      if (const auto [update, is_first] = checksums.try_emplace(task.storage); is_first)
+        update->second.is_new = task.content->overwrites_all();
+    }
+    job.for_each(tasks_.size(), [&](size_t index) {
+      const Task& task = tasks_[index];
+      const Buffer values(task.tile.size);
+      task.content->produce(task.tile, values.data());
+      ChecksumUpdate& checksum = checksums.at(task.storage);
+      checksum.sum += memory_checksum(task.place, values.data(), values.size());
+      if (!checksum.is_new) checksum.sum -= memory_checksum(task.place, task.place, values.size());
+    });
   }
 
   void start(std::span<QueuedReads* const> /*reads*/) override {}
@@ -44,12 +55,12 @@ class DirectWrites final : public Commit {
 
  private:
   struct Task {
+    size_t storage;
     const StoragePlan* content;
     StoragePlan::Tile tile;
     std::byte* place;
   };
 
-  Outcome ignored_;
   std::deque<StoragePlan> contents_;
   std::vector<Task> tasks_;
   std::atomic<bool> has_written_ = false;
@@ -57,18 +68,18 @@ class DirectWrites final : public Commit {
 
 }  // namespace
 
-bool DirectSink::is_possible(const LiveWeights& live, const DeltaPaths& deltas) {
+bool DirectSink::is_possible(Operation& operation, const LiveWeights& live, const DeltaPaths& deltas) {
   const bool is_on_host = live.bytes_by_device.size() == 1 && live.bytes_by_device.contains("cpu");
-  if (!is_on_host || live.options.shard.count != 0) return false;
+  if (!is_on_host || !live.sliced.empty()) return false;
   const void* block = live.storages.begin()->second.memory.get();
   return std::ranges::all_of(deltas, [&](const Path& path) {
-    const auto loan = find_loan(path);
+    const std::shared_ptr<const Loan>& loan = locate(operation, path).loan;
     return loan && loan->is_on_host && !loan->overlaps(block, live.bytes_by_device.at("cpu"));
   });
 }
 
 void DirectSink::run(Operation& operation, Plan& plan) {
-  DirectWrites(live_, plan, true).rehearse(operation.job());
+  DirectWrites(live_, plan, true).rehearse(staged_.checksums, operation.job());
   staged_.commits.push_back(std::make_unique<DirectWrites>(live_, plan, false));
 }
 

@@ -14,7 +14,7 @@ class DirectSink final : public Sink {
   DirectSink(const LiveWeights& live, StagedDelta& staged) : live_(live), staged_(staged) {}
 
   /// Whether a second run can neither fail nor see the first one's writes: all is in host memory, and apart.
-  static bool is_possible(const LiveWeights& live, const DeltaPaths& deltas);
+  static bool is_possible(Operation& operation, const LiveWeights& live, const DeltaPaths& deltas);
   void run(Operation& operation, Plan& plan) override;
 
  private:

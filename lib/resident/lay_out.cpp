@@ -1,25 +1,16 @@
 #include "lib/resident/lay_out.h"
 
-#include "lib/plan/placement.h"
-#include "lib/plan/sharding.h"
+#include "lib/extract/sharding.h"
+#include "lib/fill/placement.h"
 
 namespace pt2kit {
 namespace {
 
-Range widened(Range range, int64_t multiple, int64_t limit) {
-  const int64_t first = range.first / multiple * multiple;
-  return range.count == 0 ? range : Range{first, std::min(round_up(range.end(), multiple), limit) - first};
-}
-
-void narrow_to_rows(ResidentStorage& storage, const Home& home, Range rows) {
-  const int64_t row_length = row_length_of(home.layout.shape);
-  const int64_t count = home.layout.count();
-  storage.held =
-      widened(intersect({rows.first * row_length, rows.count * row_length}, {0, count}), kChunkElements, count);
-  const auto width = static_cast<int64_t>(size_of(home.dtype));
-  storage.held_bytes = {(home.layout.offset + storage.held->first) * width, storage.held->count * width};
-  storage.begin_byte = static_cast<uint64_t>(storage.held_bytes.first);
-  storage.size = static_cast<uint64_t>(storage.held_bytes.count);
+/// A shard also holds the rest of the chunks that its rows reach into, so that it can check a delta's hashes.
+Range whole_chunks_around(Range elements, int64_t count) {
+  const int64_t first = elements.first / kChunkElements * kChunkElements;
+  return elements.count == 0 ? elements
+                             : Range{first, std::min(round_up(elements.end(), kChunkElements), count) - first};
 }
 
 /// Lists the tensors that have values, each with one home, and the storages behind them.
@@ -38,36 +29,52 @@ void list_tensors(Plan& plan, const TensorSet& named, LiveWeights& live) {
     const std::string device = weight.meta.device.text();
     live.storages.emplace(home.storage,
                           ResidentStorage{.device = device, .size = target.storages[home.storage].bytes->size()});
-    live.tensor_index.emplace(name, live.tensors.size());
-    live.tensors.push_back({.name = name,
-                            .dtype = weight.meta.dtype_name(),
-                            .device = device,
-                            .shape = home.layout.shape,
-                            .strides = home.layout.strides});
-    live.ids.push_back(all[i]);
+    add_tensor(live, all[i],
+               {.name = name,
+                .dtype = weight.meta.dtype_name(),
+                .device = device,
+                .shape = home.layout.shape,
+                .strides = home.layout.strides});
+  }
+}
+
+/// Turns the storage of a table into one slice of it. `tensors` are the indices of the table's names.
+void slice_table(const Target& target, const std::vector<size_t>& tensors, LiveWeights& live) {
+  const Home& home = target.at(live.ids[tensors[0]]).homes[0];
+  const Range rows = shard_rows(live.options.shard, home.layout.shape[0]);
+  const int64_t row_length = row_length_of(home.layout.shape);
+  const int64_t count = home.layout.count();
+  const Range held =
+      whole_chunks_around(intersect({rows.first * row_length, rows.count * row_length}, {0, count}), count);
+  SlicedTensor& table = add_sliced_tensor(live, target);
+  table.slices.push_back({.box = Box(count, held),
+                          .view = {nullptr, home.dtype, Layout::row_major({held.count})},
+                          .device = live.storages.at(home.storage).device});
+  live.storages.erase(home.storage);
+  for (const size_t index : tensors) {
+    table.ids.push_back(live.ids[index]);
+    ResidentTensor& tensor = live.tensors[index];
+    tensor.sharded = true;
+    tensor.origin.resize(tensor.shape.size());
+    tensor.origin[0] = tensor.first_row = rows.first;
+    tensor.total_rows = std::exchange(tensor.shape[0], rows.count);
   }
 }
 
 void keep_own_rows(const Target& target, const std::set<std::string>& tables, LiveWeights& live, Faults& faults) {
-  std::map<size_t, const Layout*> table_in;  // By storage.
+  const auto home_of = [&](size_t tensor) -> const Home& { return target.at(live.ids[tensor]).homes[0]; };
+  std::map<size_t, std::vector<size_t>> names_by_storage;
   for (size_t i = 0; i < live.tensors.size(); ++i) {
-    const Home& home = target.at(live.ids[i]).homes[0];
-    if (tables.contains(live.tensors[i].name)) table_in.emplace(home.storage, &home.layout);
+    if (tables.contains(live.tensors[i].name)) names_by_storage[home_of(i).storage].push_back(i);
   }
   for (size_t i = 0; i < live.tensors.size(); ++i) {
-    ResidentTensor& tensor = live.tensors[i];
-    const Home& home = target.at(live.ids[i]).homes[0];
-    if (!table_in.contains(home.storage)) continue;
-    if (!home.layout.is_row_major() || !home.layout.same_view(*table_in.at(home.storage))) {
-      faults.add("{}: only a row-major table with a storage of its own can be sharded", tensor.name);
-      continue;
-    }
-    const Range rows = shard_rows(live.options.shard, home.layout.shape[0]);
-    tensor.sharded = true;
-    tensor.first_row = rows.first;
-    tensor.total_rows = std::exchange(tensor.shape[0], rows.count);
-    narrow_to_rows(live.storages.at(home.storage), home, rows);
+    const auto table = names_by_storage.find(home_of(i).storage);
+    if (table == names_by_storage.end()) continue;
+    if (!home_of(i).layout.is_row_major() || !home_of(i).layout.same_view(home_of(table->second[0]).layout) ||
+        !tables.contains(live.tensors[i].name))
+      faults.add("{}: only a row-major table with a storage of its own can be sharded", live.tensors[i].name);
   }
+  for (const auto& [storage, names] : names_by_storage) slice_table(target, names, live);
 }
 
 void open_spaces(const Target& target, LiveWeights& live, const SpaceOpener& open, unsigned threads) {
@@ -75,16 +82,24 @@ void open_spaces(const Target& target, LiveWeights& live, const SpaceOpener& ope
     std::shared_ptr<MemorySpace>& space = live.spaces[live.tensors[i].device];
     if (!space) space = open(target.at(live.ids[i]).meta.device, threads);
   }
-  for (auto& [index, storage] : live.storages) storage.space = live.spaces.at(storage.device);
 }
 
-/// One block for each device: few large allocations are fast, and do not fragment.
+/// Calls `visit(holder, size)` for each storage and each slice. Both have a device, a space and memory.
+template <typename Visit>
+void for_each_holder(LiveWeights& live, const Visit& visit) {
+  for (auto& [index, storage] : live.storages) visit(storage, storage.size);
+  for (auto& [index, table] : live.sliced) {
+    for (LiveSlice& slice : table.slices) visit(slice, bytes_of(slice.box.count(), slice.view.dtype));
+  }
+}
+
+/// Takes one block on each device, since few large allocations are fast and do not fragment.
 void allocate(const Target& target, LiveWeights& live) {
   std::vector<uint64_t> offsets;
-  for (const auto& [index, storage] : live.storages) {
-    uint64_t& total = live.bytes_by_device[storage.device];
-    total = checked_add(offsets.emplace_back(round_up(total, kAllocationAlignment)), storage.size);
-  }
+  for_each_holder(live, [&](const auto& holder, uint64_t size) {
+    uint64_t& total = live.bytes_by_device[holder.device];
+    total = checked_add(offsets.emplace_back(round_up(total, kAllocationAlignment)), size);
+  });
   for (const auto& [device, total] : live.bytes_by_device) {
     if (const uint64_t free = live.spaces.at(device)->free_bytes(); total > free) {
       fail_out_of_memory(
@@ -95,25 +110,43 @@ void allocate(const Target& target, LiveWeights& live) {
   std::map<std::string, Allocation> blocks;
   for (const auto& [device, total] : live.bytes_by_device) blocks[device] = live.spaces.at(device)->allocate(total);
   auto offset = offsets.begin();
-  for (auto& [index, storage] : live.storages) {
-    const Allocation& block = blocks.at(storage.device);
-    storage.memory = Allocation(block, block.get() + *offset++);
-  }
+  for_each_holder(live, [&](auto& holder, uint64_t /*size*/) {
+    const Allocation& block = blocks.at(holder.device);
+    holder.space = live.spaces.at(holder.device);
+    holder.memory = Allocation(block, block.get() + *offset++);
+  });
 }
 
 void point_at_memory(const Target& target, LiveWeights& live) {
+  std::map<WeightId, const LiveSlice*> shards;
+  for (auto& [index, table] : live.sliced) {
+    table.slices[0].view.base = table.slices[0].memory.get();
+    for (const WeightId id : table.ids) shards.emplace(id, table.slices.data());
+  }
   for (size_t i = 0; i < live.tensors.size(); ++i) {
     ResidentTensor& tensor = live.tensors[i];
     const Home& home = target.at(live.ids[i]).homes[0];
-    const ResidentStorage& storage = live.storages.at(home.storage);
-    const uint64_t start =
-        bytes_of(home.layout.offset + tensor.first_row * row_length_of(home.layout.shape), home.dtype);
+    const LiveSlice* shard = tensor.sharded ? shards.at(live.ids[i]) : nullptr;
+    const Allocation& memory = shard != nullptr ? shard->memory : live.storages.at(home.storage).memory;
+    const int64_t first = shard != nullptr
+                              ? tensor.first_row * row_length_of(home.layout.shape) - shard->box.span().first
+                              : home.layout.offset;
     tensor.data = std::shared_ptr<void>(
-        storage.memory, storage.memory.get() + (element_count(tensor.shape) == 0 ? 0 : start - storage.begin_byte));
+        memory, memory.get() + (element_count(tensor.shape) == 0 ? 0 : bytes_of(first, home.dtype)));
   }
 }
 
 }  // namespace
+
+void add_tensor(LiveWeights& live, WeightId id, ResidentTensor tensor) {
+  live.tensor_index.emplace(tensor.name, live.tensors.size());
+  live.tensors.push_back(std::move(tensor));
+  live.ids.push_back(id);
+}
+
+SlicedTensor& add_sliced_tensor(LiveWeights& live, const Target& target) {
+  return live.sliced[target.storages.size() + live.sliced.size()];
+}
 
 void lay_out(Plan& plan, LiveWeights& live, const SpaceOpener& open, unsigned threads) {
   Target& target = plan.reshape();

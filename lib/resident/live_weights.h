@@ -1,9 +1,9 @@
 #pragma once
 
 #include "formats/io/output_file.h"
-#include "formats/pt2/target.h"
+#include "formats/target/target.h"
 #include "gpu/memory_space.h"
-#include "lib/plan/storage_plan.h"
+#include "lib/edit/edit.h"
 #include "pt2kit/resident_model.h"
 
 namespace pt2kit {
@@ -11,39 +11,62 @@ namespace pt2kit {
 /// By device.
 using Spaces = std::map<std::string, std::shared_ptr<MemorySpace>>;
 
-/// One storage in memory: all of it, or a window of a sharded table.
+/// A storage that lies in memory whole.
 struct ResidentStorage {
   std::string device;
-  std::shared_ptr<MemorySpace> space;
-  Allocation memory;
-  uint64_t begin_byte = 0;  // Of the window in the whole storage.
   uint64_t size = 0;
-  /// For a shard, the elements that deltas keep current: its rows, widened to whole chunks so that hashes can be
-  /// checked.
-  std::optional<Range> held = {};
-  Range held_bytes = {0, INT64_MAX};
+  std::shared_ptr<MemorySpace> space = {};
+  Allocation memory = {};
 
-  /// The tiles of a plan for this storage, cut down to what is held.
-  std::vector<StoragePlan::Tile> tiles_of(const StoragePlan& plan, uint64_t tile_bytes) const;
-  DeviceView view(DType dtype, const Layout& layout) const;
+  DeviceView view(DType dtype, const Layout& layout) const {
+    return {memory.get() + bytes_of(layout.offset, dtype), dtype, {layout.shape, layout.strides}};
+  }
 };
+
+/// One box of a tensor in memory, which is the caller's or a shard's own.
+struct LiveSlice {
+  Box box;
+  /// Holds the box's elements and no others. `view.base` is the first byte of `memory`.
+  DeviceView view;
+  std::string device;
+  std::shared_ptr<MemorySpace> space = {};
+  Allocation memory = {};
+};
+
+/// A tensor of which memory holds some slices.
+struct SlicedTensor {
+  std::vector<WeightId> ids;  // All the names that it has.
+  std::vector<LiveSlice> slices;
+};
+
+/// What is known of the values that one storage should hold.
+struct ExpectedValues {
+  uint64_t memory_checksum = 0;
+  ChunkHashes chunk_hashes = {};
+};
+
+/// By storage.
+using Expectations = std::map<size_t, ExpectedValues>;
 
 /// Where a loaded model's weights lie. Deltas change the bytes, and nothing that is written here.
 struct LiveWeights {
-  /// Each weight has one home, whose bytes are the live memory.
+  /// Each weight has one home, whose bytes are the live memory. A sliced tensor is row-major in a storage of its own.
   Target target;
   std::vector<size_t> models;
-  /// As they were given, with each bare "cuda" made the current GPU.
+  /// The options of the load, with each bare "cuda" made the current GPU.
   LoadOptions options;
   Spaces spaces;
+  // Both are by the index of the target's storage. A storage that is in neither is not held.
   std::map<size_t, ResidentStorage> storages;
+  std::map<size_t, SlicedTensor> sliced;
   std::vector<ResidentTensor> tensors;
-  std::vector<WeightId> ids;  // Of each of `tensors`.
+  std::vector<WeightId> ids;  // One for each of `tensors`.
   std::unordered_map<std::string, size_t> tensor_index;
   std::map<std::string, uint64_t> bytes_by_device;
   ChangeReport report;
-  /// Who may read the files that it was loaded from.
+  /// Who may read the files that the weights were loaded from.
   Readers readers;
+  Expectations as_loaded;
 };
 
 /// Drops whatever is still queued on some spaces when an operation fails, before the memory that it writes is freed.

@@ -1,8 +1,8 @@
 #include "lib/resident/load_scan.h"
 
 #include "formats/numeric/cast.h"
+#include "lib/checks/value_rules.h"
 #include "lib/plan/planned_values.h"
-#include "lib/plan/value_rules.h"
 
 namespace pt2kit {
 
@@ -17,12 +17,12 @@ LoadScan::LoadScan(const Plan& plan, const LiveWeights& live) : live_(live) {
   }
 }
 
-void LoadScan::search(size_t storage, const StoragePlan::Tile& tile, const std::byte* bytes) {
+void LoadScan::search(size_t storage, uint64_t offset, ConstByteSpan bytes) {
   Searched& searched = storages_.at(storage);
-  if (tile.view != nullptr || !searched.dtype) return;
+  if (!searched.dtype) return;
   const uint64_t width = size_of(*searched.dtype);
-  const NonFinite found = count_non_finite(*searched.dtype, bytes, tile.size / width);
-  if (found.nan + found.infinite > 0 || tile.offset % width != 0) searched.is_suspect = true;
+  const NonFinite found = count_non_finite(*searched.dtype, bytes.data(), bytes.size() / width);
+  if (found.nan + found.infinite > 0 || offset % width != 0) searched.is_suspect = true;
 }
 
 void LoadScan::judge(Plan& plan, const ValueRules& rules, Job& job) const {
@@ -39,7 +39,7 @@ void LoadScan::judge(Plan& plan, const ValueRules& rules, Job& job) const {
     const ResidentTensor& tensor = live_.tensors[i];
     const Tensor values = (planned ? *planned : planned.emplace(plan)).of(id);
     suspects.push_back({{.label = tensor.name, .source = {}, .allowed = allowed_infinities(target, id)},
-                        tensor.sharded ? values.rows({tensor.first_row, tensor.shape[0]}) : values});
+                        tensor.origin.empty() ? values : values.box(tensor.origin, tensor.shape)});
   }
   count_non_finite(suspects, job);
   Faults faults;

@@ -3,7 +3,6 @@
 #include <atomic>
 
 #include "lib/plan/plan.h"
-#include "lib/plan/storage_plan.h"
 #include "lib/resident/live_weights.h"
 
 namespace pt2kit {
@@ -14,8 +13,8 @@ class LoadScan {
  public:
   LoadScan(const Plan& plan, const LiveWeights& live);
 
-  /// Threads may call it at once.
-  void search(size_t storage, const StoragePlan::Tile& tile, const std::byte* bytes);
+  /// Searches bytes that lie at `offset` in a storage of the plan's result. Threads may call it at once.
+  void search(size_t storage, uint64_t offset, ConstByteSpan bytes);
 
   /// Call it once every tile has been searched.
   void judge(Plan& plan, const ValueRules& rules, Job& job) const;

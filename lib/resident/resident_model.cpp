@@ -25,6 +25,14 @@ std::optional<std::string> PreparedDelta::version() const { return staged_->note
 ResidentModel::ResidentModel(const Path& archive, const LoadOptions& options, const Execution& execution)
     : state_(with_error_kinds([&] { return std::make_shared<ResidentState>(archive, options, execution); })) {}
 
+ResidentModel::ResidentModel(std::shared_ptr<ResidentState> state) : state_(std::move(state)) {}
+
+ResidentModel ResidentModel::attach(const Path& source, const std::vector<Slice>& slices, const LoadOptions& options,
+                                    const Execution& execution) {
+  return with_error_kinds(
+      [&] { return ResidentModel(std::make_shared<ResidentState>(source, slices, options, execution)); });
+}
+
 const std::vector<ResidentTensor>& ResidentModel::tensors() const {
   state_->check_usable();
   return state_->weights.tensors;
@@ -94,6 +102,10 @@ void ResidentModel::release_staging() { state_->release_staging(); }
 
 std::vector<std::optional<TensorStats>> ResidentModel::stats() const {
   return with_error_kinds([&] { return state_->stats(); });
+}
+
+VerifyReport ResidentModel::verify() {
+  return with_error_kinds([&] { return state_->verify(); });
 }
 
 }  // namespace pt2kit

@@ -1,12 +1,13 @@
 #include "lib/resident/resident_state.h"
 
 #include "gpu/queued_reads.h"
+#include "lib/channel/follower.h"
+#include "lib/delta/delta_plan.h"
 #include "lib/open/open_target.h"
-#include "lib/plan/delta_plan.h"
 #include "lib/resident/direct_sink.h"
-#include "lib/resident/pull_plan.h"
 #include "lib/resident/staging_sink.h"
-#include "lib/sink/packed_output.h"
+#include "lib/resident/verify_memory.h"
+#include "lib/sink/undo_output.h"
 
 namespace pt2kit {
 
@@ -16,25 +17,38 @@ LiveWeights load_archive(const Path& path, const LoadOptions& options, const Exe
                          const SpaceOpener& open) {
   Operation operation(execution, on_damage_for(options));
   operation.follow(options, options.names.exclude);
-  return load_weights(operation, open_target(operation, path, {}, options.names.key).weights(), options, open);
+  return load_weights(operation, open_target(operation, locate(operation, path), {}, options.names.key).weights(),
+                      options, open);
+}
+
+LiveWeights attach_source(const Path& path, const std::vector<Slice>& slices, const LoadOptions& options,
+                          const Execution& execution, const SpaceOpener& open) {
+  Operation operation(execution, on_damage_for(options));
+  operation.follow(options, options.names.exclude);
+  return attach_weights(operation, open_target(operation, locate(operation, path), {}, options.names.key).weights(),
+                        slices, options, open);
 }
 
 }  // namespace
 
 ResidentState::ResidentState(LiveWeights loaded, unsigned threads)
-    : weights(std::move(loaded)), job_({.threads = threads}), notes_(weights.target.notes) {}
+    : weights(std::move(loaded)),
+      job_({.threads = threads}),
+      expected_(weights.as_loaded),
+      notes_(weights.target.notes) {}
 
 ResidentState::ResidentState(const Path& path, const LoadOptions& options, const Execution& execution,
                              const SpaceOpener& open)
     : ResidentState(load_archive(path, options, execution, open), execution.threads) {}
 
+ResidentState::ResidentState(const Path& path, const std::vector<Slice>& slices, const LoadOptions& options,
+                             const Execution& execution, const SpaceOpener& open)
+    : ResidentState(attach_source(path, slices, options, execution, open), execution.threads) {}
+
 Plan ResidentState::begin_plan(const DeltaOptions& options) const {
   Plan plan(weights.target, options.model.empty() ? weights.models : weights.target.select_models(options.model));
   plan.notes = notes();
   plan.notes.channel_mark.clear();
-  for (const auto& [index, storage] : weights.storages) {
-    if (storage.held) plan.held.emplace(index, *storage.held);
-  }
   std::erase_if(plan.bystanders, [&](size_t model) { return std::ranges::count(weights.models, model) == 0; });
   if (!std::ranges::includes(weights.models, plan.models)) fail_not_found("the model {} was not loaded", options.model);
   return plan;
@@ -50,7 +64,8 @@ std::unique_ptr<StagedDelta> ResidentState::prepare(const DeltaPaths& deltas, co
   // Requantizing reads the present codes, which a direct commit would be writing.
   const bool quantizes =
       std::ranges::any_of(plan.changes, [](const Change& change) { return change.quantization != nullptr; });
-  return stage(operation, plan, options, options.no_staging && !quantizes && DirectSink::is_possible(weights, deltas));
+  return stage(operation, plan, options,
+               options.no_staging && !quantizes && DirectSink::is_possible(operation, weights, deltas));
 }
 
 std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, const std::string& at,
@@ -69,10 +84,10 @@ std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, co
   if (present.channel_mark == named.channel->mark_of(goal))
     return std::make_unique<StagedDelta>(
         StagedDelta{.owner = identity_, .generation = generation_, .notes = present, .is_idle = true});
-  const PullPlanner planner(operation, named.channel, goal, present.channel_mark, options);
+  Follower follower(operation, named.channel, goal, present.channel_mark, options);
   try {
     Plan plan = begin_plan(options);
-    if (planner.plan_by_deltas(plan)) return stage(operation, plan, options, false);
+    if (follower.plan_by_deltas(plan)) return stage(operation, plan, options, false);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::wrong_base || !options.save_undo.empty()) throw;
     operation.warn(
@@ -81,7 +96,7 @@ std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, co
                     named.channel->name()));
   }
   Plan plan = begin_plan(options);
-  planner.plan_whole(plan);
+  follower.plan_whole(plan);
   return stage(operation, plan, options, false);
 }
 
@@ -95,7 +110,7 @@ std::unique_ptr<StagedDelta> ResidentState::stage(Operation& operation, Plan& pl
     DirectSink sink(weights, *staged);
     staged->report = carry_out(operation, plan, sink);
   } else {
-    StagingSink sink(weights, *staged);
+    StagingSink sink(weights, expected_, *staged);
     sink.conclude(carry_out(operation, plan, sink));
   }
   return staged;
@@ -106,8 +121,7 @@ void ResidentState::repair_in_child() {
   updating_.forget_other_threads();
   std::construct_at(&notes_mutex_);
   if (is_writing_) broken_ = true;
-  has_lost_gpus_ =
-      std::ranges::any_of(weights.spaces, [](const auto& entry) { return entry.second->queued_reads() != nullptr; });
+  has_lost_gpus_ = std::ranges::any_of(weights.spaces, [](const auto& entry) { return !entry.second->is_host(); });
 }
 
 void ResidentState::check_usable() const {
@@ -131,7 +145,15 @@ void ResidentState::commit(StagedDelta& delta) {
   if (!delta.is_idle) write(delta);
 }
 
-void ResidentState::write(const StagedDelta& delta) {
+void ResidentState::record_values(StagedDelta& delta) noexcept {
+  for (const auto& [storage, update] : delta.checksums) {
+    uint64_t& checksum = expected_.find(storage)->second.memory_checksum;
+    checksum = (update.is_new ? 0 : checksum) + update.sum;
+  }
+  for (auto& [storage, hashes] : delta.chunk_hashes) expected_.find(storage)->second.chunk_hashes.swap(hashes);
+}
+
+void ResidentState::write(StagedDelta& delta) {
   std::vector<QueuedReads*> reads;
   for (const auto& [device, space] : weights.spaces) {
     if (space->queued_reads() != nullptr) reads.push_back(space->queued_reads());
@@ -152,6 +174,7 @@ void ResidentState::write(const StagedDelta& delta) {
     fail_broken("the commit failed halfway, so the weights of {} are a mix of old and new; load it again: {}",
                 weights.target.name, error.what());
   }
+  record_values(delta);
   const std::lock_guard notes_lock(notes_mutex_);
   notes_ = std::move(next_notes);
   ++generation_;
@@ -185,8 +208,21 @@ Notes ResidentState::notes() const {
 std::vector<std::optional<TensorStats>> ResidentState::stats() {
   const std::lock_guard lock(updating_);
   check_usable();
-  if (!survey_) survey_.emplace(weights);
-  return survey_->take(job_);
+  if (!statistics_) statistics_.emplace(weights);
+  return statistics_->take(job_);
+}
+
+// Weights that were written to are no version of a channel any more, so the next pull replaces them whole.
+VerifyReport ResidentState::verify() {
+  const std::lock_guard lock(updating_);
+  check_usable();
+  VerifyReport report = verify_memory(weights, expected_, Job({.threads = job_.threads()}, thread_interrupt()));
+  if (report.passed()) return report;
+  ++generation_;
+  const std::lock_guard notes_lock(notes_mutex_);
+  notes_.channel_mark.clear();
+  notes_.is_modified = notes_.version.has_value();
+  return report;
 }
 
 }  // namespace pt2kit

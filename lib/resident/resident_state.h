@@ -4,9 +4,9 @@
 #include <mutex>
 #include "formats/support/after_fork.h"
 #include "lib/plan/plan.h"
+#include "lib/resident/live_statistics.h"
 #include "lib/resident/load.h"
 #include "lib/resident/staged_delta.h"
-#include "lib/resident/survey.h"
 #include "lib/resident/turn_gate.h"
 
 namespace pt2kit {
@@ -19,6 +19,9 @@ class ResidentState {
   ResidentState(const Path& path, const LoadOptions& options, const Execution& execution,
                 const SpaceOpener& open = open_space);
 
+  ResidentState(const Path& path, const std::vector<Slice>& slices, const LoadOptions& options,
+                const Execution& execution, const SpaceOpener& open = open_space);
+
   std::unique_ptr<StagedDelta> prepare(const DeltaPaths& deltas, const DeltaOptions& options);
   std::unique_ptr<StagedDelta> prepare_pull(const Path& channel, const std::string& at, const DeltaOptions& options);
   /// Leaves the delta's staging with it, since giving host memory back can take longer than the pause.
@@ -29,7 +32,7 @@ class ResidentState {
   /// Fails if a commit stopped halfway, or the weights are on a GPU and this is a forked child.
   void check_usable() const;
   std::vector<std::optional<TensorStats>> stats();
-  /// Of which only the version and its mark change.
+  VerifyReport verify();
   Notes notes() const;
 
   const LiveWeights weights;
@@ -39,7 +42,8 @@ class ResidentState {
  private:
   Plan begin_plan(const DeltaOptions& options) const;
   std::unique_ptr<StagedDelta> stage(Operation& operation, Plan& plan, const DeltaOptions& options, bool is_direct);
-  void write(const StagedDelta& delta);
+  void write(StagedDelta& delta);
+  void record_values(StagedDelta& delta) noexcept;
   void repair_in_child();
 
   Job job_;
@@ -49,9 +53,10 @@ class ResidentState {
 
   std::atomic<bool> is_writing_ = false;
   bool has_lost_gpus_ = false;
-  TurnGate updating_;  // Held by whatever of ours reads or writes the weights. It guards the next two.
+  TurnGate updating_;  // Held by whatever of ours reads or writes the weights. It guards the next three.
   uint64_t generation_ = 0;
-  std::optional<Survey> survey_;
+  Expectations expected_;
+  std::optional<LiveStatistics> statistics_;
 
   mutable std::mutex notes_mutex_;
   Notes notes_;

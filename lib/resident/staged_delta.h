@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/pt2/target.h"
+#include "formats/target/target.h"
 #include "lib/edit/draft.h"
 #include "pt2kit/changes.h"
 
@@ -12,6 +12,9 @@ struct StagedDelta {
   uint64_t generation = 0;
   Notes notes;
   ChangeReport report;
+  /// What the commit does to the expected values of each storage that it changes.
+  std::map<size_t, ChecksumUpdate> checksums;
+  std::map<size_t, ChunkHashes> chunk_hashes;
   std::map<MemorySpace*, DraftSet> drafts;
   /// One for each space. The host's is last, so that it writes once the GPUs have waited for all readers.
   std::vector<std::unique_ptr<Commit>> commits;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lib/edit/storage_plan.h"
 #include "lib/resident/live_weights.h"
 #include "lib/resident/staged_delta.h"
 #include "lib/sink/sink.h"
@@ -9,14 +10,22 @@ namespace pt2kit {
 /// Drafts what a plan changes beside the live weights, and plans the commits. It writes no live byte.
 class StagingSink final : public Sink {
  public:
-  StagingSink(const LiveWeights& live, StagedDelta& staged) : live_(live), staged_(staged) {}
+  StagingSink(const LiveWeights& live, const Expectations& expected, StagedDelta& staged)
+      : live_(live), expected_(expected), staged_(staged) {}
 
   void run(Operation& operation, Plan& plan) override;
   /// Call once the plan is judged. Gives the staged delta its report.
   void conclude(ChangeReport report);
 
  private:
+  struct Task;
+
+  std::vector<ViewEdit> with_chunk_hashes(size_t storage, std::vector<ViewEdit> edits);
+  void add_tasks(size_t storage, const StoragePlan& content, std::vector<Task>& tasks);
+  void plan_commits();
+
   const LiveWeights& live_;
+  const Expectations& expected_;
   StagedDelta& staged_;
 };
 

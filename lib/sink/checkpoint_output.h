@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lib/plan/extraction.h"
+#include "lib/extract/extraction.h"
 
 namespace pt2kit {
 

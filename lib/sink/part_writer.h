@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/io/output_file.h"
-#include "lib/plan/storage_plan.h"
+#include "lib/edit/storage_plan.h"
 
 namespace pt2kit {
 

@@ -1,11 +1,10 @@
 #include "lib/sink/patch_set.h"
 
-#include <deque>
+#include <algorithm>
 #include "formats/io/buffer.h"
 #include "formats/io/crc.h"
 #include "formats/journal/patch.h"
 #include "formats/support/fail.h"
-#include "lib/plan/storage_plan.h"
 
 namespace pt2kit {
 namespace {
@@ -16,6 +15,15 @@ void append_patch(std::string& batch, uint64_t offset, std::string_view patch) {
   append(batch, offset);
   append(batch, static_cast<uint32_t>(patch.size()));
   batch += patch;
+}
+
+void write_patches(const ByteSource& batch, const File& file) {
+  const Buffer patches(batch.size());
+  batch.read(0, patches.span());
+  for (ByteReader in({patches.as<char>(), patches.size()}, "a batch of patches"); !in.rest().empty();) {
+    const auto offset = in.next<uint64_t>();
+    write_patch(file, offset, in.take(in.next<uint32_t>()));
+  }
 }
 
 size_t word_width(const StoragePlan::Tile& tile) {
@@ -34,14 +42,15 @@ std::map<size_t, uint32_t> PatchSet::stage(const Plan& plan, const Locate& locat
     uint64_t changed_bytes = 0;
     uint32_t crc_change = 0;  // As if the storage ended with the tile.
   };
-  std::deque<StoragePlan> contents;
+  const bool is_packed =
+      std::ranges::all_of(plan.changes, [](const Change& change) { return change.form == Form::packed; });
   std::vector<Task> tasks;
   uint64_t most_bytes = 0;
   for (auto& [index, edits] : plan.edits_by_storage()) {
     const Storage& storage = plan.source().storages[index];
     if (storage.bytes->size() == 0) continue;
     const Place start = locate(storage);
-    const StoragePlan& content = contents.emplace_back(storage.bytes, std::move(edits));
+    const StoragePlan& content = contents_.emplace_back(storage.bytes, std::move(edits));
     for (const StoragePlan::Tile& tile : content.changed_tiles(std::min<uint64_t>(tile_bytes_for(job), 512 << 10))) {
       tasks.push_back(
           {.storage = index, .content = &content, .tile = tile, .place = {start.file, start.offset + tile.offset}});
@@ -65,16 +74,17 @@ std::map<size_t, uint32_t> PatchSet::stage(const Plan& plan, const Locate& locat
     }
     job.advance(task.tile.size);
     if (batch.empty()) return;
+    task.crc_change = crc_of(before.span()) ^ crc_of(after.span());
+    if (is_packed && task.content->is_made_by_tiles() && batch.size() > task.tile.size / 8) return;
     const uint64_t at = staged_bytes.fetch_add(batch.size());
     staged->write(at, as_bytes(batch));
     task.patches = slice(staged, at, batch.size());
-    task.crc_change = crc_of(before.span()) ^ crc_of(after.span());
   });
   // A CRC is linear, so it follows from the changed bytes alone, and damage elsewhere still shows.
   std::map<size_t, uint32_t> crc_changes;
   for (const Task& task : tasks) {
-    if (!task.patches) continue;
-    batches_[task.place.file].push_back({task.place.offset, task.tile.size, task.patches});
+    if (task.changed_bytes == 0) continue;
+    batches_[task.place.file].push_back({task.place.offset, task.tile.size, task.patches, task.tile});
     size_ += task.changed_bytes;
     crc_changes[task.storage] ^=
         crc_concat(task.crc_change, 0, task.content->size() - task.tile.offset - task.tile.size);
@@ -97,11 +107,13 @@ void PatchSet::write(uint32_t number, const File& file, Job& job) const {
   for (const Batch& batch : batches) job.expect(batch.size);
   const auto write_batch = [&](size_t index) {
     const Batch& batch = batches[index];
-    const Buffer patches(batch.patches->size());
-    batch.patches->read(0, patches.span());
-    for (ByteReader in({patches.as<char>(), patches.size()}, "a batch of patches"); !in.rest().empty();) {
-      const auto offset = in.next<uint64_t>();
-      write_patch(file, offset, in.take(in.next<uint32_t>()));
+    if (batch.patches) {
+      write_patches(*batch.patches, file);
+    } else {
+      const Buffer values(batch.size);
+      file.read(batch.offset, values.span());
+      StoragePlan::produce_again(batch.tile, values.data());
+      file.write(batch.offset, values.span());
     }
     file.start_writeback(batch.offset, batch.size);
     job.advance(batch.size);

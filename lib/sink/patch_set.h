@@ -1,8 +1,10 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include "formats/journal/journal.h"
 #include "formats/support/job.h"
+#include "lib/edit/storage_plan.h"
 #include "lib/plan/plan.h"
 
 namespace pt2kit {
@@ -28,18 +30,21 @@ class PatchSet {
   bool changes(uint32_t file) const { return batches_.contains(file); }
   uint64_t size() const { return size_; }
   JournalWriter& journal() { return journal_; }
-  /// It does not sync, and allocates next to nothing, since a rollback for want of memory would fail too.
+  /// This does not sync. It allocates little, since a rollback for want of memory would fail too.
   void write(uint32_t number, const File& file, Job& job) const;
 
  private:
-  /// Some patches, each after its offset and its length.
+  /// Some patches, each after its offset and its length. A dense tile of a packed delta has none: its values are made
+  /// again as they are written, since keeping them would take more room than the delta does.
   struct Batch {
     uint64_t offset = 0;  // Of the part of the file that they lie in.
     uint64_t size = 0;
     Bytes patches = {};
+    StoragePlan::Tile tile = {};
   };
 
   JournalWriter journal_;
+  std::deque<StoragePlan> contents_;
   std::map<uint32_t, std::vector<Batch>> batches_;
   uint64_t size_ = 0;
 };

@@ -2,7 +2,7 @@
 
 #include "formats/io/output_file.h"
 #include "formats/support/job.h"
-#include "lib/plan/output_tensor.h"
+#include "lib/extract/output_tensor.h"
 
 namespace pt2kit {
 

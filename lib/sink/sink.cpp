@@ -1,7 +1,7 @@
 #include "lib/sink/sink.h"
 
-#include "lib/plan/change_limit.h"
-#include "lib/plan/judge.h"
+#include "lib/checks/change_limit.h"
+#include "lib/checks/judge.h"
 #include "lib/sink/checkpoint_copy.h"
 #include "lib/sink/checkpoint_update.h"
 #include "lib/sink/in_place.h"

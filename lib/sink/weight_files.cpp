@@ -59,7 +59,7 @@ class WeightFiles {
   }
 
   bool keeps_entry(const Weight& weight) const {
-    const auto entry = container_.find(weight.entry_name());
+    const auto entry = container_.find(entry_name_of(weight));
     if (!weight.meta.opaque.empty() || !weight.wrapper.empty() || weight.takers == Weight::Takers::code_only)
       return true;
     if (!entry || (weight.homes.empty() && !weight.is_placeholder())) return false;
@@ -73,12 +73,12 @@ class WeightFiles {
     std::set<std::string> used;
     for (const Model& model : result_.models) {
       for (const Weight& weight : model.weights) {
-        if (keeps_entry(weight)) used.insert(weight.entry_name());
+        if (keeps_entry(weight)) used.insert(entry_name_of(weight));
       }
     }
     for (const Model& model : result_.models) {
       for (const Weight& weight : model.weights) {
-        if (!weight.path_name.empty() && !used.contains(weight.entry_name())) draft_.remove(weight.entry_name());
+        if (!weight.path_name.empty() && !used.contains(entry_name_of(weight))) draft_.remove(entry_name_of(weight));
       }
     }
   }
@@ -130,7 +130,7 @@ class WeightFiles {
     if (weight.is_placeholder() || weight.homes.empty()) {
       // An empty entry of its own, because PyTorch gives all users of an entry the first one's dtype.
       weight.path_name = unused_name(folder, prefix);
-      draft_.put(weight.entry_name(), "");
+      draft_.put(entry_name_of(weight), "");
     } else {
       weight.path_name = entry_for(folder, prefix, weight.homes[0].storage);
     }

@@ -23,10 +23,17 @@ def _import_beside_the_real_package() -> Any:
 
 
 pt2kit = _import_beside_the_real_package()
-runtime = pt2kit._native.library
+runtime = ctypes.CDLL(pt2kit._native.core.__file__)  # Its symbols include those of the library that it links.
 runtime.pt2kit_double_count.restype = ctypes.c_uint64
 runtime.pt2kit_tensor_unversioned.restype = ctypes.c_void_p
 runtime.pt2kit_tensor_unversioned.argtypes = [ctypes.c_void_p, ctypes.c_char_p]
+
+
+def _model_of(weights: Any) -> ctypes.c_void_p:
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return ctypes.c_void_p(pointer_in(weights._model.capsule, b"pt2kit.model"))
 
 
 def counts_of(work: Callable[[], object]) -> dict[str, int]:
@@ -38,7 +45,7 @@ def counts_of(work: Callable[[], object]) -> dict[str, int]:
 def address_of(weights: Any, name: str) -> int | None:
     """A DLPack tensor begins with its data's address, and its deleter is its last field."""
     fields = ctypes.cast(
-        runtime.pt2kit_tensor_unversioned(weights._model.pointer, name.encode()), ctypes.POINTER(ctypes.c_void_p)
+        runtime.pt2kit_tensor_unversioned(_model_of(weights), name.encode()), ctypes.POINTER(ctypes.c_void_p)
     )
     address: int | None = fields[0]
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(fields[7])(fields)
@@ -53,5 +60,5 @@ def live(weights: Any, name: str, like: torch.Tensor) -> torch.Tensor:
 
 def means(weights: Any) -> dict[str, float]:
     found = (ctypes.c_double * len(weights))()
-    runtime.pt2kit_double_means(ctypes.c_void_p(weights._model.pointer), found)
+    runtime.pt2kit_double_means(_model_of(weights), found)
     return dict(zip(weights, found, strict=True))

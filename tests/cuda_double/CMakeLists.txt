@@ -12,8 +12,8 @@ set_tests_properties(double PROPERTIES ENVIRONMENT PT2KIT_REQUIRE_GPU=1)
 add_library(pt2kit_on_double SHARED controls.cpp)
 target_link_libraries(pt2kit_on_double PRIVATE pt2kit_cuda_double pt2kit_objects)
 target_link_options(pt2kit_on_double PRIVATE LINKER:--as-needed,-Bsymbolic)
-# The package's own would find the real library, in a process that has loaded both.
-add_library(pt2kit_capsule_on_double MODULE ${PROJECT_SOURCE_DIR}/lib/bindings/python/capsule.cpp)
-target_include_directories(pt2kit_capsule_on_double PRIVATE ${PROJECT_SOURCE_DIR} $<TARGET_PROPERTY:pt2kit,INTERFACE_INCLUDE_DIRECTORIES>)
-target_link_libraries(pt2kit_capsule_on_double PRIVATE pt2kit_on_double)
-set_target_properties(pt2kit_on_double pt2kit_capsule_on_double PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/double)
+# The package's own extension module would find the real library, in a process that has loaded both.
+add_library(pt2kit_python_on_double MODULE ${PROJECT_SOURCE_DIR}/lib/bindings/python/core.cpp)
+target_include_directories(pt2kit_python_on_double PRIVATE ${PROJECT_SOURCE_DIR} $<TARGET_PROPERTY:pt2kit,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_libraries(pt2kit_python_on_double PRIVATE pt2kit_on_double PkgConfig::PYTHON)
+set_target_properties(pt2kit_on_double pt2kit_python_on_double PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/double)

@@ -8,7 +8,7 @@
 
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/journal/recovery.h"
-#include "formats/packed/packed_delta.h"
+#include "formats/packed/packed_file.h"
 #include "formats/pt2/compiled/wrapper_inputs.h"
 #include "formats/pt2/graph/program_text.h"
 #include "formats/pt2/sample_inputs.h"
@@ -149,9 +149,10 @@ bool fuzz_packed(std::string_view input) {
     const PackedDelta delta = read_packed_delta(set);
     for (const PackedTensor& tensor : delta.tensors) {
       for (const PackedChunk& chunk : tensor.chunks) {
-        const int64_t count = std::min(element_count(tensor.shape), kChunkElements);
-        const std::string payload = delta.payloads->read_string(chunk.offset, chunk.size);
-        succeeds([&] { decode_chunk(tensor.dtype, chunk.mode, payload, count); });
+        for (const Payload& payload : chunk.payloads) {
+          const std::string bytes = delta.payloads->read_string(payload.offset, payload.size);
+          succeeds([&] { decode_chunk(tensor.dtype, payload.mode, bytes, tensor.range_of(chunk.index).count); });
+        }
       }
     }
   });

@@ -129,7 +129,7 @@ void check_summaries(MemorySpace& space, const std::vector<Sample>& samples) {
   std::vector<DeviceView> views;
   for (const auto& [dtype, layout, storage] : samples) {
     std::byte* base = memory.emplace_back(upload(space, storage, Lane::kLargestTile, false)).get();
-    views.push_back({base + bytes_of(layout.offset, dtype), 0, dtype, {layout.shape, layout.strides}});
+    views.push_back({base + bytes_of(layout.offset, dtype), dtype, {layout.shape, layout.strides}});
   }
   size_t reported = 0;
   space.summarize(views, Job(), [&](size_t index, const Summary& found) {
@@ -189,7 +189,7 @@ TEST_SUITE("device") {
       // Stride 0 makes it long without making it large.
       constexpr int64_t kHalf = 4'300'000;
       const Allocation live = upload(*space, packed<int64_t>({-2, 6}));
-      const DeviceView view{live.get(), 0, DType::int64, {{2, kHalf}, {1, 0}}};
+      const DeviceView view{live.get(), DType::int64, {{2, kHalf}, {1, 0}}};
       Summary found;
       space->summarize({&view, 1}, Job(), [&](size_t /*index*/, const Summary& summary) { found = summary; });
       CHECK(found.moments.finite == 2 * kHalf);

@@ -69,6 +69,17 @@ def refuse(line, *words, **options):
     return result.stderr
 
 
+def bytes_read_by(function, *args, **options):
+    """What this process reads during a call, from disks and the page cache alike."""
+
+    def count():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    before = count()
+    function(*args, **options)
+    return count() - before
+
+
 def described(path, flags=""):
     return {tensor["name"]: tensor for tensor in run_json(f"inspect {path} {flags}")["models"][0]["tensors"]}
 

@@ -74,7 +74,7 @@ def test_the_manual_is_enough_to_read_a_channel():
     assert file["blocks"] == "".join(sha256(content[at : at + 2**20]) for at in range(0, file["size"], 2**20))
     Path(file["name"]).write_bytes(content)
     for entry in entries[base:]:
-        run(f"apply-delta {file['name']} {checked_object(entry['delta'])} --in-place")
+        run(f"apply-delta {file['name']} {checked_object(entry['delta'])} --allow unknown-base --in-place")
     assert_same_state(load_file(file["name"]), states[-1])
 
 
@@ -198,7 +198,7 @@ def test_no_size_number_or_object_name_is_believed():
     assert "do not cover its size" in error_of("pull channel replica")
 
 
-@pytest.mark.parametrize("release", ["v1", "v2"])
+@pytest.mark.parametrize("release", ["v1", "v2", "v4"])
 def test_a_channel_and_a_replica_of_format_1(release):
     shutil.copytree(FIXTURES / release, ".", dirs_exist_ok=True)
     old, new = load_file("old.safetensors"), load_file("new.safetensors")

@@ -315,7 +315,7 @@ def test_live_weights_that_were_changed_come_back_to_the_channel():
     weights = pt2kit.load("channel@1")
     weights.apply_delta({"b": torch.zeros(3)})
     assert weights.modified and weights.pull("channel", at=1) and not weights.modified
-    torch.from_dlpack(weights["w"])[7] += 1
+    torch.from_dlpack(weights["w"])[states[0]["w"] != states[1]["w"]] += 1
     with pytest.warns(UserWarning, match="were written to"):
         prepared = weights.prepare_pull("channel")
     assert (weights.version, prepared.version) == ("1", "2")

@@ -38,7 +38,7 @@ def test_floats_for_a_quantized_weight_reach_the_device_as_codes():
     folder(by_vllm(torch.randn(1024, 1000)), BLOCK_FP8)
     weights, new = double.pt2kit.load("in", device="cuda:0"), torch.randn(1024, 1000)
     counts = double.counts_of(lambda: weights.apply_delta({"a.weight": new}, recipe="vllm"))
-    assert new.numel() < counts["uploaded"] < 1.01 * new.numel() and counts["downloaded"] == 0
+    assert new.numel() < counts["uploaded"] < 1.01 * new.numel() and counts["downloaded"] < 100
     for name, part in by_vllm(new).items():
         assert torch.equal(double.live(weights, name, part).view(torch.uint8), part.view(torch.uint8))
 

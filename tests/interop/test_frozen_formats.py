@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 OLD, NEW = (load_file(FIXTURES / f"v1/{side}.safetensors") for side in ("old", "new"))
 
 
-@pytest.fixture(autouse=True, params=["v1", "v2"])
+@pytest.fixture(autouse=True, params=["v1", "v2", "v4"])
 def release(request, in_empty_folder):
     shutil.copytree(FIXTURES / request.param, ".", dirs_exist_ok=True)
     return request.param

@@ -83,7 +83,7 @@ def test_any_characters_in_a_key_and_an_object_in_parts(s3):
     states = publish_steps(channel, 3, size=5_000_000)
     assert sum("partNumber" in path for _, path, _ in s3.proxy.requests) == 3
     assert_pulls(f"{channel}@2", states[1])
-    assert run_json(f"prune {channel} --keep 1 --grace 0s")["objects_deleted"] == 4
+    assert run_json(f"prune {channel} --keep 1 --grace 0s")["objects_deleted"] == 5  # With a page table.
     assert assert_pulls(channel, states[2])["way"] == "snapshot"
     run(f"verify {channel}")
 

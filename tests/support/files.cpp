@@ -63,6 +63,23 @@ std::vector<int64_t> offsets_of(const Layout& layout) {
   return offsets;
 }
 
+std::pair<Shape, Shape> random_box(Random& random, const Shape& whole) {
+  Shape origin(whole.size());
+  Shape shape = whole;
+  for (size_t axis = 0; axis < whole.size(); ++axis) {
+    if (random() % 3 == 0) continue;
+    shape[axis] = random() % 30 == 0 ? 0 : pick(random, 1, whole[axis]);
+    origin[axis] = pick(random, 0, whole[axis] - shape[axis]);
+  }
+  return {origin, shape};
+}
+
+std::vector<int64_t> positions_in_box(const Shape& whole, const Shape& origin, const Shape& shape) {
+  Layout box{shape, Layout::row_major(whole).strides};
+  for (size_t axis = 0; axis < whole.size(); ++axis) box.offset += origin[axis] * box.strides[axis];
+  return offsets_of(box);
+}
+
 std::string gather(const std::string& storage, DType dtype, const Layout& layout) {
   std::string values;
   for (const int64_t offset : offsets_of(layout)) values.append(storage, bytes_of(offset, dtype), size_of(dtype));
@@ -175,7 +192,7 @@ Archive archive_at(const Path& path) { return read_archive(open_container(open_b
 
 std::string values_in(const Path& path, const std::string& name) {
   Operation operation({});
-  const TensorSet set = open_source(operation, path, {}, {}).set;
+  const TensorSet set = open_source(operation, locate(operation, path), {}, {}).set;
   const auto found = std::ranges::find(set.tensors, name, &NamedTensor::name);
   if (found == set.tensors.end()) fail_invalid("no tensor {}", name);
   std::string values(found->tensor.byte_count(), '\0');

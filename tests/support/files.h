@@ -27,6 +27,10 @@ Layout random_layout(Random& random, const Shape& shape);
 /// The offset of each element in row-major order, by the obvious loop.
 std::vector<int64_t> offsets_of(const Layout& layout);
 std::string gather(const std::string& storage, DType dtype, const Layout& layout);
+/// The origin and the shape of a box inside `whole`. It often covers an axis whole, and is seldom empty.
+std::pair<Shape, Shape> random_box(Random& random, const Shape& whole);
+/// The row-major positions of a box's elements in the whole tensor, by the obvious loop.
+std::vector<int64_t> positions_in_box(const Shape& whole, const Shape& origin, const Shape& shape);
 /// Changes about `density` of the elements, or of the rows, to neighbouring or to random values.
 std::string changed_storage(Random& random, std::string storage, DType dtype, const Layout& layout, double density);
 

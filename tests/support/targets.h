@@ -2,8 +2,8 @@
 
 // Targets that exist only in memory, for testing the planners.
 
+#include "lib/edit/storage_plan.h"
 #include "lib/plan/plan.h"
-#include "lib/plan/storage_plan.h"
 #include "tests/support/files.h"
 
 namespace pt2kit::test {

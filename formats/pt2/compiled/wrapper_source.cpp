@@ -10,7 +10,7 @@ namespace {
 
 using Fields = std::map<std::string_view, std::string_view>;
 
-std::string_view trimmed(std::string_view text, std::string_view junk) {
+std::string_view stripped_of(std::string_view text, std::string_view junk) {
   text.remove_prefix(std::min(text.find_first_not_of(junk), text.size()));
   return text.substr(0, text.find_last_not_of(junk) + 1);
 }
@@ -19,7 +19,7 @@ std::string_view trimmed(std::string_view text, std::string_view junk) {
 std::vector<Fields> read_assignments(const std::vector<std::string_view>& lines, std::string_view table) {
   std::vector<Fields> rows;
   for (std::string_view line : lines) {
-    line = trimmed(line, " \t\r;");
+    line = stripped_of(line, " \t\r;");
     const size_t close = line.find("].");
     const size_t equals = line.find(" = ");
     if (!line.starts_with(table) || equals == std::string_view::npos || close > equals) continue;
@@ -39,14 +39,14 @@ std::string_view field(const Fields& fields, std::string_view name) {
 }
 
 int64_t cpp_integer(std::string_view text) {
-  const auto value = parse_integer(trimmed(text, " L"));
+  const auto value = parse_integer(stripped_of(text, " L"));
   if (!value || *value < 0) fail_invalid("'{}' is not a size", printable(text));
   return *value;
 }
 
 Shape cpp_integers(std::string_view text) {
   Shape values;
-  text = trimmed(text, "{} ");
+  text = stripped_of(text, "{} ");
   if (text.empty()) return values;
   for (const std::string_view item : split(text, ',')) values.push_back(cpp_integer(item));
   return values;
@@ -55,12 +55,12 @@ Shape cpp_integers(std::string_view text) {
 /// "float32" from "cached_torch_dtype_float32" or "aoti_torch_dtype_float32()".
 std::string_view after(std::string_view text, std::string_view marker) {
   const size_t at = text.rfind(marker);
-  return trimmed(at == std::string_view::npos ? text : text.substr(at + marker.size()), "()");
+  return stripped_of(at == std::string_view::npos ? text : text.substr(at + marker.size()), "()");
 }
 
 WrapperConstant read_constant(const Fields& fields) {
   WrapperConstant constant;
-  constant.name = trimmed(field(fields, fields.contains("original_fqn") ? "original_fqn" : "name"), "\"");
+  constant.name = stripped_of(field(fields, fields.contains("original_fqn") ? "original_fqn" : "name"), "\"");
   if (fields.contains("type")) constant.type = after(field(fields, "type"), "::");
   constant.data_bytes = static_cast<uint64_t>(cpp_integer(field(fields, "data_size")));
   constant.folded = field(fields, "from_folded") == "true";
@@ -89,9 +89,9 @@ WrapperSource parse_wrapper_source(std::string_view text) {
   WrapperSource source;
   for (const Fields& row : read_assignments(lines, "constants_info_[")) source.constants.push_back(read_constant(row));
   for (const Fields& row : read_assignments(lines, "inputs_info_["))
-    source.inputs.emplace_back(trimmed(field(row, "name"), "\""));
+    source.inputs.emplace_back(stripped_of(field(row, "name"), "\""));
   for (const Fields& row : read_assignments(lines, "outputs_info_["))
-    source.outputs.emplace_back(trimmed(field(row, "name"), "\""));
+    source.outputs.emplace_back(stripped_of(field(row, "name"), "\""));
   return source;
 }
 

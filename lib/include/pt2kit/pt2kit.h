@@ -35,7 +35,7 @@ typedef struct pt2kit_option {
 const char* pt2kit_last_error(void);
 /* Its kind, such as "not_found" or "wrong_base". pt2(1) lists them. */
 const char* pt2kit_last_error_kind(void);
-/* The warnings of the calling thread's last load, prepare or pull, one a line. */
+/* The warnings of the calling thread's last load, attach, prepare or pull, one a line. */
 const char* pt2kit_last_warnings(void);
 
 /* While the calling thread is in a long call, or waits for a lease or a commit, `is_interrupted` is called on it about
@@ -66,6 +66,20 @@ char* pt2kit_publish(pt2kit_publisher* publisher, const pt2kit_option* options, 
 void pt2kit_publisher_free(pt2kit_publisher* publisher);
 
 pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, size_t option_count);
+
+/* The caller's own memory for the weight `name`, or for a box of it. `origin` has one number for each dimension, and is
+ * NULL if the tensor is the whole weight. */
+typedef struct pt2kit_slice {
+  const char* name;
+  const struct DLTensor* tensor;
+  const int64_t* origin;
+} pt2kit_slice;
+
+/* As pt2kit_load, into memory that must outlive the model. GPU work that uses that memory must have finished. */
+pt2kit_model* pt2kit_attach(const char* source, const pt2kit_slice* slices, size_t slice_count,
+                            const pt2kit_option* options, size_t option_count);
+/* Checks that no other program has changed the live values. Returns a report as "verify" does. Give that to free(). */
+char* pt2kit_model_verify(pt2kit_model* model);
 /* Tensors and leases outlive this call. */
 void pt2kit_model_free(pt2kit_model* model);
 /* NULL if none is recorded. Valid until the calling thread asks again. */

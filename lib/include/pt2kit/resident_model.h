@@ -7,6 +7,7 @@
 #include "pt2kit/inspect.h"
 #include "pt2kit/materialize.h"
 #include "pt2kit/shard.h"
+#include "pt2kit/verify.h"
 
 namespace pt2kit {
 
@@ -16,18 +17,31 @@ struct LoadOptions : MaterializeOptions {
   bool verify = true;
 };
 
+/// The caller's own memory for a weight, or for a box of one. The memory must outlive the model that it is attached to.
+struct Slice {
+  std::string name;   // As the source has it. Several slices may have the same name.
+  std::string dtype;  // As PyTorch names it. It must be the weight's own.
+  std::vector<int64_t> shape;
+  void* data = nullptr;  // The first element.
+  /// Where the box begins in the weight, along each dimension. Empty if the slice is the whole weight.
+  std::vector<int64_t> origin = {};
+  std::vector<int64_t> strides = {};  // In elements, and not negative. Empty means row-major.
+  std::string device = "cpu";         // Or "cuda:N". All work that uses the memory must have finished.
+};
+
 /// A weight in memory. Its address never changes, and ties and views share theirs.
 struct ResidentTensor {
   std::string name;  // "MODEL:NAME" if several loaded models hold it.
   std::string dtype;
   std::string device;
-  std::vector<int64_t> shape;    // Of a sharded table, this rank's part.
+  std::vector<int64_t> shape;    // A slice or a sharded table has the shape of the part that is held.
   std::vector<int64_t> strides;  // In elements.
-  /// The first element. A copy of this keeps the memory alive after the model is gone.
+  /// The first element. A copy of this keeps the memory alive after the model is gone, unless it is the caller's.
   std::shared_ptr<void> data;
   bool sharded = false;
   int64_t first_row = 0;
   int64_t total_rows = 0;
+  std::vector<int64_t> origin = {};  // Where that part begins in the weight. Empty if the weight is whole.
 };
 
 class ResidentState;
@@ -64,6 +78,13 @@ class PT2KIT_API ResidentModel {
   explicit ResidentModel(const std::filesystem::path& archive, const LoadOptions& options = {},
                          const Execution& execution = {});
 
+  /// Fills the caller's own memory from a source, and keeps it current from then on. A weight that no slice names is
+  /// neither read nor held. Slices that overlap, reach outside their weight or have another dtype are refused before
+  /// anything is written.
+  static ResidentModel attach(const std::filesystem::path& source, const std::vector<Slice>& slices,
+                              const LoadOptions& options = {}, const Execution& execution = {});
+
+  /// An attached model has one tensor for each slice, and `tensor` gives the first of a name.
   const std::vector<ResidentTensor>& tensors() const;
   const ResidentTensor& tensor(const std::string& name) const;
   const ChangeReport& load_report() const;
@@ -99,7 +120,13 @@ class PT2KIT_API ResidentModel {
   /// Statistics of each of `tensors()`, computed where it lies. Nothing for an empty one.
   std::vector<std::optional<TensorStats>> stats() const;
 
+  /// Reads the live values, and reports a fault for each weight that another program has changed. After a fault the
+  /// weights count as modified, and the next pull replaces them whole.
+  VerifyReport verify();
+
  private:
+  [[gnu::visibility("hidden")]] explicit ResidentModel(std::shared_ptr<ResidentState> state);
+
   std::shared_ptr<ResidentState> state_;
 };
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include "formats/io/json.h"
+#include "formats/quantized/row_codec.h"
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
 #include "lib/logical/scales.h"
@@ -149,7 +150,7 @@ class BatchedLookup {
                            .shape = {table.rows, table.columns},
                            .parts = {codes},
                            .recipe = "fbgemm"};
-    if (table.bits() != 0) weight.codec = scheme;
+    if (table.bits() != 0) weight.codec = std::make_shared<RowCodec>(scheme);
     if (const Item* copy = named_copy_of(codes, table.offset)) {
       weight.second_name = std::exchange(weight.name, copy->name);
       weight.parts.push_back(copy->as(QuantizedPart::Role::codes));

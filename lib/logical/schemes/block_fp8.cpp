@@ -39,7 +39,7 @@ void find_block_fp8(const StoredModel& model, std::vector<QuantizedWeight>& foun
     QuantizedWeight& weight =
         found.emplace_back(block_weight(codes.name, "FP8", codes, scales, nullptr, block,
                                         inverse == nullptr || has_powers_of_two ? Recipe::vllm : Recipe::transformers));
-    std::get<BlockScheme>(weight.codec).has_powers_of_two = has_powers_of_two;
+    block_scheme_of(weight).has_powers_of_two = has_powers_of_two;
     if (!is_named) weight.recipe.clear();
     add_activation_scales(model, weight);
   }

@@ -61,7 +61,7 @@ void find_compressed_tensors(const StoredModel& model, std::vector<QuantizedWeig
     if (!layout->is_symmetric && is_floating(codes.dtype())) continue;
     QuantizedWeight& weight = found.emplace_back(block_weight(codes.name, "compressed-tensors", codes, scales, zeros,
                                                               layout->block, Recipe::compressed_tensors));
-    auto& scheme = std::get<BlockScheme>(weight.codec);
+    auto& scheme = block_scheme_of(weight);
     scheme.input = scheme.working = scales->dtype();  // Scales have the dtype of the float model.
     if (!layout->is_symmetric) scheme.fixed_zero.reset();
     add_activation_scales(model, weight);

@@ -129,10 +129,10 @@ std::optional<QuantizedWeight> pt2e_weight(const StoredModel& model, const std::
   if (node.target.ends_with("_per_channel.default")) weight = per_channel(model, name, codes, node);
   if (node.target.ends_with("_per_tensor.default")) weight = per_tensor(name, traced);
   if (!weight) return std::nullopt;
-  auto& scheme = std::get<BlockScheme>(weight->codec);
+  auto& scheme = block_scheme_of(*weight);
   if (low < scheme.low || high > scheme.high || low >= high) return std::nullopt;
   std::tie(scheme.low, scheme.high) = std::pair(low.get<float>(), high.get<float>());
-  weight->study = study_observer;
+  add_study(*weight, study_observer);
   return weight;
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include "formats/io/json.h"
+#include "formats/quantized/row_codec.h"
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
 #include "lib/logical/scales.h"
@@ -23,7 +24,7 @@ void find_rowwise_tables(const StoredModel& model, std::vector<QuantizedWeight>&
                      .scheme = fmt::format("a row-wise quantized {}-bit table", scheme.bits),
                      .shape = {table->shape()[0], scheme.columns},
                      .parts = {table->as(QuantizedPart::Role::codes)},
-                     .codec = scheme,
+                     .codec = std::make_shared<RowCodec>(scheme),
                      .recipe = "pytorch",
                      .refusal = literal_of(*node, "pruned_weights") == true
                                     ? "it is a pruned table, whose rows are not the trainer's"

@@ -102,7 +102,8 @@ QuantizedWeight block_weight(std::string name, std::string_view family, const St
       .scheme = fmt::format("{} {} {}", family, name_of(codes.dtype()), block_text(codes.shape(), block)),
       .shape = codes.shape(),
       .parts = {codes.as(QuantizedPart::Role::codes)},
-      .codec = BlockScheme::of(block, codes.dtype(), scales != nullptr ? scales->dtype() : DType::float32, recipe),
+      .codec = std::make_shared<BlockCodec>(
+          BlockScheme::of(block, codes.dtype(), scales != nullptr ? scales->dtype() : DType::float32, recipe)),
       .recipe = std::string(name_of(recipe))};
   if (scales != nullptr) weight.parts.push_back(scales->as(QuantizedPart::Role::scales));
   if (zero_points != nullptr) weight.parts.push_back(zero_points->as(QuantizedPart::Role::zero_points));

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <unordered_map>
+#include "formats/quantized/block_codec.h"
 #include "lib/logical/quantized_weight.h"
 
 namespace pt2kit {
@@ -78,5 +79,12 @@ void find_rowwise_tables(const StoredModel& model, std::vector<QuantizedWeight>&
 void find_compressed_tensors(const StoredModel& model, std::vector<QuantizedWeight>& found);
 void find_block_fp8(const StoredModel& model, std::vector<QuantizedWeight>& found);
 void find_unknown_schemes(const StoredModel& model, std::vector<QuantizedWeight>& found);
+
+// These two are for a weight that `block_weight` made.
+inline BlockScheme& block_scheme_of(QuantizedWeight& weight) { return static_cast<BlockCodec&>(*weight.codec).scheme; }
+inline void add_study(QuantizedWeight& weight, const std::function<void(const QuantizedWeight&, BlockScheme&)>& study) {
+  weight.studies.emplace_back(
+      [study](const QuantizedWeight& whole, Codec& codec) { study(whole, static_cast<BlockCodec&>(codec).scheme); });
+}
 
 }  // namespace pt2kit

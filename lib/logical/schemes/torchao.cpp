@@ -60,12 +60,12 @@ std::optional<QuantizedWeight> torchao_weight(const std::string& name, const Ite
   const std::optional<Shape> block = block_between(codes, *scales);
   if (!block) return std::nullopt;
   QuantizedWeight found = block_weight(name, "torchao", codes, scales, zeros, *block, Recipe::torchao);
-  found.study = [dtype](const QuantizedWeight& weight, BlockScheme& scheme) {
+  add_study(found, [dtype](const QuantizedWeight& weight, BlockScheme& scheme) {
     scheme.input = scheme.working = dtype ? *dtype : narrowest_dtype_of(weight.parts[1].values);
     const QuantizedPart* zero_points = weight.part(QuantizedPart::Role::zero_points);
     if (zero_points != nullptr && std::ranges::any_of(numbers_of(zero_points->values, kChunkElements), std::identity()))
       scheme.fixed_zero.reset();
-  };
+  });
   return found;
 }
 
@@ -88,7 +88,7 @@ void find_subclass(const StoredModel& model, const std::string& name, const Json
     parts.insert(parts.begin(), codes);
     return found.push_back(unknown_weight(name, "torchao " + to_text(type), parts));
   }
-  auto& scheme = std::get<BlockScheme>(weight->codec);
+  auto& scheme = block_scheme_of(*weight);
   if (member_or_null(data, "reduce_range") == true) std::tie(scheme.low, scheme.high) = std::pair(-64.0F, 63.0F);
   for (const Item* item : model.starting_with(torchao_part_name(name, "act_")))
     weight->accessories.push_back(item->index);
@@ -127,11 +127,7 @@ QuantizedWeight decomposed_weight(const StoredModel& model, const Item& codes,
   if (!weight) return unknown_weight(name, "a tensor subclass of " + counted(parts.size(), "part"), parts);
   if (is_static) weight->accessories = {parts[3]->index, parts[4]->index};
   weight->is_calibrated = is_static;
-  if (!is_int8) return *weight;
-  weight->study = [first = std::move(weight->study)](const QuantizedWeight& whole, BlockScheme& scheme) {
-    first(whole, scheme);
-    study_range(whole, scheme);
-  };
+  if (is_int8) add_study(*weight, study_range);
   return *weight;
 }
 

@@ -1,4 +1,5 @@
 #include "formats/packed/step_sum.h"
+#include "formats/packed/chunk_difference.h"
 #include "formats/packed/steps.h"
 #include "tests/support/check.h"
 #include "tests/support/files.h"
@@ -19,8 +20,9 @@ TEST_CASE("the sum of many deltas' steps leads from the first values to the last
       const std::string next = random() % 5 == 0 ? first
                                                  : changed_storage(random, last, dtype, layout,
                                                                    std::array{0.003, 0.003, 0.05, 1.0}[random() % 4]);
-      const CodedChunk coded =
-          encode_chunk(dtype, as_bytes(last).data(), as_bytes(next).data(), {0, layout.count()}, 30);
+      ChunkDifference difference(dtype, {0, layout.count()});
+      difference.add({0, layout.count()}, as_bytes(last).data(), as_bytes(next).data());
+      const CodedChunk coded = difference.encode(30);
       if (coded.changed > 0) sum.add(decode_chunk(dtype, coded.mode, coded.payload, layout.count()));
       last = next;
     }

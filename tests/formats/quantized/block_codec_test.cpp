@@ -37,8 +37,8 @@ TEST_CASE("threads that read any ranges of ragged blocks get the codes of an obv
     std::ranges::generate(values, [&] { return std::normal_distribution<float>()(random); });
     const Bytes bytes = memory_bytes(
         "floats", std::string(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)));
-    const BlockParts parts = encode_blocks(BlockScheme::of(block, DType::int8, DType::float32, Recipe::torchao),
-                                           {Tensor::view(DType::float32, bytes, Layout::row_major(shape))});
+    const BlockCodec codec(BlockScheme::of(block, DType::int8, DType::float32, Recipe::torchao));
+    const Codes parts = codec.encode({Tensor::view(DType::float32, bytes, Layout::row_major(shape))});
     std::vector<int8_t> codes(values.size());
     const std::vector<Range> ranges = cut({0, parts.codes.count()}, 1000 + up_to(20'000));
     Job({.threads = 4}).for_each(ranges.size(), [&](size_t i) {

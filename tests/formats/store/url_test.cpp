@@ -42,9 +42,9 @@ TEST_CASE("a request is signed as the example in Amazon's documentation is") {
 }
 
 TEST_CASE("a location is shown without its secrets") {
-  CHECK(shown_location("https://me:p@ss@host:8443/a/b@v?token=1#part") == "https://host:8443/a/b@v");
+  CHECK(shown_location("https://me:p%40ss@host:8443/a/b@v?token=1#part") == "https://host:8443/a/b@v");
   CHECK(shown_location("http://me:secret@host?sig=/x") == "http://host");
-  CHECK(shown_location("http://me:pa/s?s@host/a") == "http://host/a");
+  CHECK(shown_location("http://me:pa/s?s@host/a") == "http://...");
   CHECK(shown_location("http://[::1]/a@v") == "http://[::1]/a@v");
   CHECK(shown_location("s3://bucket/what?#") == "s3://bucket/what?#");
   CHECK(shown_location("runs/a://b?c") == "runs/a://b?c");

@@ -41,6 +41,13 @@ struct SmallChannel {
     for (int version = 1; version <= versions; ++version) publish(version);
   }
 
+  /// How many versions a channel holds before the delta that brings its second snapshot.
+  int versions_before_snapshot() const {
+    begin_with(2);
+    while (inspect(channel).versions.back().snapshot_bytes == 0) publish(newest() + 1);
+    return newest() - 1;
+  }
+
   int newest() const {
     const std::string failure = kind_and_error_of([&] { inspect(channel); });
     const bool is_empty = failure.starts_with("not_found") || failure.find("holds no checkpoint") != std::string::npos;
@@ -83,7 +90,7 @@ struct SmallChannel {
 TEST_CASE_FIXTURE(SmallChannel, "a publisher that fails or is killed at any step leaves the old history or the new") {
   for (const auto kind : {IoFault::Kind::error, IoFault::Kind::power_loss}) {
     // The first version, a delta, and a delta with a snapshot.
-    for (const int before : {0, 1, 4}) {
+    for (const int before : {0, 1, versions_before_snapshot()}) {
       at_each_step(
           kind, [&] { begin_with(before); }, [&] { publish(before + 1); },
           [&](bool succeeded) {

@@ -1,89 +1,14 @@
 // Deltas on live weights, against the same deltas on a file and against obvious loops.
 
 #include <cmath>
-#include <numeric>
-#include <set>
 
 #include "formats/numeric/cast.h"
-#include "tests/support/workbench.h"
+#include "tests/support/one_weight.h"
 
 namespace pt2kit::test {
 namespace {
 
 using Space = std::shared_ptr<MemorySpace>;
-
-const DeltaOptions kAnyValues{kAnyBits};
-
-/// An archive of one weight, "w.weight", and deltas for it.
-struct OneWeight {
-  OneWeight(DType type, Layout where, const std::string& storage) : dtype(type), layout(std::move(where)) {
-    save(archive, storage);
-  }
-
-  void save(const Path& path, const std::string& storage) const {
-    write_archive(path, {{"w.weight", dtype, layout, 0}}, {storage});
-  }
-  Path next_path() { return folder / std::to_string(++files); }
-
-  Path packed_to(const std::string& storage, const Path& base) {
-    save(folder / "goal.pt2", storage);
-    Path delta = next_path();
-    make_delta(base, folder / "goal.pt2", delta, {kAnyBits});
-    return delta;
-  }
-
-  Path random_packed(Random& random, const Path& base) {
-    const std::string storage = archive_at(base).storages.at(0).bytes->read_all(UINT64_MAX);
-    const double density = std::array{0.0, 0.002, 0.03, 0.2, 0.45, 1.0}[random() % 6];
-    return packed_to(changed_storage(random, storage, dtype, layout, density), base);
-  }
-
-  /// Through a state dict of an archive, since safetensors lacks some dtypes.
-  Path tensors(const std::vector<TestTensor>& given) {
-    std::vector<TestWeight> weights;
-    std::vector<std::string> storages;
-    for (const TestTensor& tensor : given) {
-      weights.push_back({tensor.name, tensor.dtype, Layout::row_major(tensor.shape), storages.size()});
-      storages.push_back(tensor.data);
-    }
-    Path delta = next_path();
-    write_archive(delta, weights, storages);
-    return delta;
-  }
-
-  Path random_scatter(Random& random, bool by_rows) {
-    const int64_t run = by_rows ? layout.shape[1] : 1;
-    std::vector<int64_t> ids(static_cast<size_t>(layout.count() / run));
-    std::iota(ids.begin(), ids.end(), 0);
-    std::shuffle(ids.begin(), ids.end(), random);
-    ids.resize(static_cast<size_t>(pick(random, 1, std::min<int64_t>(std::ssize(ids), 300))));
-    const int64_t count = std::ssize(ids);
-    if (by_rows) named_rows.insert(ids.begin(), ids.end());
-    row_deltas += by_rows ? 1 : 0;
-    return tensors({{by_rows ? "w.weight.rows" : "w.weight.indices", DType::int64, {count}, packed(ids)},
-                    {"w.weight.values", dtype, by_rows ? Shape{count, run} : Shape{count},
-                     random_bytes(random, bytes_of(count * run, dtype))}});
-  }
-
-  Path random_delta(Random& random, const Path& base) {
-    const int64_t form = pick(random, 0, 6);
-    if (form < 2) return random_scatter(random, form == 0);
-    if (form == 2)
-      return tensors({{"w.weight", dtype, layout.shape, random_bytes(random, bytes_of(layout.count(), dtype))}});
-    if (form > 4 || !is_floating(dtype) || dtype == DType::float64) return random_packed(random, base);
-    const int64_t rank = pick(random, 1, 5);
-    return write_lora(next_path(), "w", random_floats(random, {layout.shape[0], rank}),
-                      random_floats(random, {rank, layout.shape[1]}));
-  }
-
-  DType dtype;
-  Layout layout;
-  TemporaryFolder folder;
-  Path archive = folder / "a.pt2";
-  int files = 0;
-  size_t row_deltas = 0;
-  std::set<int64_t> named_rows;
-};
 
 std::vector<std::string> figures_of(const ChangeReport& report) {
   std::vector<std::string> figures;
@@ -111,6 +36,7 @@ void check_random_chain(const Space& space, Random& random, DType dtype, const L
   // The whole storage, so that a write into a gap shows too.
   CHECK(bool(model.weights.target.storages[0].bytes->read_all(UINT64_MAX) ==
              archive_at(next).storages[0].bytes->read_all(UINT64_MAX)));
+  CHECK(model.verify().passed());
 }
 
 double relative_change_by_loop(DType dtype, const std::string& before, const std::string& after) {
@@ -283,9 +209,9 @@ TEST_SUITE("device") {
 
       const Path sound = bench.packed_to(ones_but(0, 7), bench.archive);
       std::string damaged = read_file(sound);
-      damaged[damaged.find(packed<uint64_t>({hash_of(as_bytes(ones_but(0, 7)))}))] ^= 1;
+      damaged[sizeof(uint64_t) + load<uint64_t>(damaged.data())] ^= 1;  // The first byte of the payloads.
       write_file(bench.folder / "damaged", damaged);
-      check(bench.folder / "damaged", "does not give the result");
+      check(bench.folder / "damaged", "does not match its hash");
 
       model.commit(*model.prepare({sound}, {}));
       const auto replay = model.prepare({sound}, {});

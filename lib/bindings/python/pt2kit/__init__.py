@@ -4,15 +4,18 @@ from ._binding import bind
 from ._channels import Publisher, prune, publish, pull
 from ._commands import apply_delta, benchmark, diff, externalize, extract, inspect, make_delta, materialize, run, verify
 from ._native import Error
+from ._slices import Slice, attach
 from ._weights import PreparedDelta, Tensor, Weights, load
 
 __all__ = [
     "Error",
     "PreparedDelta",
     "Publisher",
+    "Slice",
     "Tensor",
     "Weights",
     "apply_delta",
+    "attach",
     "benchmark",
     "bind",
     "diff",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ._commands import Progress, Report, _run, _run_on
 from ._loans import Source, Sources
-from ._native import Handle, OptionValue, StrPath, c_text, guarded, option_array
+from ._native import Handle, OptionValue, StrPath, c_text, core, option_list
 
 Version = str | int | None
 
@@ -17,10 +17,8 @@ class Publisher:
     """
 
     def __init__(self, channel: StrPath, dtype: object = None, **options: OptionValue) -> None:
-        flags = option_array({"dtype": None if dtype is None else str(dtype), **options})
-        self._publisher = Handle(
-            guarded.pt2kit_python_publisher_open(c_text(channel, "the channel"), flags, len(flags))
-        )
+        flags = option_list({"dtype": None if dtype is None else str(dtype), **options})
+        self._publisher = Handle(core.publisher_open(c_text(channel, "the channel"), flags))
 
     def publish(
         self, source: Source, version: Version = None, *, threads: int | None = None, progress: Progress = None
@@ -46,7 +44,7 @@ class Publisher:
         return self._run({}, progress, revert=old_version, new_version=version, threads=threads)
 
     def _run(self, sources: Mapping[str, object], progress: Progress, **options: OptionValue) -> Report:
-        return _run_on(guarded.pt2kit_python_publish, self._publisher.pointer, sources, progress, options)
+        return _run_on(core.publish, self._publisher.capsule, sources, progress, options)
 
 
 def publish(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ._loans import Loans, Source, Sources
-from ._native import OptionValue, StrPath, checked, guarded, is_main_thread, option_array
+from ._native import OptionValue, StrPath, core, option_list
 
 Report = dict[str, Any]
 Progress = Callable[[int, int], object] | None
@@ -18,7 +18,7 @@ Globs = str | Iterable[str]
 
 
 def _run(command: str, sources: Mapping[str, Any], progress: Progress, /, **options: OptionValue) -> Report:
-    return _run_on(guarded.pt2kit_python_run, command.encode(), sources, progress, options)
+    return _run_on(core.run, command.encode(), sources, progress, options)
 
 
 def _run_on(
@@ -30,9 +30,7 @@ def _run_on(
         for name, source in sources.items()
         if source is not None
     }
-    flags = option_array({**options, **paths})
-    text = function(is_main_thread(), subject, flags, len(flags), progress is not None, progress)
-    report: Report = json.loads(checked(text))
+    report: Report = json.loads(function(subject, option_list({**options, **paths}), progress))
     for line in report.get("warnings", ()):
         warnings.warn(line, stacklevel=4)
     return report

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 from ._cuda import current_streams, handle_and_gpu
-from ._native import Error, Handle, checked, guarded, is_main_thread, library
+from ._native import Error, Handle, core
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,14 +53,14 @@ class _Hold:
 
     def try_take(self, model: Handle) -> bool:
         try:
-            self._handle = Handle(guarded.pt2kit_python_lease_try(model.pointer))
+            self._handle = Handle(core.lease_try(model.capsule))
         except Error as error:
             if error.kind != "conflict":
                 raise
         return self._handle is not None
 
     def take(self, model: Handle) -> None:
-        self._handle = Handle(guarded.pt2kit_python_lease_take(is_main_thread(), model.pointer))
+        self._handle = Handle(core.lease_take(model.capsule))
 
     def take_on_a_thread(self, model: Handle) -> None:
         """Not on the loop's executor, whose threads the present holders may need before they can leave."""
@@ -82,7 +82,7 @@ class _Hold:
         for stream in streams:
             with self._lock:
                 if self._handle is not None and (key := handle_and_gpu(stream)) not in self._streams:
-                    checked(library.pt2kit_lease_cover(self._handle.pointer, *key))
+                    core.lease_cover(self._handle.capsule, *key)
                     self._streams[key] = stream
 
 

@@ -1,22 +1,16 @@
 """State dicts as sources and deltas. Their tensors are read where they lie."""
 
-import ctypes
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sized
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
-from ._native import Error, Handle, StrPath, c_text, checked, guarded, library, pointer_in
+from ._native import Error, StrPath, c_text, core
 
 # The values are PyTorch's tensors, or any that have `__dlpack__`.
 Source = StrPath | Mapping[str, Any]
 Sources = Source | Iterable[Source]
-
-_VERSIONED_TENSOR_OFFSET = 32
-_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_IsValid", ctypes.pythonapi)
-)
 
 
 def _whole(name: str, tensor: Any) -> Any:
@@ -54,18 +48,19 @@ def _on_device_of(tensor: Any) -> AbstractContextManager[object]:
     return current
 
 
-def _export(name: str, tensor: Any) -> tuple[object, int]:
-    """A capsule that keeps the tensor alive, and the address of its DLTensor."""
-    try:
+def exported(name: str, tensor: Any) -> object:
+    """A DLPack capsule of the tensor's own memory, which keeps that memory alive."""
+    torch: Any = sys.modules.get("torch")
+    if torch is not None and isinstance(tensor, torch.Tensor):
+        tensor = _plain(name, tensor)
+    with _on_device_of(tensor):
         try:
-            capsule = tensor.__dlpack__(max_version=(1, 1))
-        except TypeError:  # From before DLPack 1.0.
-            capsule = tensor.__dlpack__()
-    except (BufferError, RuntimeError) as error:
-        raise Error(f"{name} cannot be shared: {error}", kind="invalid") from error
-    if _is_capsule(capsule, b"dltensor_versioned"):
-        return capsule, pointer_in(capsule, b"dltensor_versioned") + _VERSIONED_TENSOR_OFFSET
-    return capsule, pointer_in(capsule, b"dltensor")
+            try:
+                return tensor.__dlpack__(max_version=(1, 1))
+            except TypeError:  # From before DLPack 1.0.
+                return tensor.__dlpack__()
+        except (BufferError, RuntimeError) as error:
+            raise Error(f"{name} cannot be shared: {error}", kind="invalid") from error
 
 
 class Loans:
@@ -92,30 +87,17 @@ class Loans:
         return [path for source in sources for path in self.paths(source)]
 
     def _lend(self, tensors: Mapping[str, Any]) -> str:
-        torch: Any = sys.modules.get("torch")
-        names = []
-        addresses: list[int | None] = []
+        named: list[tuple[bytes, object]] = []
         for name, tensor in tensors.items():
             if isinstance(tensor, Mapping | list | tuple) and not str(name).endswith("_extra_state"):
                 raise Error(
                     f"{name} is a {type(tensor).__name__}; pass a flat mapping of names to tensors", kind="usage"
                 )
-            if not hasattr(tensor, "__dlpack__"):
+            if hasattr(tensor, "__dlpack__"):
+                named.append((c_text(name, "a tensor's name"), exported(name, tensor)))
+            elif tensor is not None and not (isinstance(tensor, Sized) and len(tensor) == 0):
                 # The library decides whether such a value may be left out.
-                if tensor is not None and not (isinstance(tensor, Sized) and len(tensor) == 0):
-                    names.append(c_text(name, "a tensor's name"))
-                    addresses.append(None)
-                continue
-            if torch is not None and isinstance(tensor, torch.Tensor):
-                tensor = _plain(name, tensor)
-            with _on_device_of(tensor):
-                capsule, address = _export(name, tensor)
-            self._kept.append(capsule)
-            names.append(c_text(name, "a tensor's name"))
-            addresses.append(address)
-        count = len(names)
-        loan = Handle(
-            guarded.pt2kit_python_lend((ctypes.c_char_p * count)(*names), (ctypes.c_void_p * count)(*addresses), count)
-        )
-        self._kept.append(loan)
-        return os.fsdecode(checked(library.pt2kit_loan_path(loan.pointer)))
+                named.append((c_text(name, "a tensor's name"), None))
+        loan = core.lend(named)
+        self._kept += [named, loan]
+        return os.fsdecode(core.loan_path(loan))

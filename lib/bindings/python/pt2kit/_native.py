@@ -1,15 +1,14 @@
-"""The C interface through ctypes, which releases the GIL for the length of each call."""
+"""The extension module, and the conversion of options for it. Every long call releases the GIL."""
 
-import ctypes
+import importlib
 import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p, py_object
-from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
-T = TypeVar("T")
+core: Any = importlib.import_module("._core", __package__)
+
 StrPath = str | os.PathLike[str]
 OptionValue = StrPath | bool | int | float | Iterable[StrPath] | Mapping[str, str] | None
 
@@ -25,75 +24,22 @@ class Error(Exception):
         self.kind = kind
 
 
-class Option(ctypes.Structure):
-    _fields_ = (("name", c_char_p), ("value", c_char_p))
+def _raise_error(message: bytes, kind: bytes) -> NoReturn:
+    raise Error(message.decode(errors="backslashreplace"), kind=kind.decode())
 
 
-_PROTOTYPES: dict[str, tuple[Any, ...]] = {
-    "last_error": (c_char_p,),
-    "last_error_kind": (c_char_p,),
-    "last_warnings": (c_char_p,),
-    "model_version": (c_char_p, c_void_p),
-    "model_modified": (c_int, c_void_p),
-    "tensor_count": (c_size_t, c_void_p),
-    "tensor_name": (c_char_p, c_void_p, c_size_t),
-    "tensor_device": (c_int, c_void_p, c_char_p, POINTER(c_int32), POINTER(c_int32)),
-    "tensor_shard": (c_int, c_void_p, c_char_p, POINTER(c_int64), POINTER(c_int64)),
-    "lease_cover": (c_int, c_void_p, c_void_p, c_int32),
-    "release_staging": (c_int, c_void_p),
-    "delta_version": (c_char_p, c_void_p),
-    "loan_path": (c_char_p, c_void_p),
-}
-# Those of capsule.cpp.
-_GUARDED_PROTOTYPES: dict[str, tuple[Any, ...]] = {
-    "python_run": (py_object, c_bool, c_char_p, POINTER(Option), c_size_t, c_bool, py_object),
-    "python_lend": (py_object, POINTER(c_char_p), POINTER(c_void_p), c_size_t),
-    "python_load": (py_object, c_bool, c_char_p, POINTER(Option), c_size_t),
-    "python_prepare": (py_object, c_bool, c_void_p, POINTER(c_char_p), c_size_t, POINTER(Option), c_size_t),
-    "python_prepare_pull": (py_object, c_bool, c_void_p, c_char_p, POINTER(Option), c_size_t),
-    "python_pull": (c_int, c_bool, c_void_p, c_char_p, POINTER(Option), c_size_t),
-    "python_publisher_open": (py_object, c_char_p, POINTER(Option), c_size_t),
-    "python_publish": (py_object, c_bool, c_void_p, POINTER(Option), c_size_t, c_bool, py_object),
-    "python_commit": (c_int, c_bool, c_void_p, c_void_p),
-    "python_lease_take": (py_object, c_bool, c_void_p),
-    "python_lease_try": (py_object, c_void_p),
-    "python_tensor": (py_object, c_void_p, c_char_p, c_bool),
-}
-
-
-def _declared(opened: ctypes.CDLL, prototypes: Mapping[str, tuple[Any, ...]]) -> ctypes.CDLL:
-    for name, (result, *arguments) in prototypes.items():
-        function = getattr(opened, f"pt2kit_{name}")
-        function.restype, function.argtypes = result, arguments
-    return opened
-
-
-_PACKAGE = Path(__file__).resolve().parent
-_IN_WHEEL = _PACKAGE / "lib" / "libpt2kit.so.1"
-library = _declared(
-    ctypes.CDLL(str(_IN_WHEEL if _IN_WHEEL.exists() else _PACKAGE.parents[1] / _IN_WHEEL.name)), _PROTOTYPES
-)
-guarded = _declared(ctypes.PyDLL(str(_PACKAGE / "_capsule.so")), _GUARDED_PROTOTYPES)
-pointer_in = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
-
-
-def checked(result: T | None) -> T:
-    if result is None or result == -1:
-        message = library.pt2kit_last_error().decode(errors="backslashreplace")
-        raise Error(message, kind=library.pt2kit_last_error_kind().decode())
-    return result
-
-
-def is_main_thread() -> bool:
+def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-class Handle:
-    """A native object, which is freed with the last reference to this."""
+core.set_up(_raise_error, _is_main_thread)
 
-    def __init__(self, capsule: object) -> None:
-        self._capsule = checked(capsule)
-        self.pointer: int = pointer_in(capsule, None)
+
+class Handle:
+    """A native object, which is freed with the last reference to this. `kept` lives as long."""
+
+    def __init__(self, capsule: object, kept: object = None) -> None:
+        self.capsule, self._kept = capsule, kept
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -102,7 +48,7 @@ class Handle:
 
 
 def pass_on_warnings() -> None:
-    for line in library.pt2kit_last_warnings().decode(errors="backslashreplace").splitlines():
+    for line in core.last_warnings().decode(errors="backslashreplace").splitlines():
         warnings.warn(line, stacklevel=3)
 
 
@@ -117,7 +63,7 @@ def c_text(value: object, what: str) -> bytes:
     return text
 
 
-def option_array(options: Mapping[str, OptionValue]) -> "ctypes.Array[Option]":
+def option_list(options: Mapping[str, OptionValue]) -> list[tuple[bytes, bytes | None]]:
     """True is a switch, a mapping gives KEY=VALUE pairs, and a list repeats the option."""
     pairs: list[tuple[str, bytes | None]] = []
     for name, value in options.items():
@@ -129,4 +75,4 @@ def option_array(options: Mapping[str, OptionValue]) -> "ctypes.Array[Option]":
             pairs += [(name, c_text(item, name)) for item in value]
         else:
             pairs.append((name, c_text(value, name)))
-    return (Option * len(pairs))(*(Option(name.replace("_", "-").encode(), value) for name, value in pairs))
+    return [(name.replace("_", "-").encode(), value) for name, value in pairs]

@@ -1,30 +1,23 @@
 """A resident model as a mapping of names to DLPack tensors."""
 
-import ctypes
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ._leases import Lease, Leases
 from ._loans import Loans, Source, Sources
-from ._native import (
-    Handle,
-    OptionValue,
-    StrPath,
-    c_text,
-    checked,
-    guarded,
-    is_main_thread,
-    library,
-    option_array,
-    pass_on_warnings,
-)
+from ._native import Handle, OptionValue, StrPath, c_text, core, option_list, pass_on_warnings
 
 _DLPACK_CPU = 1
+_DLPACK_GPUS = (2, 13)  # CUDA's device memory, and its managed memory.
 
 
 class Tensor:
-    """A live weight. Pass it to `torch.from_dlpack` or its like; what that returns keeps the memory alive."""
+    """A live weight. Pass it to `torch.from_dlpack` or its like; what that returns keeps the memory alive.
+
+    The memory of an attached weight is the caller's, and lives only as long as the caller's tensor or the `Weights` do.
+    """
 
     def __init__(self, model: Handle, name: bytes) -> None:
         self._model, self._name = model, name
@@ -32,14 +25,12 @@ class Tensor:
     @property
     def shard(self) -> tuple[int, int] | None:
         """This rank's first row and the table's number of rows, or None if the tensor is whole."""
-        first, total = ctypes.c_int64(), ctypes.c_int64()
-        is_sharded = checked(library.pt2kit_tensor_shard(self._model.pointer, self._name, first, total))
-        return (first.value, total.value) if is_sharded else None
+        shard: tuple[int, int] | None = core.tensor_shard(self._model.capsule, self._name)
+        return shard
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        kind, index = ctypes.c_int32(), ctypes.c_int32()
-        checked(library.pt2kit_tensor_device(self._model.pointer, self._name, kind, index))
-        return kind.value, index.value
+        device: tuple[int, int] = core.tensor_device(self._model.capsule, self._name)
+        return device
 
     def __dlpack__(
         self,
@@ -56,7 +47,7 @@ class Tensor:
         if stream not in (None, -1) and (device[0] == _DLPACK_CPU or not isinstance(stream, int) or stream <= 0):
             raise BufferError(f"{stream!r} is not a DLPack stream for this device")
         versioned = max_version is not None and max_version[0] >= 1
-        return checked(guarded.pt2kit_python_tensor(self._model.pointer, self._name, versioned))
+        return core.tensor(self._model.capsule, self._name, versioned)
 
 
 class PreparedDelta:
@@ -69,22 +60,21 @@ class PreparedDelta:
     @property
     def version(self) -> str | None:
         """The version that the weights have once it is committed."""
-        version: bytes | None = library.pt2kit_delta_version(self._handle.pointer)
-        return None if version is None else version.decode()
+        version: str | None = core.delta_version(self._handle.capsule)
+        return version
 
 
 class Weights(Mapping[str, Tensor]):
-    """Made by `load`. Any thread may use it."""
+    """Made by `load` or `attach`. Any thread may use it."""
 
-    def __init__(self, model: Handle) -> None:
+    def __init__(self, model: Handle, source: Source, more_devices: Iterable[tuple[int, int]] = ()) -> None:
         self._model = model
-        self._path: str | None = None  # Of what was loaded, if that was a file.
-        names = (
-            library.pt2kit_tensor_name(model.pointer, i) for i in range(library.pt2kit_tensor_count(model.pointer))
-        )
+        path = None if isinstance(source, Mapping) else os.fsdecode(source)
+        self._path = path if path is None or "://" in path else os.path.abspath(path)
+        names = (core.tensor_name(model.capsule, i) for i in range(core.tensor_count(model.capsule)))
         self._tensors = {name.decode(errors="surrogateescape"): Tensor(model, name) for name in names}
-        devices = {tensor.__dlpack_device__() for tensor in self._tensors.values()}
-        self._leases = Leases(model, sorted(index for kind, index in devices if kind != _DLPACK_CPU))
+        devices = {tensor.__dlpack_device__() for tensor in self._tensors.values()} | set(more_devices)
+        self._leases = Leases(model, sorted({index for kind, index in devices if kind in _DLPACK_GPUS}))
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
@@ -98,13 +88,13 @@ class Weights(Mapping[str, Tensor]):
     @property
     def version(self) -> str | None:
         """From the last delta that named one."""
-        version: bytes | None = library.pt2kit_model_version(self._model.pointer)
-        return None if version is None else version.decode()
+        version: str | None = core.model_version(self._model.capsule)
+        return version
 
     @property
     def modified(self) -> bool:
         """Whether the weights have changed in a way that the version does not name."""
-        return bool(checked(library.pt2kit_model_modified(self._model.pointer)))
+        return bool(core.model_modified(self._model.capsule))
 
     def lease(self, streams: Iterable[Any] | None = None) -> Lease:
         """Keeps commits out, until the work that it leaves on `streams` has run. Leaving the block does not wait.
@@ -118,21 +108,18 @@ class Weights(Mapping[str, Tensor]):
         """The slow step, which changes nothing. The options are the flags of `pt2 apply-delta`."""
         self._leases.refuse_if_held()
         loans = Loans()
-        names = [c_text(path, "a delta") for path in loans.paths(deltas)]
-        paths, flags = (ctypes.c_char_p * len(names))(*names), option_array(options)
-        handle = Handle(
-            guarded.pt2kit_python_prepare(is_main_thread(), self._model.pointer, paths, len(paths), flags, len(flags))
-        )
+        paths, flags = [c_text(path, "a delta") for path in loans.paths(deltas)], option_list(options)
+        handle = Handle(core.prepare(self._model.capsule, paths, flags))
         pass_on_warnings()
         prepared = PreparedDelta(handle)
-        prepared._loans = loans if any(flag.name == b"no-staging" for flag in flags) else None
+        prepared._loans = loans if (b"no-staging", None) in flags else None
         return prepared
 
     def commit(self, delta: PreparedDelta) -> None:
         """Waits for earlier leases, and writes the new values at the same addresses."""
         self._leases.refuse_if_held()
         self._leases.has_changed = True
-        checked(guarded.pt2kit_python_commit(is_main_thread(), self._model.pointer, delta._handle.pointer))
+        core.commit(self._model.capsule, delta._handle.capsule)
 
     def apply_delta(self, *deltas: Source, **options: OptionValue) -> None:
         """Prepares and commits. On the CPU a state dict is not staged, so the pause lasts as long as casting it."""
@@ -140,39 +127,39 @@ class Weights(Mapping[str, Tensor]):
 
     def prepare_pull(self, channel: StrPath, at: str | int | None = None, **options: OptionValue) -> PreparedDelta:
         """The slow step of `pull`, which changes nothing."""
-        handle = Handle(self._call_with_channel(guarded.pt2kit_python_prepare_pull, channel, {"at": at, **options}))
+        handle = Handle(self._call_with_channel(core.prepare_pull, channel, {"at": at, **options}))
         pass_on_warnings()
         return PreparedDelta(handle)
 
     def pull(self, channel: StrPath, at: str | int | None = None, **options: OptionValue) -> bool:
         """Reaches a channel's newest version, or the one `at`, in one commit. False if the weights were that already."""
-        has_changed = checked(self._call_with_channel(guarded.pt2kit_python_pull, channel, {"at": at, **options}))
+        has_changed = self._call_with_channel(core.pull, channel, {"at": at, **options})
         self._leases.has_changed |= bool(has_changed)
         pass_on_warnings()
         return bool(has_changed)
 
     def _call_with_channel(self, function: Any, channel: StrPath, options: Mapping[str, OptionValue]) -> object:
         self._leases.refuse_if_held()
-        flags = option_array(options)
-        return function(is_main_thread(), self._model.pointer, c_text(channel, "the channel"), flags, len(flags))
+        return function(self._model.capsule, c_text(channel, "the channel"), option_list(options))
+
+    def verify(self) -> dict[str, Any]:
+        """Reads the live values. "passed" in the report is False if another program has changed them.
+
+        The weights then count as modified, and the next `pull` replaces them whole.
+        """
+        self._leases.refuse_if_held()
+        report: dict[str, Any] = json.loads(core.verify(self._model.capsule))
+        return report
 
     def release_staging(self) -> None:
         """Frees the memory that GPUs keep for the next delta."""
-        checked(library.pt2kit_release_staging(self._model.pointer))
+        core.release_staging(self._model.capsule)
 
 
 def load(archive: Source, weights: Sources = (), device: str | None = None, **options: OptionValue) -> Weights:
     """Loads an archive, a checkpoint or a channel. The options are the flags of `pt2 materialize`."""
     loans = Loans()
-    flags = option_array(
-        {"weights": loans.paths(weights), "device": None if device is None else str(device), **options}
-    )
-    model = Handle(
-        guarded.pt2kit_python_load(is_main_thread(), c_text(loans.path(archive), "the archive"), flags, len(flags))
-    )
+    flags = option_list({"weights": loans.paths(weights), "device": None if device is None else str(device), **options})
+    model = Handle(core.load(c_text(loans.path(archive), "the archive"), flags))
     pass_on_warnings()
-    loaded = Weights(model)
-    if not isinstance(archive, Mapping):
-        path = os.fsdecode(archive)
-        loaded._path = path if "://" in path else os.path.abspath(path)
-    return loaded
+    return Weights(model, archive)

@@ -1,0 +1,130 @@
+#include "lib/channel/channel_sink.h"
+
+#include <algorithm>
+
+#include "formats/channel/route.h"
+#include "formats/checkpoint/safetensors.h"
+#include "formats/io/sha256.h"
+#include "formats/packed/packed_chain.h"
+#include "formats/packed/packed_file.h"
+#include "lib/pack/packer.h"
+
+namespace pt2kit {
+namespace {
+
+/// A snapshot is due before a new reader would have to fetch more than twice the model.
+bool needs_snapshot(Channel& channel, const LogEntry& last, const LogEntry& next) {
+  const LogEntry base = channel.entry(channel.base_of(last));
+  return next.number - base.number >= kLongestChain || next.delta_bytes - base.delta_bytes > last.snapshot_bytes;
+}
+
+/// Whether each old value is needed only while it is compared, so that the comparison may overwrite it.
+bool reads_old_values_once(const Plan& plan, const Packing& packing) {
+  const auto is_plain = [&](const Change& change) {
+    return change.form != Form::lora && change.form != Form::packed && !change.quantization &&
+           plan.source().at(change.id).homes.size() == 1;
+  };
+  const auto is_apart = [](const Packing::Subject& subject) {
+    return subject.edits != nullptr || subject.before.count() == 0;
+  };
+  return !plan.max_change && std::ranges::all_of(plan.changes, is_plain) &&
+         std::ranges::all_of(packing.subjects, is_apart);
+}
+
+}  // namespace
+
+void EntryWriter::set_snapshot(const WrittenSnapshot& snapshot) {
+  entry.snapshot = snapshot.manifest;
+  entry.snapshot_at = entry.number;
+  entry.snapshot_bytes = snapshot.bytes;
+}
+
+void EntryWriter::commit(std::vector<std::string>& warnings) {
+  entry.time = time_now();
+  is_committed_ = batch.commit(entry, warnings);
+}
+
+std::optional<PublishReport> EntryWriter::report(ChangeReport changes) const {
+  if (!is_committed_) return std::nullopt;
+  PublishReport report;
+  static_cast<ChangeReport&>(report) = std::move(changes);
+  report.version = entry.version;
+  report.number = entry.number;
+  report.delta_bytes = entry.delta ? entry.delta->size : 0;
+  report.snapshot_bytes = entry.snapshot ? entry.snapshot_bytes : 0;
+  report.values_changed = values_changed;
+  report.bytes_written = batch.bytes_written();
+  return report;
+}
+
+ChannelSink::ChannelSink(std::shared_ptr<Channel> channel, LogEntry last, LogEntry next,
+                         std::optional<WeightCopy>& copy)
+    : channel_(std::move(channel)), last_(std::move(last)), writer_(*channel_, std::move(next)), copy_(copy) {}
+
+// This cannot be cancelled. A copy that is dropped is read from the channel again by the next publish.
+ChannelSink::~ChannelSink() {
+  if (!copy_ || copy_state_ == CopyState::old_values) return;
+  try {
+    if (copy_state_ == CopyState::changing) {
+      copy_.reset();
+    } else if (writer_.is_committed()) {
+      copy_->record(*channel_, writer_.entry);
+    } else {
+      const std::shared_ptr<PackedDelta> way_back = read_back();
+      way_back->reverse();
+      copy_->advance(way_back, Job({.threads = threads_}));
+    }
+  } catch (const std::exception&) {
+    copy_.reset();
+  }
+}
+
+void ChannelSink::run(Operation& operation, Plan& plan) {
+  threads_ = operation.job().threads();
+  write_delta(plan, operation.job());
+  operation.defer([this, &operation, &plan] { commit(operation, plan); });
+}
+
+void ChannelSink::write_delta(const Plan& plan, Job& job) {
+  constexpr uint64_t kBytesWorthOneRequest = 1 << 20;
+  const Target& target = plan.source();
+  Packing packing = packing_of(plan, weights_to_pack(plan), [&](WeightId id) { return target.label_of(id); });
+  packing.check = BaseCheck::changes;
+  if (!copy_ && is_url(channel_->name())) packing.gap_bytes = kBytesWorthOneRequest;
+  packing.updates_before = copy_ && reads_old_values_once(plan, packing);
+
+  file_ = writer_.batch.begin(writer_.batch.object_name("safetensors"));
+  if (packing.updates_before) copy_state_ = CopyState::changing;
+  const std::map<std::string, std::string> versions{{kBaseVersionKey, last_.version},
+                                                    {kVersionKey, writer_.entry.version}};
+  writer_.values_changed = write_packed(*file_, std::move(packing), versions, job).tables.changed_words();
+  delta_ = file_bytes(file_->file().duplicate());
+  if (copy_state_ == CopyState::changing) copy_state_ = CopyState::new_values;
+}
+
+std::shared_ptr<PackedDelta> ChannelSink::read_back() const {
+  PackedChain chain(delta_);
+  chain.add(read_packed_delta(read_safetensors(delta_)));
+  return std::make_shared<PackedDelta>(chain.finish());
+}
+
+void ChannelSink::commit(Operation& operation, Plan& plan) {
+  LogEntry& entry = writer_.entry;
+  entry.delta = {writer_.batch.object_name("safetensors"), delta_->size(), sha256_of(*delta_)};
+  entry.delta_bytes = last_.delta_bytes + delta_->size();
+  writer_.batch.finish(entry.delta->name, *file_);
+  if (copy_ && copy_state_ == CopyState::old_values) {
+    copy_state_ = CopyState::changing;
+    copy_->advance(read_back(), operation.job());
+    copy_state_ = CopyState::new_values;
+  }
+  if (needs_snapshot(*channel_, last_, entry)) {
+    std::vector<LogEntry> entries = entries_from_base(*channel_, last_);
+    entries.push_back(entry);
+    writer_.set_snapshot(
+        fold_snapshot(operation, channel_, std::move(entries), writer_.batch, copy_ ? &*copy_ : nullptr));
+  }
+  writer_.commit(plan.report.warnings);
+}
+
+}  // namespace pt2kit

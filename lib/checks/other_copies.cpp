@@ -1,0 +1,63 @@
+#include "lib/checks/other_copies.h"
+
+#include <algorithm>
+
+#include "formats/support/text.h"
+#include "lib/open/model_files.h"
+
+namespace pt2kit {
+namespace {
+
+/// The copies of the weights in a folder, apart from files that have the names of the checkpoint's own.
+std::vector<std::string> other_copies(const InputFiles& inputs, const Path& folder, const Checkpoint& checkpoint) {
+  std::set<std::string> own{checkpoint.lead.filename().string()};
+  for (const Checkpoint::Shard& shard : checkpoint.shards) own.insert(shard.name);
+  std::vector<std::string> names;
+  for (const Path& path : inputs.is_folder(folder) ? inputs.list(folder) : std::vector<Path>()) {
+    const std::string name = path.filename().string();
+    if (is_copy_of_weights(name) && !own.contains(name) && name.find(".pt2-") == std::string::npos)
+      names.push_back(name);
+  }
+  return names;
+}
+
+}  // namespace
+
+void plan_other_copies(Operation& operation, const Checkpoint& checkpoint, const Destination& destination, Plan& plan) {
+  if (!checkpoint.is_folder || destination.kind == Destination::Kind::no_file) return;
+  const bool is_in_place = destination.kind == Destination::Kind::in_place;
+  const Path folder = parent_folder(checkpoint.lead);
+  const Path& result = is_in_place ? folder : destination.path;
+
+  Faults faults(operation.rules().allow);
+  for (const std::string& name : other_copies(operation.inputs(), result, checkpoint)) {
+    // save_pretrained leaves the index of shards that it has removed, and that holds no weights.
+    if (name.ends_with(".index.json")) continue;
+    faults.add(
+        {Check::other_copies,
+         fmt::format("{}: a loader may take its weights, which would stay as they were", (result / name).string()),
+         is_in_place ? "Remove those copies, or write a new folder with -o, which leaves them out."
+                     : "Remove those copies, or name another folder."});
+  }
+  faults.refuse_if_any(fmt::format("{} would hold both old and new weights", result.string()));
+  if (is_in_place) return;
+
+  const std::vector<std::string> copies = faults.allows(Check::other_copies)
+                                              ? std::vector<std::string>()
+                                              : other_copies(operation.inputs(), folder, checkpoint);
+  // The Trainer's settings and .env hold tokens. transformers would add an adapter to weights that may have it already.
+  std::vector<std::string> training;
+  for (const Path& path : operation.inputs().list(folder)) {
+    const std::string name = path.filename().string();
+    if (name == kTrainerSettingsName ||
+        matches_any({".env", "checkpoint-[0-9]*", "adapter_config.json", "adapter_model.*"}, name))
+      training.push_back(name);
+  }
+  for (const auto& [names, what] : {std::pair(copies, "other copies of the old weights"),
+                                    std::pair(training, "files of the training that made the old weights")}) {
+    plan.dropped_files.insert(names.begin(), names.end());
+    if (!names.empty()) plan.report.notes.push_back(fmt::format("left out {}: {}", first_few(names), what));
+  }
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,183 @@
+#include <algorithm>
+#include <cmath>
+
+#include "formats/io/json.h"
+#include "formats/numeric/distance.h"
+#include "formats/support/text.h"
+#include "lib/checks/planned_changes.h"
+#include "lib/checks/quantized_change.h"
+
+namespace pt2kit {
+namespace {
+
+bool is_encoded_here(const Change& change) { return change.quantization && !change.quantization->recipe.empty(); }
+
+/// The quantized weights that get floats, each once.
+std::vector<const QuantizedIndex::Entry*> encoded_weights(const PlannedChanges& changes) {
+  std::set<const QuantizedWeight*> encoded;
+  for (const Change* change : changes.all()) {
+    if (is_encoded_here(*change)) encoded.insert(change->quantization->weight.get());
+  }
+  std::vector<const QuantizedIndex::Entry*> entries;
+  for (const QuantizedIndex::Entry& entry : changes.logical.quantized().entries()) {
+    if (encoded.contains(entry.weight.get())) entries.push_back(&entry);
+  }
+  return entries;
+}
+
+/// The other part of a weight that its codes mean nothing without, if the sources do not give it. "" if there is none.
+std::string missing_part_of(PlannedChanges& changes, WeightId codes) {
+  const QuantizedIndex::Entry* holder = changes.logical.quantized().holder_of(codes);
+  if (holder == nullptr) {
+    // A byte tensor beside a float is more often a mask than codes, so only a name tells its scale.
+    const Weight& weight = changes.target.at(codes);
+    const std::string scale = is_narrow(weight.meta.dtype) ? changes.logical.scale_of(codes) : "";
+    const std::string label = changes.target.models[codes.model].name + ":" + scale;
+    const bool is_scale = is_floating(weight.meta.dtype) || lower_case(scale).find("scale") != std::string::npos;
+    const NameMatcher& names = changes.matcher.names();
+    return is_scale && names.knows(label) && !changes.is_given(names.require(label)) ? scale : "";
+  }
+  if (holder->parts[0] != codes) return {};
+  if (holder->weight->graph_scale) return "the scale in the graph";
+  for (size_t i = 1; i < holder->parts.size(); ++i) {
+    const QuantizedPart& part = holder->weight->parts[i];
+    const bool is_needed = part.role != QuantizedPart::Role::floats && part.role != QuantizedPart::Role::codes;
+    const Weight& stored = changes.target.at(holder->parts[i]);
+    if (is_needed && stored.byte_count() > 0 && !changes.is_given(holder->parts[i])) return part.name;
+  }
+  return {};
+}
+
+/// Rows or elements of codes are a patch under the present scales. Whole codes come from quantizing afresh.
+void check_codes_bring_scales(PlannedChanges& changes, Faults& faults) {
+  for (const Change* change : changes.all()) {
+    const Weight& weight = changes.target.at(change->id);
+    if (change->form != Form::whole || change->quantization || !could_be_codes(weight.meta.dtype) ||
+        weight.homes.empty())
+      continue;
+    const std::string missing = missing_part_of(changes, change->id);
+    if (missing.empty() || !changes.alters(change->id)) continue;
+    faults.add({Check::old_scales,
+                fmt::format("{}: its new codes come without {}, so they would be read under the old one",
+                            changes.target.label_of(change->id), missing),
+                "Give every part of a quantized weight in the same run, or give its floats."});
+  }
+}
+
+bool is_rotated(const SchemeClues& clues) {
+  return !clues.config.empty() &&
+         !member_or_null(parse_json(clues.config, "the quantization_config"), "transform_config").empty();
+}
+
+/// A smoothing moves factors from each norm into the layers after it, and a rotation turns every layer. A trainer's
+/// floats have had neither. A source that brings codes was made by the same quantizer, so its floats have.
+void check_transforms(PlannedChanges& changes, Faults& faults) {
+  const SchemeClues& clues = changes.target.models[0].clues;
+  const bool rotated = is_rotated(clues);
+  if (!rotated && clues.smoothing.empty()) return;
+  const auto brings_codes = [&](const Change* change) {
+    return changes.logical.quantized().holder_of(change->id) != nullptr && !is_encoded_here(*change);
+  };
+  const std::vector<const QuantizedIndex::Entry*> encoded = encoded_weights(changes);
+  if (encoded.empty() && std::ranges::any_of(changes.all(), brings_codes)) return;
+  // The scales of a calibrated model's activations were measured on smoothed values, so it cannot lose its smoothing.
+  const bool is_calibrated =
+      std::ranges::any_of(encoded, [](const QuantizedIndex::Entry* entry) { return entry->weight->is_calibrated; });
+  if (!rotated && !is_calibrated && changes.replaces_all_parameters()) return;
+
+  std::set<WeightId> seen;
+  for (const Change* change : changes.all()) {
+    const QuantizedIndex::Entry* holder = changes.logical.quantized().holder_of(change->id);
+    const WeightId id = holder != nullptr ? holder->floats : change->id;
+    if (change->form == Form::packed || !is_floating(change->from) || seen.contains(id) || !changes.alters(change->id))
+      continue;
+    seen.insert(id);
+    faults.add(
+        {Check::transformed,
+         fmt::format("{}: the model was {}, and these floats were not", changes.target.label_of(id),
+                     rotated ? "rotated, as its transform_config says"
+                             : fmt::format("smoothed, as {} in its recipe.yaml says", clues.smoothing)),
+         rotated || is_calibrated
+             ? "Quantize the new model with the same recipe, and give that folder."
+             : "Give a whole checkpoint, which replaces the norms too. Merge an adapter into the float model first."});
+  }
+}
+
+/// PT2E folds a batch norm into the convolution or linear layer before it. If that layer had a bias of its own, the
+/// archive has no trace of the norm. A whole checkpoint shows it, by tensors that nothing takes.
+void check_folded_norms(PlannedChanges& changes, Faults& faults) {
+  const std::vector<std::string>& unused = changes.plan.report.unused;
+  const auto norm = std::ranges::find(unused, "running_var", leaf_name);
+  for (const QuantizedIndex::Entry* entry : encoded_weights(changes)) {
+    const std::string& name = entry->weight->name;
+    if (!entry->weight->scheme.starts_with("PT2E")) continue;
+    if (norm != unused.end())
+      return faults.add(
+          "{}: the target lacks this batch norm, so it may be folded into a quantized layer such as {}; quantize the "
+          "new model afresh",
+          *norm, name);
+    const std::string bias = fmt::format("{}:{}bias", changes.target.models[entry->floats.model].name,
+                                         name.substr(0, name.size() - leaf_name(name).size()));
+    if (!changes.matcher.names().knows(bias) || changes.replaces_all_parameters()) continue;
+    faults.add({Check::folded_norm,
+                fmt::format(
+                    "{}: PT2E may have folded a batch norm into it, and only a whole checkpoint would show that", name),
+                "Give the model's whole state dict. Merge an adapter into the float model first."});
+  }
+}
+
+/// The norm of all of a matrix, and that of its longest row.
+std::pair<double, double> norms_of(const Tensor& values, Range held) {
+  const int64_t length = row_length_of(values.shape);
+  double total = 0;
+  double longest = 0;
+  std::vector<float> rows;
+  for (const Range part : cut(held, std::max<int64_t>(kChunkElements / length, 1) * length)) {
+    rows.resize(static_cast<size_t>(part.count));
+    values.read(part, reinterpret_cast<std::byte*>(rows.data()));
+    for (int64_t at = 0; at + length <= part.count; at += length) {
+      const auto* row = reinterpret_cast<const std::byte*>(rows.data() + at);
+      const double squares = distance_between(DType::float32, row, row, static_cast<size_t>(length)).squared_old;
+      total += squares;
+      longest = std::max(longest, squares);
+    }
+  }
+  return {std::sqrt(total), std::sqrt(longest)};
+}
+
+/// A calibrated model clips each activation at the largest value that calibration saw, and a layer's outputs grow with
+/// its rows.
+void check_calibration(PlannedChanges& changes, Faults& faults) {
+  constexpr double kMostGrowth = 1.25;
+  const QuantizedIndex& quantized = changes.logical.quantized();
+  const bool brings_scales = std::ranges::any_of(
+      changes.weights(), [&](WeightId id) { return quantized.is_accessory(id) && changes.alters(id); });
+  if (brings_scales || faults.allows(Check::calibration)) return;
+  for (const QuantizedIndex::Entry* entry : encoded_weights(changes)) {
+    const QuantizedWeight& weight = *entry->weight;
+    if (!weight.is_calibrated || !weight.values || changes.target.at(entry->parts[0]).is_placeholder()) continue;
+    const Range held = held_values(changes.plan, *entry);
+    const auto [old_norm, old_row] = norms_of(*weight.values, held);
+    const auto [new_norm, new_row] =
+        norms_of(weight.decode(planned_codes(changes.plan, changes.after(), *entry)), held);
+    const double growth = std::max(new_norm / old_norm, new_row / old_row);
+    if (growth > kMostGrowth)
+      faults.add(
+          {Check::calibration,
+           fmt::format(
+               "{}: its rows grow {:.3g} times, so its outputs would outgrow the calibrated scales of the activations",
+               weight.name, growth),
+           "Quantize and calibrate the new model afresh."});
+  }
+}
+
+}  // namespace
+
+void check_quantized_changes(PlannedChanges& changes, Faults& faults) {
+  check_codes_bring_scales(changes, faults);
+  check_transforms(changes, faults);
+  check_folded_norms(changes, faults);
+  check_calibration(changes, faults);
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "formats/io/bytes.h"
+#include "formats/tensor/dtype.h"
+#include "lib/edit/edit.h"
+
+namespace pt2kit {
+
+/// An edit aimed at one view of a storage.
+struct ViewEdit {
+  DType dtype = DType::uint8;
+  Layout layout;
+  size_t step = 0;  // Which delta it came from. Edits of one step must agree; a later step overrides an earlier one.
+  std::shared_ptr<const Edit> edit;
+  Outcome* outcome = nullptr;  // Null if nobody asks what the edit meets.
+  bool counted = true;         // False for a weight's second home, whose values the first one counts.
+
+  void apply(Range range, std::byte* values) const;
+  /// Notes a conflict unless `values`, which it has been applied to, still hold what it put there. `before` has
+  /// them as its step found them, and is read only for an edit that cannot be repeated.
+  void check_still_holds(Range range, const std::byte* before, const std::byte* values) const;
+};
+
+/// All the edits of one view, in order of step.
+struct ViewEdits {
+  DType dtype = DType::uint8;
+  Layout layout;
+  std::vector<ViewEdit> edits;
+
+  uint64_t begin_byte() const { return bytes_of(layout.offset, dtype); }
+  uint64_t end_byte() const { return bytes_of(layout.extent(), dtype); }
+  bool needs_present_values() const;
+  bool wants_whole_chunks() const;
+  /// Null unless it is wanted to know how far the view moves.
+  ChangeMeter* meter() const;
+  /// Whether tied names give values in one step that must be compared, which only the host does.
+  bool has_values_to_compare() const;
+  void apply(Range range, std::byte* values) const;
+  void apply_to(Draft& draft, Range range) const;
+  /// The sorted ranges that any edit may change. None reaches across a multiple of `longest`.
+  std::vector<Range> touched(int64_t gap, int64_t longest) const;
+};
+
+using StorageEdits = std::map<size_t, std::vector<ViewEdit>>;
+
+/// The same edits, with nobody asking what they meet.
+std::vector<ViewEdit> uncounted(std::vector<ViewEdit> edits);
+
+/// Groups edits by view, sorted by where the views begin. Edits of tied names that say the same are applied once.
+std::vector<ViewEdits> group_by_view(std::vector<ViewEdit> edits);
+
+/// Whether some byte might belong to two views, or twice to one.
+bool may_overlap(const std::vector<ViewEdits>& views);
+
+/// Applies edits to views of any layout in a temporary copy of the storage. It is the slow way that always works.
+Bytes stage_edits(const Bytes& base, const std::vector<ViewEdits>& views);
+
+}  // namespace pt2kit

@@ -1,0 +1,243 @@
+#include "lib/resident/lay_out_slices.h"
+
+#include <algorithm>
+
+#include "formats/support/disjoint_sets.h"
+#include "gpu/memory_bytes.h"
+#include "lib/plan/planned_values.h"
+#include "lib/resident/lay_out.h"
+#include "lib/resident/memory_overlap.h"
+
+namespace pt2kit {
+namespace {
+
+Layout layout_of(const Slice& slice) {
+  Layout layout = slice.strides.empty() ? Layout::row_major(slice.shape) : Layout{slice.shape, slice.strides};
+  layout.extent();  // It fails on strides that are negative or do not fit the shape.
+  return layout;
+}
+
+Shape origin_of(const Slice& slice) { return slice.origin.empty() ? Shape(slice.shape.size()) : slice.origin; }
+
+/// Equal for two slices that put the same box into the same memory, as the names of a tie do.
+std::string memory_key_of(const Slice& slice) {
+  Layout layout = layout_of(slice);
+  for (size_t axis = 0; axis < layout.shape.size(); ++axis) {
+    if (layout.shape[axis] == 1) layout.strides[axis] = 0;
+  }
+  return fmt::format("{} {} {} {} {} {}", with_current_gpu(slice.device), slice.data, slice.dtype,
+                     shape_text(layout.shape), shape_text(layout.strides), shape_text(origin_of(slice)));
+}
+
+bool boxes_overlap(const Slice& a, const Slice& b) {
+  const Shape first = origin_of(a);
+  const Shape second = origin_of(b);
+  for (size_t axis = 0; axis < a.shape.size(); ++axis) {
+    if (intersect({first[axis], a.shape[axis]}, {second[axis], b.shape[axis]}).count == 0) return false;
+  }
+  return true;
+}
+
+void check_fits(const Slice& slice, const Weight& weight) {
+  if (weight.homes.empty()) refuse("it is {}, so its values cannot be read", weight.meta.opaque);
+  const Home& home = weight.homes[0];
+  const Shape& whole = home.layout.shape;
+  if (slice.dtype != name_of(home.dtype))
+    refuse("it is {}, and the memory for it is {}", name_of(home.dtype), slice.dtype);
+  if (layout_of(slice).count() > 0 && slice.data == nullptr) refuse("the slice has no memory");
+  if (reinterpret_cast<uintptr_t>(slice.data) % size_of(component_of(home.dtype)) != 0)
+    refuse("the memory for it is not aligned to its dtype");
+  if (slice.origin.empty() && slice.shape != whole)
+    refuse("it has the shape {}, and the memory for it has {}; give a part of it as a slice with an origin",
+           shape_text(whole), shape_text(slice.shape));
+  const Shape origin = origin_of(slice);
+  bool fits = origin.size() == whole.size() && slice.shape.size() == whole.size();
+  for (size_t axis = 0; fits && axis < whole.size(); ++axis)
+    fits = origin[axis] >= 0 && origin[axis] <= whole[axis] - slice.shape[axis];
+  if (!fits)
+    refuse("a slice of the shape {} at {} does not lie inside its shape {}", shape_text(slice.shape),
+           shape_text(origin), shape_text(whole));
+}
+
+class SliceLayout {
+ public:
+  SliceLayout(Plan& plan, LiveWeights& live)
+      : plan_(plan),
+        target_(plan.reshape()),
+        live_(live),
+        ids_(target_.tensor_ids(plan.models)),
+        tensors_(ids_.size()) {
+    const TensorSet named = target_.tensors(live.options.model);
+    for (size_t i = 0; i < ids_.size(); ++i) {
+      index_by_name_.emplace(named.tensors[i].name, i);
+      std::vector<Home>& homes = target_.at(ids_[i]).homes;
+      homes.resize(std::min<size_t>(homes.size(), 1));
+    }
+    given_.resize(ids_.size());
+  }
+
+  void match_names(const std::vector<Slice>& slices) {
+    std::set<std::string> known_memory;
+    for (const Slice& slice : slices) {
+      const auto index = index_by_name_.find(slice.name);
+      if (index == index_by_name_.end()) continue;
+      try {
+        add(slice, index->second);
+        known_memory.insert(memory_key_of(slice));
+      } catch (const Error& error) {
+        faults_.add_error(slice.name, error);
+      }
+    }
+    // A checkpoint stores a tie under one name. Another name for the same memory is kept current with that one.
+    for (const Slice& slice : slices) {
+      if (!index_by_name_.contains(slice.name) && !known_memory.contains(memory_key_of(slice)))
+        faults_.add("{}: the source has no tensor of this name", slice.name);
+    }
+    refuse_if_any();
+  }
+
+  /// Names are one tensor if the source ties them, or if they are given the same memory.
+  void join_ties() {
+    std::map<std::string, size_t> by_values;
+    std::map<std::string, size_t> by_memory;
+    for (size_t i = 0; i < ids_.size(); ++i) {
+      const Weight& weight = target_.at(ids_[i]);
+      if (!weight.homes.empty() && weight.byte_count() > 0)
+        tensors_.join(i, by_values.emplace(target_.values_of(weight.homes[0]).alias_key(), i).first->second);
+    }
+    PlannedValues planned(plan_);
+    for (size_t i = 0; i < ids_.size(); ++i) {
+      for (const Slice* slice : given_[i]) {
+        const size_t other =
+            element_count(slice->shape) == 0 ? i : by_memory.emplace(memory_key_of(*slice), i).first->second;
+        if (tensors_.find(other) == tensors_.find(i)) continue;
+        if (!planned.of(ids_[i]).has_values_of(planned.of(ids_[other])))
+          faults_.add("{}: it is given the same memory as {}, and the source has other values for that", slice->name,
+                      given_[other][0]->name);
+        tensors_.join(i, other);
+      }
+    }
+    refuse_if_any();
+  }
+
+  void add_tensors(const SpaceOpener& open, unsigned threads) {
+    std::map<size_t, std::vector<size_t>> names_by_tensor;
+    for (size_t i = 0; i < ids_.size(); ++i) {
+      if (!given_[i].empty()) names_by_tensor[tensors_.find(i)].push_back(i);
+    }
+    for (size_t i = 0; i < ids_.size(); ++i) {
+      const auto names = names_by_tensor.find(tensors_.find(i));
+      if (given_[i].empty() && names != names_by_tensor.end()) names->second.push_back(i);
+    }
+    for (const auto& [root, names] : names_by_tensor) add_tensor_of(names, open, threads);
+  }
+
+  void check_memory_is_apart() {
+    for (const auto& [device, views] : views_by_device_) {
+      const auto overlap = find_overlap(views);
+      if (!overlap) continue;
+      const std::vector<std::string>& names = names_by_device_.at(device);
+      faults_.add("{}: the memory for it overlaps {}", names[overlap->second],
+                  overlap->first == overlap->second ? "itself" : "the memory for " + names[overlap->first]);
+    }
+    refuse_if_any();
+  }
+
+  /// A delta for one of two weights that share only some elements changes both, which separate slices would miss.
+  void check_weights_are_apart() {
+    std::multimap<size_t, size_t> by_storage;
+    for (size_t i = 0; i < ids_.size(); ++i) {
+      if (!target_.at(ids_[i]).homes.empty() && target_.at(ids_[i]).byte_count() > 0)
+        by_storage.emplace(home_of(i).storage, i);
+    }
+    for (size_t i = 0; i < ids_.size(); ++i) {
+      if (given_[i].empty() || target_.at(ids_[i]).byte_count() == 0) continue;
+      for (auto [other, end] = by_storage.equal_range(home_of(i).storage); other != end; ++other) {
+        if (tensors_.find(other->second) != tensors_.find(i) && share_bytes(home_of(i), home_of(other->second)))
+          faults_.add("{}: the source stores it in bytes that {} has too; 'pt2 extract' stores them apart",
+                      given_[i][0]->name, target_.label_of(ids_[other->second]));
+      }
+    }
+    refuse_if_any();
+  }
+
+ private:
+  const Home& home_of(size_t index) const { return target_.at(ids_[index]).homes[0]; }
+  void refuse_if_any() const { faults_.refuse_if_any(fmt::format("cannot attach these slices to {}", target_.name)); }
+
+  static bool share_bytes(const Home& a, const Home& b) {
+    const auto begin = [](const Home& home) { return bytes_of(home.layout.offset, home.dtype); };
+    const auto end = [](const Home& home) { return bytes_of(home.layout.extent(), home.dtype); };
+    if (begin(a) >= end(b) || begin(b) >= end(a)) return false;
+    const auto view = [&](const Home& home) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): the offset stands for an address, which is never read.
+      return DeviceView{
+          reinterpret_cast<std::byte*>(begin(home)), home.dtype, {home.layout.shape, home.layout.strides}};
+    };
+    return find_overlap(std::array{view(a), view(b)}).has_value();
+  }
+
+  void add(const Slice& slice, size_t index) {
+    check_fits(slice, target_.at(ids_[index]));
+    for (const Slice* earlier : given_[index]) {
+      if (boxes_overlap(*earlier, slice))
+        refuse("its slices at {} and at {} overlap", shape_text(origin_of(*earlier)), shape_text(origin_of(slice)));
+    }
+    given_[index].push_back(&slice);
+  }
+
+  void add_tensor_of(const std::vector<size_t>& names, const SpaceOpener& open, unsigned threads) {
+    SlicedTensor& tensor = add_sliced_tensor(live_, target_);
+    std::set<std::string> seen;
+    for (const size_t index : names) {
+      tensor.ids.push_back(ids_[index]);
+      for (const Slice* slice : given_[index]) {
+        const Device device = parse_target_device(with_current_gpu(slice->device));
+        std::shared_ptr<MemorySpace>& space = live_.spaces[device.text()];
+        if (!space) space = open(device, threads);
+        const DeviceView view{static_cast<std::byte*>(slice->data), home_of(index).dtype, layout_of(*slice)};
+        add_tensor(live_, ids_[index],
+                   {.name = slice->name,
+                    .dtype = slice->dtype,
+                    .device = device.text(),
+                    .shape = slice->shape,
+                    .strides = view.layout.strides,
+                    .data = borrowed(slice->data),
+                    .origin = slice->origin});
+        if (view.layout.count() == 0 || !seen.insert(memory_key_of(*slice)).second) continue;
+        tensor.slices.push_back({Box(home_of(index).layout.shape, origin_of(*slice), slice->shape), view, device.text(),
+                                 space, borrowed(view.base)});
+        live_.bytes_by_device[device.text()] += bytes_of(view.layout.count(), view.dtype);
+        views_by_device_[device.text()].push_back(view);
+        names_by_device_[device.text()].push_back(slice->name);
+      }
+    }
+  }
+
+  Plan& plan_;
+  Target& target_;
+  LiveWeights& live_;
+  std::vector<WeightId> ids_;
+  // The next three go by the index in `ids_`.
+  std::unordered_map<std::string, size_t> index_by_name_;
+  std::vector<std::vector<const Slice*>> given_;
+  DisjointSets tensors_;
+  std::map<std::string, std::vector<DeviceView>> views_by_device_;
+  std::map<std::string, std::vector<std::string>> names_by_device_;
+  Faults faults_;
+};
+
+}  // namespace
+
+void lay_out_slices(Plan& plan, const std::vector<Slice>& slices, LiveWeights& live, const SpaceOpener& open,
+                    unsigned threads) {
+  if (slices.empty()) fail_usage("no slice was given");
+  SliceLayout layout(plan, live);
+  layout.match_names(slices);
+  layout.join_ties();
+  layout.check_weights_are_apart();
+  layout.add_tensors(open, threads);
+  layout.check_memory_is_apart();
+}
+
+}  // namespace pt2kit

@@ -1,0 +1,67 @@
+#include "lib/resident/live_target.h"
+
+#include "formats/io/buffer.h"
+#include "formats/support/fail.h"
+#include "formats/tensor/computed.h"
+#include "gpu/memory_bytes.h"
+
+namespace pt2kit {
+namespace {
+
+[[noreturn]] void refuse_reading(const std::string& name) {
+  refuse("{}: this needs values that lie outside the slices which are held here", name);
+}
+
+/// A storage that reads a tensor's elements from its slices.
+Storage sliced_storage(const std::string& name, const Home& home, const SlicedTensor& tensor) {
+  std::vector<Box> boxes;
+  std::vector<Tensor> contents;
+  for (const LiveSlice& slice : tensor.slices) {
+    if (slice.box.count() == 0) continue;
+    boxes.push_back(slice.box);
+    const uint64_t size = bytes_of(slice.view.layout.extent(), home.dtype);
+    contents.push_back(
+        Tensor::view(home.dtype, bytes_in_space(name, slice.space, slice.memory, size), slice.view.layout));
+  }
+  const auto read = [name, boxes, contents](Range range, std::byte* out) {
+    std::vector<Range> held;
+    for (const Box& box : boxes) std::ranges::copy(box.runs_in(range), std::back_inserter(held));
+    if (count_in(joined(std::move(held))) != range.count) refuse_reading(name);
+    for (size_t i = 0; i < boxes.size(); ++i) {
+      const Range indices = boxes[i].indices_in(range);
+      const Buffer own(bytes_of(indices.count, contents[i].dtype));
+      contents[i].read(indices, own.data());
+      boxes[i].scatter(range, size_of(contents[i].dtype), own.data(), out);
+    }
+  };
+  return {.bytes = computed_tensor(name, home.dtype, home.layout.shape, read).pieces[0].bytes,
+          .slices = std::move(boxes)};
+}
+
+Storage absent_storage(const std::string& name, uint64_t size) {
+  const auto read = [name](Range /*range*/, std::byte* /*out*/) { refuse_reading(name); };
+  return {.bytes = computed_tensor(name, DType::uint8, {static_cast<int64_t>(size)}, read).pieces[0].bytes,
+          .slices = std::vector<Box>()};
+}
+
+}  // namespace
+
+Target live_target(Target loaded, const LiveWeights& live) {
+  for (size_t index = 0; index < loaded.storages.size(); ++index) {
+    const uint64_t size = loaded.storages[index].bytes->size();
+    const auto whole = live.storages.find(index);
+    loaded.storages[index] =
+        whole == live.storages.end()
+            ? absent_storage(loaded.name, size)
+            : Storage{bytes_in_space(loaded.name, whole->second.space, whole->second.memory, size)};
+  }
+  for (const auto& [index, tensor] : live.sliced) {
+    const Home& stored = loaded.at(tensor.ids[0]).homes[0];
+    const Home home{index, stored.dtype, Layout::row_major(stored.layout.shape)};
+    loaded.storages.push_back(sliced_storage(loaded.label_of(tensor.ids[0]), home, tensor));
+    for (const WeightId id : tensor.ids) loaded.at(id).homes = {home};
+  }
+  return loaded;
+}
+
+}  // namespace pt2kit
