@@ -18,7 +18,7 @@ class Benchmark final : public SummaryCommand<pt2kit::BenchmarkRequest> {
 
   Status run(const Context& context) override {
     if (request.runs_forward) restart_with_runtime(context.arguments);
-    request.forward.first_answer = true;  // It forks, which only a process of our own may.
+    request.forward.first_answer = true;  // Timing the first answer forks, which only the command's own process may do.
     return SummaryCommand::run(context);
   }
 

@@ -13,7 +13,7 @@ constexpr size_t kMostNames = 6;
 
 struct ChangeGroup {
   uint64_t tensors = 0;
-  pt2kit::TensorChange total;  // Named after the tensor with the largest error.
+  pt2kit::TensorChange total;  // The total is named after the tensor with the largest error.
 };
 
 std::vector<ChangeGroup> group_changes(const std::vector<pt2kit::TensorChange>& changes) {

@@ -11,9 +11,9 @@ namespace pt2 {
 
 enum class Status : uint8_t { done = 0, no = 1, failed = 2 };
 
-/// What every command takes.
+/// The settings that every command takes.
 struct Context {
-  char** arguments = nullptr;  // Of the process.
+  char** arguments = nullptr;  // The arguments of the process.
   std::string command;
   bool json = false;
   pt2kit::Execution execution;
@@ -28,7 +28,7 @@ class Command {
 
   virtual void declare(Flags& flags) = 0;
   virtual Status run(const Context& context) = 0;
-  /// Whether a run that returned has changed files, which status 2 would deny.
+  /// Whether a run that returned has changed files. Status 2 would wrongly say that nothing changed.
   virtual bool writes_files() const { return true; }
 };
 
@@ -47,7 +47,11 @@ class CommandFor : public Command {
   Status run(const Context& context) override {
     request.run(context.execution);
     if constexpr (requires { request.report.warnings; }) print_warnings(request.report.warnings);
-    context.json ? print_json(context.command, request.json()) : print();
+    if (context.json) {
+      print_json(context.command, request.json());
+    } else {
+      print();
+    }
     return status();
   }
 
@@ -59,7 +63,7 @@ class CommandFor : public Command {
   Request request;
 };
 
-/// One that can print Markdown too.
+/// A command that can print its report as Markdown too.
 template <typename Request>
 class SummaryCommand : public CommandFor<Request> {
  public:

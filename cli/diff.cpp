@@ -53,7 +53,7 @@ void print_differences(const DiffReport& report) {
   print_line(verdict_of(report));
 }
 
-/// Short enough for a comment on a pull request, whatever the model.
+/// Prints a summary that is short enough for a comment on a pull request, whatever the model.
 void print_summary(const DiffReport& report) {
   constexpr size_t kMostLines = 20;
   const Page page(true);

@@ -8,7 +8,7 @@ class App;
 
 namespace pt2 {
 
-/// Declares one command's arguments. It stands before CLI11, whose header is too slow to compile for every command.
+/// Declares one command's arguments. This class hides CLI11, whose header is too slow to compile for every command.
 class Flags final : public pt2kit::OptionSet {
  public:
   explicit Flags(CLI::App& app) : app_(app) {}

@@ -28,9 +28,10 @@ void catch_signals() {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     struct sigaction old{};
     sigaction(signal, nullptr, &old);
-    if (old.sa_handler != SIG_IGN) sigaction(signal, &action, nullptr);  // As under nohup.
+    // An ignored signal stays ignored, as nohup expects.
+    if (old.sa_handler != SIG_IGN) sigaction(signal, &action, nullptr);
   }
-  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then gives an error, as a full disk does.
   std::signal(SIGPIPE, SIG_DFL);  // A closed pipe ends us quietly, even if the parent ignores it.
 }
 

@@ -18,16 +18,17 @@ class Materialize final : public CommandFor<pt2kit::MaterializeRequest> {
   void print() const override {
     if (!request.output.empty()) return print_report(request.report, "filled", request.output);
     print_changes(request.report, "filled");
-    std::vector<std::string> places;
+    std::vector<std::string> placements;
     uint64_t total = 0;
     for (const auto& [device, bytes] : request.bytes_by_device) {
-      places.push_back(fmt::format("{} on {}", bytes_text(bytes), device));
+      placements.push_back(fmt::format("{} on {}", bytes_text(bytes), device));
       total += bytes;
     }
     print_wrapped(
         "loaded     ",
         fmt::format("{} in {} ({}/s): {}", counted(request.tensor_count, "tensor"), seconds_text(request.seconds),
-                    bytes_text(static_cast<uint64_t>(static_cast<double>(total) / request.seconds)), listed(places)));
+                    bytes_text(static_cast<uint64_t>(static_cast<double>(total) / request.seconds)),
+                    listed(placements)));
     print_wrapped("wrote      ", "nothing: -o OUT writes an archive");
   }
 };

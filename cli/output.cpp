@@ -35,9 +35,9 @@ std::vector<std::string> wrapped(std::string_view text, std::string_view lead, s
   return lines;
 }
 
-/// In a log or a pipe it stays one line, which grep can find.
+/// Writes one record. In a log or a pipe the record stays on one line, so that grep can find it.
 void write_record(std::FILE* stream, std::string_view line) {
-  const bool is_to_copy = line.starts_with("  --");  // Flags that a refusal suggests.
+  const bool is_to_copy = line.starts_with("  --");  // The line holds flags that a refusal suggests.
   if (isatty(fileno(stream)) == 0 || is_to_copy) return write_line(stream, line);
   const size_t indent = std::min(line.find_first_not_of(' '), line.size()) + kHangingIndent;
   for (const std::string& part : wrapped(line, "", indent)) write_line(stream, part);

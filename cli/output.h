@@ -21,7 +21,7 @@ template <typename... Args>
 }
 
 void print_line(std::string_view line = {});
-/// A line that is wrapped only on a terminal.
+/// Prints a line, and wraps it only on a terminal.
 void print_record(std::string_view line);
 template <typename... Args>
 void say(fmt::format_string<Args...> format, Args&&... args) {
@@ -40,7 +40,7 @@ using pt2kit::percent_text;
 
 std::string seconds_text(double seconds);
 std::string markdown_escaped(std::string_view text);
-/// "1 tensor", "1,200 tensors".
+/// A count with its noun, such as "1 tensor" or "1,200 tensors".
 std::string counted(uint64_t count, std::string_view noun);
 std::string shape_text(const std::vector<int64_t>& shape);
 /// Joins with commas. Past `most` items, says how many more there are.

@@ -10,9 +10,13 @@ class Page {
   explicit Page(bool markdown) : markdown_(markdown) {}
 
   void text(const std::string& line) const {
-    markdown_ ? print_line("- " + markdown_escaped(line)) : print_wrapped("", line);
+    if (markdown_) {
+      print_line("- " + markdown_escaped(line));
+    } else {
+      print_wrapped("", line);
+    }
   }
-  /// A verdict, which Markdown sets in bold.
+  /// Prints a verdict, which Markdown sets in bold.
   void headline(const std::string& line) const {
     if (!markdown_) return print_wrapped("", line);
     print_line("**" + markdown_escaped(line) + "**");
@@ -20,7 +24,11 @@ class Page {
   }
   void table(const Table& table) const {
     print_line();
-    markdown_ ? table.print_markdown() : table.print();
+    if (markdown_) {
+      table.print_markdown();
+    } else {
+      table.print();
+    }
     print_line();
   }
 

@@ -36,7 +36,7 @@ std::string nearest(const std::string& word, const std::vector<std::string>& kno
   return best.second;
 }
 
-/// Names the first word that nothing took, which is the cause of whatever else CLI11 complains of.
+/// Explains a parse error by the first word that no flag took, since that word causes CLI11's other complaints.
 std::string explain(CLI::App& app, const CLI::ParseError& error) {
   const auto chosen = app.get_subcommands();
   const std::vector<std::string> left = app.remaining(true);
@@ -61,7 +61,7 @@ void Flags::describe(const std::string& summary, const std::string& example) {
   app_.footer(fmt::format("Example:\n  {}\n\nThe manual: man pt2-{}", example, app_.get_name()));
 }
 
-// An unset shell variable should not pass for "no value".
+// An empty value is refused, because it usually comes from a shell variable that is not set.
 std::string Flags::checked_text(const std::string& given) const {
   if (given.empty()) fail_usage("the value is empty");
   if (given.starts_with("--"))
@@ -95,7 +95,7 @@ std::variant<std::unique_ptr<Command>, Status> parse_arguments(int count, char**
   app.set_version_flag("--version", "pt2 " PT2KIT_VERSION, "Print the version and exit");
   app.require_subcommand(0, 1);
   std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> commands;
-  std::deque<Flags> all_flags;  // Their options call back into them.
+  std::deque<Flags> all_flags;  // CLI11's options call back into these objects.
   pt2kit::for_each_command(
       [&]<typename Request>() { commands.emplace_back(app.add_subcommand(Request::kName), make_command<Request>()); });
   for (auto& [subcommand, command] : commands) {
@@ -110,7 +110,7 @@ std::variant<std::unique_ptr<Command>, Status> parse_arguments(int count, char**
   try {
     std::vector<std::string> words(arguments + 1, arguments + count);
     if (!words.empty() && words[0] == "help") words = {words.size() > 1 ? words[1] : "-h", "--help"};
-    std::ranges::reverse(words);  // As CLI11 takes them.
+    std::ranges::reverse(words);  // CLI11 takes the words in reverse order.
     app.parse(words);
   } catch (const CLI::Success& request) {
     app.exit(request);

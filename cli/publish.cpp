@@ -13,7 +13,7 @@ class Publish final : public CommandFor<pt2kit::PublishRequest> {
  private:
   void print() const override {
     const pt2kit::PublishReport& report = request.report;
-    // The tensors that were only compared are no news.
+    // The report leaves out tensors that were only compared.
     pt2kit::ChangeReport casts = report;
     std::erase_if(casts.changes,
                   [](const pt2kit::TensorChange& change) { return change.from == change.to && change.form != "lora"; });

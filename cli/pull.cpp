@@ -17,7 +17,11 @@ class Pull final : public CommandFor<pt2kit::PullRequest> {
     request.options.on_pull = [&](const pt2kit::PullReport& report) {
       request.report = report;
       print_warnings(report.warnings);
-      context.json ? print_json(context.command, request.json()) : print();
+      if (context.json) {
+        print_json(context.command, request.json());
+      } else {
+        print();
+      }
       std::fflush(stdout);
     };
     request.options.on_outage = [](const pt2kit::Error& error) {

@@ -11,7 +11,8 @@ namespace {
 using pt2kit::ModuleError;
 using pt2kit::RunReport;
 
-/// Those around the first that is past the tolerance, or else the worst. The model itself is always last.
+/// The modules around the first one that exceeds the tolerance, or else the worst modules. The model itself is always
+/// last.
 std::vector<ModuleError> modules_to_show(std::vector<ModuleError> modules, double tolerance) {
   constexpr ptrdiff_t kMostModules = 12;
   constexpr ptrdiff_t kBefore = 3;

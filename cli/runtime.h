@@ -2,7 +2,8 @@
 
 namespace pt2 {
 
-/// Returns only if this process already has the C++ runtime that libtorch needs, or has tried to get it.
+/// Restarts the process with the C++ runtime that libtorch needs. Returns only if the process has that runtime already,
+/// or has tried to get it.
 void restart_with_runtime(char** arguments);
 
 }  // namespace pt2

@@ -1,7 +1,7 @@
 #pragma once
 
-// All that pt2kit asks of a GPU. CUDA implements it, a twin refuses in builds with no toolkit, and the tests simulate
-// it.
+// The interface through which pt2kit uses a GPU. CUDA implements it, a stub refuses in builds with no toolkit, and the
+// tests simulate it.
 
 #include <algorithm>
 #include <memory>
@@ -29,21 +29,21 @@ class Event {
   virtual bool has_passed() const = 0;
 };
 
-/// A queue of work that runs in order, later. One thread at a time may use a stream.
-class Stream {
+/// One of the driver's streams: a queue of work that runs in order, later. One thread at a time may use it.
+class RawStream {
  public:
-  Stream() = default;
-  Stream(const Stream&) = delete;
-  Stream& operator=(const Stream&) = delete;
+  RawStream() = default;
+  RawStream(const RawStream&) = delete;
+  RawStream& operator=(const RawStream&) = delete;
   /// Waits for what is queued.
-  virtual ~Stream() = default;
+  virtual ~RawStream() = default;
 
   /// Each side is device memory, or pinned memory that stays untouched until `wait` returns.
   virtual void copy(std::byte* to, const std::byte* from, size_t size) = 0;
   virtual void zero(std::byte* device, size_t size) = 0;
-  /// Runs `blocks` blocks of `kBlockThreads` threads. If it fails, none of them runs.
+  /// Runs `blocks` blocks of `kBlockThreads` threads. If the launch fails, no block runs.
   virtual void launch(const Kernel& kernel, uint32_t blocks) = 0;
-  /// Holds later work back until the event's present point has passed. It may be another GPU's.
+  /// Holds later work back until the event's present point has passed. The event may belong to another GPU.
   virtual void follow(const Event& event) = 0;
   virtual void wait() = 0;
 };
@@ -66,10 +66,11 @@ class Accelerator {
   virtual Allocation allocate(size_t size) = 0;
   /// Host memory that copies and kernels can both reach.
   virtual Allocation allocate_pinned(size_t size) = 0;
-  virtual std::unique_ptr<Stream> make_stream(Priority priority) = 0;
+  virtual std::unique_ptr<RawStream> make_stream(Priority priority) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
 
-  /// Set while what the stream is given goes into a CUDA graph, and does not run. Each capture has its own number.
+  /// The number of the capture, while the stream's work goes into a CUDA graph and does not run. Each capture has its
+  /// own number.
   virtual std::optional<uint64_t> capture_of(ReaderStream stream) const = 0;
   /// Whether the handle means another stream in each thread.
   virtual bool is_per_thread(ReaderStream stream) const = 0;
@@ -83,7 +84,7 @@ class Accelerator {
   }
 };
 
-/// Fails with the cause if there is no driver or no such GPU. Every kernel is loaded when it returns.
+/// Opens a GPU and loads every kernel. Fails with the cause if there is no driver or no such GPU.
 std::shared_ptr<Accelerator> open_cuda(int index);
 
 /// Ten times the major version plus the minor, as 90 for an H100. It starts no context, and fails as `open_cuda` does.

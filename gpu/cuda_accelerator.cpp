@@ -38,11 +38,11 @@ class CudaEvent final : public Event {
   cudaEvent_t event_ = nullptr;
 };
 
-class CudaStream final : public Stream {
+class CudaStream final : public RawStream {
  public:
-  // Non-blocking, so that it neither waits for nor holds up a server's work on the default stream.
+  // The stream is non-blocking, so that it neither waits for nor holds up a server's work on the default stream.
   CudaStream(const CudaContext& context, Priority priority) : context_(context) {
-    const int number = priority == Priority::highest ? -100 : 0;  // CUDA clamps it to the device's range.
+    const int number = priority == Priority::highest ? -100 : 0;  // CUDA clamps the priority to the device's range.
     context_.run("create a stream",
                  [&] { return cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, number); });
   }
@@ -85,7 +85,8 @@ class CudaAccelerator final : public Accelerator {
       fail_device("cuda:{} ({}) has compute capability {}.{}, and pt2kit needs 7.5 or later", index, properties_.name,
                   properties_.major, properties_.minor);
     }
-    // CUDA loads a kernel at its first use, and may wait for the whole device to do that. Asking about it is a use.
+    // CUDA loads a kernel at its first use, and may wait for the whole device to do that. Asking for a kernel's
+    // attributes counts as a use.
     for (const void* entry : kernel_entries()) {
       cudaFuncAttributes attributes{};
       context_.run("load a kernel", [&] { return cudaFuncGetAttributes(&attributes, entry); });
@@ -120,7 +121,7 @@ class CudaAccelerator final : public Accelerator {
     return owned(memory, cudaFreeHost);
   }
 
-  std::unique_ptr<Stream> make_stream(Priority priority) override {
+  std::unique_ptr<RawStream> make_stream(Priority priority) override {
     return std::make_unique<CudaStream>(context_, priority);
   }
   std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(context_); }
@@ -169,7 +170,7 @@ int64_t local_rank() {
 }
 
 void check_gpu_is_there(int index) {
-  int count = 0;  // With no driver, the call leaves it unwritten.
+  int count = 0;  // With no driver, the call leaves the count unwritten.
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (means_no_gpu(status)) {
     fail_device("cuda:{} is not available: {}. Writing an archive for it with -o needs no GPU", index,

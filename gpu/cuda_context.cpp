@@ -33,7 +33,7 @@ void* ThreadContexts::current() const {
 
 void CudaContext::check(cudaError_t status, int index, std::string_view action) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Clears it, unless the context is lost for good.
+  cudaGetLastError();  // This clears the error, unless the context is lost for good.
   const Failure failure = status == cudaErrorMemoryAllocation ? fail_out_of_memory : fail_device;
   failure("cuda:{}: cannot {}: {} ({})", index, action, cudaGetErrorString(status), cudaGetErrorName(status));
 }

@@ -12,7 +12,7 @@ class ThreadContexts {
   /// Fails if there is no driver.
   explicit ThreadContexts(int index);
 
-  /// Null if the thread has not used a GPU yet.
+  /// The calling thread's context, or null if the thread has not used a GPU yet.
   void* current() const;
   void restore(void* context) const { set_(context); }
 
@@ -34,7 +34,8 @@ class CudaContext {
     check(call(), index_, action);
   }
 
-  /// For destructors, which have no one to tell. They fail only once the context is lost, which frees everything.
+  /// Makes a call from a destructor, which cannot report a failure. Such calls fail only once the context is lost,
+  /// which frees everything.
   template <typename Call>
   void release(const Call& call) const noexcept {
     const Visit visit(*this);

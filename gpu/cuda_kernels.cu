@@ -25,7 +25,8 @@ struct CudaBlock {
 template <typename Body>
 __global__ void __launch_bounds__(kBlockThreads, 2) run_body(const __grid_constant__ Body body) {
   using Shared = typename Body::Shared;
-  __shared__ alignas(Shared) std::byte shared[sizeof(Shared)];  // As bytes, since it may not have a constructor.
+  // The shared memory is declared as bytes, since it may not have a constructor.
+  __shared__ alignas(Shared) std::byte shared[sizeof(Shared)];
   body.run(CudaBlock{blockIdx.x, gridDim.x}, *reinterpret_cast<Shared*>(shared));
 }
 

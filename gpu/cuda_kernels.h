@@ -6,7 +6,8 @@
 
 namespace pt2kit {
 
-/// What CUDA knows each kernel by, in the order of `Kernel`. Each takes its body as its one argument.
+/// The address by which CUDA knows each kernel, in the order of `Kernel`. Each kernel takes its body as its one
+/// argument.
 using KernelEntries = std::array<const void*, std::variant_size_v<Kernel>>;
 const KernelEntries& kernel_entries();
 

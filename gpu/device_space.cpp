@@ -1,17 +1,17 @@
 #include "formats/support/fail.h"
 #include "gpu/device_stats.h"
-#include "gpu/lane_ring.h"
 #include "gpu/memory_space.h"
 #include "gpu/queued_reads.h"
 #include "gpu/staging_pool.h"
+#include "gpu/stream_ring.h"
 
 namespace pt2kit {
 namespace {
 
-/// One launch over a table that is already on the device, and one wait.
+/// A commit on a GPU is one launch over a table that is already on the device, and one wait.
 class DeviceCommit final : public Commit {
  public:
-  DeviceCommit(Stream& stream, CommitKernel kernel, uint32_t blocks)
+  DeviceCommit(RawStream& stream, CommitKernel kernel, uint32_t blocks)
       : stream_(stream), kernel_(kernel), blocks_(blocks) {}
 
   void start(std::span<QueuedReads* const> reads) override {
@@ -33,14 +33,14 @@ class DeviceCommit final : public Commit {
   bool has_written() const override { return has_written_; }
 
  private:
-  Stream& stream_;
+  RawStream& stream_;
   Kernel kernel_;
   uint32_t blocks_;
   bool has_written_ = false;
 };
 
-/// A lane for each thread, and a few whose work runs meanwhile. More threads than this cannot outrun the bus.
-size_t lanes_for(unsigned threads) { return std::clamp(threads, 1U, 16U) + std::clamp(threads, 1U, 4U); }
+/// A stream for each thread, and a few whose work runs meanwhile. More threads than this cannot outrun the bus.
+size_t streams_for(unsigned threads) { return std::clamp(threads, 1U, 16U) + std::clamp(threads, 1U, 4U); }
 
 class DeviceSpace final : public MemorySpace {
  public:
@@ -48,7 +48,7 @@ class DeviceSpace final : public MemorySpace {
       : accelerator_(std::move(accelerator)),
         reads_(std::make_shared<QueuedReads>(accelerator_)),
         staging_(*accelerator_),
-        workers_(*accelerator_, lanes_for(threads)),
+        workers_(*accelerator_, streams_for(threads)),
         direct_(*accelerator_, 1),
         commit_stream_(accelerator_->make_stream(Priority::highest)) {}
 
@@ -56,25 +56,25 @@ class DeviceSpace final : public MemorySpace {
   uint64_t free_bytes() const override { return accelerator_->free_bytes(); }
   Allocation allocate(size_t size) override { return accelerator_->allocate(std::max<size_t>(size, 1)); }
 
-  std::shared_ptr<Lane> lane() override { return workers_.borrow(); }
+  std::shared_ptr<Stream> stream() override { return workers_.borrow(); }
   void finish() override { workers_.finish(); }
   void abandon() noexcept override { workers_.abandon(); }
 
   void read(const std::byte* from, ByteSpan out) override {
-    directly([&](DeviceLane& lane) { lane.read(from, out); });
+    directly([&](DeviceStream& stream) { stream.read(from, out); });
   }
 
   void copy(std::byte* to, const std::byte* from, size_t size, const Job& /*job*/) override {
-    directly([&](DeviceLane& lane) {
-      lane.stream().copy(to, from, size);
-      lane.wait();
+    directly([&](DeviceStream& stream) {
+      stream.raw().copy(to, from, size);
+      stream.wait();
     });
   }
 
   void summarize(std::span<const DeviceView> views, const Job& /*job*/, const SummaryReport& report) override {
-    directly([&](DeviceLane& lane) {
+    directly([&](DeviceStream& stream) {
       for (size_t done = 0; done < views.size(); done += kSummariesAtOnce) {
-        summarize_on_device(lane, views.subspan(done, std::min(kSummariesAtOnce, views.size() - done)),
+        summarize_on_device(stream, views.subspan(done, std::min(kSummariesAtOnce, views.size() - done)),
                             [&](size_t index, const Summary& summary) { report(done + index, summary); });
       }
     });
@@ -92,9 +92,10 @@ class DeviceSpace final : public MemorySpace {
     }
     if (table.empty()) return std::make_unique<DeviceCommit>(*commit_stream_, CommitKernel{}, 0);
     std::byte* uploaded = staging.reserve(std::span(table).size_bytes());
-    lane()->upload(uploaded, std::as_bytes(std::span(table)));
+    stream()->upload(uploaded, std::as_bytes(std::span(table)));
     staging_.keep_spare(staging);
-    // Enough rounds of blocks that the last hardly counts, and few enough that small moves leave few of them idle.
+    // There are enough rounds of blocks that the last round hardly counts, and few enough that small moves leave few
+    // blocks idle.
     constexpr uint64_t kRounds = 16;
     const auto blocks_each = static_cast<uint32_t>(
         std::min<uint64_t>(accelerator_->blocks_for(most_work),
@@ -106,14 +107,15 @@ class DeviceSpace final : public MemorySpace {
   QueuedReads* queued_reads() override { return reads_.get(); }
 
  private:
-  /// Runs work that waits for itself. It has a lane of its own, so that a worker may ask for it while holding another.
+  /// Runs work and waits for it. The work has a stream of its own, so that a worker may ask for it while holding
+  /// another stream.
   template <typename Work>
   void directly(const Work& work) {
-    const std::shared_ptr<DeviceLane> lane = direct_.borrow();
+    const std::shared_ptr<DeviceStream> stream = direct_.borrow();
     try {
-      work(*lane);
+      work(*stream);
     } catch (...) {
-      lane->abandon();
+      stream->abandon();
       throw;
     }
   }
@@ -121,9 +123,9 @@ class DeviceSpace final : public MemorySpace {
   std::shared_ptr<Accelerator> accelerator_;
   std::shared_ptr<QueuedReads> reads_;
   StagingPool staging_;
-  LaneRing workers_;
-  LaneRing direct_;
-  std::unique_ptr<Stream> commit_stream_;
+  StreamRing workers_;
+  StreamRing direct_;
+  std::unique_ptr<RawStream> commit_stream_;
 };
 
 }  // namespace

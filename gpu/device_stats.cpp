@@ -12,7 +12,7 @@ constexpr uint64_t kMostFullPieces = 8192;
 constexpr uint64_t kSmallestPieceBytes = 256 << 10;
 static_assert(kSummariesAtOnce * (sizeof(StatsTensor) + sizeof(StatsResult)) +
                   (kSummariesAtOnce + kMostFullPieces) * sizeof(Moments) <=
-              Lane::kLargestTile);
+              Stream::kLargestTile);
 
 /// The tensors of one dtype.
 struct Launch {
@@ -43,26 +43,26 @@ std::map<DType, Launch> launches_for(std::span<const DeviceView> views, StatsRes
 
 }  // namespace
 
-void summarize_on_device(DeviceLane& lane, std::span<const DeviceView> views,
+void summarize_on_device(DeviceStream& stream, std::span<const DeviceView> views,
                          const MemorySpace::SummaryReport& report) {
   const size_t results_bytes = views.size() * sizeof(StatsResult);
-  const std::map<DType, Launch> launches = launches_for(views, reinterpret_cast<StatsResult*>(lane.scratch()));
+  const std::map<DType, Launch> launches = launches_for(views, reinterpret_cast<StatsResult*>(stream.scratch()));
   const auto* tensors =
-      reinterpret_cast<const StatsTensor*>(lane.lend(views.size() * sizeof(StatsTensor), [&](std::byte* out) {
+      reinterpret_cast<const StatsTensor*>(stream.lend(views.size() * sizeof(StatsTensor), [&](std::byte* out) {
         for (const auto& [dtype, launch] : launches)
           out = std::ranges::copy(std::as_bytes(std::span(launch.tensors)), out).out;
       }));
-  lane.stream().zero(lane.scratch(), results_bytes);
+  stream.raw().zero(stream.scratch(), results_bytes);
   for (const auto& [dtype, launch] : launches) {
     // The launches run in turn, so they share the room for their pieces.
     const StatsArguments arguments{.tensors = tensors,
                                    .tensor_count = static_cast<uint32_t>(launch.tensors.size()),
                                    .piece_elements = launch.piece_elements,
-                                   .piece_moments = reinterpret_cast<Moments*>(lane.scratch() + results_bytes)};
-    lane.stream().launch(stats_kernel(dtype, arguments), launch.pieces);
+                                   .piece_moments = reinterpret_cast<Moments*>(stream.scratch() + results_bytes)};
+    stream.raw().launch(stats_kernel(dtype, arguments), launch.pieces);
     tensors += launch.tensors.size();
   }
-  const auto* results = reinterpret_cast<const StatsResult*>(lane.fetch(lane.scratch(), results_bytes));
+  const auto* results = reinterpret_cast<const StatsResult*>(stream.fetch(stream.scratch(), results_bytes));
   for (size_t i = 0; i < views.size(); ++i) report(i, {results[i].moments, std::to_array(results[i].magnitudes)});
 }
 

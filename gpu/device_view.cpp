@@ -19,7 +19,7 @@ Move DeviceView::move(Range range, std::byte* packed) const {
           .count = static_cast<uint32_t>(range.count * components_in(dtype)),
           .word_bytes = static_cast<uint32_t>(size_of(words.dtype)),
           .base = base,
-          .places = {.origin = range.first * components_in(dtype)},
+          .positions = {.origin = range.first * components_in(dtype)},
           .view = strided_view(words.layout)};
 }
 

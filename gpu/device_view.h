@@ -9,7 +9,7 @@ namespace pt2kit {
 struct DeviceView {
   std::byte* base = nullptr;
   DType dtype = DType::uint8;
-  Layout layout;  // Its offset is part of `base`.
+  Layout layout;  // The layout's offset is part of `base`.
 
   /// The same bytes, with each complex number as two real ones.
   DeviceView as_real() const;

@@ -1,8 +1,9 @@
 #include <sys/mman.h>
 
+#include "formats/support/after_fork.h"
 #include "formats/support/fail.h"
 #include "formats/support/machine.h"
-#include "gpu/host_lane.h"
+#include "gpu/host_stream.h"
 #include "gpu/memory_space.h"
 
 namespace pt2kit {
@@ -35,7 +36,7 @@ class HostCommit final : public Commit {
   void finish(const Job& job) override {
     has_written_ = !writes_.empty();
     const auto write = [&](size_t index) {
-      for (const Move& move : writes_[index]) HostLane().move(move, Direction::scatter);
+      for (const Move& move : writes_[index]) HostStream().move(move, Direction::scatter);
     };
     // Starting threads would lengthen the pause of a small commit.
     if (bytes_ >= kHugePageBytes) return job.for_each(writes_.size(), write);
@@ -70,13 +71,13 @@ class HostSpace final : public MemorySpace {
     return {whole, aligned};
   }
 
-  std::shared_ptr<Lane> lane() override { return std::make_shared<HostLane>(); }
+  std::shared_ptr<Stream> stream() override { return std::make_shared<HostStream>(); }
   void finish() override {}
   void abandon() noexcept override {}
   void read(const std::byte* from, ByteSpan out) override { std::memcpy(out.data(), from, out.size()); }
 
   void copy(std::byte* to, const std::byte* from, size_t size, const Job& job) override {
-    const std::vector<Range> parts = cut({0, static_cast<int64_t>(size)}, Lane::kLargestTile);
+    const std::vector<Range> parts = cut({0, static_cast<int64_t>(size)}, Stream::kLargestTile);
     job.for_each(parts.size(), [&](size_t index) {
       std::memcpy(to + parts[index].first, from + parts[index].first, static_cast<size_t>(parts[index].count));
     });
@@ -94,19 +95,41 @@ class HostSpace final : public MemorySpace {
     }
   }
 
-  // None is kept, since mapping memory stalls no reader.
+  // The kernel's clearing of fresh pages would take a seventh of a sparse delta's time, so the first blocks are kept.
   StagingBlock take_staging(uint64_t least, uint64_t wanted) override {
     constexpr uint64_t kWorthAsking = uint64_t{8} << 20;
+    constexpr uint64_t kMostKeptBytes = uint64_t{96} << 20;
+    const std::lock_guard lock(mutex_);
+    uint64_t kept_bytes = 0;
+    for (const StagingBlock& block : kept_) {
+      if (block.size >= least && block.is_idle()) return block;
+      kept_bytes += block.size;
+    }
     const uint64_t size = wanted > kWorthAsking ? std::min(wanted, free_bytes()) : wanted;
     if (size < least) fail_out_of_memory("the host has {} bytes free", size);
-    return {allocate(size), size};
+    StagingBlock block{allocate(size), size};
+    if (kept_bytes + size <= kMostKeptBytes) kept_.push_back(block);
+    return block;
   }
-  void free_idle_staging() override {}
+
+  void free_idle_staging() override {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(kept_, std::mem_fn(&StagingBlock::is_idle));
+  }
 
   std::unique_ptr<Commit> plan_commit(Writes writes, Staging& /*staging*/) override {
     return std::make_unique<HostCommit>(std::move(writes));
   }
   QueuedReads* queued_reads() override { return nullptr; }
+
+ private:
+  std::mutex mutex_;
+  std::vector<StagingBlock> kept_;
+  /// Another thread may have been changing the list at the fork, so the child abandons it.
+  AfterFork after_fork_{[this] {
+    std::construct_at(&mutex_);
+    std::construct_at(&kept_);
+  }};
 };
 
 }  // namespace

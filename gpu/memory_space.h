@@ -4,19 +4,19 @@
 #include "formats/support/job.h"
 #include "formats/tensor/device.h"
 #include "gpu/device_view.h"
-#include "gpu/lane.h"
 #include "gpu/staging.h"
+#include "gpu/stream.h"
 
 namespace pt2kit {
 
 class Accelerator;
 class QueuedReads;
 
-/// Scatters from staging into live weights, by tile. Two of one tile may write the same value to the same place, and
-/// no others meet.
+/// The scatters from staging into live weights, grouped by tile. Two scatters of one tile may write the same value to
+/// the same position. No other scatters overlap.
 using Writes = std::vector<std::vector<Move>>;
 
-/// Writes that need nothing more than to run. They may be run again after a failure that wrote nothing.
+/// Writes that are ready to run. They may be run again after a failure that wrote nothing.
 class Commit {
  public:
   Commit() = default;
@@ -26,7 +26,7 @@ class Commit {
 
   /// A GPU queues its writes behind the readers' work. The host does nothing yet.
   virtual void start(std::span<QueuedReads* const> reads) = 0;
-  /// A GPU waits, and so for the readers' work too. The host writes.
+  /// A GPU waits for its writes, and so for the readers' work too. The host makes its writes.
   virtual void finish(const Job& job) = 0;
   /// After a failure, waits as far as it can for what was started.
   virtual void abandon() noexcept = 0;
@@ -34,7 +34,7 @@ class Commit {
   virtual bool has_written() const = 0;
 };
 
-/// The memory of the host or of one GPU. Threads may work on distinct ranges at once, each in a lane.
+/// The memory of the host or of one GPU. Threads may work on distinct ranges at once, each in a stream.
 class MemorySpace {
  public:
   using SummaryReport = std::function<void(size_t index, const Summary&)>;
@@ -48,25 +48,26 @@ class MemorySpace {
   virtual uint64_t free_bytes() const = 0;
   virtual Allocation allocate(size_t size) = 0;
 
-  /// Waits if all are taken, so a thread must hold only one.
-  virtual std::shared_ptr<Lane> lane() = 0;
-  /// Waits for the work of all lanes, and makes their reports.
+  /// Borrows a stream. This waits if all streams are taken, so a thread must hold only one.
+  virtual std::shared_ptr<Stream> stream() = 0;
+  /// Waits for the work of all streams, and makes their reports.
   virtual void finish() = 0;
   /// Waits for work that a failed operation left behind, and drops its reports.
   virtual void abandon() noexcept = 0;
 
-  // Each of these has finished when it returns.
+  // Each of the next methods has finished its work when it returns.
   virtual void read(const std::byte* from, ByteSpan out) = 0;
   virtual void copy(std::byte* to, const std::byte* from, size_t size, const Job& job) = 0;
-  /// Of views of real dtypes that are not empty.
+  /// Summarizes views, which must have real dtypes and must not be empty.
   virtual void summarize(std::span<const DeviceView> views, const Job& job, const SummaryReport& report) = 0;
 
-  /// A block of `least` bytes or more, and of `wanted` if it must be allocated and there is room. For `Staging`.
+  /// Gives `Staging` a block of at least `least` bytes. If a block must be allocated and there is room, it has `wanted`
+  /// bytes.
   virtual StagingBlock take_staging(uint64_t least, uint64_t wanted) = 0;
   virtual void free_idle_staging() = 0;
   /// The result may be used once the space has finished, and as long as the space and `staging` live.
   virtual std::unique_ptr<Commit> plan_commit(Writes writes, Staging& staging) = 0;
-  /// Null for the host.
+  /// The readers' queued work, or null for the host.
   virtual QueuedReads* queued_reads() = 0;
   bool is_host() { return queued_reads() == nullptr; }
 };
@@ -74,7 +75,7 @@ class MemorySpace {
 std::shared_ptr<MemorySpace> make_host_space();
 /// `threads` is how many will work at once.
 std::shared_ptr<MemorySpace> make_device_space(std::shared_ptr<Accelerator> accelerator, unsigned threads);
-/// The host or a CUDA device. It never falls back from one to the other.
+/// Opens the host's space or a CUDA device's. It never falls back from one to the other.
 std::shared_ptr<MemorySpace> open_space(const Device& device, unsigned threads);
 
 /// Gives a bare "cuda" the index of the calling thread's GPU, and leaves any other device as it is.

@@ -4,7 +4,7 @@
 
 namespace pt2kit {
 
-/// All that can fail is tried at its start, where the reader can be told.
+/// Watches one lease's stream. Everything that can fail is tried in the constructor, where the reader can be told.
 class QueuedReads::Watch {
  public:
   Watch(std::shared_ptr<QueuedReads> reads, ReaderStream stream)
@@ -18,19 +18,19 @@ class QueuedReads::Watch {
   Watch& operator=(const Watch&) = delete;
 
   ~Watch() {
-    const bool is_marked = mark();
+    const bool is_recorded = record_end();
     const std::lock_guard lock(reads_->mutex_);
     reads_->pending_.splice(reads_->pending_.end(), event_);
-    reads_->has_unmarked_work_ |= !is_marked;
+    reads_->has_unrecorded_work_ |= !is_recorded;
   }
 
  private:
   /// Whether the event now follows all that the stream was given to run.
-  bool mark() noexcept {
+  bool record_end() noexcept {
     try {
       const Accelerator& accelerator = *reads_->accelerator_;
       if (accelerator.is_per_thread(stream_) && std::this_thread::get_id() != thread_) return false;
-      // Recorded now, the event would become a part of the reader's graph. A capture runs nothing.
+      // An event that is recorded during a capture would become a part of the reader's graph. A capture runs nothing.
       if (const auto capture = accelerator.capture_of(stream_)) return capture == capture_at_start_;
       event_.front()->record(stream_);
       return true;
@@ -60,10 +60,10 @@ QueuedReads::Events QueuedReads::take_event() {
   return one;
 }
 
-void QueuedReads::put_before(Stream& stream) {
+void QueuedReads::put_before(RawStream& stream) {
   const std::lock_guard lock(mutex_);
-  if (has_unmarked_work_) accelerator_->wait_for_all();
-  has_unmarked_work_ = false;
+  if (has_unrecorded_work_) accelerator_->wait_for_all();
+  has_unrecorded_work_ = false;
   for (auto next = pending_.begin(); next != pending_.end();) {
     const auto event = next++;
     if ((*event)->has_passed()) {

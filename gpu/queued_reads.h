@@ -12,24 +12,24 @@ class QueuedReads : public std::enable_shared_from_this<QueuedReads> {
  public:
   explicit QueuedReads(std::shared_ptr<Accelerator> accelerator) : accelerator_(std::move(accelerator)) {}
 
-  /// When the result is let go, all that the stream then holds counts as such work. Neither step waits. Fails if the
-  /// stream is not this GPU's.
+  /// When the result is released, all the work that the stream then holds counts as a reader's work. Neither call
+  /// waits. Fails if the stream is not this GPU's.
   std::shared_ptr<void> watch(ReaderStream stream);
-  /// Holds back the stream's later work until all that counts so far has run.
-  void put_before(Stream& stream);
+  /// Holds back the stream's later work until the readers' work so far has run.
+  void put_before(RawStream& stream);
 
  private:
   class Watch;
-  /// A list, so that an event moves from one to another with no allocation.
+  /// The events are in lists, so that an event moves from one list to another with no allocation.
   using Events = std::list<std::unique_ptr<Event>>;
 
   Events take_event();
 
   std::shared_ptr<Accelerator> accelerator_;
   std::mutex mutex_;
-  Events pending_;  // Oldest first.
+  Events pending_;  // The oldest event comes first.
   Events idle_;
-  bool has_unmarked_work_ = false;  // No event could be recorded after it, so only the whole device can be waited for.
+  bool has_unrecorded_work_ = false;  // Some work has no event after it, so only a wait for the whole device covers it.
 };
 
 }  // namespace pt2kit

@@ -15,10 +15,15 @@ std::byte* Staging::reserve(uint64_t size) {
   if (size > left_) {
     // Blocks double, so a small delta takes little and a large one takes few.
     const uint64_t wanted = std::max(size, std::clamp(reserved_bytes_ + size, kSmallestBlock, kLargestBlock));
-    const auto context =
-        fmt::format("cannot stage the delta beside the weights on {}: it needs about {} bytes, and got {}",
-                    space_.description(), std::max(expected_bytes_, reserved_bytes_ + size), reserved_bytes_);
-    left_ = blocks_.emplace_back(in_context(context, [&] { return space_.take_staging(size, wanted); })).size;
+    try {
+      left_ = blocks_.emplace_back(space_.take_staging(size, wanted)).size;
+    } catch (const Error& error) {
+      throw Error(
+          error.kind(),
+          fmt::format("cannot stage the delta beside the weights on {}: it needs about {} bytes, and got {}: {}",
+                      space_.description(), std::max(expected_bytes_, reserved_bytes_ + size), reserved_bytes_,
+                      error.what()));
+    }
   }
   const StagingBlock& block = blocks_.back();
   reserved_bytes_ += size;

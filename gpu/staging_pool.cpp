@@ -1,15 +1,11 @@
 #include "gpu/staging_pool.h"
 
+#include <functional>
 #include <utility>
 
 #include "formats/support/fail.h"
 
 namespace pt2kit {
-namespace {
-
-bool is_idle(const StagingBlock& block) { return block.memory.use_count() == 1; }
-
-}  // namespace
 
 uint64_t StagingPool::device_room() const {
   return std::max(accelerator_.free_bytes(), kHeadroomBytes) - kHeadroomBytes;
@@ -19,7 +15,7 @@ StagingBlock StagingPool::take(uint64_t least, uint64_t wanted) {
   const std::lock_guard lock(mutex_);
   for (const bool spilled : {false, true}) {
     for (const StagingBlock& block : blocks_) {
-      if (block.is_spilled == spilled && block.size >= least && is_idle(block)) return block;
+      if (block.is_spilled == spilled && block.size >= least && block.is_idle()) return block;
     }
   }
   has_grown_ = true;
@@ -43,7 +39,7 @@ void StagingPool::keep_spare(const Staging& full) {
 
 void StagingPool::free_idle() {
   const std::lock_guard lock(mutex_);
-  std::erase_if(blocks_, is_idle);
+  std::erase_if(blocks_, std::mem_fn(&StagingBlock::is_idle));
 }
 
 }  // namespace pt2kit

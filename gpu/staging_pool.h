@@ -8,7 +8,8 @@ namespace pt2kit {
 /// A GPU's staging blocks, kept from one delta to the next: allocating or freeing can stall the whole device.
 class StagingPool {
  public:
-  /// What a server is left for its own needs. A delta that would take it waits in pinned host memory.
+  /// The memory that a server keeps for its own needs. A delta that would take this memory waits in pinned host memory
+  /// instead.
   static constexpr uint64_t kHeadroomBytes = uint64_t{256} << 20;
 
   explicit StagingPool(Accelerator& accelerator) : accelerator_(accelerator) {}

@@ -6,18 +6,18 @@
 namespace pt2kit {
 namespace {
 
-/// The last of some records that are numbered with no gaps, from `known` on. It takes longer and longer steps, so that
-/// a hint may be far behind.
+/// Finds the last of some records that are numbered with no gaps, from `known` on. The search doubles its stride, so a
+/// hint may be far behind.
 template <typename Find>
 auto last_record(uint64_t known, const Find& find) {
   decltype(find(known)) last;
   bool has_passed_end = false;
-  for (uint64_t step = 1; step > 0; step = has_passed_end ? step / 2 : step * 2) {
-    auto found = find(known + step);
+  for (uint64_t stride = 1; stride > 0; stride = has_passed_end ? stride / 2 : stride * 2) {
+    auto found = find(known + stride);
     has_passed_end |= !found;
     if (!found) continue;
     last = std::move(found);
-    known += step;
+    known += stride;
   }
   return last;
 }
@@ -35,15 +35,16 @@ auto reading_record(const std::string& name, const Work& work) {
 
 }  // namespace
 
-std::shared_ptr<Channel> Channel::find(const Place& place, const std::shared_ptr<Transfers>& transfers) {
-  std::optional<std::string> marker = place.store->read(key_below(place.key, kChannelMarkerKey), kChannelRecordBytes);
+std::shared_ptr<Channel> Channel::find(const StoreAddress& address, const std::shared_ptr<Transfers>& transfers) {
+  std::optional<std::string> marker =
+      address.store->read(key_below(address.key, kChannelMarkerKey), kChannelRecordBytes);
   // Some servers answer any path with a page.
   if (!marker || trimmed(*marker).starts_with('<')) return nullptr;
-  return std::make_shared<Channel>(place, std::move(*marker), transfers);
+  return std::make_shared<Channel>(address, std::move(*marker), transfers);
 }
 
-Channel::Channel(Place place, std::string marker, std::shared_ptr<Transfers> transfers)
-    : place_(std::move(place)), marker_(std::move(marker)), transfers_(std::move(transfers)) {
+Channel::Channel(StoreAddress address, std::string marker, std::shared_ptr<Transfers> transfers)
+    : address_(std::move(address)), marker_(std::move(marker)), transfers_(std::move(transfers)) {
   const std::string file = store().name_of(key_of(kChannelMarkerKey));
   const Record record = Record::parse(marker_, file);
   id_ = reading_record(file, [&] { return to_text(record.members.at("channel")); });
@@ -97,7 +98,8 @@ uint64_t Channel::last_listed(const std::string& folder) const {
   return static_cast<uint64_t>(last);
 }
 
-// The hint is not synced, so one that cannot be read is no fault. Probing alone would take a lost entry for the end.
+// The hint is not synced, so an unreadable hint is no fault. Without the hint, a search would take a lost entry for the
+// end of the log.
 uint64_t Channel::hinted_number() const {
   try {
     if (const std::optional<Record> hint = read_record(kHintKey))
@@ -160,7 +162,7 @@ LogEntry Channel::version(const std::optional<std::string>& text) {
 
 std::vector<LogEntry> Channel::entries(uint64_t first, uint64_t last) const {
   std::vector<LogEntry> all;
-  // A number is not believed, so room is made only as the entries are found.
+  // A record may name any number, so the list grows only as entries are found.
   for (uint64_t next = first; next <= last; next = first + all.size()) {
     const size_t known = all.size();
     all.resize(known + std::min(last - next + 1, kLongestChain));
@@ -174,7 +176,7 @@ std::vector<LogEntry> Channel::entries(uint64_t first, uint64_t last) const {
   return all;
 }
 
-// A prune may have passed the entry since it was read. Its objects then stay for the grace period.
+// A prune may have given up the entry since it was read. The entry's objects then stay for the grace period.
 uint64_t Channel::base_of(const LogEntry& entry) {
   while (newest_prune().first > entry.number) newest_prune_ = prune(newest_prune().number - 1);
   return std::max(entry.snapshot_at, newest_prune().first);
@@ -196,12 +198,12 @@ Bytes Channel::open_object(const std::string& name, uint64_t size) const {
   return bytes;
 }
 
-std::string Channel::mark_of(const LogEntry& entry) const {
+std::string Channel::entry_id_of(const LogEntry& entry) const {
   return fmt::format("{}/{}/{}", id_, entry.number, entry.hash);
 }
 
-std::optional<uint64_t> Channel::number_in(const std::string& mark) const {
-  const std::vector<std::string_view> parts = split(mark, '/');
+std::optional<uint64_t> Channel::number_in(const std::string& entry_id) const {
+  const std::vector<std::string_view> parts = split(entry_id, '/');
   const int64_t number = parts.size() == 3 && parts[0] == id_ ? parse_integer(parts[1]).value_or(0) : 0;
   return number > 0 ? std::optional<uint64_t>(number) : std::nullopt;
 }

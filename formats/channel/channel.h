@@ -5,25 +5,25 @@
 
 namespace pt2kit {
 
-/// A channel as one operation reads it. It looks for the newest version and the newest prune once, when first asked.
-/// One thread calls it.
+/// A channel as one operation reads it. The newest version and the newest prune are looked up once, on first use. Only
+/// one thread may use a channel.
 class Channel {
  public:
-  /// Null if there is no channel at the place.
-  static std::shared_ptr<Channel> find(const Place& place, const std::shared_ptr<Transfers>& transfers);
-  Channel(Place place, std::string marker, std::shared_ptr<Transfers> transfers);
+  /// Opens the channel at an address. Returns null if there is none.
+  static std::shared_ptr<Channel> find(const StoreAddress& address, const std::shared_ptr<Transfers>& transfers);
+  Channel(StoreAddress address, std::string marker, std::shared_ptr<Transfers> transfers);
 
-  std::string name() const { return place_.name(); }
+  std::string name() const { return address_.name(); }
   const std::string& id() const { return id_; }
   const std::string& marker() const { return marker_; }
-  Store& store() const { return *place_.store; }
-  /// The store's key for one of the channel's.
-  std::string key_of(std::string_view key) const { return key_below(place_.key, key); }
+  Store& store() const { return *address_.store; }
+  /// Turns a key inside the channel into a key of the store.
+  std::string key_of(std::string_view key) const { return key_below(address_.key, key); }
   Transfers& transfers() const { return *transfers_; }
 
-  /// Nothing before the first publish has finished.
+  /// The newest entry, or nothing before the first publish has finished.
   const std::optional<LogEntry>& newest();
-  /// The newest, or with a text that version. Fails unless it is still kept.
+  /// The entry of the version that `text` names, or the newest entry. Fails if that version was pruned.
   LogEntry version(const std::optional<std::string>& text);
   /// The number of a version, even of one that was pruned.
   std::optional<uint64_t> number_of(const std::string& version);
@@ -38,18 +38,18 @@ class Channel {
   PruneRecord prune(uint64_t number) const;
   /// The entry whose snapshot a version is built from.
   uint64_t base_of(const LogEntry& entry);
-  /// The manifest of an entry's own snapshot, or of the one that the newest prune folded for it.
+  /// The manifest of an entry's own snapshot, or of the snapshot that the newest prune wrote for the entry.
   std::optional<StoredObject> snapshot_of(const LogEntry& entry);
 
-  /// A record of this channel, or nothing. Any thread may call these two.
+  /// Reads a record of this channel, if it exists. Any thread may call `read_record` and `open_object`.
   std::optional<Record> read_record(const std::string& key) const;
-  /// Fails unless it is there, at its size. Its bytes are not yet checked.
+  /// Opens an object, and fails unless it exists and has this size. Its bytes are not checked yet.
   Bytes open_object(const std::string& name, uint64_t size) const;
 
-  /// What a replica records to say that it is this entry's version.
-  std::string mark_of(const LogEntry& entry) const;
-  /// The number in a mark of this channel.
-  std::optional<uint64_t> number_in(const std::string& mark) const;
+  /// The text that a replica records to say that it holds this entry's version.
+  std::string entry_id_of(const LogEntry& entry) const;
+  /// The entry's number in an id from `entry_id_of`. Returns nothing for an id of another channel.
+  std::optional<uint64_t> number_in(const std::string& entry_id) const;
 
  private:
   template <typename Kind>
@@ -58,7 +58,7 @@ class Channel {
   uint64_t last_listed(const std::string& folder) const;
   uint64_t hinted_number() const;
 
-  Place place_;
+  StoreAddress address_;
   std::string marker_;
   std::string id_;
   std::shared_ptr<Transfers> transfers_;

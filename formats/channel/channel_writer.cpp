@@ -14,25 +14,25 @@ std::string random_letters() {
 }
 
 /// A publisher that won the race to begin the channel has written its marker before anything else.
-void check_empty(const Place& place) {
+void check_empty(const StoreAddress& address) {
   std::vector<std::string> names;
-  for (const Store::Item& item : place.store->list(place.key).value_or(std::vector<Store::Item>())) {
+  for (const Store::Item& item : address.store->list(address.key).value_or(std::vector<Store::Item>())) {
     if (!item.name.starts_with('.') && item.name != "lost+found/") names.push_back(item.name);
   }
-  if (!names.empty() && !place.store->read(key_below(place.key, kChannelMarkerKey), kChannelRecordBytes))
-    refuse("{} is not a channel, and holds other things: {}. A channel begins in a new or empty place", place.name(),
+  if (!names.empty() && !address.store->read(key_below(address.key, kChannelMarkerKey), kChannelRecordBytes))
+    refuse("{} is not a channel, and holds other things: {}. A channel begins in a new or empty place", address.name(),
            printable(first_few(names)));
 }
 
 }  // namespace
 
-std::shared_ptr<Channel> make_channel(const Place& place, const std::shared_ptr<Transfers>& transfers) {
-  if (auto channel = Channel::find(place, transfers)) return channel;
-  check_empty(place);
-  place.store->create(key_below(place.key, kChannelMarkerKey),
-                      Record::text_of({{"channel", random_letters() + random_letters()}}));
-  auto channel = Channel::find(place, transfers);
-  if (!channel) fail_io("{} cannot be read back{}", place.name(), place.store->doubt());
+std::shared_ptr<Channel> make_channel(const StoreAddress& address, const std::shared_ptr<Transfers>& transfers) {
+  if (auto channel = Channel::find(address, transfers)) return channel;
+  check_empty(address);
+  address.store->create(key_below(address.key, kChannelMarkerKey),
+                        Record::text_of({{"channel", random_letters() + random_letters()}}));
+  auto channel = Channel::find(address, transfers);
+  if (!channel) fail_io("{} cannot be read back{}", address.name(), address.store->doubt());
   return channel;
 }
 
@@ -75,7 +75,7 @@ std::string Batch::name_record(const LogEntry& entry) const {
 
 bool Batch::decide(const std::string& key, const std::string& text) {
   channel_.transfers().check_cancelled();
-  // After an error the record may be there, or still arrive.
+  // After an error the record may exist or may still arrive, so its objects must stay.
   std::vector<std::string> objects = std::exchange(objects_, {});
   if (channel_.store().create(channel_.key_of(key), text)) return true;
   objects_ = std::move(objects);
@@ -84,7 +84,7 @@ bool Batch::decide(const std::string& key, const std::string& text) {
 
 bool Batch::commit(LogEntry& entry, std::vector<std::string>& warnings) {
   Store& store = channel_.store();
-  // The last publisher may have been killed before it wrote this.
+  // The last publisher may have been killed before it wrote its version's name record.
   if (const auto& last = channel_.newest(); last && !channel_.read_record(name_key(last->version)))
     store.create(channel_.key_of(name_key(last->version)), name_record(*last));
   const std::string text = text_of(entry.members());

@@ -4,22 +4,22 @@
 
 namespace pt2kit {
 
-/// The channel at a place, which is made if nothing is there.
-std::shared_ptr<Channel> make_channel(const Place& place, const std::shared_ptr<Transfers>& transfers);
+/// Opens the channel at an address, and makes one if nothing is there.
+std::shared_ptr<Channel> make_channel(const StoreAddress& address, const std::shared_ptr<Transfers>& transfers);
 
-/// The objects of one try to add an entry or a prune, and the write that decides it. Unless that succeeds, or may have,
-/// they are removed again.
+/// The objects of one attempt to add an entry or a prune, and the write that decides the attempt. The objects are
+/// removed again unless that write succeeds, or may have succeeded.
 class Batch {
  public:
   enum class Kind : uint8_t { entry, prune };
 
-  /// For the entry or prune of this number. It first tests the store's conditional writes.
+  /// Begins a batch for the entry or prune of this number, after testing the store's conditional writes.
   Batch(Channel& channel, Kind kind, uint64_t number);
   Batch(const Batch&) = delete;
   Batch& operator=(const Batch&) = delete;
   ~Batch();
 
-  /// What the object's name says of its batch, if it is one of ours.
+  /// The kind and number of the batch that an object's name shows, if pt2kit named the object.
   static std::optional<std::pair<Kind, uint64_t>> slot_of(const std::string& object);
 
   std::string object_name(std::string_view suffix) const { return name_ + "." + std::string(suffix); }
@@ -27,7 +27,7 @@ class Batch {
   void finish(const std::string& object, OutputFile& file);
   uint64_t bytes_written() const { return bytes_written_; }
 
-  /// False if another writer took the number first. It sets the entry's hash.
+  /// Writes the entry and sets its hash. Returns false if another writer took the number first.
   bool commit(LogEntry& entry, std::vector<std::string>& warnings);
   bool commit(const PruneRecord& prune);
 

@@ -11,7 +11,8 @@
 namespace pt2kit {
 namespace {
 
-/// They are checked once they lie here, so that what is applied is what was checked.
+/// Deltas are checked after they are copied into this spool, so the bytes that are applied are the bytes that were
+/// checked.
 std::shared_ptr<WritableBytes> make_spool(std::string name, uint64_t size) {
   constexpr uint64_t kLargestInMemory = uint64_t{32} << 20;
   return size <= kLargestInMemory ? memory_bytes(std::move(name), std::string(size, '\0'))
@@ -72,10 +73,11 @@ std::vector<LogEntry> entries_from_base(Channel& channel, const LogEntry& entry)
   return channel.entries(base, entry.number);
 }
 
-std::shared_ptr<PackedDelta> fetch_route(Channel& channel, const std::string& mark, const LogEntry& goal, Job& job) {
-  const std::optional<uint64_t> start = channel.number_in(mark);
+std::shared_ptr<PackedDelta> fetch_route(Channel& channel, const std::string& entry_id, const LogEntry& goal,
+                                         Job& job) {
+  const std::optional<uint64_t> start = channel.number_in(entry_id);
   if (!start) return nullptr;
-  // A cache or a mirror may lag, and going back is for a publisher to decide.
+  // A cache or a mirror may lag behind the replica, and only a publisher may decide to go back.
   if (const LogEntry newest = channel.version({}); *start > newest.number)
     fail_conflict(
         "{} ends at entry {}, and these weights are at its entry {}; it is a stale copy, or has lost versions",
@@ -83,7 +85,7 @@ std::shared_ptr<PackedDelta> fetch_route(Channel& channel, const std::string& ma
   const auto [low, high] = std::minmax(*start, goal.number);
   if (high - low > kLongestChain || low < channel.newest_prune().first) return nullptr;
   const LogEntry present = channel.entry(*start);
-  if (channel.mark_of(present) != mark) return nullptr;
+  if (channel.entry_id_of(present) != entry_id) return nullptr;
   const bool is_forwards = present.number < goal.number;
   const uint64_t by_deltas =
       is_forwards ? goal.delta_bytes - present.delta_bytes : present.delta_bytes - goal.delta_bytes;

@@ -9,7 +9,8 @@ namespace {
 
 using Settings = std::map<std::string, Json>;
 
-/// Bookkeeping, settings for training, choices of kernel, and how the weights are stored, which the target decides.
+/// Whether a setting is bookkeeping, is for training, chooses a kernel, or says how the weights are stored, which the
+/// target decides.
 bool is_harmless(const std::string& key) {
   constexpr std::string_view kKeys =
       "architectures auto_map dtype torch_dtype quantization_config compression_config transformers_weights "
@@ -64,7 +65,8 @@ void gather_rope(const Json& rope, const std::string& prefix, Settings& settings
   }
 }
 
-/// Null usually leaves a value to be worked out, and a later transformers may write that value. Here it turns one off.
+/// Whether null turns a setting off. For most settings, null leaves the value to be worked out, and a later
+/// transformers may write that value.
 bool is_null_a_value(const std::string& key) {
   return matches_any({"sliding_window", "*_softcapping", "clip_qkv"}, key);
 }

@@ -15,7 +15,7 @@ void for_each_pair(const PickleValue& dict, const Visit& visit) {
   for (size_t i = 0; i + 1 < dict.members.size(); i += 2) visit(*dict.members[i], *dict.members[i + 1]);
 }
 
-/// Null if the object lacks it, or it is None.
+/// Returns null if the object lacks the field, or if the field is None.
 const PickleValue* find_field(const PickleValue& object, std::string_view name) {
   const PickleValue* found = nullptr;
   if (object.state == nullptr) return found;
@@ -42,7 +42,7 @@ Shape read_size(const PickleValue& size) {
 /// A tensor of the checkpoint, which flattens nested dictionaries into dotted keys.
 struct Listed {
   std::string key;
-  std::string name;  // In its own dictionary.
+  std::string name;  // The tensor's name in its own dictionary.
   const PickleValue* record;
 };
 
@@ -58,16 +58,16 @@ Dictionaries unflatten(const PickleValue& metadata) {
     for_each_pair(*planned, [&](const PickleValue& key, const PickleValue& path) { paths.emplace(key.text, &path); });
   Dictionaries found;
   for_each_pair(field(metadata, "state_dict_metadata"), [&](const PickleValue& key, const PickleValue& record) {
-    std::vector<std::string> steps;
-    if (!paths.contains(key.as_text())) steps.push_back(key.text);
-    for (const PickleValue* step : steps.empty() ? paths.at(key.text)->as_sequence(1) : std::vector<PickleValue*>()) {
-      if (step->text == "param_groups") found.optimizers.push_back(join(steps, "."));
-      steps.push_back(step->kind == PickleValue::Kind::text ? step->text : std::to_string(step->integer));
+    std::vector<std::string> path;
+    if (!paths.contains(key.as_text())) path.push_back(key.text);
+    for (const PickleValue* segment : path.empty() ? paths.at(key.text)->as_sequence(1) : std::vector<PickleValue*>()) {
+      if (segment->text == "param_groups") found.optimizers.push_back(join(path, "."));
+      path.push_back(segment->kind == PickleValue::Kind::text ? segment->text : std::to_string(segment->integer));
     }
-    std::string name = std::move(steps.back());
-    steps.pop_back();
+    std::string name = std::move(path.back());
+    path.pop_back();
     if (find_field(record, "chunks") != nullptr)
-      found.tensors[join(steps, ".")].push_back({key.text, std::move(name), &record});
+      found.tensors[join(path, ".")].push_back({key.text, std::move(name), &record});
   });
   return found;
 }
@@ -99,9 +99,9 @@ class PieceReader {
  public:
   PieceReader(const PickleValue& metadata, Path folder, Reading reading)
       : folder_(std::move(folder)), reading_(reading) {
-    for_each_pair(field(metadata, "storage_data"), [&](const PickleValue& index, const PickleValue& place) {
+    for_each_pair(field(metadata, "storage_data"), [&](const PickleValue& index, const PickleValue& record) {
       if (const PickleValue* origin = find_field(index, "offset"))
-        places_[{field(index, "fqn").as_text(), read_size(*origin)}] = &place;
+        records_[{field(index, "fqn").as_text(), read_size(*origin)}] = &record;
     });
   }
 
@@ -130,14 +130,15 @@ class PieceReader {
   Piece read_piece(const std::string& key, const Tensor& whole, const Shape& origin, const Shape& sizes) {
     bool fits = origin.size() == whole.shape.size() && sizes.size() == origin.size();
     for (size_t axis = 0; fits && axis < sizes.size(); ++axis) fits = origin[axis] <= whole.shape[axis] - sizes[axis];
-    const auto place = places_.find({key, origin});
-    if (!fits || place == places_.end()) fail_damaged("its piece at {} is out of place or missing", shape_text(origin));
-    if (find_field(*place->second, "transform_descriptors") != nullptr)
+    const auto record = records_.find({key, origin});
+    if (!fits || record == records_.end())
+      fail_damaged("its piece at {} is out of place or missing", shape_text(origin));
+    if (find_field(*record->second, "transform_descriptors") != nullptr)
       fail_invalid("it was saved through an extension, such as compression, which pt2kit does not read");
     const auto number = [&](const char* name) {
-      return static_cast<uint64_t>(field(*place->second, name).as_integer());
+      return static_cast<uint64_t>(field(*record->second, name).as_integer());
     };
-    const Bytes& file = open(field(*place->second, "relative_path").as_text());
+    const Bytes& file = open(field(*record->second, "relative_path").as_text());
     const TorchFile saved = read_torch_file(slice(file, number("offset"), number("length")), reading_.audit);
     const auto tensor = as_tensor(*saved.pickle.root);
     if (!tensor || tensor->storage_id == nullptr || !tensor->meta.opaque.empty() || tensor->meta.dtype != whole.dtype ||
@@ -158,7 +159,7 @@ class PieceReader {
 
   Path folder_;
   Reading reading_;
-  std::map<std::pair<std::string, Shape>, const PickleValue*> places_;
+  std::map<std::pair<std::string, Shape>, const PickleValue*> records_;
   std::map<std::string, Bytes> files_;
 };
 

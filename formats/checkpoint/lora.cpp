@@ -24,7 +24,7 @@ std::string base_model_name(std::string name) {
   return name;
 }
 
-/// Files a tensor under its module if it is one of a pair.
+/// Files a tensor under its module if the tensor is a LoRA factor.
 bool take_factor(const NamedTensor& item, std::map<std::string, LoraPair>& pairs) {
   for (const std::string_view suffix : {".lora_A.weight", ".lora_B.weight", ".lora_embedding_A", ".lora_embedding_B"}) {
     if (!item.name.ends_with(suffix)) continue;
@@ -48,7 +48,7 @@ Path folder_of(const Path& path, const InputFiles& files) {
   return is_part ? parent_folder(path) : path;
 }
 
-/// The one that is named, or else the one that PEFT would load.
+/// The adapter's weights file: the one that is named, or else the one that PEFT would load.
 Path weights_file(const Path& path, const InputFiles& files) {
   if (!files.is_folder(path) && path.filename() != kLoraConfigName) return path;
   const Path usual = folder_of(path, files) / "adapter_model.safetensors";

@@ -7,20 +7,20 @@ namespace pt2kit {
 
 /// The update `scale * B @ A` of one weight.
 struct LoraPair {
-  std::string name;  // Of the weight in the base model.
+  std::string name;  // The name of the weight in the base model.
   Tensor a;          // [rank, ...]
   Tensor b;          // [out, rank, 1...]
   float scale = 1;
   bool is_embedding = false;
-  /// What the product is added to, if the adapter saved that too.
+  /// The values that the product is added to, if the adapter saved them too.
   std::optional<Tensor> base = {};
 };
 
 struct LoraAdapter {
   std::vector<LoraPair> pairs;
-  /// Of the last layer that PEFT wrapped, which says little about the others.
+  /// PEFT stores this flag for the last layer that it wrapped, so the flag says little about other layers.
   bool fan_in_fan_out = false;
-  /// Tensors that it replaces whole, such as those of `modules_to_save`, under the base model's names.
+  /// The tensors that the adapter replaces whole, such as those of `modules_to_save`, under the base model's names.
   TensorSet whole;
 };
 
@@ -32,7 +32,7 @@ bool is_lora(const Path& path, const InputFiles& files);
 
 /// Adds a doubt to the set that was read from `weights`, if an adapter lies in the same folder.
 void doubt_adapter_beside(const Path& weights, const InputFiles& files, TensorSet& set);
-/// Refuses by name each feature that `base + scale * B @ A` would get wrong.
+/// Reads an adapter, and refuses by name each feature that `base + scale * B @ A` would get wrong.
 LoraAdapter read_lora(const Path& path, Reading reading);
 
 }  // namespace pt2kit

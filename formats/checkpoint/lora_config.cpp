@@ -7,19 +7,19 @@
 namespace pt2kit {
 namespace {
 
-// The keys of PEFT 0.22 and earlier.
-/// Those that the merge follows, and those that only steer training. The configs of a start count only when
-/// `init_lora_weights` names it.
+// The keys of PEFT 0.22 and earlier that the merge follows, or that only steer training. The config of an
+// initialization counts only when `init_lora_weights` names it.
 constexpr std::string_view kHarmlessKeys =
     "peft_type r lora_alpha rank_pattern alpha_pattern use_rslora fan_in_fan_out init_lora_weights ensure_weight_tying "
     "bias modules_to_save target_modules exclude_modules layers_to_transform layers_pattern task_type auto_mapping "
     "peft_version base_model_name_or_path revision inference_mode lora_dropout runtime_config megatron_core "
     "qalora_group_size merge_weights eva_config loftq_config corda_config astra_config lora_ga_config";
-/// Each of these makes it another method.
+/// Each of these keys turns a LoRA into another method.
 constexpr std::string_view kVariantKeys =
     "use_dora lora_bias use_qalora alora_invocation_tokens layer_replication trainable_token_indices target_parameters "
     "arrow_config use_bdlora megatron_config kasa_config monteclora_config velora_config enable_lora";
-/// The starts that leave the base as it is. PiSSA, OLoRA and others take part of it into the adapter.
+/// The initializations that leave the base model as it is. PiSSA, OLoRA and others move part of the base into the
+/// adapter.
 constexpr std::string_view kHarmlessStarts = "gaussian eva orthogonal mica nora";
 
 void check_start(const Json& start) {

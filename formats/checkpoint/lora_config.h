@@ -18,7 +18,8 @@ class ModuleSetting {
  private:
   struct Exception {
     std::string text;
-    std::optional<Pattern> expression;  // Most are plain names, and there may be one for every module.
+    /// Most patterns are plain names and need no regular expression. There may be a pattern for every module.
+    std::optional<Pattern> expression;
     double value;
 
     bool matches(const std::string& module) const;

@@ -14,18 +14,18 @@ bool is_file(const Path& path, const InputFiles& inputs) { return inputs.is_pres
 
 bool describes_a_model(const ByteSource& config) {
   std::string text = config.size() > kLargestConfig ? "" : config.read_all(kLargestConfig);
-  std::erase(text, '\0');  // So that UTF-16 is refused, and not passed over.
+  std::erase(text, '\0');  // Dropping the zeros lets UTF-16 be recognized and refused, instead of being passed over.
   return std::ranges::any_of(std::array{"model_type", "architectures", "quantization_config"},
                              [&](const char* key) { return text.find(key) != std::string::npos; });
 }
 
-/// llm-compressor lists its steps in YAML with Python tags. Only their names are needed, so the text is searched.
+/// llm-compressor lists its modifiers in YAML with Python tags. Only their names are needed, so the text is searched.
 std::string smoothing_in(const Path& recipe, const InputFiles& inputs) {
   if (!is_file(recipe, inputs)) return {};
   const std::string text = inputs.peek(recipe)->read_all(kLargestConfig);
   for (const std::string_view line : split(text, '\n')) {
-    for (const char* step : {"SmoothQuantModifier", "AWQModifier", "LogarithmicEqualizationModifier"}) {
-      if (line.substr(0, line.find('#')).find(step) != std::string_view::npos) return step;
+    for (const char* modifier : {"SmoothQuantModifier", "AWQModifier", "LogarithmicEqualizationModifier"}) {
+      if (line.substr(0, line.find('#')).find(modifier) != std::string_view::npos) return modifier;
     }
   }
   return {};

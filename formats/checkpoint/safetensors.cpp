@@ -46,7 +46,7 @@ NamedTensor read_item(const std::string& name, const Json& record, const Bytes& 
   return {name, Tensor::view(*dtype, slice(file, data_start + span.begin, needed), layout)};
 }
 
-/// The length, and the header padded so that the data is aligned.
+/// The header's length, followed by the header, which is padded so that the data is aligned.
 std::string framed_header(const Json& header, uint64_t min_bytes) {
   std::string text = dump_json(header);
   text.resize(round_up<uint64_t>(std::max(text.size() + sizeof(uint64_t), min_bytes), 8) - sizeof(uint64_t), ' ');
@@ -136,9 +136,9 @@ std::string safetensors_header(const std::vector<SafetensorsItem>& items,
                                const std::map<std::string, std::string>& metadata, uint64_t min_bytes) {
   Json header = Json::object();
   header.get_ref<Json::object_t&>().reserve(items.size() + 1);
-  Json notes = Json::object();
-  for (const auto& [key, value] : metadata) add_member(notes, key, value);
-  add_member(header, std::string(kMetadataKey), std::move(notes));
+  Json metadata_json = Json::object();
+  for (const auto& [key, value] : metadata) add_member(metadata_json, key, value);
+  add_member(header, std::string(kMetadataKey), std::move(metadata_json));
   uint64_t offset = 0;
   for (const SafetensorsItem& item : items) {
     const std::string_view dtype = info(item.dtype).safetensors_name;
@@ -156,19 +156,19 @@ std::vector<Bytes> safetensors_without(const Bytes& file, const std::set<uint64_
   const uint64_t data_start = sizeof(uint64_t) + header_bytes;
   Json old_header = parse_json(file->read_string(sizeof(uint64_t), header_bytes), file->name());
   Json header = Json::object();
-  std::multimap<Shape, std::pair<std::string, Json>> by_place;
+  std::multimap<Shape, std::pair<std::string, Json>> by_offsets;
   for (auto& [name, record] : old_header.get_ref<Json::object_t&>()) {
     if (name == kMetadataKey) {
       add_member(header, name, record);
     } else {
-      by_place.emplace(to_integers(record.at("data_offsets")), std::pair(name, record));
+      by_offsets.emplace(to_integers(record.at("data_offsets")), std::pair(name, record));
     }
   }
   std::vector<Bytes> parts(1);
   uint64_t end = 0;
-  for (auto& [place, member] : by_place) {
-    const uint64_t begin = data_start + static_cast<uint64_t>(place[0]);
-    const auto size = static_cast<uint64_t>(place[1] - place[0]);
+  for (auto& [bounds, member] : by_offsets) {
+    const uint64_t begin = data_start + static_cast<uint64_t>(bounds[0]);
+    const auto size = static_cast<uint64_t>(bounds[1] - bounds[0]);
     if (size > 0 && offsets.contains(begin)) continue;
     member.second["data_offsets"] = {end, end + size};
     add_member(header, member.first, std::move(member.second));

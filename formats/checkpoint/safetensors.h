@@ -8,17 +8,18 @@ namespace pt2kit {
 
 bool looks_like_safetensors(std::string_view start);
 
-/// The first byte of the header. An update in place changes it, so that no reader takes the file meanwhile.
+/// The first byte of the header. An update in place changes that byte, so that no reader accepts the file meanwhile.
 enum class HeaderMark : char { whole = '{', changing = 'J', changed = 'K' };
 constexpr uint64_t kHeaderMarkOffset = 8;
-/// `whole` for a file of any other kind.
+/// The mark in a file's first bytes. A file of any other format counts as `whole`.
 HeaderMark header_mark(std::string_view start);
 
 /// Reads and validates the header. Every tensor is a row-major view of a slice of `file` of its own; `offsets`, if
 /// given, receives where each slice begins.
 TensorSet read_safetensors(const Bytes& file, std::vector<uint64_t>* offsets = nullptr);
 
-/// `save_model` stores tied tensors once and notes {dropped name: kept name} in the metadata. Adds the dropped names.
+/// `save_model` stores tied tensors once and records {dropped name: kept name} in the metadata. This adds the dropped
+/// names.
 void add_tied_names(TensorSet& set);
 
 /// The parts of a valid file, in order, that make it without the tensors whose data begins at `offsets`.

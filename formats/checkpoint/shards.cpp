@@ -53,7 +53,7 @@ class ShardJoiner {
       fail_invalid("{} is in both {} and {}, and no index says which counts; pass one file", printable(item.name),
                    files_[found->second], file);
     }
-    if (split) in_context(file + ": " + printable(item.name), [&] { place(item); });
+    if (split) in_context(file + ": " + printable(item.name), [&] { set_origin(item); });
     if (is_new) {
       in_context(file, [&] { check_tensor_count(index_.size()); });
       if (split) split_.insert(found->second);
@@ -97,25 +97,25 @@ class ShardJoiner {
 
   void check_same_run(const TensorSet& shard) {
     const auto agrees = [&](const std::string& key, const std::string& value) {
-      return marks_.try_emplace(key, value, shard.name).first->second.first == value;
+      return first_values_.try_emplace(key, value, shard.name).first->second.first == value;
     };
     for (const std::string& key : {kVersionKey, kBaseVersionKey}) {
       const auto version = shard.metadata.find(key);
       if (version == shard.metadata.end() || agrees(key, version->second)) continue;
       fail_wrong_base(
           "{} and {} name different versions, so they are not one checkpoint; give deltas one by one, in order",
-          marks_.at(key).second, shard.name);
+          first_values_.at(key).second, shard.name);
     }
     if (shard.metadata.contains(kShardingKey) &&
         !agrees(kSourceKey, shard.metadata.contains(kSourceKey) ? shard.metadata.at(kSourceKey) : ""))
       fail_damaged(
           "{} and {} were extracted from different weights or for different numbers of ranks; empty the folder and run "
           "every rank again",
-          marks_.at(kSourceKey).second, shard.name);
+          first_values_.at(kSourceKey).second, shard.name);
   }
 
-  /// Moves a piece to its place, in a tensor that reaches at least as far.
-  void place(NamedTensor& item) const {
+  /// Gives a piece its origin, and makes its tensor large enough to hold it.
+  void set_origin(NamedTensor& item) const {
     Tensor& tensor = item.tensor;
     const Shape& origin = tensor.pieces.at(0).origin = origins_.at(item.name);
     const auto declared = whole_shapes_.find(item.name);
@@ -130,7 +130,8 @@ class ShardJoiner {
   }
 
   TensorSet set_;
-  std::map<std::string, std::pair<std::string, std::string>> marks_;  // By key, the first value and its file.
+  // The first value of each metadata key, and the file that had it.
+  std::map<std::string, std::pair<std::string, std::string>> first_values_;
   std::vector<std::string> files_;
   std::unordered_map<std::string, size_t> index_;
   std::set<size_t> split_;
@@ -192,13 +193,17 @@ TensorSet read_shard_index(const ByteSource& index, const CheckpointOptions& opt
     joiner.begin(shard);
     for (NamedTensor& item : shard.tensors) {
       const bool is_listed = names.erase(item.name) != 0 || joiner.is_piece(item.name);
-      is_listed ? joiner.add(std::move(item), shard.name) : joiner.add_stray(std::move(item));
+      if (is_listed) {
+        joiner.add(std::move(item), shard.name);
+      } else {
+        joiner.add_stray(std::move(item));
+      }
     }
     for (const std::string& name : names) faults.add("{} is not in {}, where the index puts it", name, file);
   }
   faults.refuse_if_any(fmt::format("{} describes an incomplete checkpoint", index.name()));
   TensorSet set = joiner.finish();
-  reading_json(index.name(), [&] { note_xor_delta(member_or_null(document, "metadata"), set); });
+  reading_json(index.name(), [&] { detect_xor_delta(member_or_null(document, "metadata"), set); });
   return set;
 }
 

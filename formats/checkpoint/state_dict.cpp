@@ -16,7 +16,8 @@ struct StateDictCandidate {
   std::string path;
   const PickleValue* dict = nullptr;
   bool only_tensors = true;
-  uint64_t weight_elements = 0;  // Leaving out scalars and vectors of bytes, which are losses and random states.
+  // The count leaves out scalars and vectors of bytes, which are losses and random states.
+  uint64_t weight_elements = 0;
 };
 
 bool is_optimizer_state(const PickleValue& dict) {
@@ -31,7 +32,7 @@ bool could_be_weight(const TensorMeta& meta) {
          (meta.layout.count() > 1 && (meta.dtype != DType::uint8 || meta.layout.shape.size() > 1));
 }
 
-/// Dictionaries that map names straight to tensors.
+/// Finds the dictionaries that map names straight to tensors.
 std::vector<StateDictCandidate> find_candidates(const Pickle& pickle, bool skip_optimizers) {
   std::vector<StateDictCandidate> candidates;
   walk_pickle(pickle, [&](const PickleValue& value, const std::string& path) {
@@ -54,7 +55,8 @@ std::vector<StateDictCandidate> find_candidates(const Pickle& pickle, bool skip_
   return candidates;
 }
 
-/// Drops the candidates that are a trainer's notes. A plain value among tensors does not make them that.
+/// Drops the candidates that are a trainer's bookkeeping. A plain value among tensors does not make a candidate
+/// bookkeeping.
 void drop_bookkeeping(std::vector<StateDictCandidate>& candidates, std::vector<std::string>& warnings) {
   const auto has_weights = [](const StateDictCandidate& candidate) { return candidate.weight_elements > 0; };
   if (std::ranges::any_of(candidates, has_weights)) {
@@ -63,7 +65,7 @@ void drop_bookkeeping(std::vector<StateDictCandidate>& candidates, std::vector<s
     std::erase_if(candidates, std::not_fn(&StateDictCandidate::only_tensors));
   }
   if (candidates.size() != 2) return;
-  // Such as class weights beside the epoch, around the state dict.
+  // An outer dictionary may hold a few tensors around the state dict, such as class weights beside the epoch.
   const StateDictCandidate& outer = candidates[0];
   const StateDictCandidate& inner = candidates[1];
   if (!is_within(inner.path, outer.path) || outer.weight_elements >= inner.weight_elements) return;
@@ -106,7 +108,7 @@ bool is_empty(const PickleValue& value) {
   return value.kind == none || (is_container && value.items.empty() && value.members.empty() && value.text.empty());
 }
 
-/// Nothing if the value is no tensor and no sequence that holds one.
+/// Returns nothing if the value is neither a tensor nor a sequence that holds one.
 std::optional<NamedTensor> read_member(const TorchFile& torch, const std::string& name, const PickleValue& value,
                                        RawValues& raw) {
   if (const auto tensor = as_tensor(value)) {

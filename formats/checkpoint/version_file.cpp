@@ -11,7 +11,7 @@ namespace {
 // Format 2 lets the version be null. A file that names a version is written in format 1, which every release reads.
 constexpr int64_t kVersionFileFormat = 2;
 
-// Never a round number, which a coarse file system would give by itself.
+// A stamp is never a round number, which a file system with coarse times would give by itself.
 int64_t stamp_of(uint32_t crc) { return crc % 1'000'000'000 | 1; }
 
 }  // namespace
@@ -29,7 +29,8 @@ VersionFile VersionFile::parse(std::string_view text, std::string_view name) {
     for (const auto& [file, digest] : to_object(document.at("files")))
       read.files[file] = {static_cast<uint64_t>(integer_at(digest, "size")),
                           static_cast<uint32_t>(integer_at(digest, "crc32"))};
-    if (const Json& mark = member_or_null(document, "channel"); !mark.is_null()) read.channel_mark = to_text(mark);
+    if (const Json& entry_id = member_or_null(document, "channel"); !entry_id.is_null())
+      read.channel_entry = to_text(entry_id);
     return read;
   });
 }
@@ -41,7 +42,7 @@ std::string VersionFile::text() const {
                    {"version", version ? Json(*version) : Json()},
                    {"modified", is_modified},
                    {"files", std::move(digests)}};
-  if (!channel_mark.empty()) document["channel"] = channel_mark;
+  if (!channel_entry.empty()) document["channel"] = channel_entry;
   if (!adapters.empty()) document["adapters"] = adapters.json();
   return dump_json(document) + "\n";
 }
@@ -59,7 +60,7 @@ void VersionFile::remove(const Path& lead) {
   sync_parent_folder(path);
 }
 
-// If it fails, the file is merely read the next time.
+// If stamping fails, the file is merely read again the next time.
 void stamp_crc(const File& file, uint32_t crc) {
   const std::array<timespec, 2> times{{{0, UTIME_OMIT}, {file.status().st_mtim.tv_sec, stamp_of(crc)}}};
   futimens(file.descriptor(), times.data());

@@ -8,8 +8,8 @@
 
 namespace pt2kit {
 
-/// What pt2kit records of a checkpoint, in a file beside it, since a header cannot grow in place. It names the files'
-/// CRCs, so that it says nothing of weights that were saved over them.
+/// The record that pt2kit keeps of a checkpoint. It is a file of its own, since a header cannot grow in place. The
+/// record names the CRCs of the checkpoint's files, so it does not vouch for weights that were saved over them.
 struct VersionFile {
   struct Digest {
     uint64_t size = 0;
@@ -17,10 +17,10 @@ struct VersionFile {
     bool operator==(const Digest&) const = default;
   };
 
-  std::optional<std::string> version;  // Nothing if only adapters are recorded.
+  std::optional<std::string> version;  // The version is empty if only adapters are recorded.
   bool is_modified = false;
-  std::map<std::string, Digest> files = {};  // By name below its folder.
-  std::string channel_mark = {};
+  std::map<std::string, Digest> files = {};  // The digest of each file, by its name below the checkpoint's folder.
+  std::string channel_entry = {};
   MergedAdapters adapters = {};
 
   /// `lead` is the checkpoint's index, or its first file.
@@ -31,8 +31,8 @@ struct VersionFile {
   static void remove(const Path& lead);
 };
 
-// A file whose CRC we took has that in the nanoseconds of its time. Any write changes them, so while they hold, the
-// file need not be read to know its CRC.
+// Stores a file's CRC in the nanoseconds of its modification time. Any write changes the time, so a file that still has
+// its stamp need not be read to know its CRC.
 void stamp_crc(const File& file, uint32_t crc);
 bool has_crc_stamp(const Path& path, uint32_t crc);
 

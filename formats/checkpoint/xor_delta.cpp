@@ -8,7 +8,7 @@
 
 namespace pt2kit {
 
-void note_xor_delta(const Json& index_metadata, TensorSet& set) {
+void detect_xor_delta(const Json& index_metadata, TensorSet& set) {
   if (member_or_null(index_metadata, "delta_encoding").is_null()) return;
   const auto known = [&](const char* key, std::string_view values) {
     const std::string& value = to_text(index_metadata.at(key));

@@ -9,8 +9,9 @@ namespace pt2kit {
 
 // slime's deltas: a sharded checkpoint in which each tensor is a zstd frame of its old bytes xor its new.
 
-/// Marks a set as such a delta if the metadata of its index says so. Fails on any other encoding.
-void note_xor_delta(const Json& index_metadata, TensorSet& set);
+/// Records in `set` that it is one of slime's deltas, if the metadata of its index says so. Fails on any other
+/// encoding.
+void detect_xor_delta(const Json& index_metadata, TensorSet& set);
 inline bool is_xor_delta(const TensorSet& set) { return set.metadata.contains(kXorKey); }
 
 /// Inflates one tensor's frame, a block at a time.
@@ -28,7 +29,7 @@ class XorStream {
   std::unique_ptr<State> state_;
 };
 
-/// Of the kind that a delta names.
+/// A checksum of the kind that a delta names.
 class XorChecksum {
  public:
   explicit XorChecksum(const TensorSet& delta);

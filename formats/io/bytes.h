@@ -31,7 +31,7 @@ class ByteSource {
   ByteSource& operator=(const ByteSource&) = delete;
   virtual ~ByteSource() = default;
 
-  /// What messages call it.
+  /// The name of the bytes in messages.
   const std::string& name() const { return name_; }
   uint64_t size() const { return size_; }
 
@@ -46,7 +46,7 @@ class ByteSource {
   virtual std::optional<FileExtent> extent() const { return std::nullopt; }
   /// The address of the bytes, if they lie in the host's memory and can be used with no copy. Otherwise null.
   virtual const std::byte* memory() const { return nullptr; }
-  /// What it is a slice of, and where it begins there.
+  /// The source that these bytes are a slice of, and where they begin in it.
   virtual std::pair<const ByteSource*, uint64_t> origin() const { return {this, 0}; }
 
  private:
@@ -70,7 +70,7 @@ Bytes zero_bytes(uint64_t size);
 Bytes slice(Bytes whole, uint64_t offset, uint64_t size);
 
 uint64_t total_size(const std::vector<Bytes>& parts);
-/// Compares in blocks.
+/// Compares two sources, a block at a time.
 bool same_bytes(const Bytes& a, const Bytes& b);
 
 inline ConstByteSpan as_bytes(std::string_view text) { return std::as_bytes(std::span(text.data(), text.size())); }

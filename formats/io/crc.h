@@ -7,7 +7,7 @@ namespace pt2kit {
 
 uint32_t extend_crc(uint32_t crc, ConstByteSpan data);
 inline uint32_t crc_of(ConstByteSpan data) { return extend_crc(0, data); }
-/// Reads on all threads.
+/// Computes a CRC, reading on all threads.
 uint32_t crc_of(const ByteSource& bytes, const Job& job);
 /// The CRC of two runs of bytes, one after the other.
 uint32_t crc_concat(uint32_t first, uint32_t second, uint64_t second_size);

@@ -51,7 +51,8 @@ class CrcAudit::Watched final : public ByteSource {
   }
 
  private:
-  static constexpr uint64_t kCachedBytes = 128 << 10;  // Still in the second cache when the read returns.
+  // A block of this size is still in the L2 cache when the read returns.
+  static constexpr uint64_t kCachedBytes = 128 << 10;
 
   struct Run {
     uint64_t size;
@@ -59,7 +60,8 @@ class CrcAudit::Watched final : public ByteSource {
   };
 
   void read_within(uint64_t offset, ByteSpan out) const override {
-    constexpr uint64_t kSmallestRecorded = 32 << 10;  // Scattered small reads are cheaper to read again.
+    // Smaller reads are not recorded, since reading them again is cheaper.
+    constexpr uint64_t kSmallestRecorded = 32 << 10;
     was_read_ = true;
     if (out.size() < kSmallestRecorded && out.size() != size()) return bytes_->read(offset, out);
     uint32_t crc = 0;
@@ -104,8 +106,8 @@ std::vector<std::string> CrcAudit::check(Job& job, bool unread_too) {
   for (const auto& entry : watched_) {
     if (unread_too || entry->was_read()) entries.push_back(entry.get());
   }
-  // Reading an inner entry reads its outer one too, which could take a place that a listed gap then cannot fill.
-  // Inner entries are watched later than outer ones, and each round lists what is still missing.
+  // Reading an inner entry reads its outer entry too, which could cover part of a gap that is already listed. So inner
+  // entries are watched later than outer ones, and each round lists what is still missing.
   do {
     gaps.clear();
     for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) (*entry)->list_gaps(gaps);

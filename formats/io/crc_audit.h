@@ -11,11 +11,12 @@ namespace pt2kit {
 /// the bytes are still in cache, so an entry that is read whole is not read twice.
 class CrcAudit {
  public:
-  /// The same bytes, observed.
+  /// Returns the same bytes, with every read counted towards their CRC.
   Bytes watch(Bytes bytes, uint32_t expected_crc);
   /// Reads what is left of every entry that was read from, and fails if one is damaged.
   void finish(Job& job);
-  /// The same for a command that writes nothing, whose answer may show where the damage lies.
+  /// Like `finish`, but only warns. This suits a command that writes nothing, whose answer may show where the damage
+  /// lies.
   void finish_with_warnings(Job& job, std::vector<std::string>& warnings);
   /// Reads what is left of every entry, and returns the names of those that are damaged.
   std::vector<std::string> find_damage(Job& job) { return check(job, true); }

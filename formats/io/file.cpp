@@ -61,7 +61,7 @@ File& File::operator=(File&& other) noexcept {
 }
 
 File::~File() {
-  // Closing would leave it to a child that was forked between the opening and the locking.
+  // Closing alone would leave the lock to a child that was forked between the opening and the locking.
   if (is_locked_) flock(descriptor_, LOCK_UN);
   after_fork_.reset();
   if (descriptor_ >= 0) close(descriptor_);
@@ -91,7 +91,7 @@ int File::try_lock(int operation) {
   return is_locked_ ? 0 : errno;
 }
 
-// The number stays taken, since the child has a copy of this object.
+// The descriptor's number stays taken, since the child has a copy of this object.
 void File::keep_from_children() {
   after_fork_ = std::make_unique<AfterFork>([descriptor = descriptor_] {
     const int nothing = ::open("/dev/null", O_RDONLY | O_CLOEXEC);
@@ -127,16 +127,18 @@ void File::write(uint64_t offset, ConstByteSpan data) const {
   }
 }
 
-// The disk works while we do, instead of starting at the final sync. What is sent lies some way behind the write, in
-// aligned blocks: a page that another thread is about to dirty would go to the disk twice.
+// Lets the disk work during the writes, instead of starting at the final sync. The range that is sent lies some way
+// behind the write, in aligned blocks, because a page that another thread is about to dirty would go to the disk twice.
 void File::start_writeback(uint64_t offset, uint64_t size) const {
   constexpr uint64_t kBlock = uint64_t{2} << 20;
   const uint64_t end = (offset + size) / kBlock * kBlock;
   const uint64_t begin = offset / kBlock * kBlock;
   constexpr uint64_t kLag = 8 * kBlock;
-  if (end == begin || begin < kLag) return;
-  sync_file_range(descriptor_, static_cast<off64_t>(begin - kLag), static_cast<off64_t>(end - begin),
-                  SYNC_FILE_RANGE_WRITE);
+  if (end > begin && begin >= kLag) send_to_disk(begin - kLag, end - begin);
+}
+
+void File::send_to_disk(uint64_t offset, uint64_t size) const {
+  sync_file_range(descriptor_, static_cast<off64_t>(offset), static_cast<off64_t>(size), SYNC_FILE_RANGE_WRITE);
 }
 
 void File::resize(uint64_t size) const {
@@ -194,7 +196,8 @@ Bytes bytes_on_demand(const Path& path, const struct stat& status) {
   return std::make_shared<OnDemandBytes>(path, status);
 }
 
-Path scratch_folder() { return environment("TMPDIR").value_or("/var/tmp"); }  // /tmp is often memory.
+// The default is /var/tmp, because /tmp is often held in memory.
+Path scratch_folder() { return environment("TMPDIR").value_or("/var/tmp"); }
 
 File scratch_file() {
   const std::string folder = scratch_folder().string();

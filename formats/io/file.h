@@ -26,7 +26,8 @@ class File {
   static File open(const Path& path, int flags, mode_t mode = 0);
 
   File duplicate() const;
-  /// flock(2) without waiting. Returns 0 or the errno. The lock ends with this object, and no forked child inherits it.
+  /// Calls flock(2) without waiting, and returns 0 or the errno. The lock ends with this object, and no forked child
+  /// inherits it.
   int try_lock(int operation);
   int descriptor() const { return descriptor_; }
   const std::string& name() const { return name_; }
@@ -35,8 +36,10 @@ class File {
 
   void read(uint64_t offset, ByteSpan out) const;
   void write(uint64_t offset, ConstByteSpan data) const;
-  /// Call after each of many writes that ascend.
+  /// Starts writing to the disk. Call it after each of many writes whose offsets ascend.
   void start_writeback(uint64_t offset, uint64_t size) const;
+  /// Starts writing a range to the disk, and does not wait. The range must not be empty.
+  void send_to_disk(uint64_t offset, uint64_t size) const;
   void resize(uint64_t size) const;
   void sync() const;
 
@@ -49,7 +52,7 @@ class File {
   std::unique_ptr<AfterFork> after_fork_;
 };
 
-/// Differs once a file has been written to or replaced.
+/// A file's stamp changes once the file has been written to or replaced.
 struct FileStamp {
   explicit FileStamp(const struct stat& status)
       : device(status.st_dev),
@@ -66,9 +69,9 @@ struct FileStamp {
 
 bool is_folder(const Path& path);
 bool is_present(const Path& path);
-/// What lies directly in it, in order.
+/// The entries directly in a folder, in order.
 std::vector<Path> list_folder(const Path& folder);
-/// False if either is empty. Neither need exist.
+/// Whether two paths name one file. Neither file need exist, and an empty path matches nothing.
 bool is_same_file(const Path& a, const Path& b);
 
 /// Makes the creation, renaming or removal of `path` durable.
@@ -80,7 +83,7 @@ Path parent_folder(const Path& path);
 std::shared_ptr<WritableBytes> file_bytes(File file, std::string name = {});
 Bytes open_bytes(const Path& path);
 
-/// Holds no descriptor between reads. A read fails unless the file is still as `status` describes it.
+/// Bytes that hold no descriptor between reads. A read fails unless the file is still as `status` describes it.
 Bytes bytes_on_demand(const Path& path, const struct stat& status);
 Path scratch_folder();
 /// An empty file in the scratch folder, with no name.

@@ -17,7 +17,7 @@ class FileTree {
   virtual ~FileTree() = default;
 
   virtual Kind kind_of(const std::string& name) = 0;
-  /// Fails unless it is a file. It gives the same bytes each time.
+  /// Opens a file, and fails on anything else. A name gives the same bytes each time.
   virtual Bytes open(const std::string& name) = 0;
   /// The last parts of the names directly in a folder.
   virtual std::vector<std::string> list(const std::string& folder) = 0;

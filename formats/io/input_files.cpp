@@ -48,15 +48,15 @@ Bytes InputFiles::open(const Path& path) {
   constexpr size_t kMostOpen = 64;
   if (inputs_.size() < kMostOpen) return take(File::open(path, O_RDONLY));
   const struct stat status = File::open(path, O_RDONLY).status();
-  return note(bytes_on_demand(path, status), status);
+  return remember(bytes_on_demand(path, status), status);
 }
 
 Bytes InputFiles::take(File file) {
   const struct stat status = file.status();
-  return note(file_bytes(std::move(file)), status);
+  return remember(file_bytes(std::move(file)), status);
 }
 
-Bytes InputFiles::note(Bytes bytes, const struct stat& status) {
+Bytes InputFiles::remember(Bytes bytes, const struct stat& status) {
   by_identity_.emplace(std::pair(status.st_dev, status.st_ino), inputs_.size());
   inputs_.push_back({bytes, FileStamp(status)});
   return bytes;

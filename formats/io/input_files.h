@@ -18,14 +18,15 @@ class InputFiles {
   bool is_local(const Path& path) const { return mount_of(path).first == nullptr; }
   bool is_present(const Path& path) const;
   bool is_folder(const Path& path) const;
-  /// What lies directly in a folder, in order.
+  /// The entries directly in a folder, in order.
   std::vector<Path> list(const Path& folder) const;
   /// Opens a file without counting it as an input.
   Bytes peek(const Path& path) const;
 
-  /// The first files stay open. Later ones are opened for each read, since a process may keep only so many.
+  /// Opens an input. The first files stay open, and later files are opened for each read, since a process may keep only
+  /// so many.
   Bytes open(const Path& path);
-  /// For a file that the caller opened.
+  /// Counts a file that the caller opened as an input.
   Bytes take(File file);
   /// Counts all that lies in a folder, now or later, as input.
   void take_folder(const Path& folder);
@@ -34,7 +35,7 @@ class InputFiles {
   std::optional<std::string> find(const Path& path) const;
   /// The folder that was taken and would hold `path`, if any.
   std::optional<Path> folder_around(const Path& path) const;
-  /// The local ones first, in the order of their opening.
+  /// The paths of all inputs. Local files come first, in the order of their opening.
   std::vector<Path> paths() const;
   /// Fails if a file has been written to since it was opened.
   void check_unchanged() const;
@@ -45,7 +46,7 @@ class InputFiles {
     FileStamp stamp;
   };
 
-  Bytes note(Bytes bytes, const struct stat& status);
+  Bytes remember(Bytes bytes, const struct stat& status);
   /// The tree that holds a path, or null, and the path's name in it.
   std::pair<FileTree*, std::string> mount_of(const Path& path) const;
 
@@ -56,8 +57,8 @@ class InputFiles {
   std::set<Path> mounted_inputs_;
 };
 
-/// How a reader opens what it needs: noted in `files`, and with the entries of zips watched by `audit`, if there is
-/// one.
+/// How a reader opens its files: they are recorded in `files`, and the entries of zips are watched by `audit`, if there
+/// is one.
 struct Reading {
   InputFiles& files;
   CrcAudit* audit = nullptr;

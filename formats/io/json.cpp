@@ -11,7 +11,7 @@ namespace pt2kit {
 namespace {
 
 // A bare word is held as a string behind a noncharacter, which no real text has.
-constexpr std::string_view kBareMark = "\xef\xb7\x90";
+constexpr std::string_view kBarePrefix = "\xef\xb7\x90";
 constexpr std::array<std::string_view, 3> kBareWords = {"-Infinity", "Infinity", "NaN"};
 
 std::string quote_bare_words(std::string_view text) {
@@ -23,7 +23,7 @@ std::string quote_bare_words(std::string_view text) {
                            ? kBareWords.end()
                            : std::ranges::find_if(kBareWords, [&](auto w) { return text.substr(i).starts_with(w); });
     if (word != kBareWords.end()) {
-      out += fmt::format("\"{}{}\"", kBareMark, *word);
+      out += fmt::format("\"{}{}\"", kBarePrefix, *word);
       i += word->size() - 1;
       continue;
     }
@@ -135,7 +135,7 @@ Json read_json(JsonStream& stream) { return parse_json(stream.raw(), "a value");
 
 std::string dump_json(const Json& json, bool strict) {
   const std::string text = json.dump(-1, ' ', false, Json::error_handler_t::replace);
-  const std::string opening = fmt::format("\"{}", kBareMark);
+  const std::string opening = fmt::format("\"{}", kBarePrefix);
   std::string out;
   size_t copied = 0;
   for (size_t at = text.find(opening); at != std::string::npos; at = text.find(opening, at + 1)) {
@@ -149,8 +149,8 @@ std::string dump_json(const Json& json, bool strict) {
 }
 
 std::string_view bare_word(const Json& json) {
-  if (!json.is_string() || !to_text(json).starts_with(kBareMark)) return {};
-  return std::string_view(to_text(json)).substr(kBareMark.size());
+  if (!json.is_string() || !to_text(json).starts_with(kBarePrefix)) return {};
+  return std::string_view(to_text(json)).substr(kBarePrefix.size());
 }
 
 void add_member(Json& object, std::string key, Json value) {

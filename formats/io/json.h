@@ -14,7 +14,7 @@ class JsonStream;
 /// Parses in linear time. Accepts a byte order mark and Python's bare NaN and Infinity; refuses repeated keys.
 Json parse_json(std::string_view text, std::string_view name);
 Json read_json(const ByteSource& bytes);
-/// The stream's next value.
+/// Parses the stream's next value.
 Json read_json(JsonStream& stream);
 
 /// Compact text in which Python's bare NaN and Infinity come back as they were read, or for a `strict` parser as
@@ -30,11 +30,11 @@ void add_member(Json& object, std::string key, Json value);
 /// The member, or null if `json` is no object or lacks it.
 const Json& member_or_null(const Json& json, std::string_view key);
 
-// Strict accessors: nlohmann's own would truncate 1.5, and iterate over a scalar as if it were a list.
+// These accessors are strict. nlohmann's own would truncate 1.5, and iterate over a scalar as if it were a list.
 int64_t to_integer(const Json& json);
 std::vector<int64_t> to_integers(const Json& json);
 const std::string& to_text(const Json& json);
-// These name the key in their errors.
+// The next functions name the key in their errors.
 int64_t integer_at(const Json& object, const std::string& key);
 double number_at(const Json& object, const std::string& key);
 const Json::array_t& to_array(const Json& json);

@@ -22,7 +22,7 @@
 namespace pt2kit {
 namespace {
 
-// Past the end of the window, for its terminator and for RapidJSON's vector loads.
+// The bytes past the end of the window, for its terminator and for RapidJSON's vector loads.
 constexpr size_t kPadding = 32;
 // A value that the window cuts off is reported no further back than the longest token: a pair of \u escapes.
 constexpr size_t kLongestToken = 16;
@@ -43,7 +43,7 @@ void enter(uint64_t& depth) {
 // NOLINTBEGIN(readability-identifier-naming,bugprone-derived-method-shadowing-base-method): RapidJSON names these.
 /// RapidJSON's reader, and the handler of what it finds.
 struct JsonStream::Parser : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Parser> {
-  /// RapidJSON's own would write through a null pointer when memory runs out.
+  /// RapidJSON's own allocator would write through a null pointer when memory runs out.
   struct Allocator : rapidjson::CrtAllocator {
     static void* Realloc(void* old, size_t /*old_size*/, size_t size) {
       void* memory = std::realloc(old, size);
@@ -55,14 +55,20 @@ struct JsonStream::Parser : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Pars
     last_text = {text, size};
     return true;
   }
-  bool StartObject() { return enter(depth), true; }
-  bool StartArray() { return enter(depth), true; }
+  bool StartObject() {
+    enter(depth);
+    return true;
+  }
+  bool StartArray() {
+    enter(depth);
+    return true;
+  }
   bool EndObject(rapidjson::SizeType /*count*/) { return --depth, true; }
   bool EndArray(rapidjson::SizeType /*count*/) { return --depth, true; }
 
   rapidjson::GenericReader<rapidjson::UTF8<>, rapidjson::UTF8<>, Allocator> reader;
   uint64_t depth = 0;
-  std::string_view last_text;  // In the reader's own stack, which the next value overwrites.
+  std::string_view last_text;  // This text lies in the reader's own stack, which the next value overwrites.
 };
 // NOLINTEND(readability-identifier-naming,bugprone-derived-method-shadowing-base-method)
 
@@ -143,7 +149,7 @@ std::string_view JsonStream::text() {
   const char* first = &window_[at_ + 1];
   const char* last = first;
   while (static_cast<signed char>(*last) >= ' ' && *last != '"' && *last != '\\') ++last;
-  if (last[0] == '"' && last[1] > ' ') {  // Looking at what follows will not move the window.
+  if (last[0] == '"' && last[1] > ' ') {  // The window will not move when the next character is examined.
     at_ += static_cast<size_t>(last - first) + 2;
     return {first, last};
   }

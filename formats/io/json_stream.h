@@ -21,9 +21,9 @@ class JsonStream {
   static void read(const ByteSource& bytes, std::optional<uint32_t> crc, const std::function<void(JsonStream&)>& read,
                    size_t window_bytes = kWindowBytes);
 
-  /// The first character of the next value, which stays.
+  /// The first character of the next value. It is not consumed.
   char peek() {
-    at_ += window_[at_] == ' ' ? 1 : 0;  // As Python writes after each comma and colon.
+    at_ += window_[at_] == ' ' ? 1 : 0;  // Python writes a space after each comma and colon.
     return window_[at_] > ' ' ? window_[at_] : peek_past_space();
   }
   /// Where the next value begins in the bytes.
@@ -33,7 +33,7 @@ class JsonStream {
 
   std::string_view text();
   bool boolean();
-  /// Any value, as it is written. Python's bare NaN and Infinity are allowed.
+  /// Consumes any value and returns its text. Python's bare NaN and Infinity are allowed.
   std::string_view raw();
 
   /// Calls `take()` for each item of a list.

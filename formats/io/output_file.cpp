@@ -156,7 +156,7 @@ void OutputFile::publish() {
 
 void OutputFile::rename_together(std::deque<OutputFile>& files, const std::function<void()>& then) {
   for (OutputFile& file : files) file.set_aside();
-  // The last step needs no way back.
+  // The last rename needs no way back.
   std::vector<Path> old_names;
   for (size_t i = 0; i + (then ? 0 : 1) < files.size(); ++i) old_names.push_back(temporary_beside(files[i].path_));
   size_t renamed = 0;

@@ -21,7 +21,7 @@ struct Readers {
 /// allows, so even a killed process leaves nothing behind. Threads may write distinct ranges at once.
 class OutputFile {
  public:
-  /// What becomes of a symbolic link at the path.
+  /// What happens to a symbolic link at the output's path.
   enum class Links : uint8_t { follow, replace };
 
   explicit OutputFile(const Path& path, Links links = Links::follow, Readers readers = {});
@@ -40,9 +40,9 @@ class OutputFile {
   void set_aside();
   /// Syncs, and replaces whatever is at the path, keeping its permissions as far as `readers` allow.
   void publish();
-  /// The same for a file that a power cut may empty without harm.
+  /// Like `publish`, with no sync. This suits a file that a power cut may empty without harm.
   void publish_unsynced();
-  /// Syncs, and appears at the path unless something is there. Of several that race, one succeeds.
+  /// Syncs the file and gives it its path, unless something is there. If several files race for a path, one succeeds.
   bool publish_if_absent();
   /// Whether a path is that of a file on its way to being published.
   static bool is_temporary(const Path& path);
@@ -59,7 +59,7 @@ class OutputFile {
   void rename_into_place();
 
   Path path_;
-  Path temporary_;  // Empty while the file has no name.
+  Path temporary_;  // The temporary path is empty while the file has no name.
   File file_;
   Readers readers_;
 };

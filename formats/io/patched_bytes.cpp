@@ -9,13 +9,13 @@ namespace {
 
 /// Original bytes up to a patch, then its text.
 struct Stretch {
-  uint64_t from;  // In the original.
+  uint64_t from;  // The offset in the original bytes.
   uint64_t to;    // In the result.
   BytePatch patch;
 
   uint64_t kept() const { return patch.offset - from; }
   uint64_t end() const { return to + kept() + patch.text->size(); }
-  uint64_t origin_of(uint64_t place) const { return from + std::min(place - to, kept()); }
+  uint64_t origin_of(uint64_t position) const { return from + std::min(position - to, kept()); }
 };
 
 class PatchedBytes final : public ByteSource {
@@ -30,7 +30,7 @@ class PatchedBytes final : public ByteSource {
     const uint64_t end = offset + out.size();
     const auto first = std::ranges::upper_bound(stretches_, offset, {}, &Stretch::end);
     const auto last = std::ranges::lower_bound(stretches_, end, {}, &Stretch::end);
-    // One read for all, since patches may lie a few bytes apart.
+    // The original is read once for all stretches, since patches may lie a few bytes apart.
     const uint64_t origin = first->origin_of(offset);
     const Buffer old(last->origin_of(end) - origin);
     original_->read(origin, old.span());

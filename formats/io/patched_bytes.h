@@ -6,7 +6,7 @@
 
 namespace pt2kit {
 
-/// Puts `text` in the place of `size` bytes.
+/// A patch replaces `size` bytes with `text`.
 struct BytePatch {
   uint64_t offset = 0;
   uint64_t size = 0;

@@ -5,7 +5,7 @@
 
 namespace pt2kit {
 
-/// In lower-case hex.
+/// The SHA-256 of some bytes, in lower-case hex.
 std::string sha256_of(ConstByteSpan data);
 std::string sha256_of(const ByteSource& bytes);
 

@@ -13,7 +13,8 @@ constexpr uint32_t kJournalVersion = 2;
 constexpr uint64_t kJournalHeaderBytes = 56;
 constexpr uint64_t kRecordHeaderBytes = 16;
 constexpr uint64_t kLargestRecordBytes = uint64_t{128} << 20;
-constexpr uint32_t kDescription = UINT32_MAX;  // In the place of a file's number.
+// The record that describes an update has this value instead of a file's number.
+constexpr uint32_t kDescription = UINT32_MAX;
 
 }  // namespace
 

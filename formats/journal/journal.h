@@ -15,7 +15,7 @@ void remove_journal(const Path& journal);
 /// How an update changes the end of a zip. All zeros for a checkpoint.
 struct JournalFrame {
   uint64_t old_size = 0;
-  uint64_t old_end_offset = 0;  // Of the zip's end signature.
+  uint64_t old_end_offset = 0;  // The offset of the zip's old end signature.
   uint64_t new_size = 0;
   uint64_t new_end_offset = 0;
 };
@@ -29,7 +29,7 @@ class JournalWriter {
   void add(uint32_t file, uint64_t offset, std::string_view undo);
   /// Says which files a checkpoint's update changes.
   void describe(std::string_view description);
-  /// It takes the permissions of `target`, some of whose weights it holds.
+  /// Publishes the journal with the permissions of `target`, because the journal holds some of that file's weights.
   void publish(const JournalFrame& frame, const struct stat& target);
 
  private:
@@ -52,7 +52,7 @@ class Journal {
   const JournalFrame& frame() const { return frame_; }
   bool is_of_archive() const { return frame_.old_size != 0; }
   std::string description() const;
-  /// Visits nothing unless every record is sound, and lies inside files of these sizes.
+  /// Visits the records, but only if every record is sound and lies inside files of these sizes.
   void for_each_undo(const std::vector<uint64_t>& sizes, const Visit& visit) const;
 
  private:

@@ -73,10 +73,10 @@ void write_patch(const File& file, uint64_t offset, std::string_view patch) {
   const Buffer span(span_of(patch));
   file.read(offset, span.span());
   with_word(static_cast<uint8_t>(patch[0]), [&]<typename T>(T) {
-    std::byte* place = span.data();
+    std::byte* address = span.data();
     for (const char* in = patch.data() + 1; in != patch.data() + patch.size(); in += sizeof(Gap) + sizeof(T)) {
-      place += load<Gap>(in) * sizeof(T);
-      std::memcpy(place, in + sizeof(Gap), sizeof(T));
+      address += load<Gap>(in) * sizeof(T);
+      std::memcpy(address, in + sizeof(Gap), sizeof(T));
     }
   });
   file.write(offset, span.span());

@@ -14,8 +14,8 @@ bool has_signature(const File& archive, uint64_t offset, uint32_t signature) {
   return found == signature;
 }
 
-// A journal beside a file that lacks the mark is left from a run that never began or that finished, or the file has
-// been replaced since.
+// If the archive's end signature is intact, the journal is left from a run that never began or that finished, or the
+// archive has been replaced since.
 bool is_unfinished(const File& archive, const JournalFrame& frame) {
   return archive.size() >= frame.old_size && archive.size() <= frame.new_size &&
          has_signature(archive, frame.old_end_offset, zip_format::kSpoiledEndSignature) &&

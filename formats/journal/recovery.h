@@ -12,7 +12,7 @@ Recovery recover(const File& target, const Path& journal);
 
 /// Whether the journal's update began on this archive and did not finish.
 bool needs_rollback(const File& archive, const Path& journal);
-/// Writes the signature that makes a zip loadable, or the one that stands for it, and syncs.
+/// Writes the signature that makes a zip loadable, or the one that marks an unfinished update, and syncs.
 void set_end_signature(const File& archive, uint64_t offset, bool valid);
 
 }  // namespace pt2kit

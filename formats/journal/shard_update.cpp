@@ -62,7 +62,11 @@ void ShardUpdate::clear_marks() const {
 }
 
 void ShardUpdate::complete() const {
-  version ? version->publish(lead) : VersionFile::remove(lead);
+  if (version) {
+    version->publish(lead);
+  } else {
+    VersionFile::remove(lead);
+  }
   clear_marks();
 }
 
@@ -91,8 +95,14 @@ Recovery ShardUpdate::recover(const Path& lead, const Journal& journal) {
   const HeaderMark first = update.mark_of(0);
   // A killed run's last mark may still be only in the cache.
   if (first != HeaderMark::whole) update.set_mark(0, first);
-  if (first == HeaderMark::changing) return update.roll_back(journal), Recovery::rolled_back;
-  if (first == HeaderMark::changed) return update.complete(), Recovery::completed;
+  if (first == HeaderMark::changing) {
+    update.roll_back(journal);
+    return Recovery::rolled_back;
+  }
+  if (first == HeaderMark::changed) {
+    update.complete();
+    return Recovery::completed;
+  }
   for (size_t shard = 1; shard < update.shards.size(); ++shard) {
     if (update.mark_of(shard) != HeaderMark::whole)
       fail_damaged("{} was replaced after an update was interrupted, so that cannot be recovered; fetch {} again too",

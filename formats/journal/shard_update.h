@@ -7,31 +7,32 @@
 
 namespace pt2kit {
 
-/// The steps that make a change to several safetensors files all or nothing. Each file is unreadable from before the
-/// first write until after the last, and the first file's mark says which way a recovery goes.
+/// Makes a change to several safetensors files all or nothing. Each file is unreadable from before the first write
+/// until after the last, and the first file's mark says which way a recovery goes.
 struct ShardUpdate {
   struct Shard {
-    std::string name;  // Below the folder of the leading file.
+    std::string name;  // The file's name below the folder of the leading file.
     uint64_t size = 0;
   };
 
   Path lead;
   std::vector<Shard> shards;           // Those that change. The journal numbers them in this order.
-  std::optional<VersionFile> version;  // Of the result.
+  std::optional<VersionFile> version;  // The version file of the result.
 
-  /// For the journal.
+  /// The text that describes this update in the journal.
   std::string description() const;
   File open(size_t shard) const;
 
   void begin() const;
-  /// The point of no return. Call it once every write has been synced.
+  /// Passes the point of no return. Call it once every write has been synced.
   void decide() const;
   /// Records the version, and makes the files readable again.
   void complete() const;
   static Recovery recover(const Path& lead, const Journal& journal);
 
  private:
-  /// `whole` for a file that is gone or has another size, since it is then no longer ours to write.
+  /// A shard's mark. A file that is gone or has another size counts as `whole`, since the update may no longer write to
+  /// it.
   HeaderMark mark_of(size_t shard) const;
   void set_mark(size_t shard, HeaderMark mark) const;
   void clear_marks() const;

@@ -8,18 +8,18 @@
 namespace pt2kit {
 namespace {
 
+bool has_vector_cast(DType dtype) {
+  return is_floating(dtype) && dtype != DType::float64 && dtype != DType::float8_e8m0fnu;
+}
+
+}  // namespace
+
 void tally_copied(DType dtype, const std::byte* values, size_t count, CastTally& tally) {
   const NonFinite found = count_non_finite(dtype, values, count);
   tally.nan += found.nan;
   tally.infinite += found.infinite;
   tally.positive_infinite += found.positive_infinite;
 }
-
-bool has_vector_cast(DType dtype) {
-  return is_floating(dtype) && dtype != DType::float64 && dtype != DType::float8_e8m0fnu;
-}
-
-}  // namespace
 
 void cast(DType from, const std::byte* in, DType to, std::byte* out, size_t count, CastTally& tally) {
   if (count == 0) return;

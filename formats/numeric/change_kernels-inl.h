@@ -3,11 +3,18 @@
 template <typename T>
 size_t find_differences_of(const std::byte* a, const std::byte* b, size_t count, uint32_t* positions) {
   constexpr size_t kGroup = 64;
+  constexpr size_t kLineBytes = 64;
+  constexpr size_t kAheadBytes = 2048;
   const hn::CappedTag<T, kGroup> tag;
   const size_t lanes = hn::Lanes(tag);
   size_t found = 0;
   size_t first = 0;
   for (; first + kGroup <= count; first += kGroup) {
+    // The processor's own prefetch stops at each page.
+    for (size_t at = 0; at < kGroup * sizeof(T); at += kLineBytes) {
+      __builtin_prefetch(a + first * sizeof(T) + at + kAheadBytes);
+      __builtin_prefetch(b + first * sizeof(T) + at + kAheadBytes);
+    }
     uint64_t differing = 0;
     for (size_t i = 0; i < kGroup; i += lanes) {
       const auto words_of = [&](const std::byte* side)
@@ -16,7 +23,8 @@ size_t find_differences_of(const std::byte* a, const std::byte* b, size_t count,
       hn::StoreMaskBits(tag, hn::Not(hn::Eq(words_of(a), words_of(b))), reinterpret_cast<uint8_t*>(&bits));
       differing |= bits << i;
     }
-    // The first few are written whether they exist or not, since a branch on sparse changes cannot be predicted.
+    // The first few positions are written whether they exist or not, since a branch on sparse changes cannot be
+    // predicted.
     uint32_t* next = positions + found;
     found += static_cast<size_t>(std::popcount(differing));
     do {

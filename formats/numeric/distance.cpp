@@ -10,7 +10,7 @@
 namespace pt2kit {
 namespace {
 
-constexpr size_t kDistanceBlock = 8192;  // Sums of this many stay accurate in float32.
+constexpr size_t kDistanceBlock = 8192;  // A sum of this many squares stays accurate in float32.
 
 /// Adds as many of the first elements as vectors take, and returns their number. That is none if float32 cannot hold
 /// the values or their squares.

@@ -11,7 +11,8 @@ struct Distance {
   double squared_change = 0;
   double squared_old = 0;
 
-  /// An old value that is not finite has no size to move from. A new one spoils the sum, and so passes no limit.
+  /// An old value that is not finite has no size to move from. A new NaN or infinity spoils the sum, and so always
+  /// exceeds a limit.
   PT2KIT_HOST_DEVICE void add(uint64_t old_bits, uint64_t new_bits, NumberFormat format) {
     const double before = to_double(old_bits, format);
     const double after = to_double(new_bits, format);
@@ -27,7 +28,7 @@ struct Distance {
   }
 };
 
-/// Between two arrays of `count` elements.
+/// The distance between two arrays of `count` elements.
 Distance distance_between(DType dtype, const std::byte* before, const std::byte* after, size_t count);
 
 }  // namespace pt2kit

@@ -103,7 +103,8 @@ PT2KIT_HOST_DEVICE int64_t sign_extend(uint64_t bits, NumberFormat format) {
   return static_cast<int64_t>((bits ^ sign_bit(format)) - sign_bit(format));
 }
 
-// A GPU's conversions need not keep the sign and payload of a NaN, so these two move its bits as x86 does.
+// A GPU's conversions need not keep the sign and payload of a NaN, so the next two functions move a NaN's bits as x86
+// does.
 PT2KIT_HOST_DEVICE double float_to_double(uint32_t bits) {
   if ((bits & ~kFloatSign) <= kFloatInfinity) return reinterpret_bits<float>(bits);
   return reinterpret_bits<double>(uint64_t{bits & kFloatSign} << 32 | uint64_t{0xfff} << 51 |
@@ -137,11 +138,12 @@ struct NonFinite {
 /// What a cast did to its values.
 struct CastTally {
   uint64_t nan = 0;
-  uint64_t overflow = 0;  // Clamped to the largest finite value. The caller decides whether that is allowed.
-  uint64_t inexact = 0;   // With an integer or bool on either side, and not exactly representable.
-  uint64_t flushed = 0;   // Not zero before, zero after.
+  /// The values that were clamped to the largest finite value. The caller decides whether that is allowed.
+  uint64_t overflow = 0;
+  uint64_t inexact = 0;  // With an integer or bool on either side, and not exactly representable.
+  uint64_t flushed = 0;  // Not zero before, zero after.
   double max_error = 0;
-  uint64_t infinite = 0;  // In the result, of either sign.
+  uint64_t infinite = 0;  // The infinities in the result, of either sign.
   uint64_t positive_infinite = 0;
 
   PT2KIT_HOST_DEVICE void merge(const CastTally& other) {

@@ -44,7 +44,7 @@ Range left_factors(const LowRankMerge& merge, Range range) {
 }
 
 void merge_low_rank(DType dtype, const LowRankMerge& merge, const float* exact, MergeTally& tally) {
-  constexpr int64_t kBlockElements = 1 << 17;  // Of the product, which then stays in the second cache.
+  constexpr int64_t kBlockElements = 1 << 17;  // A block of the product of this size stays in the L2 cache.
   const int64_t block_rows = std::min(std::max<int64_t>(kBlockElements / merge.columns, 16), merge.rows());
   const Buffer products(bytes_of(block_rows * merge.columns, DType::float32));
   for (const Range rows : cut({0, merge.rows()}, block_rows)) {

@@ -10,7 +10,7 @@ namespace pt2kit {
 /// Adds `scale * left @ right` to consecutive elements of a matrix. All addresses are in one memory space.
 struct LowRankMerge {
   std::byte* values = nullptr;
-  int64_t first_column = 0;  // Of the first value, which belongs to the first row of `left`.
+  int64_t first_column = 0;  // The column of the first value, which belongs to the first row of `left`.
   int64_t count = 0;
   const float* left = nullptr;   // `rank` factors for each row that the values reach.
   const float* right = nullptr;  // `rank` rows of `columns` factors.
@@ -31,7 +31,8 @@ PT2KIT_HOST_DEVICE uint32_t float_magnitude_bits(float value) {
 }
 PT2KIT_HOST_DEVICE bool is_float_nan(float value) { return float_magnitude_bits(value) > kFloatInfinity; }
 
-/// `base + scale * product`, rounded twice. Processors differ in the NaN that they make, so this chooses one.
+/// Computes `base + scale * product`, rounded twice. Processors differ in the NaN that they make, so this function
+/// chooses one.
 PT2KIT_HOST_DEVICE float add_scaled(float base, float scale, float product, uint64_t& overflows) {
   constexpr uint32_t kQuietNan = 0x7fc00000;
   const float sum = base + scale * product;
@@ -46,7 +47,7 @@ PT2KIT_HOST_DEVICE bool is_erased(float product, float sum, uint64_t bits_before
 
 /// The merge for a range of the matrix `left @ right`, with no addresses yet.
 LowRankMerge low_rank_merge(const Tensor& right, float scale, Range range);
-/// The elements of the left factor that it needs.
+/// The elements of the left factor that a merge needs.
 Range left_factors(const LowRankMerge& merge, Range range);
 
 /// Sums in float32, in order of rank, and rounds once to `dtype`. `exact`, unless it is null, holds the values as

@@ -7,7 +7,7 @@ Extremes extremes_for_target(const float* values, size_t count) {
   Extremes found;
   auto low = hn::Set(tag, found.min);
   auto high = hn::Set(tag, found.max);
-  auto spoilt = hn::Zero(tag);  // Only what is not finite differs from itself.
+  auto spoilt = hn::Zero(tag);  // Only a value that is not finite differs from itself.
   size_t i = 0;
   for (; i + hn::Lanes(tag) <= count; i += hn::Lanes(tag)) {
     const auto value = hn::LoadU(tag, values + i);
@@ -41,7 +41,7 @@ void map_values_for_target(const ValueMap& map, const float* in, float* out, siz
 template <typename Tag>
 HWY_INLINE size_t e4m3_vectors(Tag tag, const ValueMap map, float scale, const float* in, std::byte* codes,
                                float* decoded, size_t first, size_t count) {
-  constexpr int32_t kLeastExponent = (127 - 6) << 23;  // Below it, the steps get no smaller.
+  constexpr int32_t kLeastExponent = (127 - 6) << 23;  // Below this exponent, the codes get no closer together.
   constexpr int32_t kDroppedBits = 20;
   const hn::RebindToSigned<Tag> words;
   const hn::Rebind<uint8_t, Tag> bytes;
@@ -52,7 +52,7 @@ HWY_INLINE size_t e4m3_vectors(Tag tag, const ValueMap map, float scale, const f
     const auto size = hn::Min(hn::Abs(value), hn::Set(tag, map.high));
     const auto exponent =
         hn::Max(hn::And(hn::BitCast(words, size), hn::Set(words, 0x7F800000)), hn::Set(words, kLeastExponent));
-    // The last place of this number is one step of the codes, so adding it rounds to even.
+    // The last place of this number is the distance between two codes, so adding it rounds to even.
     const auto large = hn::Add(exponent, hn::Set(words, kDroppedBits << 23));
     const auto sum = hn::Add(size, hn::BitCast(tag, large));
     const auto code = hn::Add(hn::Sub(hn::BitCast(words, sum), large),
@@ -71,16 +71,16 @@ void encode_e4m3_for_target(const ValueMap& map, float scale, const float* in, s
                e4m3_vectors(Floats(), map, scale, in, codes, decoded, 0, count), count);
 }
 
-// The compiler vectorizes these three.
+// The compiler vectorizes the next three functions.
 void widen_bfloat16_for_target(const uint16_t* HWY_RESTRICT in, float* HWY_RESTRICT out, size_t count) {
   for (size_t i = 0; i < count; ++i) out[i] = std::bit_cast<float>(uint32_t{in[i]} << 16);
 }
 
-void narrow_steps_for_target(const float* HWY_RESTRICT in, std::byte* HWY_RESTRICT out, size_t count) {
+void narrow_codes_for_target(const float* HWY_RESTRICT in, std::byte* HWY_RESTRICT out, size_t count) {
   for (size_t i = 0; i < count; ++i) out[i] = static_cast<std::byte>(static_cast<int32_t>(in[i]));
 }
 
-void widen_steps_for_target(const std::byte* HWY_RESTRICT in, bool is_signed, float* HWY_RESTRICT out, size_t count) {
+void widen_codes_for_target(const std::byte* HWY_RESTRICT in, bool is_signed, float* HWY_RESTRICT out, size_t count) {
   const int32_t sign = is_signed ? 128 : 0;
   for (size_t i = 0; i < count; ++i) out[i] = static_cast<float>((static_cast<int32_t>(in[i]) ^ sign) - sign);
 }

@@ -52,7 +52,7 @@ void Summarizer::add(const std::byte* values, size_t count) {
                                                                                      occurrences_.data());
   }
   if (dtype_ == DType::float32) {
-    constexpr size_t kBlock = 4096;  // Read several times, so it should fit the first cache.
+    constexpr size_t kBlock = 4096;  // A block is read several times, so it should fit the L1 cache.
     for (size_t done = 0; done < count; done += kBlock) {
       add_floats(reinterpret_cast<const float*>(values) + done, std::min(kBlock, count - done));
     }

@@ -50,10 +50,10 @@ struct Moments {
     negative_infinity += other.negative_infinity;
     if (other.finite == 0) return;
     const double share = static_cast<double>(other.finite) / static_cast<double>(finite + other.finite);
-    const double step = other.mean - mean;
+    const double shift = other.mean - mean;
     squared_deviations +=
-        other.squared_deviations + (finite == 0 ? 0 : step * step * static_cast<double>(finite) * share);
-    mean = is_finite(step) ? mean + step * share : mean * (1 - share) + other.mean * share;
+        other.squared_deviations + (finite == 0 ? 0 : shift * shift * static_cast<double>(finite) * share);
+    mean = is_finite(shift) ? mean + shift * share : mean * (1 - share) + other.mean * share;
     finite += other.finite;
     zeros += other.zeros;
     if (other.min_key < min_key) min_key = other.min_key;
@@ -75,7 +75,7 @@ struct Moments {
 
 struct Summary {
   Moments moments;
-  std::array<uint64_t, kMagnitudeBins> magnitudes{};  // Of the finite values that are not zero.
+  std::array<uint64_t, kMagnitudeBins> magnitudes{};  // The histogram of the finite values that are not zero.
 
   void merge(const Summary& other);
 };
@@ -95,7 +95,7 @@ class Summarizer {
 
   DType dtype_;
   NumberFormat format_;
-  std::vector<uint32_t> occurrences_;  // Of each bit pattern, for many values of a small type.
+  std::vector<uint32_t> occurrences_;  // The count of each bit pattern. This is used for many values of a small type.
   Summary summary_;
 };
 

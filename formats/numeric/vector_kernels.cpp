@@ -9,7 +9,7 @@
 #include <cmath>
 #include <cstring>
 
-// Only those that are chosen below. A better target has a lower bit.
+// Highway compiles only the targets that are chosen below. A better target has a lower bit.
 #ifndef HWY_DISABLED_TARGETS
 #ifdef __x86_64__
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | (HWY_AVX3 - 1))
@@ -33,7 +33,7 @@ using WordVector = hn::Vec<Words>;
 
 HWY_INLINE WordVector words(uint64_t value) { return hn::Set(Words(), static_cast<uint32_t>(value)); }
 HWY_INLINE auto as_floats(WordVector v) { return hn::BitCast(Floats(), v); }
-// For magnitudes, whose top bit is clear. x86 has no unsigned comparison before AVX-512.
+// Compares magnitudes, whose top bit is clear. x86 has no unsigned comparison before AVX-512.
 HWY_INLINE auto greater(WordVector a, WordVector b) {
   return hn::RebindMask(Words(), hn::Gt(hn::BitCast(Signed(), a), hn::BitCast(Signed(), b)));
 }
@@ -58,8 +58,8 @@ HWY_INLINE void store_codes(WordVector codes, std::byte* out) {
   }
 }
 
-// The next two mirror `widen_to_float` and `round_magnitude` for finite magnitudes. They round with integers because
-// Highway's own demotions truncate on some targets.
+// The next two functions mirror `widen_to_float` and `round_magnitude` for finite magnitudes. They round with integers
+// because Highway's own demotions truncate on some targets.
 HWY_INLINE WordVector widen_magnitudes(WordVector code, NumberFormat format) {
   const WordVector shifted = hn::ShiftLeftSame(code, static_cast<int>(kFloatMantissaBits - format.mantissa_bits));
   if (format.bias == kFloatBias) return shifted;
@@ -125,7 +125,7 @@ HWY_INLINE bool cast_ordinary(NumberFormat from, const std::byte* in, NumberForm
 template <typename From, typename To>
 void cast_blocks(NumberFormat from, const std::byte* in, NumberFormat to, std::byte* out, size_t count,
                  CastTally& tally) {
-  constexpr size_t kBlock = 512;  // What one infinity sends down the slow path.
+  constexpr size_t kBlock = 512;  // One infinity sends a block of this size down the slow path.
   for (size_t done = 0; done < count;) {
     const size_t whole = std::min(kBlock, count - done) / hn::Lanes(Words()) * hn::Lanes(Words());
     const size_t size = whole == 0 ? count - done : whole;
@@ -172,7 +172,7 @@ NonFinite count_non_finite_of(NumberFormat format, const std::byte* values, size
   const auto last_finite = hn::Set(tag, static_cast<T>(largest_code(format)));
   NonFinite found;
   size_t i = 0;
-  // Nearly always there is none, and the largest magnitude shows that faster than a count does.
+  // A block nearly always has no NaN or infinity, and its largest magnitude shows that faster than a count does.
   for (constexpr size_t kVectors = 16; !single && i + kVectors * lanes <= count; i += kVectors * lanes) {
     auto largest = hn::Zero(tag);
     for (size_t k = 0; k < kVectors; ++k) largest = hn::Max(largest, hn::And(at(i + k * lanes), magnitude_mask));
@@ -211,7 +211,7 @@ HWY_INLINE void multiply_block(const float* left, const float* panel, size_t dep
   const auto start = [&](size_t row, size_t half) HWY_ATTR {
     return starts || row >= kRows ? hn::Zero(tag) : hn::LoadU(tag, out + row * sizes.columns + half * lanes);
   };
-  // Named one by one, since a vector's size may be unknown to the compiler.
+  // The sums are named one by one, since a vector's size may be unknown to the compiler.
   auto a0 = start(0, 0), a1 = start(0, 1), b0 = start(1, 0),
        b1 = start(1, 1);  // NOLINT(readability-isolate-declaration)
   auto c0 = start(2, 0), c1 = start(2, 1), d0 = start(3, 0),
@@ -368,8 +368,8 @@ VectorKernels kernels_for_target() {
           .map_values = map_values_for_target,
           .encode_e4m3 = encode_e4m3_for_target,
           .widen_bfloat16 = widen_bfloat16_for_target,
-          .narrow_steps = narrow_steps_for_target,
-          .widen_steps = widen_steps_for_target,
+          .narrow_codes = narrow_codes_for_target,
+          .widen_codes = widen_codes_for_target,
           .deviation = deviation_for_target,
           .sum_squares = sum_squares_for_target};
 }
@@ -380,8 +380,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace pt2kit {
 
-// Highway's own dispatch lives in its shared library, which in version 1.0 calibrates a timer when it is loaded. With
-// it a small `inspect` takes 19 ms, and without it 13.
+// pt2kit chooses the instruction set itself. Highway's own dispatch lives in its shared library, which in version 1.0
+// calibrates a timer when it is loaded. A small `inspect` takes 19 ms with that library, and 13 ms without.
 std::vector<VectorKernels> supported_kernels() {
   std::vector<VectorKernels> all;
 #if HWY_ARCH_X86_64

@@ -41,9 +41,9 @@ struct Extremes {
 struct ValueMap {
   float shift = -0.0F;
   float factor = 1;
-  bool divides = false;  // By the factor.
+  bool divides = false;  // Whether to divide by the factor instead.
   float before = -0.0F;
-  bool rounds = false;  // To a whole number.
+  bool rounds = false;  // Whether to round to a whole number.
   float after = -0.0F;
   float low = -std::numeric_limits<float>::infinity();
   float high = std::numeric_limits<float>::infinity();
@@ -56,7 +56,7 @@ struct Deviation {
   double squares_of_exact = 0;
 };
 
-/// Of old values and of their changes, in float32.
+/// The sums of the squares of old values and of their changes, in float32.
 struct SquareSums {
   size_t bytes_done = 0;  // Only whole vectors are taken.
   float change = 0;
@@ -72,7 +72,8 @@ struct VectorKernels {
   void (*cast_floats)(NumberFormat from, const std::byte* in, NumberFormat to, std::byte* out, size_t count,
                       CastTally& tally);
   NonFinite (*count_non_finite)(NumberFormat format, const std::byte* values, size_t count);
-  /// Of at least one float32. The sum is not finite if any value is not, and the rest is then meaningless.
+  /// The moments of at least one float32. The sum is not finite if any value is not, and the other figures are then
+  /// meaningless.
   FloatMoments (*moments)(const float* values, size_t count);
   /// `out = left @ right` for row-major matrices. Each sum is taken in order, with no fused rounding.
   void (*multiply)(const float* left, const float* right, float* out, MatrixSizes sizes);
@@ -89,25 +90,26 @@ struct VectorKernels {
   /// The sum of `memory_checksum_term` over consecutive words of 4 bytes.
   uint64_t (*sum_memory_terms)(const std::byte* cells, size_t count, uint32_t first_cell);
   Extremes (*extremes)(const float* values, size_t count);
-  /// For values that are finite. `out` may be `in`.
+  /// Applies a map to finite values. `out` may be `in`.
   void (*map_values)(const ValueMap& map, const float* in, float* out, size_t count);
-  /// The same with no shift or rounding, then a cast to float8_e4m3fn, and each code times `scale`, all in one pass.
+  /// Applies a map with no shift or rounding, casts to float8_e4m3fn, and gives each code times `scale`, all in one
+  /// pass.
   void (*encode_e4m3)(const ValueMap& map, float scale, const float* in, std::byte* codes, float* decoded,
                       size_t count);
-  /// Unlike a cast, it counts nothing.
+  /// Widens bfloat16 to float32. Unlike a cast, it counts nothing.
   void (*widen_bfloat16)(const uint16_t* in, float* out, size_t count);
-  /// Between bytes and floats that are whole numbers in their range.
-  void (*narrow_steps)(const float* in, std::byte* out, size_t count);
-  void (*widen_steps)(const std::byte* in, bool is_signed, float* out, size_t count);
+  /// These two convert between bytes and floats that are whole numbers in a byte's range.
+  void (*narrow_codes)(const float* in, std::byte* out, size_t count);
+  void (*widen_codes)(const std::byte* in, bool is_signed, float* out, size_t count);
   Deviation (*deviation)(const float* exact, const float* found, size_t count);
-  /// Of two arrays of float32 or bfloat16, of `size` bytes each.
+  /// The square sums of two arrays of float32 or bfloat16, of `size` bytes each.
   SquareSums (*sum_squares)(bool is_bfloat16, const std::byte* before, const std::byte* after, size_t size);
 };
 
-/// Those that this processor can run, best first.
+/// The sets of kernels that this processor can run, best first.
 std::vector<VectorKernels> supported_kernels();
 
-/// The best, unless a test has assigned others.
+/// The best set of kernels, unless a test has assigned another.
 VectorKernels& vector_kernels();
 
 }  // namespace pt2kit

@@ -43,7 +43,8 @@ ZSTD_DCtx* decompressor() {
   return context.get();
 }
 
-/// Codes words of type T. A step is the distance from the old word to the new, folded so that small ones are small.
+/// Codes words of type T. A step is the distance from the old word to the new, zigzag-coded so that short distances are
+/// small numbers.
 template <typename T>
 class WordCodec {
  public:
@@ -159,7 +160,7 @@ class WordCodec {
     std::string out;
     append(out, static_cast<uint32_t>(positions.size()));
     append(out, static_cast<uint8_t>(k));
-    BitWriter bits(out);
+    BitWriter bits(out, (count >> k) + positions.size() * (k + 1));
     uint32_t next = 0;
     for (const uint32_t position : positions) bits.put_rice(position - std::exchange(next, position + 1), k);
     bits.finish();
@@ -173,11 +174,12 @@ class WordCodec {
     std::vector<uint32_t> positions(changed);
     BitReader bits(in.rest());
     uint64_t next = 0;
-    for (uint32_t& position : positions) {
-      next += bits.get_rice(k) + 1;
-      if (next > count) fail_damaged("a chunk has a position past its end");
-      position = static_cast<uint32_t>(next - 1);
-    }
+    uint32_t* position = positions.data();
+    bits.get_rice_codes(changed, k, [&](uint64_t gap) {
+      *position++ = static_cast<uint32_t>(next + gap);
+      next += gap + 1;
+    });
+    if (next > count) fail_damaged("a chunk has a position past its end");
     in.take(bits.bytes_used());
     return positions;
   }
@@ -214,8 +216,14 @@ class WordCodec {
       out.resize(start);
     }
     append(out, static_cast<uint8_t>(width));
-    BitWriter bits(out);
-    for (const T step : steps) bits.put(step, width);
+    BitWriter bits(out, steps.size() * width);
+    const size_t per_field = kWidestPacked / width;
+    for (size_t first = 0; first < steps.size(); first += per_field) {
+      const size_t count = std::min(per_field, steps.size() - first);
+      uint64_t field = 0;
+      for (size_t i = 0; i < count; ++i) field |= uint64_t{steps[first + i]} << (i * width);
+      bits.put(field, static_cast<unsigned>(count * width));
+    }
     bits.finish();
   }
 

@@ -12,13 +12,13 @@ enum class ChunkMode : uint8_t { unchanged, sparse, rows, dense };
 
 struct CodedChunk {
   ChunkMode mode = ChunkMode::unchanged;
-  uint32_t changed = 0;  // Elements, or parts of complex ones.
+  uint32_t changed = 0;  // The number of words that change. A complex element is two words.
   std::string payload;
 };
 
 /// The words of a chunk that change, and the step that each takes.
 struct ChangedWords {
-  std::span<const uint32_t> positions;  // Ascending, from the start of the chunk.
+  std::span<const uint32_t> positions;  // The positions ascend, and count from the start of the chunk.
   const std::byte* steps = nullptr;
 };
 
@@ -27,13 +27,14 @@ CodedChunk encode_chunk(DType dtype, ChangedWords changes, Range range, int64_t 
 
 /// The steps of a chunk's words, listed or in full, whichever is smaller. A complex element is two words.
 struct DecodedChunk {
-  std::vector<uint32_t> positions;  // Ascending. Empty if there is a step for every word, or for none.
+  /// The positions ascend. They are empty if there is a step for every word, or for none.
+  std::vector<uint32_t> positions;
   std::vector<std::byte> steps;
 
   size_t bytes() const { return positions.size() * sizeof(uint32_t) + steps.size(); }
 };
 
-/// For a chunk of `count` elements. Fails on a malformed payload.
+/// Decodes a chunk of `count` elements. Fails on a malformed payload.
 DecodedChunk decode_chunk(DType dtype, ChunkMode mode, std::string_view payload, int64_t count);
 
 /// The steps of the words that lie in `runs`, with positions that count only those words. The runs are sorted ranges of

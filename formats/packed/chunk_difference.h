@@ -14,7 +14,7 @@ class ChunkDifference {
 
   /// Compares the old and the new values of a range of the tensor. The ranges must ascend.
   void add(Range piece, const std::byte* before, const std::byte* after);
-  /// The same, and then gives `before` the new values, while the cache still holds it.
+  /// Like `add`, and then gives `before` the new values, while they are still in the cache.
   void add_and_update(Range piece, std::byte* before, const std::byte* after);
 
   /// How far the changes move the tensor's checksum.

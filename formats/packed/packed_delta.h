@@ -10,7 +10,7 @@ struct Payload {
   ChunkMode mode = ChunkMode::unchanged;
   uint32_t size = 0;
   uint64_t offset = 0;
-  std::optional<uint32_t> hash = {};  // Version 1 of the format has none.
+  std::optional<uint32_t> hash = {};  // Version 1 of the format has no hash of a payload.
 
   static uint32_t hash_for(std::string_view bytes) { return static_cast<uint32_t>(hash_of(as_bytes(bytes))); }
   bool operator==(const Payload&) const = default;
@@ -39,7 +39,7 @@ struct PackedTensor {
   DType dtype = DType::uint8;
   Shape shape;
   BaseCheck check = BaseCheck::hashes;
-  std::vector<PackedChunk> chunks = {};  // By ascending index.
+  std::vector<PackedChunk> chunks = {};  // The chunks are sorted by index.
   /// Other names that change in the same way. The archive that takes the delta need not share their storage.
   std::vector<std::string> tied = {};
   bool is_tied_name = false;  // A chain gives each of those other names a tensor of its own.
@@ -51,7 +51,7 @@ struct PackedTensor {
   /// The listed chunks that reach into a range of elements.
   std::span<const PackedChunk> chunks_in(Range range) const;
   uint64_t changed_words() const;
-  /// Equal for two tensors that take the same steps from the same base.
+  /// A text that is equal for two tensors that take the same steps from the same base.
   std::string signature() const;
 };
 
@@ -69,7 +69,7 @@ struct PackedDelta {
   Bytes payloads;
   std::vector<PackedTensor> tensors;
   std::vector<HashGroup> groups = {};
-  bool is_reversed = false;  // The steps are then taken backwards.
+  bool is_reversed = false;  // Whether the steps are taken backwards.
 
   DecodedChunk decode(const PackedTensor& tensor, const PackedChunk& chunk) const;
   [[noreturn]] void fail_decoding(const PackedTensor& tensor, std::string_view cause) const;

@@ -249,8 +249,14 @@ Payload PackedWriter::add_payload(const CodedChunk& coded) {
   return payload;
 }
 
+// Most deltas are too short for the file's own writeback to begin, so each full block goes to the disk at once.
 void PackedWriter::flush() {
-  file_.write(header_bytes_ + written_bytes_, as_bytes(pending_));
+  constexpr uint64_t kBlock = 1 << 20;
+  const uint64_t offset = header_bytes_ + written_bytes_;
+  file_.write(offset, as_bytes(pending_));
+  const uint64_t begin = offset / kBlock * kBlock;
+  const uint64_t end = (offset + pending_.size()) / kBlock * kBlock;
+  if (end > begin) file_.file().send_to_disk(begin, end - begin);
   written_bytes_ += pending_.size();
   pending_.clear();
 }
@@ -261,7 +267,9 @@ uint64_t PackedWriter::finish(const PackedDelta& delta) {
   const std::string manifest = compressed_table(manifest_of(delta));
   file_.write(header_bytes_ + written_bytes_, as_bytes(table + manifest));
   file_.write(0, as_bytes(header(written_bytes_, table.size(), manifest.size())));
-  return header_bytes_ + written_bytes_ + table.size() + manifest.size();
+  const uint64_t size = header_bytes_ + written_bytes_ + table.size() + manifest.size();
+  file_.file().send_to_disk(0, size);
+  return size;
 }
 
 void group_unchanged_tensors(PackedDelta& delta) {

@@ -28,7 +28,7 @@ class PackedWriter {
   const OutputFile& file_;
   std::map<std::string, std::string> metadata_;
   uint64_t header_bytes_ = 0;
-  uint64_t written_bytes_ = 0;  // Of payloads.
+  uint64_t written_bytes_ = 0;  // The bytes of the payloads so far.
   std::string pending_;
 };
 

@@ -12,38 +12,41 @@ namespace {
 template <typename T>
 void step_in_place(const ChunkSteps chunk, bool floating) {
   for (size_t i = 0; i < chunk.step_count; ++i) {
-    std::byte* place = chunk.values + chunk.word_of(i) * sizeof(T);
-    const T stepped = after_step(load<T>(place), load<T>(chunk.steps + i * sizeof(T)), floating);
-    std::memcpy(place, &stepped, sizeof(T));
+    std::byte* address = chunk.values + chunk.word_of(i) * sizeof(T);
+    const T stepped = after_step(load<T>(address), load<T>(chunk.steps + i * sizeof(T)), floating);
+    std::memcpy(address, &stepped, sizeof(T));
   }
 }
 
-/// Returns the change of the tensor's checksum, as `step_listed_words` does.
 template <typename T>
-uint64_t step_every_word(const ListedSteps list, bool floating) {
+void step_every_word(const ListedSteps list, bool floating, StepTally& tally) {
   T* const words = reinterpret_cast<T*>(list.steps);
   for (size_t i = 0; i < list.count; ++i)
     words[i] = after_step(load<T>(list.values + i * sizeof(T)), words[i], floating);
   const auto sum = [&](const std::byte* side) {
     return vector_kernels().sum_tensor_terms(sizeof(T), side, list.count, static_cast<uint64_t>(list.first_position));
   };
-  return sum(list.steps) - sum(list.values);
+  tally.checksum_change += sum(list.steps) - sum(list.values);
 }
 
-/// Each word is a miss in the cache, so the later words are asked for early.
+/// Each word is a miss in the cache, so later words are prefetched, and both checksums are summed during the wait.
 template <typename T>
-uint64_t step_listed_words(const ListedSteps list, bool floating) {
-  constexpr size_t kAhead = 48;
+void step_listed_words(const ListedSteps list, bool floating, StepTally& tally) {
+  constexpr size_t kAhead = 32;
   T* const words = reinterpret_cast<T*>(list.steps);
-  uint64_t change = 0;
+  uint64_t checksum_change = 0;
+  uint64_t memory_change = 0;
   for (size_t i = 0; i < list.count; ++i) {
     __builtin_prefetch(list.values + list.positions[std::min(i + kAhead, list.count - 1)] * sizeof(T));
-    const T before = load<T>(list.values + list.positions[i] * sizeof(T));
+    const std::byte* const address = list.values + list.positions[i] * sizeof(T);
+    const T before = load<T>(address);
     const T after = words[i] = after_step(before, words[i], floating);
     const auto position = static_cast<uint64_t>(list.first_position + list.positions[i]);
-    change += tensor_checksum_term(position, after) - tensor_checksum_term(position, before);
+    checksum_change += tensor_checksum_term(position, after) - tensor_checksum_term(position, before);
+    memory_change += memory_checksum_term(address, after) - memory_checksum_term(address, before);
   }
-  return change;
+  tally.checksum_change += checksum_change;
+  tally.memory_change += memory_change;
 }
 
 }  // namespace
@@ -68,8 +71,8 @@ void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally) {
 
 void turn_steps_into_words(DType word, const ListedSteps& list, StepTally& tally) {
   with_word(size_of(word), [&]<typename T>(T) {
-    tally.checksum_change += list.positions == nullptr ? step_every_word<T>(list, is_floating(word))
-                                                       : step_listed_words<T>(list, is_floating(word));
+    const auto step = list.positions == nullptr ? step_every_word<T> : step_listed_words<T>;
+    step(list, is_floating(word), tally);
     const NonFinite found = count_non_finite(word, list.steps, list.count);
     if (found.nan + found.infinite == 0) return;
     for (size_t i = 0; i < list.count; ++i) {

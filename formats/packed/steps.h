@@ -11,13 +11,14 @@ PT2KIT_HOST_DEVICE T spread_sign(T word) {
   return static_cast<T>(T{0} - static_cast<T>(word >> (sizeof(T) * 8 - 1)));
 }
 
-/// Puts floats in order, so that neighbours across zero are near. It is its own inverse.
+/// Maps the bits of floats to integers in the same order, so that neighbours across zero are near. The map is its own
+/// inverse.
 template <typename T>
 PT2KIT_HOST_DEVICE T in_order(T word, bool floating) {
   return floating ? static_cast<T>(word ^ (spread_sign(word) >> 1)) : word;
 }
 
-/// The distance from one word to another, folded so that small ones are small in either direction.
+/// The distance from one word to another, zigzag-coded so that a short distance in either direction is a small number.
 template <typename T>
 T step_between(T before, T after, bool floating) {
   const auto distance = static_cast<T>(in_order(after, floating) - in_order(before, floating));
@@ -33,9 +34,9 @@ PT2KIT_HOST_DEVICE T after_step(T word, T step, bool floating) {
 /// One chunk's present values, its decoded steps and its hashes. The values and the steps lie in one memory space.
 struct ChunkSteps {
   std::byte* values = nullptr;
-  const uint32_t* positions = nullptr;  // Null if the steps are those of the words from the first on.
+  const uint32_t* positions = nullptr;  // The positions are null if there is a step for each word from the first on.
   const std::byte* steps = nullptr;
-  uint32_t first_position = 0;  // What `positions` calls the first word.
+  uint32_t first_position = 0;  // The number that `positions` uses for the first word.
   uint32_t word_count = 0;
   uint32_t step_count = 0;
   uint64_t base_hash = 0;
@@ -59,8 +60,10 @@ struct StepTally {
   uint64_t digest = 0;
   /// How far listed steps moved the tensor's checksum.
   uint64_t checksum_change = 0;
+  /// How far the new words will move the memory checksum. Only steps that are listed with their positions count.
+  uint64_t memory_change = 0;
   uint64_t new_nans = 0;
-  uint64_t new_infinities = 0;  // Of either sign.
+  uint64_t new_infinities = 0;  // The new infinities of either sign.
   uint64_t new_positive_infinities = 0;
 
   /// Counts a word that a step has made a NaN or an infinity.
@@ -83,7 +86,7 @@ void take_steps(DType word, const ChunkSteps& chunk, StepTally& tally);
 /// Steps for some words of a row-major tensor in the host's memory.
 struct ListedSteps {
   const std::byte* values = nullptr;    // The word that `positions` calls 0.
-  const uint32_t* positions = nullptr;  // Null if the steps are those of the words from the first on.
+  const uint32_t* positions = nullptr;  // The positions are null if there is a step for each word from the first on.
   std::byte* steps = nullptr;
   size_t count = 0;
   int64_t first_position = 0;  // Where the word at `values` lies in the tensor.

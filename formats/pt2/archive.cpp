@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "formats/pt2/archive_builder.h"
-#include "formats/pt2/notes.h"
+#include "formats/pt2/provenance.h"
 #include "formats/support/fail.h"
 #include "formats/support/limits.h"
 #include "formats/support/text.h"
@@ -11,7 +11,7 @@
 namespace pt2kit {
 namespace {
 
-void check_marks(const Container& container) {
+void check_format_entries(const Container& container) {
   const auto expect = [&](const std::string& name, std::string_view wanted) {
     const auto entry = container.find(name);
     const std::string found = entry ? container.entries[*entry].read(limits::kNameBytes) : std::string(wanted);
@@ -70,11 +70,11 @@ void read_exported(ArchiveBuilder& builder, Model& model) {
 }  // namespace
 
 Archive read_archive(Container container, const ReadOptions& options) {
-  check_marks(container);
+  check_format_entries(container);
   Archive archive;
   archive.name = container.name;
   archive.models = find_models(container);
-  archive.notes = read_notes(container);
+  archive.provenance = read_provenance(container);
   archive.container = std::move(container);
   ArchiveBuilder builder(archive, options);
   for (Model& model : archive.models) {

@@ -17,7 +17,8 @@ inline std::string entry_name_of(const Weight& weight) {
 
 struct ReadOptions {
   CrcAudit* audit = nullptr;
-  /// If set, a tensor that contradicts its storage is noted here and made opaque, instead of failing the read.
+  /// If this list is given, a tensor that contradicts its storage is listed here and made opaque, instead of failing
+  /// the read.
   std::vector<std::string>* faults = nullptr;
 };
 

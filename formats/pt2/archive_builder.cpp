@@ -14,11 +14,12 @@ size_t ArchiveBuilder::add_storage(Storage storage) {
 }
 
 size_t ArchiveBuilder::storage_of_entry(size_t entry) {
-  return add_storage({.bytes = container().entries[entry].bytes, .place = Storage::Place::whole_entry, .entry = entry});
+  return add_storage(
+      {.bytes = container().entries[entry].bytes, .extent = Storage::Extent::whole_entry, .entry = entry});
 }
 
 size_t ArchiveBuilder::storage_of_part(size_t entry, uint64_t offset, const Bytes& bytes) {
-  return add_storage({.bytes = bytes, .place = Storage::Place::part_of_entry, .entry = entry, .offset = offset});
+  return add_storage({.bytes = bytes, .extent = Storage::Extent::part_of_entry, .entry = entry, .offset = offset});
 }
 
 size_t ArchiveBuilder::storage_of_nested(size_t entry, const TorchFile& torch, const PickledTensor& tensor) {
@@ -26,18 +27,18 @@ size_t ArchiveBuilder::storage_of_nested(size_t entry, const TorchFile& torch, c
   if (torch.other_entries.empty() || nested.compressed)
     fail_invalid("{} is not a stored zip, as torch.save writes them", torch.file->name());
   return add_storage({.bytes = nested.bytes,
-                      .place = Storage::Place::part_of_entry,
+                      .extent = Storage::Extent::part_of_entry,
                       .entry = entry,
                       .offset = data_offset(*torch.file, nested),
                       .nested = nested});
 }
 
-void ArchiveBuilder::add_home(Weight& weight, Home home) {
+void ArchiveBuilder::add_view(Weight& weight, StorageView view) {
   try {
-    home.layout.check_fits(size_of(home.dtype), archive_.storages[home.storage].bytes->size());
-    weight.homes.push_back(std::move(home));
+    view.layout.check_fits(size_of(view.dtype), archive_.storages[view.storage].bytes->size());
+    weight.views.push_back(std::move(view));
   } catch (const Error& error) {
-    reject(weight, fmt::format("{} {}", name_of(home.dtype), error.what()));
+    reject(weight, fmt::format("{} {}", name_of(view.dtype), error.what()));
   }
 }
 
@@ -51,7 +52,7 @@ bool ArchiveBuilder::add_parts(Model& model, const Weight& whole, size_t entry, 
                   .meta = part.meta,
                   .path_name = whole.path_name,
                   .wrapper = whole.name};
-    add_home(weight, {storage_of_nested(entry, torch, part), part.meta.dtype, part.meta.layout});
+    add_view(weight, {storage_of_nested(entry, torch, part), part.meta.dtype, part.meta.layout});
     model.weights.push_back(std::move(weight));
   }
   model.clues.subclasses[whole.name] = tensor->description;
@@ -62,7 +63,7 @@ void ArchiveBuilder::reject(Weight& weight, std::string_view fault) {
   if (options_.faults == nullptr) fail_damaged("{}: {}: {}", container().name, printable(weight.name), fault);
   options_.faults->push_back(fmt::format("{}: {}", weight.name, fault));
   weight.meta.opaque = "damaged";
-  weight.homes.clear();
+  weight.views.clear();
 }
 
 }  // namespace pt2kit

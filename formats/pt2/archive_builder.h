@@ -5,7 +5,7 @@
 
 namespace pt2kit {
 
-/// What the readers of each kind of weight home share while they describe one archive.
+/// The state that the readers of each kind of weight share while they describe one archive.
 class ArchiveBuilder {
  public:
   ArchiveBuilder(Archive& archive, const ReadOptions& options) : archive_(archive), options_(options) {}
@@ -13,16 +13,16 @@ class ArchiveBuilder {
   const Container& container() const { return archive_.container; }
   CrcAudit* audit() const { return options_.audit; }
 
-  // Each gives the same index for the same bytes.
+  // The next functions add a storage. Each gives the same index for the same bytes.
   size_t storage_of_entry(size_t entry);
   size_t storage_of_part(size_t entry, uint64_t offset, const Bytes& bytes);
   size_t storage_of_nested(size_t entry, const TorchFile& torch, const PickledTensor& tensor);
 
-  /// Adds a home after checking that the view fits its storage.
-  void add_home(Weight& weight, Home home);
-  /// Adds the parts of a torchao tensor in the place of `whole`. False, with nothing added, for any other value.
+  /// Adds a view after checking that the view fits its storage.
+  void add_view(Weight& weight, StorageView view);
+  /// Adds the parts of a torchao tensor instead of `whole`. Returns false, and adds nothing, for any other value.
   bool add_parts(Model& model, const Weight& whole, size_t entry, const TorchFile& torch, const PickleValue& value);
-  /// Fails, or notes the fault and makes the weight opaque.
+  /// Fails, or lists the fault and makes the weight opaque.
   void reject(Weight& weight, std::string_view fault);
 
  private:
@@ -33,7 +33,7 @@ class ArchiveBuilder {
   std::map<std::tuple<size_t, uint64_t, uint64_t>, size_t> known_;
 };
 
-// The readers. Each adds to `model.weights`.
+// Each of these readers adds to `model.weights`.
 void read_raw_weights(ArchiveBuilder& builder, Model& model);
 void read_legacy_weights(ArchiveBuilder& builder, Model& model);
 void read_xl_weights(ArchiveBuilder& builder, std::vector<Model>& models);

@@ -1,4 +1,4 @@
-// Finds the weights of an AOTInductor package in each of their four possible homes.
+// Finds the weights of an AOTInductor package in each of their four possible locations.
 
 #include <algorithm>
 
@@ -16,7 +16,7 @@ const std::string kEndSymbol = "_binary_constants_bin_end";
 
 class PackageReader {
   using Takers = Weight::Takers;
-  using WeightHome = CompiledCode::WeightHome;
+  using WeightLocation = CompiledCode::WeightLocation;
 
  public:
   PackageReader(ArchiveBuilder& builder, Model& model, CompiledCode& code)
@@ -48,10 +48,10 @@ class PackageReader {
     if (library) read_library(*library);
     for (const size_t index : weight_of_constant_) {
       Weight& weight = model_.weights[index];
-      if (weight.homes.empty() && weight.meta.opaque.empty() && weight.meta.layout.count() > 0)
+      if (weight.views.empty() && weight.meta.opaque.empty() && weight.meta.layout.count() > 0)
         weight.content = Weight::Content::placeholder;
     }
-    share_homes_of_ties();
+    share_views_of_ties();
   }
 
  private:
@@ -115,26 +115,26 @@ class PackageReader {
     }
   }
 
-  /// The compiler keeps one name of a tie. The exported program shows the others, which must reach the same homes.
-  void share_homes_of_ties() {
+  /// The compiler keeps one name of a tie. The exported program shows the others, which must reach the same views.
+  void share_views_of_ties() {
     std::multimap<size_t, const Weight*> compiled;
     for (const Weight& weight : model_.weights) {
-      if (weight.takers != Takers::graph_only && weight.homes.size() > 1)
-        compiled.emplace(weight.homes[0].storage, &weight);
+      if (weight.takers != Takers::graph_only && weight.views.size() > 1)
+        compiled.emplace(weight.views[0].storage, &weight);
     }
     for (Weight& weight : model_.weights) {
-      if (weight.takers != Takers::graph_only || weight.homes.empty()) continue;
-      for (auto [mate, end] = compiled.equal_range(weight.homes[0].storage); mate != end; ++mate) {
-        if (!mate->second->homes[0].layout.same_view(weight.homes[0].layout)) continue;
-        weight.homes = mate->second->homes;
+      if (weight.takers != Takers::graph_only || weight.views.empty()) continue;
+      for (auto [mate, end] = compiled.equal_range(weight.views[0].storage); mate != end; ++mate) {
+        if (!mate->second->views[0].layout.same_view(weight.views[0].layout)) continue;
+        weight.views = mate->second->views;
         weight.takers = Takers::all;
       }
     }
   }
 
   /// The constants follow one another from `offset` in an entry.
-  void add_homes(WeightHome home, size_t entry, uint64_t offset) {
-    code_.weight_homes.push_back(home);
+  void add_views(WeightLocation view, size_t entry, uint64_t offset) {
+    code_.weight_locations.push_back(view);
     for (size_t i = 0; i < constants_.size(); offset += constants_[i++].data_bytes) {
       Weight& weight = model_.weights[weight_of_constant_[i]];
       const Bytes bytes = slice(container_.entries[entry].bytes, offset, constants_[i].data_bytes);
@@ -142,7 +142,7 @@ class PackageReader {
         weight.raw.push_back(bytes);
         continue;
       }
-      builder_.add_home(weight,
+      builder_.add_view(weight,
                         {builder_.storage_of_part(entry, offset, bytes), weight.meta.dtype, constants_[i].meta.layout});
     }
   }
@@ -155,7 +155,7 @@ class PackageReader {
   void read_blob(size_t entry) {
     const ByteSource& blob = *container_.entries[entry].bytes;
     if (blob.size() != total_bytes_) fail_sum(blob, blob.size());
-    add_homes(WeightHome::blob, entry, 0);
+    add_views(WeightLocation::blob, entry, 0);
   }
 
   void read_library(size_t entry) {
@@ -173,14 +173,14 @@ class PackageReader {
       const auto appended = load<uint64_t>(library.read_string(start, 8).data());
       if (appended != total_bytes_ + sizeof(uint64_t) || appended > library.size())
         fail_sum(library, appended - sizeof(uint64_t));
-      return add_homes(WeightHome::appended, entry, library.size() - appended);
+      return add_views(WeightLocation::appended, entry, library.size() - appended);
     }
-    // With no weights in it, the library holds one byte of filler or the size of the blob.
+    // A library with no weights holds one byte of filler, or the size of the blob.
     const bool holds_blob_size = span == sizeof(uint64_t) && find_file("wrapper_weights.blob") &&
                                  load<uint64_t>(library.read_string(start, 8).data()) == total_bytes_;
     if (holds_blob_size || (span <= 1 && span != total_bytes_)) return;
     if (span != total_bytes_) fail_sum(library, span);
-    add_homes(WeightHome::library, entry, start);
+    add_views(WeightLocation::library, entry, start);
   }
 
   void read_pickles(const Entry& config) {
@@ -188,7 +188,7 @@ class PackageReader {
     std::unordered_map<std::string_view, Weight*> weights;
     for (const size_t index : weight_of_constant_) weights.emplace(model_.weights[index].name, &model_.weights[index]);
     reading_json(config.bytes->name(), [&] {
-      if (!to_object(document).empty()) code_.weight_homes.emplace_back(WeightHome::pickles);
+      if (!to_object(document).empty()) code_.weight_locations.emplace_back(WeightLocation::pickles);
       for (const auto& [name, record] : to_object(document)) {
         const auto found = weights.find(name);
         if (found == weights.end()) continue;
@@ -206,7 +206,7 @@ class PackageReader {
           builder_.reject(weight,
                           fmt::format("{} does not hold the tensor that the wrapper source lists", printable(path)));
         } else {
-          builder_.add_home(weight, {builder_.storage_of_nested(container_.index.at(path), torch, *tensor),
+          builder_.add_view(weight, {builder_.storage_of_nested(container_.index.at(path), torch, *tensor),
                                      weight.meta.dtype, std::move(layout)});
         }
       }

@@ -24,7 +24,7 @@ bool is_litter(std::string_view path) {
   return path.starts_with("__MACOSX/") || name == ".DS_Store" || name == "Thumbs.db" || name.starts_with("._");
 }
 
-/// The shallowest folders that hold the mark of an archive.
+/// The shallowest folders that hold the entry that identifies an archive.
 std::set<std::string> find_tops(const std::vector<Entry>& entries) {
   std::set<std::string> tops;
   auto least_depth = PTRDIFF_MAX;

@@ -21,9 +21,9 @@ struct Container {
   std::string name;
   std::string top;                   // The top folder to write; empty for the layout of PyTorch 2.7 and earlier.
   std::vector<Entry> entries;        // Named below the top folder.
-  std::vector<std::string> dropped;  // Outside it, or litter that PyTorch would trip over.
+  std::vector<std::string> dropped;  // The entries outside the top folder, and litter that PyTorch would trip over.
 
-  std::optional<ZipIndex> zip;  // With no entries of its own. Absent for a folder.
+  std::optional<ZipIndex> zip;  // The zip's index, with no entries of its own. A folder has none.
   std::string zip_prefix;       // What stands before each entry's name in the zip.
   uint64_t zip_entry_count = 0;
 

@@ -25,7 +25,7 @@ Weight read_pickled_weight(ArchiveBuilder& builder, size_t entry, const TorchFil
   weight.meta.layout.extent();
   if (tensor->storage_id == nullptr && count > 0) weight.content = Weight::Content::placeholder;
   if (tensor->storage_id != nullptr) {
-    builder.add_home(weight, {builder.storage_of_nested(entry, torch, *tensor), weight.meta.dtype, weight.meta.layout});
+    builder.add_view(weight, {builder.storage_of_nested(entry, torch, *tensor), weight.meta.dtype, weight.meta.layout});
   }
   return weight;
 }

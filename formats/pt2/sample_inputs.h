@@ -8,7 +8,7 @@ namespace pt2kit {
 /// A model's sample inputs: a `torch.save` of (args, kwargs). Tensors are found inside any container or class.
 class SampleInputs {
  public:
-  /// Also takes a file that holds only the args, or one tensor.
+  /// The file may also hold only the args, or one tensor.
   explicit SampleInputs(const Bytes& file);
 
   size_t count() const { return leaves_.size(); }

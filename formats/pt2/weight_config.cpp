@@ -88,7 +88,7 @@ bool take_apart(ArchiveBuilder& builder, Model& model, Weight& weight, size_t en
   return builder.add_parts(model, weight, entry, *torch, *torch->pickle.root);
 }
 
-/// Gives the model's placeholders homes from our xl config.
+/// Gives the model's placeholders views from our xl config.
 void read_xl_config(ArchiveBuilder& builder, Model& model, std::set<size_t>& used_entries) {
   const auto index = builder.container().find(xl_config_entry(model.name));
   if (!index) return;
@@ -125,7 +125,7 @@ void read_xl_config(ArchiveBuilder& builder, Model& model, std::set<size_t>& use
                                          shape_text(weight.meta.layout.shape), stored.meta.dtype_name(),
                                          shape_text(stored.meta.layout.shape)));
     } else {
-      builder.add_home(weight, {builder.storage_of_entry(*storage), stored.meta.dtype, stored.meta.layout});
+      builder.add_view(weight, {builder.storage_of_entry(*storage), stored.meta.dtype, stored.meta.layout});
     }
   }
 }
@@ -153,13 +153,13 @@ void read_xl_safetensors(ArchiveBuilder& builder, size_t entry, std::vector<Mode
     }
     Weight& weight = *placeholders.find(item.name)->second;
     const Piece& piece = item.tensor.pieces[0];
-    if (!weight.homes.empty()) {
+    if (!weight.views.empty()) {
       builder.reject(weight, fmt::format("it is among the xl weights twice, the second time in {}", set.name));
     } else if (item.tensor.shape != weight.meta.layout.shape) {
       builder.reject(weight, fmt::format("expected shape {}, but {} holds {}", shape_text(weight.meta.layout.shape),
                                          set.name, shape_text(item.tensor.shape)));
     } else {
-      builder.add_home(weight, {builder.storage_of_part(entry, offset_of.at(piece.bytes.get()), piece.bytes),
+      builder.add_view(weight, {builder.storage_of_part(entry, offset_of.at(piece.bytes.get()), piece.bytes),
                                 item.tensor.dtype, piece.layout});
     }
   }
@@ -191,7 +191,7 @@ void read_raw_weights(ArchiveBuilder& builder, Model& model) {
         if (weight.meta.layout.count() > 0 && container.entries[*entry].bytes->size() == 0) {
           weight.content = Weight::Content::placeholder;
         } else if (weight.meta.opaque.empty()) {
-          builder.add_home(weight, {builder.storage_of_entry(*entry), weight.meta.dtype, weight.meta.layout});
+          builder.add_view(weight, {builder.storage_of_entry(*entry), weight.meta.dtype, weight.meta.layout});
         }
       }
       if (entry && weight.content == Weight::Content::subclass && take_apart(builder, model, weight, *entry)) continue;
@@ -220,7 +220,7 @@ std::string config_text(const Container& container, const Model& model, bool con
   auto& records = document.at("config").get_ref<Json::object_t&>();
   const size_t kept = records.size();
   bool changed = false;
-  size_t position = 0;  // Weights are in the order of their records.
+  size_t position = 0;  // The weights are in the order of their records.
   std::string_view wrapper;
   for (const Weight& weight : model.weights) {
     if (weight.in_constants() != constants || weight.takers == Weight::Takers::code_only) continue;

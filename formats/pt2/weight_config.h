@@ -10,11 +10,11 @@ std::string_view storage_folder(bool constants);
 std::string config_entry(const std::string& model_name, bool constants);
 std::string xl_config_entry(const std::string& model_name);
 
-/// The weights or the constants config of `model`. Whatever else the archive's present one says is kept.
+/// The text of the weights or the constants config of `model`. Whatever else the archive's present config says is kept.
 std::string config_text(const Container& container, const Model& model, bool constants);
 
-/// Our xl config for `stored`, whose `path_name`s are storages in the xl folder, and for the records of the present
-/// one that match no placeholder. Empty if that leaves none.
+/// The text of pt2kit's xl config for `stored`, whose `path_name`s are storages in the xl folder. Records of the
+/// present config that match no placeholder are kept. Empty if no record is left.
 std::string xl_config_text(const Container& container, const Model& model, const std::vector<Weight>& stored);
 
 }  // namespace pt2kit

@@ -20,8 +20,11 @@ void read_floats(const Tensor& tensor, Range range, float* out) {
 
 void widen_codes(DType dtype, const std::byte* codes, float* out, size_t count) {
   CastTally ignored;
-  is_floating(dtype) ? cast(dtype, codes, DType::float32, reinterpret_cast<std::byte*>(out), count, ignored)
-                     : vector_kernels().widen_steps(codes, dtype == DType::int8, out, count);
+  if (is_floating(dtype)) {
+    cast(dtype, codes, DType::float32, reinterpret_cast<std::byte*>(out), count, ignored);
+  } else {
+    vector_kernels().widen_codes(codes, dtype == DType::int8, out, count);
+  }
 }
 
 void read_steps(const Tensor& codes, Range range, float* out) {
@@ -67,7 +70,7 @@ class BlockEncoder {
   }
 
  private:
-  /// One that is too large to hold is read twice. The threads that need its scales share the first reading.
+  /// A band that is too large to hold, and so is read twice. The threads that need its scales share the first reading.
   struct LargeBand {
     int64_t pieces_begun = 0;
     int64_t pieces_done = 0;
@@ -85,12 +88,12 @@ class BlockEncoder {
         continue;
       }
       const Buffer values(bytes_of(grid_.elements_of(batch).count, DType::float32));
-      visit(batch, params_for(survey(batch, grid_.elements_of(batch), values.as<float>())), values.as<float>());
+      visit(batch, params_for(find_extremes(batch, grid_.elements_of(batch), values.as<float>())), values.as<float>());
     }
   }
 
   /// Reads some elements of some bands into `values`.
-  std::vector<Extremes> survey(Range bands, Range elements, float* values) const {
+  std::vector<Extremes> find_extremes(Range bands, Range elements, float* values) const {
     const Range scales = grid_.scales_of(bands);
     std::vector<Extremes> found(static_cast<size_t>(scales.count));
     read_rounded(floats_.values, elements, scheme_.input, values);
@@ -117,7 +120,7 @@ class BlockEncoder {
         const Range piece = intersect(all, {all.first + band.pieces_begun++ * kCodedElements, kCodedElements});
         lock.unlock();
         const std::vector<Extremes> found =
-            survey(one, piece, Buffer(bytes_of(piece.count, DType::float32)).as<float>());
+            find_extremes(one, piece, Buffer(bytes_of(piece.count, DType::float32)).as<float>());
         lock.lock();
         band.extremes.resize(found.size());
         for (size_t i = 0; i < found.size(); ++i) band.extremes[i].merge(found[i]);
@@ -145,18 +148,18 @@ class BlockEncoder {
       });
     };
     const auto is_ordinary = [](const BlockParams& block) { return block.is_sound && block.factor != 0; };
-    if (scheme_.codes == DType::float8_e4m3fn && step_count(scheme_) == 1 && !floats_.previous &&
+    if (scheme_.codes == DType::float8_e4m3fn && stage_count(scheme_) == 1 && !floats_.previous &&
         std::ranges::all_of(params, is_ordinary)) {
       for_each_block([&](int64_t at, size_t size, const BlockParams& block) {
-        kernels.encode_e4m3(step_of(scheme_, block, 0), rounded(block.scale, scheme_.scales), values + at, out + at,
+        kernels.encode_e4m3(stage_of(scheme_, block, 0), rounded(block.scale, scheme_.scales), values + at, out + at,
                             steps + at, size);
       });
       return figures.add(kernels.deviation(values, steps, count));
     }
-    for (size_t step = 0; step < step_count(scheme_); ++step) {
+    for (size_t step = 0; step < stage_count(scheme_); ++step) {
       if (step > 0) round_all(steps, count, scheme_.working);
       for_each_block([&](int64_t at, size_t size, const BlockParams& block) {
-        kernels.map_values(step_of(scheme_, block, step), (step == 0 ? values : steps) + at, steps + at, size);
+        kernels.map_values(stage_of(scheme_, block, step), (step == 0 ? values : steps) + at, steps + at, size);
       });
     }
     for_each_block([&](int64_t at, size_t size, const BlockParams& block) {
@@ -167,8 +170,11 @@ class BlockEncoder {
         steps[i] = !block.is_sound ? 0 : values[i] == 0 ? -std::nanf("") : std::copysign(scheme_.high, values[i]);
     });
     CastTally ignored;
-    is_floating(scheme_.codes) ? cast(DType::float32, buffer.data(), scheme_.codes, out, count, ignored)
-                               : kernels.narrow_steps(steps, out, count);
+    if (is_floating(scheme_.codes)) {
+      cast(DType::float32, buffer.data(), scheme_.codes, out, count, ignored);
+    } else {
+      kernels.narrow_codes(steps, out, count);
+    }
 
     if (is_floating(scheme_.codes)) widen_codes(scheme_.codes, out, steps, count);
     if (floats_.previous) count_erased(*floats_.previous, range, values, steps, figures);
@@ -197,7 +203,7 @@ class BlockEncoder {
   BlockGrid grid_;
   std::mutex mutex_;
   std::condition_variable surveyed_;
-  std::deque<LargeBand> large_bands_;  // All the bands or none.
+  std::deque<LargeBand> large_bands_;  // This holds either all the bands or none.
 };
 
 /// Codes that are known to have scales.

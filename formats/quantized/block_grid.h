@@ -5,12 +5,12 @@
 
 namespace pt2kit {
 
-/// Which scale each element of a tensor has, when it is cut into blocks of one shape. Those at an edge may be smaller.
-/// Scales are numbered in row-major order. A *band* is the blocks that share their first coordinate: its elements
-/// follow one another, and so do its scales.
+/// Says which scale each element of a tensor has, when the tensor is cut into blocks of one shape. Blocks at an edge
+/// may be smaller. Scales are numbered in row-major order. A *band* is the blocks that share their first coordinate:
+/// its elements follow one another, and so do its scales.
 class BlockGrid {
  public:
-  /// For a tensor that is not empty.
+  /// The tensor must not be empty.
   BlockGrid(const Shape& shape, const Shape& block);
 
   /// The number of blocks along each dimension.
@@ -24,7 +24,7 @@ class BlockGrid {
   Range elements_of(Range bands) const;
   Range scales_of(Range bands) const { return {bands.first * band_scales_, bands.count * band_scales_}; }
 
-  /// Calls `visit(place in the range, count, scale)` for each run of neighbours that share a scale.
+  /// Calls `visit(offset in the range, count, scale)` for each run of neighbours that share a scale.
   template <typename Visit>
   void for_each_run(Range range, const Visit& visit) const {
     const int64_t columns = shape_.back();
@@ -44,7 +44,7 @@ class BlockGrid {
  private:
   int64_t first_scale_of_row(int64_t row) const;
 
-  // With as few dimensions as give the same numbering.
+  // The shapes have as few dimensions as give the same numbering.
   Shape shape_;
   Shape block_;
   Shape counts_;

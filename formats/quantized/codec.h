@@ -6,7 +6,8 @@
 
 namespace pt2kit {
 
-/// All that a quantized weight's values follow from. Scales and zero points may have any shape with the right count.
+/// The stored tensors that a quantized weight's values follow from. Scales and zero points may have any shape with the
+/// right count.
 struct Codes {
   Tensor codes;
   std::optional<Tensor> scales = {};
@@ -18,7 +19,7 @@ class Codec {
  public:
   virtual ~Codec() = default;
 
-  // Neither of these reads anything until its result is read.
+  // `encode` and `decode` read nothing until their result is read.
   virtual Codes encode(const Unquantized& floats) const = 0;
   /// The values in float32, rounded once.
   virtual Tensor decode(const Codes& codes) const = 0;
@@ -32,9 +33,10 @@ class Codec {
   /// Whether the other codec's stored tensors mean the same to this one.
   virtual bool has_layout_of(const Codec& other) const = 0;
 
-  /// Whose arithmetic `encode` follows. Nothing if the layout has only one owner.
+  /// The library whose arithmetic `encode` follows. Nothing if only one library makes this layout.
   virtual std::optional<Recipe> recipe() const { return std::nullopt; }
-  /// Changes that arithmetic, for floats of the dtype `given_as`. False if the library does not make this layout.
+  /// Makes `encode` follow a recipe, for floats of the dtype `given_as`. Returns false if that library does not make
+  /// this layout.
   virtual bool follow(Recipe /*recipe*/, DType /*given_as*/) { return true; }
   virtual std::unique_ptr<Codec> clone() const = 0;
 

@@ -10,7 +10,7 @@ namespace pt2kit {
 /// The elements that a codec works on at once, so that its buffers stay in cache.
 constexpr int64_t kCodedElements = 1 << 15;
 
-/// What quantizing one weight met, on any thread. It counts whenever codes are read.
+/// The figures that quantizing one weight gathers, on any thread. They are counted whenever codes are read.
 class EncodeTally {
  public:
   struct Figures {
@@ -20,13 +20,13 @@ class EncodeTally {
     uint64_t erased = 0;   // And of those, the ones that kept their code.
 
     void add(const Deviation& other);
-    /// Each points to `count` floats.
+    /// Each argument points to `count` floats.
     void count_erased(const float* old_values, const float* values, const float* old_steps, const float* steps,
                       size_t count);
   };
 
   void add(const Figures& other);
-  /// Call once no thread adds to it.
+  /// Call this only when no thread adds to the tally any more.
   const Figures& figures() const { return figures_; }
 
  private:
@@ -36,7 +36,7 @@ class EncodeTally {
 
 /// Floats that are to be quantized.
 struct Unquantized {
-  /// What a weight held before, to tell which changes rounding erases.
+  /// The values that a weight held before, to tell which changes rounding erases.
   struct Previous {
     Tensor values;
     Tensor codes;
@@ -47,7 +47,7 @@ struct Unquantized {
   std::optional<Previous> previous = {};
 };
 
-/// Reads floats as float32, after rounding them to `dtype`. One that overflows becomes infinite.
+/// Reads floats as float32, after rounding them to `dtype`. A value that overflows becomes infinite.
 void read_rounded(const Tensor& values, Range range, DType dtype, float* out);
 void round_all(float* values, size_t count, DType dtype);
 float rounded(float value, DType dtype);

@@ -31,9 +31,10 @@ BlockParams vllm_params(const BlockScheme& scheme, Span span) {
 }
 
 float unbounded_scale(const BlockScheme& scheme, Span span) {
-  const float steps = scheme.high - scheme.low;
-  return rounded(scheme.fixed_zero ? span.peak() / (steps / 2) : rounded(span.high - span.low, scheme.working) / steps,
-                 scheme.working);
+  const float levels = scheme.high - scheme.low;
+  return rounded(
+      scheme.fixed_zero ? span.peak() / (levels / 2) : rounded(span.high - span.low, scheme.working) / levels,
+      scheme.working);
 }
 
 BlockParams compressed_tensors_params(const BlockScheme& scheme, Span span) {
@@ -90,21 +91,21 @@ BlockParams choose_params(const BlockScheme& scheme, const Extremes& extremes) {
              : BlockParams{.is_sound = false};
 }
 
-size_t step_count(const BlockScheme& scheme) {
+size_t stage_count(const BlockScheme& scheme) {
   if (scheme.recipe != Recipe::compressed_tensors || scheme.working == DType::float32) return 1;
   return scheme.fixed_zero ? 2 : 3;
 }
 
-ValueMap step_of(const BlockScheme& scheme, const BlockParams& params, size_t step) {
+ValueMap stage_of(const BlockScheme& scheme, const BlockParams& params, size_t stage) {
   const bool adds_before_rounding = scheme.recipe == Recipe::compressed_tensors;
-  const size_t last = step_count(scheme) - 1;
+  const size_t last = stage_count(scheme) - 1;
   ValueMap map;
-  if (step == 0) {
+  if (stage == 0) {
     map.factor = params.factor;
     map.divides = adds_before_rounding || (scheme.recipe == Recipe::torchao && is_floating(scheme.codes));
   }
-  if (adds_before_rounding && step == std::min<size_t>(last, 1)) map.before = params.zero_point;
-  if (step < last) return map;
+  if (adds_before_rounding && stage == std::min<size_t>(last, 1)) map.before = params.zero_point;
+  if (stage < last) return map;
   map.rounds = !is_floating(scheme.codes);
   if (map.rounds && !adds_before_rounding) map.after = params.zero_point;
   map.low = scheme.low;

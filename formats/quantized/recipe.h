@@ -8,11 +8,11 @@
 
 namespace pt2kit {
 
-/// Whose arithmetic chooses the scales and the codes. On one layout they differ in some bits.
+/// The library whose arithmetic chooses the scales and the codes. Libraries that share a layout differ in some bits.
 enum class Recipe : uint8_t { transformers, vllm, compressed_tensors, torchao };
 
 std::string_view name_of(Recipe recipe);
-/// Fails for any other name.
+/// The recipe of this name. Fails for an unknown name.
 Recipe recipe_named(std::string_view name);
 
 /// Codes of one byte, each of which stands for `(code - zero point) * scale`, with a scale for each block.
@@ -20,33 +20,33 @@ struct BlockScheme {
   Shape block;
   DType codes = DType::int8;
   DType scales = DType::float32;
-  // The rest matters only for quantizing.
+  // The next members matter only for quantizing.
   Recipe recipe = Recipe::torchao;
   DType input = DType::float32;    // What the floats are rounded to first.
-  DType working = DType::float32;  // What the recipe's arithmetic rounds to.
+  DType working = DType::float32;  // The dtype that the recipe's arithmetic rounds to.
   float low = 0;                   // The range of the codes.
   float high = 0;
   /// The zero point of every block, unless each has its own.
   std::optional<float> fixed_zero = 0.0F;
   float least_scale = 0x1p-23F;    // Of torchao's integers.
-  bool has_powers_of_two = false;  // Of vLLM's.
+  bool has_powers_of_two = false;  // Whether vLLM's scales are powers of two.
 
-  /// With the whole range of the codes.
+  /// A scheme that uses the whole range of the codes.
   static BlockScheme of(Shape block, DType codes, DType scales, Recipe recipe);
 };
 
-/// What a recipe makes of one block.
+/// The scale and zero point that a recipe chooses for one block.
 struct BlockParams {
   float scale = 1;
   float zero_point = 0;
-  float factor = 1;  // What its values are multiplied or divided by.
+  float factor = 1;  // The number that the block's values are multiplied or divided by.
   bool is_sound = true;
 };
 
 BlockParams choose_params(const BlockScheme& scheme, const Extremes& extremes);
 
-/// The steps from a block's values to its codes. Between one and the next, they are rounded to the working dtype.
-size_t step_count(const BlockScheme& scheme);
-ValueMap step_of(const BlockScheme& scheme, const BlockParams& params, size_t step);
+/// The stages from a block's values to its codes. After each stage the values are rounded to the working dtype.
+size_t stage_count(const BlockScheme& scheme);
+ValueMap stage_of(const BlockScheme& scheme, const BlockParams& params, size_t stage);
 
 }  // namespace pt2kit

@@ -23,7 +23,7 @@ class RowPacker {
         codes_at_(scheme.params == RowScheme::Params::halves_first ? scheme.param_bytes() : 0),
         params_at_(codes_at_ > 0 ? 0 : scheme.code_bytes()) {}
 
-  /// Into a row of zeros. False if a value, the scale or the bias is not finite.
+  /// Encodes values into a row that holds zeros. Returns false if a value, the scale or the bias is not finite.
   bool encode(const float* values, std::byte* row) const {
     CastTally tally;
     if (scheme_.bits > 8) {
@@ -32,7 +32,8 @@ class RowPacker {
     }
     Extremes extremes = vector_kernels().extremes(values, columns_);
     if (!extremes.is_finite) return false;
-    if (extremes.min == 0) extremes.min = *std::find(values, values + columns_, 0.0F);  // The first one gives the sign.
+    // The row's first zero gives the sign.
+    if (extremes.min == 0) extremes.min = *std::find(values, values + columns_, 0.0F);
     float factor = 1;
     const RowParams params = choose(extremes, factor);
     if (!std::isfinite(params.scale) || !std::isfinite(params.bias)) return false;
@@ -41,24 +42,24 @@ class RowPacker {
     vector_kernels().map_values({.shift = -params.bias, .factor = factor, .rounds = true, .low = 0, .high = largest()},
                                 values, steps.as<float>(), columns_);
     std::byte* codes = row + codes_at_;
-    if (scheme_.bits == 8) vector_kernels().narrow_steps(steps.as<float>(), codes, columns_);
+    if (scheme_.bits == 8) vector_kernels().narrow_codes(steps.as<float>(), codes, columns_);
     for (size_t i = 0, bit = 0; scheme_.bits < 8 && i < columns_; ++i, bit += static_cast<size_t>(scheme_.bits))
       codes[bit / 8] |= static_cast<std::byte>(static_cast<unsigned>(steps.as<float>()[i]) << (bit % 8));
     return true;
   }
 
-  /// Its codes as numbers, or its floats.
+  /// Reads a row's codes as numbers, or its floats.
   void read_steps(const std::byte* row, float* out) const {
     CastTally ignored;
     if (scheme_.bits > 8)
       return cast(dtype_, row, DType::float32, reinterpret_cast<std::byte*>(out), columns_, ignored);
-    if (scheme_.bits == 8) return vector_kernels().widen_steps(row + codes_at_, false, out, columns_);
+    if (scheme_.bits == 8) return vector_kernels().widen_codes(row + codes_at_, false, out, columns_);
     const unsigned mask = (1U << scheme_.bits) - 1;
     for (size_t i = 0, bit = 0; i < columns_; ++i, bit += static_cast<size_t>(scheme_.bits))
       out[i] = static_cast<float>(static_cast<unsigned>((row + codes_at_)[bit / 8]) >> (bit % 8) & mask);
   }
 
-  /// Turns those into values.
+  /// Turns a row's codes into values.
   void scale(const std::byte* row, float* steps) const {
     if (scheme_.bits > 8) return;
     RowParams params;
@@ -88,7 +89,7 @@ class RowPacker {
 
   RowScheme scheme_;
   size_t columns_;
-  DType dtype_;  // Of its scale and bias, or of its floats.
+  DType dtype_;  // The dtype of a row's scale and bias, or of its floats.
   int64_t codes_at_;
   int64_t params_at_;
 };

@@ -16,7 +16,7 @@ struct RowScheme {
   int64_t columns = 0;
   int64_t bits = 8;
   Params params = Params::halves_first;
-  int64_t alignment = 1;  // Zeros pad each row to a multiple of it.
+  int64_t alignment = 1;  // Zeros pad each row to a multiple of this many bytes.
 
   bool operator==(const RowScheme&) const = default;
   int64_t code_bytes() const { return (columns * bits + 7) / 8; }

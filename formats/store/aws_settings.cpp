@@ -65,7 +65,8 @@ AwsCredentials run_credential_process(const std::string& command, const Job& job
   return found;
 }
 
-/// What each command last gave, so that a follower does not run it for every look at its channel.
+/// The credentials that each command last gave, so that a follower does not run the command for every look at its
+/// channel.
 struct ProcessCredentials {
   struct Known {
     AwsCredentials credentials;
@@ -76,7 +77,7 @@ struct ProcessCredentials {
   std::map<std::string, Known>* by_command = new std::map<std::string, Known>;
   AfterFork after_fork{[this] {
     std::construct_at(&mutex);
-    by_command = nullptr;  // Another thread may have been changing it.
+    by_command = nullptr;  // Another thread may have been changing the map.
   }};
 };
 

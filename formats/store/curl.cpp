@@ -49,14 +49,14 @@ struct HandlePool {
   std::mutex mutex;
   std::array<CURL*, 16> idle{};
   size_t count = 0;
-  // The connections are the parent's, and even closing them would speak on them.
+  // The connections belong to the parent, and even closing them would send data on them.
   AfterFork after_fork{[this] {
     std::construct_at(&mutex);
     count = 0;
   }};
 };
 
-// Never destroyed, since a request may end during exit.
+// The pool is never destroyed, since a request may end during exit.
 HandlePool& handle_pool() {
   static auto* const pool = new HandlePool;
   return *pool;
@@ -79,7 +79,7 @@ const Curl& curl() {
 
 const char* machine_certificates() {
   if (!kCarriesCurl) return nullptr;
-  // As Debian, Red Hat, SUSE and the others keep them.
+  // The paths at which Debian, Red Hat, SUSE and others keep their certificates.
   constexpr std::array kBundles = {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
                                    "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"};
   const auto* const found = std::ranges::find_if(kBundles, [](const char* path) { return access(path, R_OK) == 0; });

@@ -8,8 +8,8 @@
 
 namespace pt2kit {
 
-/// The calls of libcurl. It is loaded on first use, since with its many libraries it takes longer to load than a local
-/// `inspect` takes to run.
+/// The functions of libcurl. The library is loaded on first use, since loading it and its many dependencies takes
+/// longer than a local `inspect` takes to run.
 struct Curl {
   decltype(&curl_easy_init) init;
   decltype(&curl_easy_cleanup) cleanup;
@@ -29,7 +29,8 @@ struct Curl {
 
 const Curl& curl();
 
-/// Null for the system's libcurl, which knows where they are. One that we carry knows only the machine that built it.
+/// The path of this machine's certificates. It is null for the system's libcurl, which knows the path. A libcurl that
+/// pt2kit carries knows only the paths of the machine that built it.
 const char* machine_certificates();
 
 /// A handle with no options set. It is lent from a pool of the process, so that its connections are used again.

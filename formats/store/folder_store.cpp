@@ -85,7 +85,7 @@ class FolderStore final : public Store {
 
 }  // namespace
 
-Place place_in_folder(const Path& folder) {
+StoreAddress address_in_folder(const Path& folder) {
   const std::string& text = folder.native();
   if (text.empty()) fail_usage("the channel's path is empty");
   if (const std::string first = text.substr(0, text.find('/'));

@@ -23,7 +23,7 @@ int64_t whole_setting(const char* name, int64_t usual, int64_t least) {
   return *value;
 }
 
-/// By Retry-After, or as the hub does by `RateLimit: "api";r=0;t=55`.
+/// The pause that a reply asks for, by Retry-After or by the hub's `RateLimit: "api";r=0;t=55`.
 int64_t seconds_asked_for(const HttpReply& reply) {
   const std::string limit = reply.status == 429 ? reply.header("ratelimit") : "";
   int64_t seconds = parse_integer(reply.header("retry-after")).value_or(0);
@@ -34,12 +34,12 @@ int64_t seconds_asked_for(const HttpReply& reply) {
   return seconds;
 }
 
-/// One try of a request.
+/// One attempt at a request.
 class Exchange {
  public:
   Exchange(const HttpRequest& request, const Transfers& transfers) : request_(request), transfers_(transfers) {}
 
-  /// Returns why it failed, if another try may do better, and else "".
+  /// Returns the reason for a failure that another attempt may avoid, and otherwise "".
   std::string run() {
     set_request();
     set_guards();
@@ -120,12 +120,13 @@ class Exchange {
     }
   }
 
-  /// No exception may pass through libcurl. False if one is kept for later.
-  template <typename Step>
-  static bool in_callback(void* self, const Step& step) {
+  /// Runs `work` inside a callback. No exception may pass through libcurl, so an exception is kept for later, and the
+  /// result is then false.
+  template <typename Work>
+  static bool in_callback(void* self, const Work& work) {
     auto& exchange = *static_cast<Exchange*>(self);
     try {
-      step(exchange);
+      work(exchange);
     } catch (const std::exception&) {
       exchange.failure_ = std::current_exception();
     }
@@ -183,7 +184,11 @@ class Exchange {
     if (size_ == 0)
       body_.reserve(
           std::min(static_cast<uint64_t>(parse_integer(reply.header("content-length")).value_or(0)), kLargestInMemory));
-    spool_ ? spool_->write(size_, as_bytes(data)) : void(body_ += data);
+    if (spool_) {
+      spool_->write(size_, as_bytes(data));
+    } else {
+      void(body_ += data);
+    }
     size_ += data.size();
   }
 
@@ -215,9 +220,9 @@ class Exchange {
   std::array<char, CURL_ERROR_SIZE> detail_{};
   std::exception_ptr failure_;
   std::string body_;
-  std::optional<File> spool_;  // Takes the place of a large body.
+  std::optional<File> spool_;  // A large body goes to this file instead of memory.
   uint64_t size_ = 0;
-  std::shared_ptr<CURL> handle_ = borrow_curl();  // Last, since it points at the others.
+  std::shared_ptr<CURL> handle_ = borrow_curl();  // The handle comes last, since it points at the other members.
 };
 
 }  // namespace

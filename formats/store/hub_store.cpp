@@ -10,7 +10,7 @@
 namespace pt2kit {
 namespace {
 
-/// Where huggingface_hub looks for it.
+/// Finds the token where huggingface_hub looks for it.
 std::string hub_token() {
   for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
     if (const auto token = environment(name)) return std::string(trimmed(*token));
@@ -127,7 +127,7 @@ class HubStore final : public RemoteStore {
 
 }  // namespace
 
-Place place_on_hub(const std::string& url, const std::shared_ptr<Transfers>& transfers) {
+StoreAddress address_on_hub(const std::string& url, const std::shared_ptr<Transfers>& transfers) {
   for (const std::string_view kind : {"hf://datasets/", "hf://spaces/", "hf://buckets/"}) {
     if (url.starts_with(kind)) fail_usage("{} is no model, and only models are read from the hub", url);
   }

@@ -8,7 +8,7 @@
 namespace pt2kit {
 namespace {
 
-/// What "Content-Range: bytes 0-99/1000" says.
+/// The parts of a header such as "Content-Range: bytes 0-99/1000".
 struct SentRange {
   uint64_t first = 0;
   uint64_t total = 0;
@@ -29,7 +29,7 @@ SentRange sent_range(const HttpReply& reply) {
           printable(header));
 }
 
-/// Differs between two versions of an object, as far as the server tells.
+/// A text that differs between two versions of an object, as far as the server tells.
 std::string validator_of(const HttpReply& reply) {
   return reply.headers.contains("etag") ? reply.header("etag") : reply.header("last-modified");
 }
@@ -83,7 +83,7 @@ class RemoteStore::Object final : public ByteSource {
   std::shared_ptr<const RemoteStore> store_;
   std::string key_;
   mutable std::mutex mutex_;
-  mutable Bytes start_;  // The first page, or all of it if the server has sent that.
+  mutable Bytes start_;  // The first page, or the whole object if the server has sent it.
   std::string validator_;
 };
 
@@ -96,7 +96,8 @@ Bytes RemoteStore::open(const std::string& key, uint64_t most_bytes) const {
     check_absent(key, reply);
     return nullptr;
   }
-  if (reply.url.substr(0, reply.url.find('?')).ends_with('/')) return nullptr;  // A folder's page.
+  // The server has answered with a folder's page.
+  if (reply.url.substr(0, reply.url.find('?')).ends_with('/')) return nullptr;
   if (reply.status != 206) return reply.body;
   const SentRange sent = sent_range(reply);
   if (sent.first != 0) fail_io("the server of {} sent another range than it was asked for", name_of(key));

@@ -9,7 +9,7 @@ namespace pt2kit {
 /// A store whose objects are read by range over HTTP.
 class RemoteStore : public Store, public std::enable_shared_from_this<RemoteStore> {
  public:
-  /// What opening an object fetches, and the least that any read should.
+  /// The bytes that opening an object fetches, and the least that any read should fetch.
   static constexpr uint64_t kPageBytes = 64 << 10;
 
   RemoteStore(std::string name, std::shared_ptr<Transfers> transfers)
@@ -21,7 +21,7 @@ class RemoteStore : public Store, public std::enable_shared_from_this<RemoteStor
  protected:
   /// Completes a request for an object with its URL and credentials, and sends it.
   virtual HttpReply send_for(const std::string& key, HttpRequest request) const = 0;
-  /// For a reply that is no success: returns if it means that there is no such object, and else fails.
+  /// Examines a reply that is no success. Returns if the reply means that there is no such object, and otherwise fails.
   virtual void check_absent(const std::string& key, const HttpReply& reply) const = 0;
   const Transfers& transfers() const { return *transfers_; }
 

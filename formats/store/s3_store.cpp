@@ -115,7 +115,8 @@ class S3Store final : public RemoteStore {
     if (reply.status != 404) check_done("remove", key, reply);
   }
 
-  // The next prune takes those past the first page. A store or a policy may not allow the listing.
+  // Only the first page of uploads is discarded, and the next prune takes the rest. A store or a policy may forbid the
+  // listing.
   void discard_unfinished(const std::string& folder, Time before) override {
     const pugi::xml_document document =
         xml_of(call({}, {{"uploads", ""}, {"prefix", folder + "/"}}, {.name = name_of(folder)}));
@@ -280,7 +281,7 @@ class S3Store final : public RemoteStore {
 
 }  // namespace
 
-Place place_in_s3(const std::string& url, const std::shared_ptr<Transfers>& transfers) {
+StoreAddress address_in_s3(const std::string& url, const std::shared_ptr<Transfers>& transfers) {
   constexpr size_t kBucket = 5;
   const size_t slash = std::min(url.find('/', kBucket), url.size());
   const std::string bucket = url.substr(kBucket, slash - kBucket);

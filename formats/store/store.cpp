@@ -24,7 +24,7 @@ std::optional<std::string> Store::read(const std::string& key, uint64_t most_byt
 bool Store::create(const std::string& key, std::string_view content) {
   constexpr uint64_t kMostBytes = 1 << 20;
   try {
-    // A second try finds the key taken by the first.
+    // A second attempt finds the key taken by the first attempt.
     return try_create(key, content) || read(key, kMostBytes) == content;
   } catch (const Error& cause) {
     std::optional<std::string> found;
@@ -51,13 +51,13 @@ std::string shown_location(const std::string& location) {
   return url->origin() + (url->path == "/" ? "" : url->path);
 }
 
-Place find_place(const std::string& location, const std::shared_ptr<Transfers>& transfers) {
-  if (!is_url(location)) return place_in_folder(location);
+StoreAddress find_address(const std::string& location, const std::shared_ptr<Transfers>& transfers) {
+  if (!is_url(location)) return address_in_folder(location);
   const std::string scheme = lower_case(location.substr(0, location.find(':')));
   const std::string url = scheme + location.substr(scheme.size());
-  if (scheme == "http" || scheme == "https") return place_on_web(url, transfers);
-  if (scheme == "s3") return place_in_s3(url, transfers);
-  if (scheme == "hf") return place_on_hub(url, transfers);
+  if (scheme == "http" || scheme == "https") return address_on_web(url, transfers);
+  if (scheme == "s3") return address_in_s3(url, transfers);
+  if (scheme == "hf") return address_on_hub(url, transfers);
   fail_usage("{}:// is not a kind of store that pt2kit knows; it reads http://, https://, s3:// and hf://", scheme);
 }
 

@@ -11,12 +11,12 @@
 
 namespace pt2kit {
 
-/// Objects under keys, in a folder or behind a URL. Any number of threads may call it. One that can only be read
-/// refuses the calls that write.
+/// Objects under keys, in a folder or behind a URL. Any number of threads may use a store. A read-only store refuses
+/// the calls that write.
 class Store {
  public:
   struct Item {
-    std::string name;  // A folder's ends in a slash.
+    std::string name;  // The name of a folder ends in a slash.
     uint64_t size = 0;
   };
 
@@ -25,21 +25,22 @@ class Store {
   Store& operator=(const Store&) = delete;
   virtual ~Store() = default;
 
-  /// What messages call a key, or with none the store. It holds no secret.
+  /// The name of a key in messages, or with no key the name of the store. The name holds no secret.
   std::string name_of(std::string_view key = {}) const;
 
-  /// Null if there is no such object. Every read gives the object as it was now, or fails. A server with no ranges
-  /// may send at most `most_bytes`.
+  /// Opens an object, or returns null if there is none. Every read gives the object as it was when it was opened, or
+  /// fails. A server with no ranges may send at most `most_bytes`.
   virtual Bytes open(const std::string& key, uint64_t most_bytes) const = 0;
-  /// A small object, past any cache.
+  /// Reads a small object, bypassing any cache.
   virtual std::optional<std::string> read(const std::string& key, uint64_t most_bytes) const;
-  /// What lies directly in a folder. Nothing if the store has no listings.
+  /// The items directly in a folder, or nothing if the store has no listings.
   virtual std::optional<std::vector<Item>> list(const std::string& folder) const = 0;
-  /// Says why an object that seemed absent may be there after all, to follow a message. Mostly "".
+  /// A text for the end of a message, which says why an object that seemed absent may exist after all. It is usually
+  /// "".
   virtual std::string doubt() const { return {}; }
 
   virtual void check_writable() const { fail_read_only(); }
-  /// A file to fill, which `finish` then makes the object, whole or not at all.
+  /// Returns a file to fill. `finish` then makes that file the object, whole or not at all.
   virtual std::unique_ptr<OutputFile> begin(const std::string& /*key*/) { fail_read_only(); }
   virtual void finish(const std::string& /*key*/, OutputFile& /*file*/) { fail_read_only(); }
   /// Writes a small object, which need not survive a power cut.
@@ -61,11 +62,11 @@ class Store {
   std::string name_;
 };
 
-/// "a/b", or just one of them if the other is empty.
+/// Joins two parts as "a/b". If one part is empty, the result is the other.
 std::string key_below(std::string_view folder, std::string_view name);
 
 /// An object or a folder of a store.
-struct Place {
+struct StoreAddress {
   std::shared_ptr<Store> store;
   std::string key;
 
@@ -75,13 +76,13 @@ struct Place {
 /// Whether a text begins as a URL of any scheme.
 bool is_url(std::string_view location);
 
-/// Of a local path or a URL.
-Place find_place(const std::string& location, const std::shared_ptr<Transfers>& transfers);
+/// The address of a local path or a URL.
+StoreAddress find_address(const std::string& location, const std::shared_ptr<Transfers>& transfers);
 
-// Each takes the whole location.
-Place place_in_folder(const Path& folder);
-Place place_on_web(const std::string& url, const std::shared_ptr<Transfers>& transfers);
-Place place_in_s3(const std::string& url, const std::shared_ptr<Transfers>& transfers);
-Place place_on_hub(const std::string& url, const std::shared_ptr<Transfers>& transfers);
+// Each of the next functions takes the whole location.
+StoreAddress address_in_folder(const Path& folder);
+StoreAddress address_on_web(const std::string& url, const std::shared_ptr<Transfers>& transfers);
+StoreAddress address_in_s3(const std::string& url, const std::shared_ptr<Transfers>& transfers);
+StoreAddress address_on_hub(const std::string& url, const std::shared_ptr<Transfers>& transfers);
 
 }  // namespace pt2kit

@@ -15,8 +15,8 @@ constexpr std::string_view kUsualFiles =
 
 class StoreTree final : public FileTree {
  public:
-  StoreTree(Place place, std::shared_ptr<Transfers> transfers)
-      : place_(std::move(place)), transfers_(std::move(transfers)) {}
+  StoreTree(StoreAddress address, std::shared_ptr<Transfers> transfers)
+      : address_(std::move(address)), transfers_(std::move(transfers)) {}
 
   Kind kind_of(const std::string& name) override {
     const size_t slash = name.rfind('/');
@@ -37,7 +37,7 @@ class StoreTree final : public FileTree {
   Bytes open(const std::string& name) override {
     Bytes bytes = find(name);
     if (!bytes)
-      fail_not_found("cannot open {}: there is no such file{}", place_.store->name_of(name), place_.store->doubt());
+      fail_not_found("cannot open {}: there is no such file{}", address_.store->name_of(name), address_.store->doubt());
     return bytes;
   }
 
@@ -46,7 +46,7 @@ class StoreTree final : public FileTree {
     std::vector<std::string> names;
     if (const auto& listing = listings_.at(folder)) {
       for (const auto& [name, kind] : *listing) names.push_back(name);
-    } else if (folder == place_.key) {
+    } else if (folder == address_.key) {
       for (const std::string_view name : split(kUsualFiles, ' ')) {
         if (find(key_below(folder, name))) names.emplace_back(name);
       }
@@ -58,7 +58,7 @@ class StoreTree final : public FileTree {
   using Listing = std::optional<std::map<std::string, Kind>>;
 
   Listing read_listing(const std::string& folder) const {
-    const auto items = place_.store->list(folder);
+    const auto items = address_.store->list(folder);
     if (!items) return std::nullopt;
     std::map<std::string, Kind> listing;
     for (const Store::Item& item : *items) {
@@ -71,11 +71,11 @@ class StoreTree final : public FileTree {
 
   Bytes find(const std::string& name) {
     if (const auto known = files_.find(name); known != files_.end()) return known->second;
-    const Bytes bytes = place_.store->open(name, UINT64_MAX);
+    const Bytes bytes = address_.store->open(name, UINT64_MAX);
     return files_[name] = !bytes || bytes->extent() ? bytes : transfers_->cached(bytes, RemoteStore::kPageBytes);
   }
 
-  Place place_;
+  StoreAddress address_;
   std::shared_ptr<Transfers> transfers_;
   std::map<std::string, Bytes> files_;
   std::map<std::string, Listing> listings_;
@@ -83,8 +83,8 @@ class StoreTree final : public FileTree {
 
 }  // namespace
 
-std::shared_ptr<FileTree> tree_around(const Place& place, std::shared_ptr<Transfers> transfers) {
-  return std::make_shared<StoreTree>(place, std::move(transfers));
+std::shared_ptr<FileTree> tree_around(const StoreAddress& address, std::shared_ptr<Transfers> transfers) {
+  return std::make_shared<StoreTree>(address, std::move(transfers));
 }
 
 }  // namespace pt2kit

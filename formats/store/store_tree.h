@@ -5,8 +5,8 @@
 
 namespace pt2kit {
 
-/// A store's objects as files. Where there are no listings, only `place` itself can be a folder, and it holds those of
-/// the usual files of a checkpoint that are there.
-std::shared_ptr<FileTree> tree_around(const Place& place, std::shared_ptr<Transfers> transfers);
+/// A store's objects as files. If the store has no listings, only `address` itself can be a folder, and it lists the
+/// usual files of a checkpoint that exist.
+std::shared_ptr<FileTree> tree_around(const StoreAddress& address, std::shared_ptr<Transfers> transfers);
 
 }  // namespace pt2kit

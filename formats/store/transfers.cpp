@@ -41,7 +41,7 @@ class Transfers::Cached final : public ByteSource {
         page_bytes_(page_bytes) {}
 
  private:
-  // What is fetched ahead may never be wanted, so it stays small beside what was.
+  // Data that is fetched ahead may never be wanted, so it stays small beside the data that was read.
   void read_within(uint64_t offset, ByteSpan out) const override {
     const bool is_bulk = out.size() >= (32 << 10);
     const uint64_t ahead =
@@ -98,7 +98,7 @@ void Transfers::for_each(size_t count, const std::function<void(size_t)>& task) 
   });
 }
 
-/// The run that holds `offset`. A new one reaches towards `end`, but not into the next.
+/// The run that holds `offset`. A new run reaches towards `end`, but not into the next run.
 std::shared_ptr<Transfers::Run> Transfers::run_at(const Bytes& slow, uint64_t offset, uint64_t end,
                                                   uint64_t page_bytes) {
   const auto next = runs_.upper_bound({slow.get(), offset});
@@ -119,7 +119,8 @@ std::shared_ptr<Transfers::Run> Transfers::run_at(const Bytes& slow, uint64_t of
   return run;
 }
 
-// Whoever reads or fetches a run keeps it alive. One that is still wanted goes only if readers have left many behind.
+// A thread that reads or fetches a run keeps it alive. A run that is still wanted is evicted only if readers have left
+// many behind.
 void Transfers::evict() {
   while (held_bytes_ > kCacheBytes || runs_.size() > kMostRuns) {
     const auto oldest = std::ranges::min_element(
@@ -137,7 +138,7 @@ void Transfers::queue_ahead(const Bytes& slow, uint64_t offset, uint64_t end, ui
     const uint64_t uses = uses_;
     const std::shared_ptr<Run> run = run_at(slow, offset, offset + kRunBytes, page_bytes);
     offset = run->end;
-    if (uses == uses_) continue;  // It was there already.
+    if (uses == uses_) continue;  // The run was in the cache already.
     queue_.push_back(run);
     changed_.notify_all();
     try {

@@ -14,7 +14,7 @@
 
 namespace pt2kit {
 
-/// What the stores of one operation share: its cancellation, and a bounded cache of what was read from them.
+/// The state that the stores of one operation share: its cancellation, and a bounded cache of what was read from them.
 class Transfers : public std::enable_shared_from_this<Transfers> {
  public:
   /// The requests that run at once. They wait more than they work, so this does not follow the cores.
@@ -23,7 +23,7 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
   /// Call `close` before `job` ends.
   explicit Transfers(const Job& job);
 
-  /// Stops reading ahead. What was opened through this fails from then on.
+  /// Stops reading ahead. Reads from anything that was opened through this object fail from then on.
   void close() noexcept;
   void check_cancelled() const;
   const Job& job() const {
@@ -31,7 +31,7 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
     return *job_;
   }
   void pause(double seconds) const;
-  /// As `Job::for_each`, for tasks that are requests.
+  /// Like `Job::for_each`, for tasks that are requests.
   void for_each(size_t count, const std::function<void(size_t)>& task) const;
 
   /// The same bytes, read from `slow` only in whole pages. Once much has been read, what follows is fetched ahead.

@@ -39,11 +39,11 @@ std::optional<Url> Url::find(std::string_view text) {
   if (!handle) throw std::bad_alloc();
   constexpr unsigned kAsItIs = CURLU_NON_SUPPORT_SCHEME | CURLU_PATH_AS_IS | CURLU_ALLOW_SPACE;
   if (curl().set_url(handle.get(), CURLUPART_URL, std::string(text).c_str(), kAsItIs) != CURLUE_OK) return std::nullopt;
-  const auto part = [&](CURLUPart which, std::string_view mark = {}) {
+  const auto part = [&](CURLUPart which, std::string_view prefix = {}) {
     char* found = nullptr;
     curl().get_url(handle.get(), which, &found, 0);
     const std::unique_ptr<char, decltype(curl().free_text)> owned(found, curl().free_text);
-    return owned ? std::string(mark) + owned.get() : std::string();
+    return owned ? std::string(prefix) + owned.get() : std::string();
   };
   const std::string user = part(CURLUPART_USER) + part(CURLUPART_PASSWORD, ":");
   return Url{.scheme = part(CURLUPART_SCHEME),
@@ -68,13 +68,13 @@ bool is_metadata_address(const sockaddr& address) {
   } else if (address.sa_family == AF_INET6) {
     const in6_addr& wide = reinterpret_cast<const sockaddr_in6&>(address).sin6_addr;
     bytes = {reinterpret_cast<const char*>(&wide), 16};
-    // Amazon's fd00:ec2::/32, Google's fd20:ce::/32, and all that are link-local.
+    // The addresses are Amazon's fd00:ec2::/32, Google's fd20:ce::/32, and all link-local ones.
     if (!IN6_IS_ADDR_V4MAPPED(&wide))
       return bytes.starts_with("\xfd\x00\x0e\xc2"sv) || bytes.starts_with("\xfd\x20\x00\xce"sv) ||
              IN6_IS_ADDR_LINKLOCAL(&wide);
     bytes.remove_prefix(12);
   }
-  // 169.254.0.0/16, and Alibaba's 100.100.100.200.
+  // The addresses are 169.254.0.0/16, and Alibaba's 100.100.100.200.
   return bytes.starts_with("\xa9\xfe") || bytes == "\x64\x64\x64\xc8";
 }
 

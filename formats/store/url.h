@@ -14,15 +14,15 @@ std::string percent_decoded(std::string_view text);
 /// The parts of a URL, as libcurl reads them when it makes the request. None is decoded.
 struct Url {
   std::string scheme;
-  std::string credentials;  // "user:password@", or empty.
+  std::string credentials;  // The credentials are "user:password@", or empty.
   std::string host;
   std::string port;   // With its colon, or empty.
   std::string path;   // It begins with a slash.
-  std::string query;  // With its question mark, or empty.
+  std::string query;  // The query with its question mark, or empty.
 
-  /// Nothing if the text is malformed.
+  /// Parses a URL, or returns nothing if the text is malformed.
   static std::optional<Url> find(std::string_view text);
-  /// Fails for a malformed text, with a message that shows none of it, since it may hold a password.
+  /// Parses a URL, or fails with a message that shows none of the text, since it may hold a password.
   static Url parse(std::string_view text);
 
   /// "https://host:port", without any user and password.
@@ -36,7 +36,7 @@ struct Url {
 /// Whether an address is one at which clouds hand out a machine's credentials.
 bool is_metadata_address(const sockaddr& address);
 
-/// The same for the host of a URL, as far as can be told without looking a name up.
+/// Whether a URL's host is such an address, as far as can be told without looking a name up.
 bool names_metadata_host(std::string_view url);
 
 }  // namespace pt2kit

@@ -45,7 +45,7 @@ class WebStore final : public RemoteStore {
 
 }  // namespace
 
-Place place_on_web(const std::string& url, const std::shared_ptr<Transfers>& transfers) {
+StoreAddress address_on_web(const std::string& url, const std::shared_ptr<Transfers>& transfers) {
   const Url parts = Url::parse(url);
   // As a browser does, this escapes only what a URL cannot hold.
   std::string rest = percent_encoded(parts.path, "/%:@!$&'()*+,;=");

@@ -9,12 +9,12 @@ namespace pt2kit {
 namespace {
 
 struct Repairs {
-  std::mutex mutex;  // Held across a fork, so that the child finds the set whole.
+  std::mutex mutex;  // The mutex is held across a fork, so that the child finds the set whole.
   std::set<const std::function<void()>*> all;
 };
 
 Repairs& repairs() {
-  // Never destroyed, since other threads may fork or end an operation during exit.
+  // The set is never destroyed, since other threads may fork or end an operation during exit.
   static Repairs* const kept = [] {
     auto* made = new Repairs;
     const auto in_child = [] {

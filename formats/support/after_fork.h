@@ -4,8 +4,8 @@
 
 namespace pt2kit {
 
-/// While it lives, every fork runs its repair in the child, where the thread that forked is the only one. The repair
-/// must not fail, take a lock, or make or destroy another of these.
+/// While this object lives, every fork runs its repair in the child, where the thread that forked is the only thread.
+/// The repair must not fail, take a lock, or make or destroy another `AfterFork`.
 class AfterFork {
  public:
   explicit AfterFork(std::function<void()> repair);

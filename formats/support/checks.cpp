@@ -14,7 +14,7 @@ struct CheckInfo {
   std::string_view harmless_if;
 };
 
-// In the order of the enum.
+// The rows are in the order of the enum.
 constexpr std::array kChecks = std::to_array<CheckInfo>({
     {"adapter-beside", "the other files are no part of the model"},
     {"adapter-setting", "the setting changes neither the base nor the sum"},

@@ -40,7 +40,7 @@ std::string allow_advice(Check check);
 void validate_check_names(const std::vector<std::string>& names);
 
 /// A reason why reading a source as it is may give the wrong model. A command that only describes the source lists its
-/// doubts, and any other refuses them.
+/// doubts, and any other command refuses the source.
 struct Doubt {
   Check check;
   std::string problem;

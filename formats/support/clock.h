@@ -10,7 +10,7 @@ namespace pt2kit {
 using Time = int64_t;
 
 Time time_now();
-/// As "2026-01-31T12:00:00.000Z".
+/// A time as text, such as "2026-01-31T12:00:00.000Z".
 std::string time_text(Time time);
 /// Reads RFC 3339, with any fraction and offset.
 std::optional<Time> parse_time(const std::string& text);

@@ -5,8 +5,8 @@
 
 namespace pt2kit {
 
-/// A question that one thread wants to be asked now and then, while it waits or works for us: whether to stop. It is
-/// for callers such as Python, whose signal handlers run only when that thread asks for them.
+/// A question that one thread wants to be asked now and then while it waits or works in pt2kit: whether to stop. This
+/// serves callers such as Python, whose signal handlers run only when that thread asks for them.
 class Interrupt {
  public:
   using Question = int (*)();
@@ -15,7 +15,7 @@ class Interrupt {
   /// Null takes the question away.
   void set(Question question) { question_ = question; }
   bool is_set() const { return question_ != nullptr; }
-  /// Whether the thread has called us again from inside its answer.
+  /// Whether the thread has called pt2kit again from inside its answer.
   bool is_being_asked() const { return is_being_asked_; }
   /// Fails as cancelled if the answer is yes. It does nothing on another thread, or soon after it last asked.
   void poll();
@@ -27,7 +27,7 @@ class Interrupt {
   bool is_being_asked_ = false;
 };
 
-/// The calling thread's.
+/// The calling thread's interrupt.
 Interrupt* thread_interrupt();
 
 }  // namespace pt2kit

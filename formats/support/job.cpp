@@ -22,8 +22,8 @@ unsigned usable_cores() {
   return std::max(std::thread::hardware_concurrency(), 1U);
 }
 
-/// A thread's first exception takes memory from the loader, which aborts if there is none. This takes it early, and is
-/// false if there is none now.
+/// A thread's first exception takes memory from the loader, which aborts if there is none. This function takes that
+/// memory early, and returns false if there is none now.
 bool prepare_to_throw() {
   void* volatile probe = std::malloc(4096);
   const bool has_memory = probe != nullptr;
@@ -32,7 +32,7 @@ bool prepare_to_throw() {
   return has_memory && thrown >= 0;
 }
 
-/// Of OpenMP's list, the first number is for the outermost level.
+/// OMP_NUM_THREADS may be a list, whose first number is for the outermost level.
 unsigned default_threads() {
   const char* list = secure_getenv("OMP_NUM_THREADS");
   const int64_t asked = parse_integer(split(list != nullptr ? list : "", ',').front()).value_or(0);
@@ -88,7 +88,7 @@ void Job::for_each(size_t count, const std::function<void(size_t)>& task) const 
     }
   };
   {
-    // No work begins until every helper is ready, or it could take the memory that one has just found.
+    // No work begins until every helper is ready, since work could take the memory that a helper has just found.
     std::atomic<size_t> ready = 0;
     std::atomic<bool> has_begun = false;
     const auto help = [&] {

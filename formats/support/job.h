@@ -12,7 +12,7 @@ namespace pt2kit {
 /// The threads, progress and cancellation of one operation.
 class Job {
  public:
-  /// With an `interrupt`, the job must not outlive the thread that it belongs to.
+  /// A job with an `interrupt` must not outlive the thread that the interrupt belongs to.
   explicit Job(Execution execution = {}, Interrupt* interrupt = nullptr);
 
   unsigned threads() const { return threads_; }

@@ -6,7 +6,8 @@
 
 namespace pt2kit {
 
-/// Keeps the order of keys. Looking one up is linear, so iterate over large objects and use `add_member`.
+/// A JSON value that keeps the order of keys. Looking up a key takes linear time, so iterate over large objects and use
+/// `add_member`.
 using Json = nlohmann::ordered_json;
 
 }  // namespace pt2kit

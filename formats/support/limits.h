@@ -10,14 +10,15 @@ constexpr uint64_t kJsonBytes = uint64_t{2} << 30;
 constexpr uint64_t kPickleBytes = uint64_t{256} << 20;
 constexpr uint64_t kPackedTableBytes = uint64_t{256} << 20;
 constexpr uint64_t kPickleValues = 10'000'000;
-constexpr uint64_t kPickleSharing = 100;  // Ways to reach a value, on average.
+constexpr uint64_t kPickleSharing = 100;  // The ways to reach a value, on average.
 constexpr uint64_t kNesting = 200;
 constexpr uint64_t kEntries = 2'000'000;
 constexpr uint64_t kTensors = 1'000'000;
 constexpr uint64_t kRank = 64;
-constexpr int64_t kRepeatedElements = int64_t{1} << 32;  // Of a view that has more elements than its storage.
-constexpr uint64_t kInflation = 1100;                    // Deflate cannot exceed 1032 to 1.
+/// The elements of a view that has more elements than its storage.
+constexpr int64_t kRepeatedElements = int64_t{1} << 32;
+constexpr uint64_t kInflation = 1100;  // Deflate cannot exceed 1032 to 1.
 constexpr uint64_t kNameBytes = 4096;
-constexpr uint64_t kPatternSteps = 1'000'000;  // Of one search for a regular expression.
+constexpr uint64_t kPatternSteps = 1'000'000;  // The backtracking steps of one search for a regular expression.
 
 }  // namespace pt2kit::limits

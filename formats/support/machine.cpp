@@ -20,7 +20,7 @@ uint64_t number_of(const std::string& file, std::string_view key) {
   return std::strtoull(field_of(file, key).c_str(), nullptr, 10);
 }
 
-/// What a control group may still take, counting its file cache as free.
+/// The memory that a control group may still take, counting its file cache as free.
 uint64_t group_headroom(const std::string& folder, const char* limit_file, const char* usage_file,
                         std::string_view prefix) {
   const uint64_t limit = number_of(folder + limit_file, "");

@@ -1,6 +1,6 @@
 #pragma once
 
-// What Linux says of the machine and of this process.
+// Facts that Linux gives about the machine and this process.
 
 #include <cstdint>
 #include <optional>
@@ -8,18 +8,18 @@
 
 namespace pt2kit {
 
-/// Nothing if the variable is unset or empty.
+/// An environment variable, or nothing if it is unset or empty.
 std::optional<std::string> environment(const char* name);
 
-/// Puts the home folder in the place of a leading "~/".
+/// Replaces a leading "~/" with the home folder.
 std::string with_home(const std::string& path);
 
 std::string cpu_model();
-/// As /proc/cpuinfo lists them, with spaces between.
+/// The processor's features as /proc/cpuinfo lists them, with spaces between.
 std::string cpu_features();
 double cpu_megahertz();
 uint64_t total_memory_bytes();
-/// What can be allocated without swapping or passing the container's limit.
+/// The memory that can be allocated without swapping or passing the container's limit.
 uint64_t available_memory_bytes();
 
 /// The most resident memory since `reset_peak_memory`, or since the process began.

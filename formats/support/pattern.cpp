@@ -49,7 +49,7 @@ class Pattern::Search {
                ? std::string_view()
                : subject_.substr(ends[0], ends[1] - ends[0]);
   }
-  /// What lies between the match before this one and this one, or the end.
+  /// The text from the previous match to this match, or to the end.
   std::string_view skipped() const {
     return subject_.substr(previous_end_,
                            (groups_ > 0 ? pcre2_get_startchar(match_.get()) : subject_.size()) - previous_end_);

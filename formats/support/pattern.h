@@ -7,8 +7,8 @@ struct pcre2_real_code_8;  // NOLINT(readability-identifier-naming)
 
 namespace pt2kit {
 
-/// A regular expression in ECMAScript's syntax. A search that backtracks past a limit fails, so none takes exponential
-/// time. Threads may share one.
+/// A regular expression in ECMAScript's syntax. A search that backtracks past a limit fails, so no search takes
+/// exponential time. Threads may share a pattern.
 class Pattern {
  public:
   /// `malformed` is the kind of the error for a text that is no regular expression.

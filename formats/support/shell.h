@@ -8,8 +8,8 @@ namespace pt2kit {
 
 struct ShellCommand {
   std::string text;
-  std::map<std::string, std::string> variables = {};  // Added to the environment.
-  /// Where its standard output goes: to `output` if that is set, or else to our descriptor of this number.
+  std::map<std::string, std::string> variables = {};  // Variables to add to the environment.
+  /// The descriptor that takes the command's standard output, unless `output` is set.
   int descriptor = 1;
   std::string* output = nullptr;
 };

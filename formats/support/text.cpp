@@ -13,7 +13,7 @@ namespace {
 
 struct CodePoint {
   uint32_t value = 0;
-  size_t bytes = 0;  // 0 for invalid UTF-8.
+  size_t bytes = 0;  // The size is 0 for invalid UTF-8.
 };
 
 CodePoint first_code_point(std::string_view text) {

@@ -9,15 +9,15 @@ std::string Target::label_of(WeightId id) const {
 }
 
 bool Target::holds_nothing_of(WeightId id) const {
-  if (at(id).homes.empty()) return false;
-  const std::optional<std::vector<Box>>& slices = storages[at(id).homes[0].storage].slices;
+  if (at(id).views.empty()) return false;
+  const std::optional<std::vector<Box>>& slices = storages[at(id).views[0].storage].slices;
   return slices && slices->empty();
 }
 
 std::vector<Range> Target::held_ranges(WeightId id) const {
-  const Home& home = at(id).homes.at(0);
-  const Range all{0, home.layout.count()};
-  const std::optional<std::vector<Box>>& slices = storages[home.storage].slices;
+  const StorageView& view = at(id).views.at(0);
+  const Range all{0, view.layout.count()};
+  const std::optional<std::vector<Box>>& slices = storages[view.storage].slices;
   if (!slices) return {all};
   std::vector<Range> runs;
   for (const Box& box : *slices) std::ranges::copy(box.runs_in(all), std::back_inserter(runs));
@@ -65,8 +65,8 @@ TensorSet Target::tensors(const std::string& model_name) const {
       NamedTensor& item = set.tensors.emplace_back();
       item.model = model.name;
       item.name = holders[weight.name] > 1 ? model.name + ":" + weight.name : weight.name;
-      item.tensor = weight.homes.empty() ? Tensor{weight.meta.dtype, weight.meta.layout.shape, {}}
-                                         : values_of(weight.homes.front());
+      item.tensor = weight.views.empty() ? Tensor{weight.meta.dtype, weight.meta.layout.shape, {}}
+                                         : values_of(weight.views.front());
       item.unreadable = weight.is_missing() ? std::string(kNoValues) : weight.meta.opaque;
       item.raw = weight.raw;
       item.unknown_dtype = weight.meta.unknown_dtype;

@@ -9,7 +9,7 @@ namespace pt2kit {
 /// A device as PyTorch names it. Saved devices may be of any type; users choose among cpu and cuda.
 struct Device {
   std::string type = "cpu";
-  int index = -1;  // -1 when none was given.
+  int index = -1;  // The index is -1 when none was given.
 
   bool is_cpu() const { return type == "cpu"; }
   bool is_cuda() const { return type == "cuda"; }

@@ -38,7 +38,7 @@ enum class Encoding : uint8_t {
   signed_integer,
   ieee,           // Infinities and NaNs in the top exponent.
   finite,         // No infinity; all ones is NaN.
-  unsigned_zero,  // No infinity; the bits of negative zero are NaN.
+  unsigned_zero,  // The format has no infinity, and the bits of negative zero are NaN.
   exponent_only,  // A power of two with no sign; all ones is NaN.
   complex,
 };
@@ -55,12 +55,12 @@ struct DTypeInfo {
   DType dtype;
   std::string_view name;              // As PyTorch prints it.
   int schema_code;                    // In graphs and weight configs.
-  std::string_view safetensors_name;  // Empty where that format has none.
+  std::string_view safetensors_name;  // The name is empty if that format lacks the dtype.
   std::string_view storage_class;     // In torch.save files; empty where they use an untyped storage.
   NumberFormat format;
 };
 
-/// In the order of the enum. It is here so that kernels can be compiled for one dtype.
+/// The rows are in the order of the enum. The table is in this header so that kernels can be compiled for one dtype.
 inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {DType::boolean, "bool", 12, "BOOL", "BoolStorage", {Encoding::boolean, 1}},
     {DType::uint8, "uint8", 1, "U8", "ByteStorage", {Encoding::unsigned_integer, 1}},

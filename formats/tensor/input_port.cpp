@@ -23,7 +23,7 @@ std::optional<int64_t> product_of(std::string_view text, const KnownSizes& known
   return product;
 }
 
-/// Nothing unless it is a sum of products of numbers and known symbols.
+/// Evaluates a sum of products of numbers and known symbols. Returns nothing for any other expression.
 std::optional<int64_t> evaluate(std::string text, const KnownSizes& known) {
   if (const auto whole = known.find(text); whole != known.end()) return whole->second;
   for (size_t at = 0; (at = text.find(" - ", at)) != std::string::npos;) text.replace(at, 3, "+-1*");

@@ -10,18 +10,18 @@
 
 namespace pt2kit {
 
-/// What a model demands of one tensor that it takes.
+/// The demands that a model makes of one tensor that it takes.
 struct InputPort {
   struct Size {
-    std::string text;  // A number or an expression in symbols. Empty if it is free.
+    std::string text;  // A number or an expression in symbols. The text is empty if the size is free.
     int64_t least = 0;
     int64_t most = INT64_MAX;
   };
 
   std::string name;
-  std::string dtype = {};  // Empty if nothing is known of the input.
+  std::string dtype = {};  // The dtype is empty if nothing is known of the input.
   std::vector<Size> sizes = {};
-  /// As sizes are written, and "" where unknown. Only compiled code demands any.
+  /// The strides, written as sizes are, and "" where unknown. Only compiled code demands strides.
   std::vector<std::string> strides = {};
 };
 
@@ -30,7 +30,8 @@ struct GivenInput {
   Shape shape;
 };
 
-/// Fails unless each input fits its port, and sizes that share a symbol agree. Returns the strides that each must have.
+/// Fails unless each input fits its port, and sizes that share a symbol agree. Returns the strides that each input must
+/// have.
 std::vector<Shape> fit_inputs(std::span<const InputPort> ports, std::span<const GivenInput> inputs);
 
 }  // namespace pt2kit

@@ -9,21 +9,22 @@
 namespace pt2kit {
 namespace {
 
-// Leaves room to multiply by any element size and to add two results.
+// This limit leaves room to multiply a count by any element size and to add two results.
 constexpr int64_t kLargestCount = int64_t{1} << 57;
 
 }  // namespace
 
-std::vector<Range> cut(Range range, int64_t step) {
+std::vector<Range> cut(Range range, int64_t stride) {
   std::vector<Range> parts;
-  for (int64_t at = range.first; at < range.end(); at += step) parts.push_back({at, std::min(step, range.end() - at)});
+  for (int64_t at = range.first; at < range.end(); at += stride)
+    parts.push_back({at, std::min(stride, range.end() - at)});
   return parts;
 }
 
-std::vector<Range> cut_at_multiples(Range range, int64_t step) {
+std::vector<Range> cut_at_multiples(Range range, int64_t stride) {
   std::vector<Range> parts;
   for (int64_t at = range.first; at < range.end(); at = parts.back().end())
-    parts.push_back({at, std::min(step - at % step, range.end() - at)});
+    parts.push_back({at, std::min(stride - at % stride, range.end() - at)});
   return parts;
 }
 

@@ -20,11 +20,11 @@ struct Range {
 /// Tensors are worked on, and hashed in packed deltas, in chunks of this many elements. Stored deltas depend on it.
 constexpr int64_t kChunkElements = int64_t{1} << 18;
 
-/// Cuts a range into parts of `step` elements and a rest.
-std::vector<Range> cut(Range range, int64_t step);
+/// Cuts a range into parts of `stride` elements and a remainder.
+std::vector<Range> cut(Range range, int64_t stride);
 
-/// Cuts a range at each multiple of `step`.
-std::vector<Range> cut_at_multiples(Range range, int64_t step);
+/// Cuts a range at each multiple of `stride`.
+std::vector<Range> cut_at_multiples(Range range, int64_t stride);
 
 /// The same elements as sorted ranges, with those that lie at most `gap` apart made one.
 std::vector<Range> joined(std::vector<Range> ranges, int64_t gap = 0);
@@ -35,7 +35,7 @@ Range intersect(Range a, Range b);
 std::vector<Range> intersect(const std::vector<Range>& a, const std::vector<Range>& b);
 int64_t count_in(const std::vector<Range>& ranges);
 
-/// Fails on a negative size, a rank past the limit, or a count whose bytes could overflow.
+/// The number of elements. Fails on a negative size, a rank past the limit, or a count whose bytes could overflow.
 int64_t element_count(const Shape& shape);
 /// The elements in one row along the first dimension; at least 1.
 int64_t row_length_of(const Shape& shape);
@@ -53,12 +53,12 @@ struct Layout {
   /// One past the last element reached, or 0 for an empty tensor. Fails on a malformed layout.
   int64_t extent() const;
   bool is_row_major() const;
-  /// Whether two elements might share a place, as they do under stride 0. False is certain.
+  /// Whether two elements might share an address, as they do under stride 0. An answer of false is certain.
   bool may_overlap_itself() const;
   /// The dimensions from the largest stride to the smallest.
   std::vector<size_t> storage_order() const;
   Layout permuted(const std::vector<size_t>& order) const;
-  /// Whether both put every element in the same place. The stride of a dimension of size 1 does not count.
+  /// Whether both layouts put every element at the same offset. The stride of a dimension of size 1 does not count.
   bool same_view(const Layout& other) const;
   /// Fails unless every element lies inside a storage of `storage_bytes`, and they repeat within the limit.
   void check_fits(uint64_t element_bytes, uint64_t storage_bytes) const;

@@ -13,7 +13,7 @@ namespace {
 struct RangeBox {
   Shape origin;
   Shape shape;
-  int64_t position = 0;  // Of its first element in the range that it was cut from.
+  int64_t position = 0;  // The position of the box's first element in the range that it was cut from.
 };
 
 /// Cuts a row-major range into boxes: at most two for each dimension.
@@ -40,7 +40,7 @@ struct Transfer {
   struct Axis {
     int64_t size, stored_stride, memory_stride;
   };
-  std::vector<Axis> axes;  // From the largest stored stride to the smallest.
+  std::vector<Axis> axes;  // The axes run from the largest stored stride to the smallest.
   int64_t stored = 0;
   int64_t memory = 0;
 
@@ -88,13 +88,13 @@ void for_each_span(Transfer& transfer, int64_t element_bytes, const std::functio
   const Transfer::Axis whole = outer;
   const int64_t fitting =
       (kLargestSpanBytes / element_bytes - inner_span) / std::max<int64_t>(whole.stored_stride, 1) + 1;
-  const int64_t step = sparse ? 1 : std::clamp<int64_t>(fitting, 1, whole.size - 1);
+  const int64_t stride = sparse ? 1 : std::clamp<int64_t>(fitting, 1, whole.size - 1);
   Transfer part;
-  for (int64_t index = 0; index < whole.size; index += step) {
+  for (int64_t index = 0; index < whole.size; index += stride) {
     part = transfer;
     part.stored += index * whole.stored_stride;
     part.memory += index * whole.memory_stride;
-    part.axes.front().size = std::min(step, whole.size - index);
+    part.axes.front().size = std::min(stride, whole.size - index);
     if (part.axes.front().size == 1) part.axes.erase(part.axes.begin());
     for_each_span(part, element_bytes, visit);
   }

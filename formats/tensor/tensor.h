@@ -13,16 +13,16 @@ namespace pt2kit {
 struct Piece {
   Bytes bytes;
   Layout layout;
-  Shape origin;  // Of the box in the whole tensor.
+  Shape origin;  // The origin of the box in the whole tensor.
 };
 
-/// Says where a tensor's values are; holds none. The pieces cover the shape exactly once.
+/// A tensor says where its values are, and holds none. The pieces cover the shape exactly once.
 struct Tensor {
   DType dtype = DType::uint8;
   Shape shape;
   std::vector<Piece> pieces;
 
-  /// Fails unless the layout fits the bytes.
+  /// A tensor that views some bytes. Fails unless the layout fits the bytes.
   static Tensor view(DType dtype, Bytes bytes, Layout layout);
 
   int64_t count() const { return element_count(shape); }
@@ -30,11 +30,11 @@ struct Tensor {
   bool is_row_major() const { return pieces.size() == 1 && pieces[0].layout.is_row_major(); }
   /// Whether both are the very same elements of the very same bytes, as tied weights are.
   bool is_alias_of(const Tensor& other) const;
-  /// Equal for aliases alone, so that a map can find them. Empty if it has no pieces.
+  /// A key that only aliases share, so that a map can find them. The key is empty if the tensor has no pieces.
   std::string alias_key() const;
-  /// Whether both have the same dtype, shape and bits. It reads as far as the first difference.
+  /// Whether two tensors have the same dtype, shape and bits. It reads as far as the first difference.
   bool has_values_of(const Tensor& other) const;
-  /// Its dtype, shape and first few values, so that a map can find the tensors that may equal it.
+  /// The tensor's dtype, shape and first few values, so that a map can find the tensors that may equal it.
   std::string opening() const;
   Tensor permuted(const std::vector<size_t>& order) const;
 

@@ -6,7 +6,7 @@
 
 namespace pt2kit {
 
-/// What PyTorch records of a tensor apart from its values.
+/// The facts that PyTorch records of a tensor apart from its values.
 struct TensorMeta {
   DType dtype = DType::uint8;
   Layout layout;
@@ -14,7 +14,7 @@ struct TensorMeta {
   bool requires_grad = false;
   /// Why the values cannot be read or changed, as "a tensor subclass". The bytes are still carried over.
   std::string opaque = {};
-  /// Stands for the dtype's name when we do not know it.
+  /// The name of a dtype that pt2kit does not know.
   std::string unknown_dtype = {};
 
   std::string dtype_name() const { return unknown_dtype.empty() ? std::string(name_of(dtype)) : unknown_dtype; }

@@ -8,7 +8,7 @@
 
 namespace pt2kit {
 
-/// One object of a pickle, as inert data: a call records what would be called, and nothing is.
+/// One object of a pickle, as inert data: a call records what would be called, and nothing runs.
 struct PickleValue {
   enum class Kind : uint8_t {
     none,
@@ -34,8 +34,9 @@ struct PickleValue {
   bool members_are_pairs = false;
   int64_t integer = 0;
   std::string text = {};
-  std::vector<PickleValue*> items = {};    // Fixed when the object is made.
-  std::vector<PickleValue*> members = {};  // Added afterwards: elements, or keys and values in turn.
+  std::vector<PickleValue*> items = {};  // Fixed when the object is made.
+  /// The values that were added after the object was made: elements, or keys and values in turn.
+  std::vector<PickleValue*> members = {};
   PickleValue* state = nullptr;
 
   /// Whether this is a call of `module.name`.
@@ -43,7 +44,7 @@ struct PickleValue {
   /// "module.name" for a global, else "".
   std::string global_name() const;
 
-  // Each fails if the value is of another kind.
+  // Each accessor fails if the value is of another kind.
   int64_t as_integer() const;
   const std::string& as_text() const;
   const std::vector<PickleValue*>& as_sequence(size_t at_least = 0) const;
@@ -68,10 +69,10 @@ class Pickle {
   PickleValue* global(std::string_view module, std::string_view name);
   PickleValue* call(std::string_view module, std::string_view name, std::vector<PickleValue*> arguments);
 
-  /// Every "module.name" that loading it would import, sorted.
+  /// Every "module.name" that loading the pickle would import, sorted.
   std::vector<std::string> imports() const;
 
-  /// How many times its values refer to one another.
+  /// The number of references among the pickle's values.
   uint64_t reference_count() const;
 
   PickleValue* root = nullptr;

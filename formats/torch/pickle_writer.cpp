@@ -40,7 +40,7 @@ class PickleWriter {
     for (const PickleValue* item : value.items) write_value(*item, depth + 1);
     create(value);
     if (value.kind >= Kind::text || value.kind == Kind::big_integer) {
-      // A tuple on a cycle was written while its items were. That one is the object, so this copy is dropped.
+      // A tuple on a cycle was written while its items were. That earlier tuple is the object, so this copy is dropped.
       const auto [known, is_new] = memo_.emplace(&value, static_cast<uint32_t>(memo_.size()));
       if (!is_new) return emit(Opcode::pop, Opcode::long_binget, known->second);
       emit(Opcode::long_binput, known->second);

@@ -102,11 +102,11 @@ std::optional<PickledTensor> read_rebuild(const PickleValue& callable, const Pic
 class PickleWalker {
  public:
   PickleWalker(const Pickle& pickle, const std::function<bool(PickleValue&, const std::string&)>& visit)
-      : visit_(visit), most_steps_(limits::kPickleSharing * (pickle.reference_count() + 100)) {}
+      : visit_(visit), most_visits_(limits::kPickleSharing * (pickle.reference_count() + 100)) {}
 
   void walk(PickleValue& value, const std::string& path) {
     // Shared objects let a small file describe a vast tree.
-    if (++steps_ > most_steps_)
+    if (++visits_ > most_visits_)
       fail_invalid("the pickle shares its objects past the limit of {} uses for each", limits::kPickleSharing);
     if (std::ranges::find(open_, &value) != open_.end()) return;
     if (open_.size() > limits::kNesting) fail_invalid("the pickle nests deeper than the limit of {}", limits::kNesting);
@@ -134,8 +134,8 @@ class PickleWalker {
  private:
   const std::function<bool(PickleValue&, const std::string&)>& visit_;
   std::vector<const PickleValue*> open_;
-  uint64_t most_steps_;
-  uint64_t steps_ = 0;
+  uint64_t most_visits_;
+  uint64_t visits_ = 0;
 };
 
 }  // namespace

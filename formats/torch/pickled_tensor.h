@@ -13,7 +13,8 @@ namespace pt2kit {
 struct PickledTensor {
   TensorMeta meta;
   bool is_parameter = false;
-  /// The id of its storage: ("storage", type, key, device, size). Null for a meta or fake tensor, which has no data.
+  /// The id of the tensor's storage: ("storage", type, key, device, size). Null for a meta or fake tensor, which has no
+  /// data.
   PickleValue* storage_id = nullptr;
 
   const std::string& storage_key() const { return storage_id->items[2]->as_text(); }

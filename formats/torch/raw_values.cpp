@@ -20,15 +20,15 @@ std::vector<Bytes> RawValues::of(const PickleValue& value) {
   };
   for (size_t done = 0; done < met.size();) {
     const PickleValue& next = *met[done++];
-    steps_ += 1 + next.text.size() / sizeof(uint64_t) + next.items.size() + next.members.size();
-    if (steps_ > limits::kPickleBytes / sizeof(uint64_t))
+    visits_ += 1 + next.text.size() / sizeof(uint64_t) + next.items.size() + next.members.size();
+    if (visits_ > limits::kPickleBytes / sizeof(uint64_t))
       fail_invalid("the objects that are no plain tensors are past the limit of {} bytes", limits::kPickleBytes);
     append(description, next.kind);
     if (next.kind == PickleValue::Kind::persistent && next.items[0]->items.size() >= 5) {
       const PickleValue* id = next.items[0];
       const auto storage = torch_.storages.find(id->items[2]->text);
       if (storage != torch_.storages.end()) parts.push_back(storage->second.bytes);
-      mention(id->items[1]);  // Its type. Its key and its device say nothing of the values.
+      mention(id->items[1]);  // Only the storage's type counts. Its key and its device say nothing of the values.
       continue;
     }
     for (const uint64_t number :

@@ -15,7 +15,7 @@ class RawValues {
 
  private:
   const TorchFile& torch_;
-  uint64_t steps_ = 0;
+  uint64_t visits_ = 0;
 };
 
 }  // namespace pt2kit

@@ -7,13 +7,13 @@ namespace pt2kit {
 /// One of torchao's tensors of 8 bits, taken apart as torchao does for safetensors.
 struct TorchaoTensor {
   std::string description;
-  std::vector<std::pair<std::string, PickledTensor>> parts;  // By attribute, such as "qdata".
+  std::vector<std::pair<std::string, PickledTensor>> parts;  // The parts, by attribute, such as "qdata".
 };
 
-/// Nothing for any other value, and for one that has no data.
+/// Returns nothing for any other value, and for a tensor that has no data.
 std::optional<TorchaoTensor> as_torchao_tensor(const PickleValue& value);
 
-/// "a._weight_qdata" for the attribute "qdata" of "a.weight".
+/// The name of a part, such as "a._weight_qdata" for the attribute "qdata" of "a.weight".
 std::string torchao_part_name(std::string_view name, std::string_view attribute);
 
 }  // namespace pt2kit

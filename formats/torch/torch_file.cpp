@@ -27,7 +27,8 @@ std::map<std::string, const PickleValue*> storage_ids(const Pickle& pickle) {
   return ids;
 }
 
-/// Three pickles of magic, version and system, the content, a pickled list of keys, then each storage after its length.
+/// The old format is three pickles of magic, version and system, the content, a pickled list of keys, and then each
+/// storage after its length.
 TorchFile read_torch_stream(const Bytes& file) {
   constexpr uint64_t kLongestPickles = uint64_t{32} << 20;
   const std::string start = file->read_string(0, std::min(file->size(), kLongestPickles));
@@ -105,7 +106,8 @@ std::string write_torch_file(const TorchFile& torch) {
     files.emplace_back("archive/data/" + key, storage->second.read(limits::kJsonBytes));
   }
   for (const Entry& entry : torch.other_entries) {
-    // This one promises that offsets can be computed from PyTorch's own framing, which is not ours.
+    // The entry .format_version promises that offsets can be computed from PyTorch's own framing, which pt2kit does not
+    // use.
     if (entry.name != ".format_version") files.emplace_back("archive/" + entry.name, entry.read(limits::kJsonBytes));
   }
   if (torch.other_entries.empty()) files.emplace_back("archive/version", "3\n");

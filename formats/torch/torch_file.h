@@ -12,7 +12,7 @@ namespace pt2kit {
 struct TorchFile {
   Bytes file;
   Pickle pickle;
-  std::map<std::string, Entry> storages;  // By key.
+  std::map<std::string, Entry> storages;  // The storages, by key.
   std::vector<Entry> other_entries;       // Named below the top folder; the pickle is not among them.
 
   const Entry& storage_of(const PickledTensor& tensor) const;
@@ -23,7 +23,7 @@ struct TorchFile {
 /// Whether a file begins as `torch.save` wrote them before PyTorch 1.6.
 bool is_torch_stream(std::string_view start);
 
-/// Reads either generation.
+/// Reads a `torch.save` file of either generation.
 TorchFile read_torch_file(const Bytes& file, CrcAudit* audit = nullptr);
 TorchFile read_torch_file(const ZipIndex& zip);
 

@@ -26,8 +26,8 @@ constexpr uint16_t kEncryptedFlag = 1;
 constexpr uint16_t kDescriptorFlag = 8;
 constexpr uint16_t kUtf8Flag = 0x800;
 
-/// Stands for the end signature while an in-place update runs, so that no loader takes the file. It differs in one
-/// byte, so that a write of it cannot be torn.
+/// This value replaces the end signature while an in-place update runs, so that no loader accepts the file. It differs
+/// in one byte, so that a write of it cannot be torn.
 constexpr uint32_t kSpoiledEndSignature = 0x4a054b50;
 
 }  // namespace pt2kit::zip_format

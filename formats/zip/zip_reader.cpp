@@ -27,7 +27,7 @@ LocalHeader read_local_header(const ByteSource& file, uint64_t offset) {
           offset + kLocalBytes + load<uint16_t>(&header[26]) + load<uint16_t>(&header[28])};
 }
 
-/// Finds its data on first use, so that listing an archive seeks to no weight.
+/// A stored entry, which finds its data on first use, so that listing an archive seeks to no weight.
 class StoredBytes final : public ByteSource {
  public:
   StoredBytes(std::string name, uint64_t size, Bytes file, uint64_t header_offset, uint64_t limit)
@@ -81,7 +81,7 @@ uint64_t find_end(const ByteSource& file) {
                file.name(), file.size());
 }
 
-/// Fills in the directory's place, and returns the number of entries.
+/// Fills in the directory's offset and size, and returns the number of entries.
 uint64_t read_end(ZipIndex& zip) {
   const ByteSource& file = *zip.file;
   zip.end_offset = find_end(file);
@@ -122,7 +122,7 @@ Record read_record(ByteReader& reader) {
   Record record;
   Entry& entry = record.entry;
   entry.name = reader.take(load<uint16_t>(fixed + 28));
-  std::ranges::replace(entry.name, '\\', '/');  // As some Windows tools write it.
+  std::ranges::replace(entry.name, '\\', '/');  // Some Windows tools write backslashes.
   if (entry.name.size() > limits::kNameBytes)
     fail_invalid("an entry's name is longer than the limit of {} bytes", limits::kNameBytes);
   if ((load<uint16_t>(fixed + 8) & kEncryptedFlag) != 0)

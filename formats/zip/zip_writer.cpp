@@ -14,7 +14,7 @@ using namespace zip_format;
 
 constexpr uint16_t kZip64Version = 45;
 constexpr uint16_t kFirstDosDate = 0x21;    // 1980-01-01.
-constexpr uint16_t kPaddingExtra = 0x4246;  // "FB", as PyTorch pads.
+constexpr uint16_t kPaddingExtra = 0x4246;  // PyTorch pads with the extra field "FB" too.
 constexpr uint64_t kExtraHeaderBytes = 4;
 
 uint32_t field32(uint64_t value) { return static_cast<uint32_t>(std::min<uint64_t>(value, kSeeZip64)); }
@@ -36,7 +36,7 @@ void append_description(std::string& out, const ZipLayout::Member& member, uint6
   const bool zip64 = member.size >= kSeeZip64 || member.header_offset >= kSeeZip64;
   append<uint16_t>(out, zip64 ? kZip64Version : 20);
   append<uint16_t>(out, printable(member.name) == member.name ? kUtf8Flag : 0);
-  append<uint32_t>(out, 0);  // Stored, at midnight.
+  append<uint32_t>(out, 0);  // The method is "stored", and the time is midnight.
   append(out, kFirstDosDate);
   append(out, member.crc);
   append(out, field32(member.size));
@@ -45,7 +45,7 @@ void append_description(std::string& out, const ZipLayout::Member& member, uint6
   append(out, static_cast<uint16_t>(extra_bytes));
 }
 
-/// All but the comment and its size.
+/// Appends the end records, except for the comment and its size.
 void append_end(std::string& out, uint64_t count, uint64_t offset) {
   const uint64_t size = out.size();
   if (count >= 0xffff || size >= kSeeZip64 || offset >= kSeeZip64) {
@@ -71,7 +71,7 @@ void append_end(std::string& out, uint64_t count, uint64_t offset) {
 const ZipLayout::Member& ZipLayout::add(std::string name, uint64_t size) {
   if (name.size() > limits::kNameBytes)
     fail_invalid("an entry's name is longer than the limit of {} bytes", limits::kNameBytes);
-  // PyTorch wants 64. A large entry starts on a page, so that no two writers share one.
+  // PyTorch wants an alignment of 64 bytes. A large entry starts on a page, so that no two writers share a page.
   const uint64_t alignment = size >= uint64_t{1} << 20 ? 4096 : 64;
   const uint64_t header_end = end_ + kLocalBytes + name.size() + zip64_extra({size, size}).size() + kExtraHeaderBytes;
   members_.push_back(

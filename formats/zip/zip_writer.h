@@ -7,8 +7,8 @@
 
 namespace pt2kit {
 
-/// The framing of a zip whose entries are stored and aligned, which libzip cannot write. Every entry's place is known
-/// before its bytes are, so that they can be written in any order. Nothing depends on the time or the machine.
+/// The framing of a zip whose entries are stored and aligned, which libzip cannot write. Every entry's offset is known
+/// before its bytes are, so that entries can be written in any order. Nothing depends on the time or the machine.
 class ZipLayout {
  public:
   struct Member {
@@ -32,7 +32,7 @@ class ZipLayout {
   /// The central directory and the end records, after `earlier_count` records that are kept as they were.
   std::string directory(std::string earlier_records = {}, uint64_t earlier_count = 0) const;
 
-  std::string comment;  // Of the whole zip, at most 65,535 bytes.
+  std::string comment;  // The comment of the whole zip, of at most 65,535 bytes.
 
  private:
   std::vector<Member> members_;

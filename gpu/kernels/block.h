@@ -3,7 +3,7 @@
 // What every kernel is made of. A kernel is plain data with a type `Shared` and a method `run(block, shared)`, which
 // CUDA and the tests' simulated device both call for each block. The block gives:
 //
-//   index, count     its place in the grid
+//   index, count     its position in the grid
 //   each(step)       calls `step(thread)` for all its threads, in any order, and then waits for them all
 //   PerThread<T>     a `T` for each thread that lasts from one step to the next
 //
@@ -37,7 +37,7 @@ using WordOf =
     std::conditional_t<kBytes == 1, uint8_t,
                        std::conditional_t<kBytes == 2, uint16_t, std::conditional_t<kBytes == 4, uint32_t, uint64_t>>>;
 
-/// A thread's place among all that share one piece of work.
+/// A thread's position among all that share one piece of work.
 struct ThreadPosition {
   uint32_t index;
   uint32_t count;
@@ -63,7 +63,7 @@ struct alignas(kAccessBytes) Group {
   PT2KIT_HOST_DEVICE T at(uint32_t i) const {
     return static_cast<T>(cells[i / kPerCell] >> (i % kPerCell * sizeof(T) * 8));
   }
-  /// Into a place that is zero.
+  /// The word at `i` must be zero before.
   PT2KIT_HOST_DEVICE void put(uint32_t i, T word) {
     cells[i / kPerCell] |= Cell{word} << (i % kPerCell * sizeof(T) * 8);
   }
@@ -73,7 +73,7 @@ PT2KIT_HOST_DEVICE bool is_aligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kAccessBytes == 0;
 }
 
-// The simulated device runs one thread at a time, so off a GPU these need not be atomic.
+// The simulated device runs one thread at a time, so off a GPU these operations need not be atomic.
 template <typename T>
 PT2KIT_HOST_DEVICE void atomic_add(T* total, T value) {
   if (value == 0) return;
@@ -88,12 +88,12 @@ PT2KIT_HOST_DEVICE void atomic_add(T* total, T value) {
 #endif
 }
 
-/// For a count of one tile's elements, which fits 32 bits. Shared memory adds 64 bits only by retrying.
+/// Adds a count of one tile's elements, which fits 32 bits. Shared memory adds 64 bits only by retrying.
 PT2KIT_HOST_DEVICE void atomic_count(uint64_t* total, uint64_t count) {
   atomic_add(reinterpret_cast<uint32_t*>(total), static_cast<uint32_t>(count));
 }
 
-/// For doubles that are not negative, whose bits sort as they do.
+/// Raises a maximum of doubles that are not negative, whose bits sort as they do.
 PT2KIT_HOST_DEVICE void atomic_raise(double* largest, double value) {
   if (!(value > *static_cast<volatile double*>(largest))) return;
 #ifdef __CUDA_ARCH__
@@ -103,8 +103,8 @@ PT2KIT_HOST_DEVICE void atomic_raise(double* largest, double value) {
 #endif
 }
 
-/// Counts a block as done, and says whether it is the last of `blocks`. That one then sees what the calling threads of
-/// all the others wrote before they called.
+/// Counts a block as done, and says whether it is the last of `blocks`. The last block then sees what the calling
+/// threads of all other blocks wrote before they called.
 PT2KIT_HOST_DEVICE bool is_last_to_arrive(uint32_t* arrived, uint32_t blocks) {
 #ifdef __CUDA_ARCH__
   __threadfence();
@@ -126,8 +126,8 @@ PT2KIT_HOST_DEVICE void atomic_merge(CastTally* total, const CastTally& part) {
   atomic_raise(&total->max_error, part.max_error);
 }
 
-/// Calls `work(position, tally)` in every thread of the grid, and adds the tallies to `total`. They meet in shared
-/// memory first, so that the whole grid does not queue for one address.
+/// Calls `work(position, tally)` in every thread of the grid, and adds the tallies to `total`. The tallies are summed
+/// in shared memory first, so that the whole grid does not queue for one address.
 template <typename Block, typename Tally, typename Work>
 PT2KIT_HOST_DEVICE void run_with_tally(const Block& block, Tally& shared, Tally* total, const Work& work) {
   block.each([&](uint32_t thread) {
@@ -145,10 +145,11 @@ PT2KIT_HOST_DEVICE void run_with_tally(const Block& block, Tally& shared, Tally*
 
 /// Turns a row-major position into an offset in words.
 struct StridedView {
-  /// After merging those that run on into each other. The parts of a complex number may take one.
+  /// The most axes after neighbours that run on into each other are merged. The parts of a complex number may take one
+  /// axis.
   static constexpr uint32_t kMostAxes = 17;
 
-  uint32_t axes = 0;  // 0 if the view is row-major.
+  uint32_t axes = 0;  // The number of axes is 0 if the view is row-major.
   int64_t sizes[kMostAxes] = {};
   int64_t strides[kMostAxes] = {};
 

@@ -17,7 +17,7 @@ struct CastKernel {
   using Shared = CastTally;
   using From = WordOf<kFrom>;
   using To = WordOf<kTo>;
-  /// One access on the narrow side, and several on the wide one.
+  /// A group is one access in the narrow dtype, and several in the wide dtype.
   static constexpr uint32_t kGroup = kAccessBytes / (sizeof(From) < sizeof(To) ? sizeof(From) : sizeof(To));
 
   CastArguments arguments;

@@ -7,8 +7,8 @@ namespace pt2kit {
 
 /// Which words of a move a memory checksum is taken of.
 enum class Summed : uint8_t {
-  present,  // The words that the places hold now.
-  packed,   // The packed words, as if they lay at the places.
+  present,  // The words that the positions hold now.
+  packed,   // The packed words, as if they lay at the positions.
   change,   // The second sum less the first.
 };
 
@@ -27,7 +27,7 @@ struct ChecksumKernel {
   Summed summed;
   MemoryChecksum* total;
 
-  /// The term of packed word `index`, whose place is `address`.
+  /// The term of packed word `index`, which belongs at `address`.
   template <typename T>
   PT2KIT_HOST_DEVICE uint64_t term(uint32_t index, const std::byte* address) const {
     const uint64_t present =

@@ -13,7 +13,7 @@ struct HashSecret {
   uint64_t words[kWords];
 };
 
-/// The standard one, from xxHash's library.
+/// The standard secret, from xxHash's library.
 const HashSecret& hash_secret();
 
 /// XXH3 reads long inputs in pages of 16 stripes, each stripe 8 lanes of 64 bits. A page adds to 8 accumulators, which
@@ -29,7 +29,7 @@ class BlockHasher {
     });
   }
 
-  /// Of at least one byte. Every thread gets the result, and must take a step before the next call.
+  /// Hashes at least one byte. Every thread gets the result, and must run `each` before the next call.
   template <typename Block>
   PT2KIT_HOST_DEVICE uint64_t hash(const Block& block, const std::byte* data, uint32_t size) {
     const uint32_t pages = size > kLongestShort ? (size - 1) / kPageBytes + 1 : 0;
@@ -142,7 +142,7 @@ class BlockHasher {
     accumulators_[lane] = total;
   }
 
-  /// Of 16 bytes, with the secret from an offset.
+  /// Mixes 16 bytes with the secret from an offset.
   PT2KIT_HOST_DEVICE uint64_t mixed(const std::byte* data, uint32_t offset) const {
     return folded_product(read(data) ^ key(offset), read(data + 8) ^ key(offset + 8));
   }
@@ -155,7 +155,7 @@ class BlockHasher {
     return avalanche(total);
   }
 
-  /// For 17 to 240 bytes.
+  /// Hashes 17 to 240 bytes.
   PT2KIT_HOST_DEVICE uint64_t hash_short(const std::byte* data, uint32_t size) const {
     uint64_t total = size * kPrime1;
     if (size <= 128) {
@@ -172,7 +172,7 @@ class BlockHasher {
     return avalanche(total + mixed(data + size - 16, 119));
   }
 
-  /// For 1 to 16 bytes.
+  /// Hashes 1 to 16 bytes.
   PT2KIT_HOST_DEVICE uint64_t hash_tiny(const std::byte* data, uint32_t size) const {
     if (size > 8) {
       const uint64_t head = read(data) ^ key(24) ^ key(32);

@@ -13,11 +13,11 @@
 
 namespace pt2kit {
 
-/// The dtypes that a GPU casts among. Each pair is a kernel for each architecture, so the host casts the rare ones.
+/// The dtypes that a GPU casts among. Each pair is a kernel for each architecture, so the host casts the rare dtypes.
 constexpr std::array kDeviceCastDTypes = {DType::float32, DType::bfloat16, DType::float16, DType::float8_e4m3fn,
                                           DType::float8_e5m2};
 constexpr size_t kCastKernels = kDeviceCastDTypes.size() * (kDeviceCastDTypes.size() - 1);
-constexpr size_t kStatsKernels = static_cast<size_t>(DType::complex32);  // The real dtypes come before it.
+constexpr size_t kStatsKernels = static_cast<size_t>(DType::complex32);  // The real dtypes come before complex32.
 
 constexpr DType cast_source(size_t pair) { return kDeviceCastDTypes[pair % kDeviceCastDTypes.size()]; }
 constexpr DType cast_target(size_t pair) { return cast_source(pair + 1 + pair / kDeviceCastDTypes.size()); }
@@ -32,10 +32,10 @@ auto list_kernels(std::index_sequence<kPairs...>, std::index_sequence<kTypes...>
 using Kernel =
     decltype(list_kernels(std::make_index_sequence<kCastKernels>(), std::make_index_sequence<kStatsKernels>()));
 
-/// Whether `cast_kernel` has one for the pair.
+/// Whether `cast_kernel` has a kernel for the pair.
 bool has_cast_kernel(DType from, DType to);
 Kernel cast_kernel(DType from, DType to, const CastArguments& arguments);
-/// For a real dtype.
+/// The kernel that summarizes a real dtype.
 Kernel stats_kernel(DType dtype, const StatsArguments& arguments);
 
 }  // namespace pt2kit

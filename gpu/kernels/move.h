@@ -6,7 +6,7 @@
 namespace pt2kit {
 
 /// Row-major positions in a view: one run from `origin`, or runs of `run_length` that `ids` count from there.
-struct Places {
+struct Positions {
   int64_t origin = 0;
   const uint32_t* ids = nullptr;
   int64_t run_length = 1;
@@ -21,24 +21,24 @@ struct Places {
 
 enum class Direction : uint8_t { scatter, gather };
 
-/// Packed words and their places in a view. A scatter writes the places, and a gather reads them.
+/// Packed words and their positions in a view. A scatter writes the positions, and a gather reads them.
 struct Move {
   std::byte* packed = nullptr;
   uint32_t count = 0;
   uint32_t word_bytes = 1;
   std::byte* base = nullptr;
-  Places places = {};
+  Positions positions = {};
   StridedView view = {};
 
   PT2KIT_HOST_DEVICE uint64_t bytes() const { return uint64_t{count} * word_bytes; }
   PT2KIT_HOST_DEVICE std::byte* address_of(uint32_t index) const {
-    return base + view.offset_of(places.position_of(index)) * word_bytes;
+    return base + view.offset_of(positions.position_of(index)) * word_bytes;
   }
-  PT2KIT_HOST_DEVICE bool is_list_of_words() const { return places.ids != nullptr && places.run_length == 1; }
+  PT2KIT_HOST_DEVICE bool is_list_of_words() const { return positions.ids != nullptr && positions.run_length == 1; }
 
   /// How many accesses keep a thread's share of the memory's bandwidth busy.
   static constexpr uint32_t kInFlight = 4;
-  /// The threads that it can keep busy.
+  /// The number of threads that the move can keep busy.
   uint64_t work() const { return (is_list_of_words() || view.axes != 0 ? count : bytes() / kAccessBytes) / kInFlight; }
 
   PT2KIT_HOST_DEVICE void run(Direction direction, ThreadPosition thread) const {
@@ -47,8 +47,8 @@ struct Move {
       using T = decltype(word);
       T* const words = reinterpret_cast<T*>(packed) + done;
       if (is_list_of_words() && view.axes == 0) {
-        T* const first = reinterpret_cast<T*>(base) + places.origin;
-        const uint32_t* const ids = places.ids;
+        T* const first = reinterpret_cast<T*>(base) + positions.origin;
+        const uint32_t* const ids = positions.ids;
         copy<kInFlight>(direction, thread, words, count, [=](uint32_t i) { return first + ids[i]; });
       } else {
         copy<1>(direction, thread, words, count - done,
@@ -61,7 +61,7 @@ struct Move {
   /// A thread loads a batch before it stores any of it, since a store would hold up the loads after it.
   template <uint32_t kBatch, typename T, typename PlaceOf>
   PT2KIT_HOST_DEVICE static void copy(Direction direction, ThreadPosition thread, T* words, uint32_t count,
-                                      const PlaceOf& place_of) {
+                                      const PlaceOf& address_at) {
     PT2KIT_DO_NOT_UNROLL
     for (uint32_t first = thread.index; first < count; first += kBatch * thread.count) {
       T held[kBatch] = {};
@@ -70,9 +70,9 @@ struct Move {
       for (uint32_t k = 0; k < kBatch; ++k) {
         const uint32_t i = first + k * thread.count;
         if (i >= count) continue;
-        T* const place = place_of(i);
-        held[k] = *(direction == Direction::scatter ? words + i : place);
-        targets[k] = direction == Direction::scatter ? place : words + i;
+        T* const address = address_at(i);
+        held[k] = *(direction == Direction::scatter ? words + i : address);
+        targets[k] = direction == Direction::scatter ? address : words + i;
       }
       PT2KIT_UNROLL
       for (uint32_t k = 0; k < kBatch; ++k) {
@@ -81,15 +81,16 @@ struct Move {
     }
   }
 
-  /// Moves as much as it can by whole accesses, and returns the number of words in that.
+  /// Moves as many words as it can by whole accesses, and returns their number.
   PT2KIT_HOST_DEVICE uint32_t move_groups(Direction direction, ThreadPosition thread) const {
     using Bytes16 = Group<uint32_t>;
     const uint32_t per_group = kAccessBytes / word_bytes;
-    const bool runs_are_whole = places.ids == nullptr || ((places.run_length | places.skipped) & (per_group - 1)) == 0;
+    const bool runs_are_whole =
+        positions.ids == nullptr || ((positions.run_length | positions.skipped) & (per_group - 1)) == 0;
     if (view.axes != 0 || count < per_group || !runs_are_whole || !is_aligned(packed) || !is_aligned(address_of(0)))
       return 0;
     auto* const groups = reinterpret_cast<Bytes16*>(packed);
-    if (places.ids == nullptr) {
+    if (positions.ids == nullptr) {
       auto* const first = reinterpret_cast<Bytes16*>(address_of(0));
       copy<kInFlight>(direction, thread, groups, count / per_group, [=](uint32_t i) { return first + i; });
     } else {

@@ -8,14 +8,14 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array is not usable in device code.
 namespace pt2kit {
 
-/// Zeroed before a launch.
+/// One tensor's result, which must be zeroed before a launch.
 struct StatsResult {
   uint64_t magnitudes[kMagnitudeBins];
   Moments moments;
   uint32_t pieces_done;
 };
 
-/// A tensor, cut into pieces of `StatsArguments::piece_elements` and a rest. Each is the work of one block.
+/// A tensor, cut into pieces of `StatsArguments::piece_elements` and a remainder. Each piece is the work of one block.
 struct StatsTensor {
   const std::byte* base;
   int64_t count;
@@ -31,9 +31,9 @@ struct StatsPiece {
 };
 
 struct StatsArguments {
-  const StatsTensor* tensors;  // In the order of their pieces.
+  const StatsTensor* tensors;  // The tensors are in the order of their pieces.
   uint32_t tensor_count;
-  uint32_t piece_elements;  // A multiple of 16.
+  uint32_t piece_elements;  // The size is a multiple of 16.
   Moments* piece_moments;
 
   PT2KIT_HOST_DEVICE const StatsTensor& owner_of(uint32_t piece) const {
@@ -118,7 +118,7 @@ struct StatsKernel {
     if (shared.is_last_piece) merge_pieces(block, shared, tensor, moments);
   }
 
-  /// In a fixed order, which gives the same last bits on every run.
+  /// The merge has a fixed order, which gives the same last bits on every run.
   template <typename Block, typename EachThreads>
   PT2KIT_HOST_DEVICE static void merge_into_first(const Block& block, Shared& shared, EachThreads& moments) {
     for (uint32_t half = kBlockThreads / 2; half > 0; half /= 2) {
@@ -208,7 +208,8 @@ struct StatsKernel {
                      kFormat);
   }
 
-  /// Tests no value. If one is not finite, the mean is not either, and only the bins are right.
+  /// Summarizes without testing any value. If a value is not finite, the mean is not finite either, and only the bins
+  /// are right.
   PT2KIT_HOST_DEVICE static Moments summarize_as_finite(const StatsTensor& tensor, StatsPiece piece, uint32_t thread,
                                                         uint32_t* column) {
     // Any value of the piece serves as the pivot.

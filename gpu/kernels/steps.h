@@ -68,10 +68,10 @@ struct StepsKernel {
   PT2KIT_HOST_DEVICE void step_words(const ChunkSteps& chunk, uint32_t thread, Shared& shared) const {
     PT2KIT_DO_NOT_UNROLL
     for (uint32_t i = thread; i < chunk.step_count; i += kBlockThreads) {
-      T* place = reinterpret_cast<T*>(chunk.values) + chunk.word_of(i);
-      const T before = *place;
+      T* position = reinterpret_cast<T*>(chunk.values) + chunk.word_of(i);
+      const T before = *position;
       const T after = after_step(before, reinterpret_cast<const T*>(chunk.steps)[i], is_float_format(format));
-      *place = after;
+      *position = after;
       shared.before.count(to_double(before, format));
       shared.after.count(to_double(after, format));
     }
@@ -80,6 +80,7 @@ struct StepsKernel {
 
 PT2KIT_HOST_DEVICE void atomic_merge(StepTally* total, const StepTally& part) {
   atomic_add(&total->checksum_change, part.checksum_change);
+  atomic_add(&total->memory_change, part.memory_change);
   atomic_count(&total->new_nans, part.new_nans);
   atomic_count(&total->new_infinities, part.new_infinities);
   atomic_count(&total->new_positive_infinities, part.new_positive_infinities);
@@ -90,7 +91,7 @@ struct ListedStepsKernel {
   using Shared = StepTally;
 
   Move move;
-  /// What to add to a place's position in the view to get its position in the tensor.
+  /// Adding this to a word's position in the view gives its position in the tensor.
   int64_t position_shift;
   NumberFormat format;
   StepTally* tally;
@@ -101,11 +102,14 @@ struct ListedStepsKernel {
       T* const words = reinterpret_cast<T*>(move.packed);
       PT2KIT_DO_NOT_UNROLL
       for (uint32_t i = thread.index; i < move.count; i += thread.count) {
-        const int64_t place = move.places.position_of(i);
-        const T before = reinterpret_cast<const T*>(move.base)[move.view.offset_of(place)];
+        const int64_t position = move.positions.position_of(i);
+        const T* const address = reinterpret_cast<const T*>(move.base) + move.view.offset_of(position);
+        const T before = *address;
         const T after = words[i] = after_step(before, words[i], is_float_format(format));
-        const auto position = static_cast<uint64_t>(place + position_shift);
-        own.checksum_change += tensor_checksum_term(position, after) - tensor_checksum_term(position, before);
+        const auto in_tensor = static_cast<uint64_t>(position + position_shift);
+        own.checksum_change += tensor_checksum_term(in_tensor, after) - tensor_checksum_term(in_tensor, before);
+        if (move.positions.ids != nullptr)
+          own.memory_change += memory_checksum_term(address, after) - memory_checksum_term(address, before);
         own.count_if_spoiled(before, after, format);
       }
     });

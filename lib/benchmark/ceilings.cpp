@@ -7,10 +7,10 @@
 namespace pt2kit {
 namespace {
 
-// Far past any cache, and small enough to fit beside the weights.
+// This size is far past any cache, and small enough to fit beside the weights.
 constexpr uint64_t kLargestCeilingBytes = uint64_t{1} << 30;
 
-std::vector<Range> pieces_of(uint64_t bytes) { return cut({0, static_cast<int64_t>(bytes)}, Lane::kLargestTile); }
+std::vector<Range> pieces_of(uint64_t bytes) { return cut({0, static_cast<int64_t>(bytes)}, Stream::kLargestTile); }
 
 uint64_t affordable(const MemorySpace& space, uint64_t bytes) {
   return std::max<uint64_t>(std::min({bytes, kLargestCeilingBytes, space.free_bytes() / 4}), 1);
@@ -57,7 +57,7 @@ std::string time_copy(MemorySpace& space, bool is_host, uint64_t bytes, const Jo
   for (std::byte* memory : {to.get(), from.get()}) {
     job.for_each(pieces.size(), [&](size_t index) {
       const auto size = static_cast<size_t>(pieces[index].count);
-      space.lane()->write(memory + pieces[index].first, size, [&](std::byte* out) { std::memset(out, 1, size); });
+      space.stream()->write(memory + pieces[index].first, size, [&](std::byte* out) { std::memset(out, 1, size); });
     });
   }
   space.finish();
@@ -71,8 +71,8 @@ std::string time_upload(MemorySpace& space, uint64_t bytes, const Job& job, std:
   const std::vector<Range> pieces = pieces_of(bytes);
   return time_ceiling(ceilings, "pinned copy", bytes, [&] {
     for (const Range piece : pieces)
-      space.lane()->write(to.get() + piece.first, static_cast<size_t>(piece.count),
-                          [&](std::byte* /*out*/) { job.check_cancelled(); });
+      space.stream()->write(to.get() + piece.first, static_cast<size_t>(piece.count),
+                            [&](std::byte* /*out*/) { job.check_cancelled(); });
     space.finish();
   });
 }

@@ -1,6 +1,7 @@
 #pragma once
 
-// What the machine does with no work of ours. Each adds one sample, and returns the name of its ceiling.
+// Times what the machine does without pt2kit's work. Each function adds one sample, and returns the name of its
+// ceiling.
 
 #include "formats/io/file.h"
 #include "gpu/memory_space.h"

@@ -12,7 +12,7 @@
 namespace pt2kit {
 namespace {
 
-// Each caller keeps going until it has done both.
+// Each caller keeps going until it has reached both of these minimums.
 constexpr double kLeastSeconds = 0.1;
 constexpr size_t kLeastRuns = 3;
 
@@ -197,7 +197,7 @@ std::vector<HostTensor> benchmark_forward(const Path& archive, const BenchmarkOp
     report.workload +=
         fmt::format(", forward on {} from {}", session.input_shapes(), counted(chosen.concurrency, "caller"));
     if (!options.deltas.empty()) session.swap_weights(options.deltas, options.delta);
-    // The very first run, since a model may change its own buffers.
+    // The outputs are those of the very first run, since a model may change its own buffers.
     session.run(&outputs);
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (const uint64_t nan = outputs[i].non_finite().nan; nan > 0)

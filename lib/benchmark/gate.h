@@ -5,7 +5,7 @@
 
 namespace pt2kit {
 
-/// What the gate needs of an earlier run.
+/// The figures that the gate needs from an earlier run.
 struct Baseline {
   std::string hardware;
   std::string workload;

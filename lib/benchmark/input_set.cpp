@@ -23,8 +23,11 @@ std::vector<Path> largest_first(const InputFiles& files) {
 }  // namespace
 
 InputSet open_inputs(Operation& operation, const Path& archive, const BenchmarkOptions& options) {
-  options.forward ? open_archive_target(operation, locate(operation, archive), {})
-                  : open_target(operation, locate(operation, archive), {}, options.load.names.key);
+  if (options.forward) {
+    open_archive_target(operation, locate(operation, archive), {});
+  } else {
+    open_target(operation, locate(operation, archive), {}, options.load.names.key);
+  }
   for (const Path& path : options.load.weights)
     open_source(operation, locate(operation, path), {}, options.load.names.key);
   Operation deltas({}, OnDamage::ignore);

@@ -8,9 +8,9 @@ namespace pt2kit {
 double quantile(std::vector<double> samples, double share) {
   if (samples.empty()) return 0;
   std::ranges::sort(samples);
-  const double place = share * static_cast<double>(samples.size() - 1);
-  const auto below = static_cast<size_t>(place);
-  return std::lerp(samples[below], samples[std::min(below + 1, samples.size() - 1)], place - std::floor(place));
+  const double position = share * static_cast<double>(samples.size() - 1);
+  const auto below = static_cast<size_t>(position);
+  return std::lerp(samples[below], samples[std::min(below + 1, samples.size() - 1)], position - std::floor(position));
 }
 
 double Phase::median() const { return quantile(seconds, 0.5); }
@@ -25,7 +25,8 @@ double chance_of_ranking(const std::vector<double>& baseline, const std::vector<
   }
   const auto pairs = static_cast<double>(baseline.size() * current.size());
   const double deviation = std::sqrt(pairs * static_cast<double>(baseline.size() + current.size() + 1) / 12);
-  // The normal approximation, with a correction for continuity. Three samples a side are the fewest that can separate.
+  // This is the normal approximation, with a correction for continuity. Three samples a side are the fewest that can
+  // separate.
   return std::erfc((wins - pairs / 2 - 0.5) / deviation / std::sqrt(2.0)) / 2;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Arithmetic on samples. It knows nothing of clocks.
+// Arithmetic on samples, with no knowledge of clocks.
 
 #include "pt2kit/benchmark.h"
 
@@ -13,7 +13,8 @@ double quantile(std::vector<double> samples, double share);
 /// Mann-Whitney test.
 double chance_of_ranking(const std::vector<double>& baseline, const std::vector<double>& current);
 
-/// A regression needs a median past the threshold and samples that separate. The first without the second cannot tell.
+/// A regression needs a median past the threshold and samples that separate. A median past the threshold alone is
+/// inconclusive.
 Verdict judge_samples(const std::vector<double>& baseline, const std::vector<double>& current,
                       double max_regression_percent);
 

@@ -38,7 +38,7 @@ class WeightBenchmark {
   }
 
  private:
-  /// A space keeps its lanes and staging from one repetition to the next, as a server's would.
+  /// A space keeps its streams and staging from one repetition to the next, as a server's would.
   std::shared_ptr<MemorySpace> space_for(const Device& device, unsigned threads) {
     std::shared_ptr<MemorySpace>& space = spaces_[device.text()];
     if (!space) space = open_space(device, threads);
@@ -84,7 +84,7 @@ class WeightBenchmark {
   void time_ceilings(uint64_t delta_bytes, BenchmarkReport& report) {
     const bool is_host = main_device_ == "cpu";
     MemorySpace& space = *space_for(parse_target_device(main_device_), job_.threads());
-    // What comes from a store or a channel is no plain read of a file.
+    // A load from a store or a channel is no plain read of a file.
     std::string load =
         inputs_.model.empty() ? "" : time_read(inputs_.model, weight_bytes_, options_.cold, job_, report.ceilings);
     if (!is_host) {
@@ -131,7 +131,7 @@ class WeightBenchmark {
       forms.insert(change.form + " " + change.from);
       elements += change.elements;
     }
-    // By its order of magnitude, since no two steps of training change quite as many values.
+    // A delta counts by its order of magnitude, since no two training steps change exactly as many values.
     report.workload += fmt::format(", a delta of under 1e{} values ({})", std::to_string(elements).size(),
                                    join({forms.begin(), forms.end()}, ", "));
     report.warnings.insert(report.warnings.end(), delta.warnings.begin(), delta.warnings.end());

@@ -8,7 +8,7 @@
 namespace pt2kit {
 namespace {
 
-/// Options by their long names without the dashes, and positional arguments by theirs in lower case.
+/// Finds an option by its long name without the dashes, and a positional argument by its name in lower case.
 class NamedOptions final : public OptionSet {
  public:
   void flag(const std::string& name, bool& value, const std::string& /*help*/) override {

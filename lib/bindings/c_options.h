@@ -8,9 +8,9 @@
 
 namespace pt2kit {
 
-// Each fails on a name that it does not know.
+// Each of these readers fails on a name that it does not know.
 LoadOptions read_load_options(std::span<const pt2kit_option> options, Execution& execution);
-/// For whatever `declare` adds.
+/// Reads the options that `declare` adds.
 void read_options(std::span<const pt2kit_option> options, const std::function<void(OptionSet&)>& declare);
 DeltaOptions read_delta_options(std::span<const pt2kit_option> options);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The layout of DLPack 1.1. Distributions still ship 0.6, which has neither versioned tensors nor float8.
+// The structs of DLPack 1.1. Distributions still ship 0.6, which has neither versioned tensors nor float8.
 
 #include "pt2kit/lent_tensors.h"
 #include "pt2kit/resident_model.h"

@@ -22,7 +22,7 @@ bool needs_snapshot(Channel& channel, const LogEntry& last, const LogEntry& next
 bool reads_old_values_once(const Plan& plan, const Packing& packing) {
   const auto is_plain = [&](const Change& change) {
     return change.form != Form::lora && change.form != Form::packed && !change.quantization &&
-           plan.source().at(change.id).homes.size() == 1;
+           plan.source().at(change.id).views.size() == 1;
   };
   const auto is_apart = [](const Packing::Subject& subject) {
     return subject.edits != nullptr || subject.before.count() == 0;
@@ -61,7 +61,7 @@ ChannelSink::ChannelSink(std::shared_ptr<Channel> channel, LogEntry last, LogEnt
                          std::optional<WeightCopy>& copy)
     : channel_(std::move(channel)), last_(std::move(last)), writer_(*channel_, std::move(next)), copy_(copy) {}
 
-// This cannot be cancelled. A copy that is dropped is read from the channel again by the next publish.
+// Restoring the copy cannot be cancelled. If the copy is dropped, the next publish reads it from the channel again.
 ChannelSink::~ChannelSink() {
   if (!copy_ || copy_state_ == CopyState::old_values) return;
   try {
@@ -122,7 +122,7 @@ void ChannelSink::commit(Operation& operation, Plan& plan) {
     std::vector<LogEntry> entries = entries_from_base(*channel_, last_);
     entries.push_back(entry);
     writer_.set_snapshot(
-        fold_snapshot(operation, channel_, std::move(entries), writer_.batch, copy_ ? &*copy_ : nullptr));
+        write_new_snapshot(operation, channel_, std::move(entries), writer_.batch, copy_ ? &*copy_ : nullptr));
   }
   writer_.commit(plan.report.warnings);
 }

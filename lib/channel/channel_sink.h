@@ -12,10 +12,11 @@ class EntryWriter {
       : entry(std::move(next)), batch(channel, Batch::Kind::entry, entry.number) {}
 
   void set_snapshot(const WrittenSnapshot& snapshot);
-  /// Call it once every object is written. It does nothing if another publisher has taken the entry's number.
+  /// Writes the record, once every object is written. It does nothing if another publisher has taken the entry's
+  /// number.
   void commit(std::vector<std::string>& warnings);
   bool is_committed() const { return is_committed_; }
-  /// Nothing unless the entry is committed.
+  /// The report of the publish, or nothing if the entry was not committed.
   std::optional<PublishReport> report(ChangeReport changes) const;
 
   LogEntry entry;
@@ -35,7 +36,7 @@ class ChannelSink final : public Sink {
   ~ChannelSink() override;
 
   void run(Operation& operation, Plan& plan) override;
-  /// Nothing if another publisher came first.
+  /// The report of the publish, or nothing if another publisher came first.
   std::optional<PublishReport> report(ChangeReport changes) const { return writer_.report(std::move(changes)); }
 
  private:

@@ -38,7 +38,7 @@ FirstVersion::FirstVersion(Operation& operation, const Path& source, const std::
   if (!options.recipe.empty()) check_recipe(options, QuantizedIndex(target_.weights()));
   if (checkpoint != nullptr && (checkpoint->shards.empty() || changes_tensors(options))) {
     add_converted(source);
-    checkpoint->shards.clear();  // They are now weights in another form.
+    checkpoint->shards.clear();  // The shards are now weights in another form.
   } else {
     check_values();
     files_ = weight_files_of(operation, target_, version);
@@ -74,7 +74,7 @@ void FirstVersion::check_includes() {
   }
 }
 
-// The snapshot's hashes would vouch for whatever it is given.
+// The values are checked before the snapshot is written, since its hashes would vouch for any values.
 void FirstVersion::check_values() {
   const Target& target = target_.weights();
   Faults faults;
@@ -94,7 +94,7 @@ void FirstVersion::check_values() {
 
 void FirstVersion::add_converted(const Path& source) {
   Source opened = open_weights(operation_, locate(operation_, source), {}, options_.names.key);
-  opened.set.warnings.clear();  // Opening it as a target has given them.
+  opened.set.warnings.clear();  // Opening the source as a target has given these warnings already.
   opened.set = mapped(std::move(opened.set), options_.names.map, operation_.inputs());
   const Extraction& extraction =
       extraction_.emplace(plan_extraction(opened, {.names = options_.names, .dtype = options_.dtype}));

@@ -11,8 +11,8 @@ class FirstVersion {
   FirstVersion(Operation& operation, const Path& source, const std::string& version, const PublishOptions& options);
 
   const std::vector<SnapshotFile>& files() const { return files_; }
-  const MergedAdapters& adapters() const { return target_.weights().notes.adapters; }
-  /// Call once the files are written. It refuses the values that the rules forbid.
+  const MergedAdapters& adapters() const { return target_.weights().provenance.adapters; }
+  /// Refuses the values that the rules forbid. Call it once the files are written.
   void conclude(ChangeReport& report);
 
  private:

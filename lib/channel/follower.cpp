@@ -2,7 +2,7 @@
 
 #include "formats/channel/route.h"
 #include "formats/support/text.h"
-#include "lib/channel/step_limit.h"
+#include "lib/channel/version_limit.h"
 #include "lib/logical/weight_spans.h"
 #include "lib/open/source.h"
 
@@ -18,7 +18,7 @@ bool may_be_learned(const Plan& plan, WeightId id) {
          !matches_any({"*inv_freq", "*mask*", "*attn.bias", "*_cached"}, weight.name);
 }
 
-/// The weights that are tied to one of `given`, and are not among those themselves.
+/// The weights that are tied to a weight in `given`, and are not in `given` themselves.
 std::set<std::string> tied_to(const Target& target, const std::vector<size_t>& models,
                               const std::set<WeightId>& given) {
   std::set<std::string> tied;
@@ -39,15 +39,15 @@ std::set<WeightId> matched_weights(const DeltaPlanner& planner) {
 }  // namespace
 
 Follower::Follower(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& goal,
-                   const std::string& mark, const DeltaOptions& options)
-    : operation_(operation), channel_(channel), goal_(goal), mark_(mark), options_(options) {}
+                   const std::string& entry_id, const DeltaOptions& options)
+    : operation_(operation), channel_(channel), goal_(goal), entry_id_(entry_id), options_(options) {}
 
 bool Follower::plan_by_deltas(Plan& plan) {
   const std::shared_ptr<PackedDelta> route =
-      options_.names.map.empty() ? fetch_route(*channel_, mark_, goal_, operation_.job()) : nullptr;
+      options_.names.map.empty() ? fetch_route(*channel_, entry_id_, goal_, operation_.job()) : nullptr;
   if (!route) return false;
   bytes_to_read_ = route->payloads->size();
-  const bool was_modified = plan.notes.is_modified;
+  const bool was_modified = plan.provenance.is_modified;
   bool splits_tie = false;
   plan_version(plan, [&](DeltaPlanner& planner) {
     planner.add({.set = {route->payloads->name(), {}, {{kVersionKey, goal_.version}}},
@@ -55,7 +55,7 @@ bool Follower::plan_by_deltas(Plan& plan) {
                  .is_from_channel = true});
     // The deltas list only what changes. If the channel has two tensors where these weights have one, and only one of
     // the two changes, the whole version shows the conflict.
-    splits_tie = !std::ranges::includes(plan.notes.tied_to_channel,
+    splits_tie = !std::ranges::includes(plan.provenance.tied_to_channel,
                                         tied_to(plan.source(), plan.models, matched_weights(planner)));
     return !was_modified;
   });
@@ -70,7 +70,7 @@ void Follower::plan_whole(Plan& plan) {
   plan_version(plan, [&](DeltaPlanner& planner) {
     std::vector<std::string> kept;
     const std::vector<WeightId> lacking = planner.add_whole(std::move(set), true);
-    plan.notes.tied_to_channel = tied_to(plan.source(), plan.models, matched_weights(planner));
+    plan.provenance.tied_to_channel = tied_to(plan.source(), plan.models, matched_weights(planner));
     for (const WeightId id : lacking) {
       const std::string name = planner.target().label_of(id);
       kept.push_back(name);
@@ -89,23 +89,23 @@ void Follower::plan_whole(Plan& plan) {
 
 void Follower::plan_version(Plan& plan, const std::function<bool(DeltaPlanner&)>& add) const {
   // The publisher has checked each version against the channel's own model, and against no other graph.
-  const bool is_own_model = channel_->number_in(plan.source().notes.channel_mark).has_value();
+  const bool is_own_model = channel_->number_in(plan.source().provenance.channel_entry).has_value();
   DeltaPlanner planner(operation_, plan, options_,
                        is_own_model ? DeltaPlanner::Purpose::describe : DeltaPlanner::Purpose::serve);
-  plan.notes.is_modified = false;
+  plan.provenance.is_modified = false;
   const bool is_exact = add(planner);
   planner.finish(fmt::format("cannot pull {} into {}", channel_->name(), plan.source().name));
 
   // The planner marks the weights as modified only if part of the version was left out.
-  if (!plan.notes.is_modified) plan.notes.channel_mark = channel_->mark_of(goal_);
-  plan.notes.is_modified |= !is_exact;
-  plan.notes.adapters = goal_.adapters;
+  if (!plan.provenance.is_modified) plan.provenance.channel_entry = channel_->entry_id_of(goal_);
+  plan.provenance.is_modified |= !is_exact;
+  plan.provenance.adapters = goal_.adapters;
 
-  const std::optional<uint64_t> present = channel_->number_in(mark_);
+  const std::optional<uint64_t> present = channel_->number_in(entry_id_);
   if (!present || !options_.max_change) return;
   if (goal_.number < *present) plan.max_change.reset();  // Going back is a revert.
-  plan.judge_steps = [this, present, limit = *options_.max_change] {
-    return judge_each_step(operation_, channel_, *present, goal_, limit);
+  plan.judge_versions = [this, present, limit = *options_.max_change] {
+    return judge_each_version(operation_, channel_, *present, goal_, limit);
   };
 }
 

@@ -8,10 +8,10 @@ namespace pt2kit {
 /// Plans the way of a replica, or of live weights, to a version of a channel.
 class Follower {
  public:
-  /// `mark` says which entry the weights are now, if they are one. All arguments must outlive the planner and its
-  /// plans.
-  Follower(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& goal, const std::string& mark,
-           const DeltaOptions& options);
+  /// `entry_id` says which entry the weights hold now, if they hold one. All arguments must outlive the follower and
+  /// its plans.
+  Follower(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& goal,
+           const std::string& entry_id, const DeltaOptions& options);
 
   /// Returns false if no deltas lead to the goal, or if a snapshot is cheaper. The plan must then be dropped.
   bool plan_by_deltas(Plan& plan);
@@ -27,7 +27,7 @@ class Follower {
   Operation& operation_;
   const std::shared_ptr<Channel>& channel_;
   const LogEntry& goal_;
-  const std::string& mark_;
+  const std::string& entry_id_;
   const DeltaOptions& options_;
   uint64_t bytes_to_read_ = 0;
 };

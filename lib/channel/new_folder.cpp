@@ -54,7 +54,7 @@ void NewFolder::lock(const Job& job) {
 
 void NewFolder::claim(const std::string& channel_id) {
   const std::string owner = file_bytes(marker_.duplicate())->read_all(1024);
-  // No file is written before all of that is.
+  // A pull writes no file before it has written the whole owner's id.
   may_hold_files_ = path_ == replica_ && owner.size() == channel_id.size() && owner.find('\0') == std::string::npos;
   if (may_hold_files_ && owner != channel_id)
     refuse("{} holds an unfinished pull from another channel; empty it", replica_.string());

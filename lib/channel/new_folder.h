@@ -5,9 +5,9 @@
 
 namespace pt2kit {
 
-/// Where the first pull of a checkpoint writes: a hidden folder that then takes the replica's name, or the replica's
-/// own if that is there, as a mount point is. A locked file inside keeps other pulls out, and tells the next one that
-/// a killed one left what is there.
+/// The folder that the first pull of a checkpoint writes to. This is a hidden folder that then takes the replica's
+/// name, or the replica's own folder if that exists, as a mount point does. A locked file inside keeps other pulls out,
+/// and tells the next pull that a killed pull left the folder's content.
 class NewFolder {
  public:
   /// Whether a first pull may write at a path.
@@ -20,7 +20,7 @@ class NewFolder {
   ~NewFolder();
 
   const Path& path() const { return path_; }
-  /// Call once the files are in it.
+  /// Gives the folder the replica's name. Call it once the files are in the folder.
   void publish();
 
  private:

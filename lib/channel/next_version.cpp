@@ -5,7 +5,7 @@
 #include "formats/packed/packed_file.h"
 #include "formats/support/text.h"
 #include "lib/channel/snapshot_writer.h"
-#include "lib/channel/step_limit.h"
+#include "lib/channel/version_limit.h"
 #include "lib/delta/delta_plan.h"
 #include "lib/describe/graph_diff.h"
 #include "lib/edit/replace_edit.h"
@@ -76,15 +76,15 @@ void plan_replacement(Plan& plan, const Target& version) {
   const std::vector<WeightId> ids = target.tensor_ids(plan.models);
   const auto describe = [](const Target& whose, WeightId id) {
     const Weight& weight = whose.at(id);
-    return std::tuple(whose.label_of(id), weight.homes.size(),
-                      weight.homes.empty() ? DType::uint8 : weight.homes[0].dtype, weight.meta.layout.shape);
+    return std::tuple(whose.label_of(id), weight.views.size(),
+                      weight.views.empty() ? DType::uint8 : weight.views[0].dtype, weight.meta.layout.shape);
   };
   if (ids != version.tensor_ids(version.select_models({})) ||
       std::ranges::any_of(ids, [&](WeightId id) { return describe(target, id) != describe(version, id); }))
     fail_wrong_base("{} does not hold the same tensors as {}", target.name, version.name);
   for (const WeightId id : ids) {
-    if (version.at(id).homes.empty()) continue;
-    const Tensor values = version.values_of(version.at(id).homes[0]);
+    if (version.at(id).views.empty()) continue;
+    const Tensor values = version.values_of(version.at(id).views[0]);
     plan.changes.push_back({.id = id,
                             .edit = std::make_shared<ReplaceEdit>(ValueReader{values, values.dtype}),
                             .source = version.name,
@@ -100,8 +100,8 @@ void plan_revert(Operation& operation, const std::shared_ptr<Channel>& channel, 
   const OpenTarget opened = open_model(operation, locate(operation, channel, channel->version(publication.reverted)));
   const Target& old = opened.weights();
   plan_replacement(plan, old);
-  plan.notes.version = publication.reverted;
-  plan.notes.adapters = old.notes.adapters;
+  plan.provenance.version = publication.reverted;
+  plan.provenance.adapters = old.provenance.adapters;
   if (!options.max_change || publication.deltas.empty()) return;
   Plan on_old(old, plan.models);
   on_old.is_named_by_caller = true;
@@ -118,10 +118,10 @@ std::optional<std::string> plan_next_version(Operation& operation, const std::sh
   if (publication.reverted) plan_revert(operation, channel, plan, publication, options);
   if (!publication.source.empty()) plan_source(operation, channel, plan, publication.source, options);
   if (publication.deltas.empty()) return std::nullopt;
-  const std::optional<std::string> base = plan.notes.version;
+  const std::optional<std::string> base = plan.provenance.version;
   plan_deltas(operation, plan, publication.deltas, delta_options(options));
   if (publication.reverted) plan.max_change.reset();
-  return plan.notes.version == base ? std::nullopt : plan.notes.version;
+  return plan.provenance.version == base ? std::nullopt : plan.provenance.version;
 }
 
 }  // namespace pt2kit

@@ -7,7 +7,7 @@
 
 namespace pt2kit {
 
-/// What a publisher was asked to publish. A source, or else an old version, some deltas, or both.
+/// What a publisher was asked to publish: a source, or else an old version, some deltas, or both.
 struct Publication {
   Path source = {};
   DeltaPaths deltas = {};

@@ -17,7 +17,7 @@ void check_version_text(const std::string& version) {
 
 void check_unused(Channel& channel, const std::string& version, bool is_given) {
   check_version_text(version);
-  // A later entry means that this try will lose its race, and the next one looks again.
+  // A later entry means that this attempt will lose its race, and the next attempt looks again.
   if (const auto number = channel.number_of(version); number && *number <= channel.version({}).number)
     (is_given ? fail_conflict : refuse)("{} has had a version {} already, as its entry {}; {}", channel.name(),
                                         printable(version), *number,
@@ -38,7 +38,7 @@ PublisherState::PublisherState(Path location, PublishOptions options)
     : location_(std::move(location)), options_(std::move(options)) {
   chosen_dtype(options_.dtype);
   validate_check_names(options_.allow);
-  if (!is_url(location_.native())) place_in_folder(location_);
+  if (!is_url(location_.native())) address_in_folder(location_);
   // A trainer may change its folder later.
   if (options_.keep_copy && !is_url(location_.native())) location_ = std::filesystem::absolute(location_);
 }
@@ -58,23 +58,23 @@ PublishReport PublisherState::publish(const Publication& publication, const Exec
 }
 
 std::optional<PublishReport> PublisherState::try_publish(Operation& operation, const Publication& publication) {
-  const Place place = find_place(location_, operation.transfers());
-  place.store->check_writable();
+  const StoreAddress address = find_address(location_, operation.transfers());
+  address.store->check_writable();
   const ChannelName named =
       publication.source.empty() ? open_channel(operation, location_) : find_channel(operation, location_);
   if (named.version)
     fail_usage("a publish follows the newest version, so name the channel {} without one; --revert goes back",
                named.channel->name());
   const bool is_first = !publication.source.empty() && (!named.channel || !named.channel->newest());
-  return is_first ? try_first(operation, place, publication) : try_next(operation, named.channel, publication);
+  return is_first ? try_first(operation, address, publication) : try_next(operation, named.channel, publication);
 }
 
-std::optional<PublishReport> PublisherState::try_first(Operation& operation, const Place& place,
+std::optional<PublishReport> PublisherState::try_first(Operation& operation, const StoreAddress& address,
                                                        const Publication& publication) {
   LogEntry entry{.number = 1, .version = publication.version.empty() ? "1" : publication.version};
   FirstVersion first(operation, publication.source, entry.version, options_);
   entry.adapters = first.adapters();
-  const std::shared_ptr<Channel> channel = make_channel(place, operation.transfers());
+  const std::shared_ptr<Channel> channel = make_channel(address, operation.transfers());
   if (channel->newest()) return std::nullopt;
   EntryWriter writer(*channel, std::move(entry));
   writer.set_snapshot(write_snapshot(writer.batch, first.files(), operation.job()));
@@ -100,7 +100,7 @@ std::optional<PublishReport> PublisherState::try_next(Operation& operation, cons
                  .version = publication.version,
                  .snapshot_at = last.snapshot_at,
                  .snapshot_bytes = last.snapshot_bytes,
-                 .adapters = plan.notes.adapters};
+                 .adapters = plan.provenance.adapters};
   if (publication.reverted) entry.reverts_to = channel->version(publication.reverted).number;
   if (entry.version.empty())
     check_unused(*channel, entry.version = own_version.value_or(std::to_string(entry.number)), false);
@@ -111,9 +111,9 @@ std::optional<PublishReport> PublisherState::try_next(Operation& operation, cons
 
 void PublisherState::bring_copy_to(Operation& operation, const std::shared_ptr<Channel>& channel,
                                    const LogEntry& entry) {
-  const std::string mark = copy_ ? copy_->target().notes.channel_mark : "";
-  if (mark == channel->mark_of(entry)) return;
-  const std::shared_ptr<const PackedDelta> route = fetch_route(*channel, mark, entry, operation.job());
+  const std::string entry_id = copy_ ? copy_->target().provenance.channel_entry : "";
+  if (entry_id == channel->entry_id_of(entry)) return;
+  const std::shared_ptr<const PackedDelta> route = fetch_route(*channel, entry_id, entry, operation.job());
   std::optional<WeightCopy> copy = std::exchange(copy_, std::nullopt);  // A failure leaves no half-changed copy.
   if (copy && route) {
     copy->advance(route, operation.job());

@@ -7,7 +7,7 @@
 
 namespace pt2kit {
 
-/// What a `Publisher` is.
+/// The state behind a `Publisher`.
 class PublisherState {
  public:
   PublisherState(Path location, PublishOptions options);
@@ -16,9 +16,10 @@ class PublisherState {
   PublishReport publish(const Publication& publication, const Execution& execution);
 
  private:
-  // Each gives nothing if it lost the race.
+  // Each of these attempts returns nothing if it lost the race.
   std::optional<PublishReport> try_publish(Operation& operation, const Publication& publication);
-  std::optional<PublishReport> try_first(Operation& operation, const Place& place, const Publication& publication);
+  std::optional<PublishReport> try_first(Operation& operation, const StoreAddress& address,
+                                         const Publication& publication);
   std::optional<PublishReport> try_next(Operation& operation, const std::shared_ptr<Channel>& channel,
                                         const Publication& publication);
 

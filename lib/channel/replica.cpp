@@ -6,14 +6,14 @@
 #include "lib/channel/follower.h"
 #include "lib/channel/new_folder.h"
 #include "lib/open/model_files.h"
-#include "lib/sink/archive_draft.h"
 #include "lib/sink/checkpoint_copy.h"
+#include "lib/sink/pending_archive.h"
 #include "lib/sink/sink.h"
 
 namespace pt2kit {
 namespace {
 
-uint32_t stamp_for(const std::string& mark) { return crc_of(as_bytes(mark)); }
+uint32_t stamp_for(const std::string& entry_id) { return crc_of(as_bytes(entry_id)); }
 
 class Pull {
  public:
@@ -25,10 +25,14 @@ class Pull {
         report_{.version = goal.version, .way = "none"} {}
 
   PullReport run() {
-    NewFolder::is_free(replica_) ? make() : update();
+    if (NewFolder::is_free(replica_)) {
+      make();
+    } else {
+      update();
+    }
     if (is_archive_)
       operation_.try_afterwards(
-          "", [&] { stamp_crc(File::open(replica_, O_RDONLY), stamp_for(channel_->mark_of(goal_))); });
+          "", [&] { stamp_crc(File::open(replica_, O_RDONLY), stamp_for(channel_->entry_id_of(goal_))); });
     return std::move(report_);
   }
 
@@ -44,7 +48,7 @@ class Pull {
   void make() {
     OpenTarget version = open_goal();
     Plan plan(version.weights(), version.weights().select_models({}));
-    plan.notes = version.weights().notes;
+    plan.provenance = version.weights().provenance;
     auto* checkpoint = std::get_if<Checkpoint>(&version.content);
     if (checkpoint != nullptr && checkpoint->shards.empty())
       fail_damaged("{} is damaged: its snapshot is not whole tensors in safetensors", checkpoint->name);
@@ -68,7 +72,7 @@ class Pull {
       write_changed_checkpoint(operation_, *checkpoint, plan, replica_);
     } else {
       is_archive_ = true;
-      ArchiveDraft(version.archive().container, plan).write(operation_.create(replica_), operation_.job());
+      PendingArchive(version.archive().container, plan).write(operation_.create(replica_), operation_.job());
     }
     operation_.finish(report_.warnings, [&] {
       if (is_present(replica_)) fail_conflict("another program made {} first", replica_.string());
@@ -96,21 +100,21 @@ class Pull {
     }
   }
 
-  void check_is_replica(const Notes& notes) {
-    const std::optional<uint64_t> number = channel_->number_in(notes.channel_mark);
+  void check_is_replica(const Provenance& provenance) {
+    const std::optional<uint64_t> number = channel_->number_in(provenance.channel_entry);
     if (!number)
-      refuse_replica(notes.channel_mark.empty() ? "it was not pulled, or was changed since"
-                                                : "it was pulled from another channel");
-    if (notes.is_modified) refuse_replica("another program has changed its weights");
-    // A release that knew no channels keeps the mark when it records another version.
-    if (*number <= channel_->version({}).number && channel_->entry(*number).version != notes.version)
+      refuse_replica(provenance.channel_entry.empty() ? "it was not pulled, or was changed since"
+                                                      : "it was pulled from another channel");
+    if (provenance.is_modified) refuse_replica("another program has changed its weights");
+    // A release that knew no channels keeps the entry's id when it records another version.
+    if (*number <= channel_->version({}).number && channel_->entry(*number).version != provenance.version)
       refuse_replica("its version is not the one that was pulled");
   }
 
-  /// A checkpoint's files are checked in this way as it is opened.
+  /// Checks an archive's content. A checkpoint's files get the same check when the checkpoint is opened.
   void check_not_written_to(const Archive& archive) {
     is_archive_ = true;
-    if (has_crc_stamp(replica_, stamp_for(archive.notes.channel_mark))) return;
+    if (has_crc_stamp(replica_, stamp_for(archive.provenance.channel_entry))) return;
     for (const Entry& entry : archive.container.entries) {
       if (entry.crc && crc_of(*entry.bytes, operation_.job()) != entry.crc)
         refuse_replica(entry.bytes->name() + " does not match its CRC");
@@ -133,7 +137,7 @@ class Pull {
 
   Plan plan_update(const Target& replica) {
     const DeltaOptions as_published;
-    Follower follower(operation_, channel_, goal_, replica.notes.channel_mark, as_published);
+    Follower follower(operation_, channel_, goal_, replica.provenance.channel_entry, as_published);
     std::optional<Plan> plan(std::in_place, replica, replica.select_models({}));
     report_.way = "deltas";
     if (!follower.plan_by_deltas(*plan)) {
@@ -146,16 +150,16 @@ class Pull {
 
   void update() {
     const OpenTarget target = open_replica();
-    const Notes& notes = target.weights().notes;
-    check_is_replica(notes);
+    const Provenance& provenance = target.weights().provenance;
+    check_is_replica(provenance);
     if (const auto* archive = std::get_if<Archive>(&target.content)) check_not_written_to(*archive);
     if (is_folder(replica_)) restore_missing_files();
-    report_.previous_version = notes.version;
+    report_.previous_version = provenance.version;
     // A killed pull may have left a journal that it had not yet named.
     for (const Path& path : is_folder(replica_) ? list_folder(replica_) : std::vector<Path>()) {
       if (OutputFile::is_temporary(path)) operation_.remove_afterwards(path);
     }
-    if (notes.channel_mark == channel_->mark_of(goal_)) return operation_.finish(report_.warnings);
+    if (provenance.channel_entry == channel_->entry_id_of(goal_)) return operation_.finish(report_.warnings);
     Plan plan = plan_update(target.weights());
     try {
       report_.warnings = carry_out(operation_, plan, *sink_for(target)).warnings;
@@ -165,7 +169,7 @@ class Pull {
           error.kind(),
           fmt::format(
               "{} no longer has the weights of its version {}, so it is left as it is. Remove it, and pull again",
-              replica_.string(), printable(notes.version.value_or(""))),
+              replica_.string(), printable(provenance.version.value_or(""))),
           error.faults());
     }
   }

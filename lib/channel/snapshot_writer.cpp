@@ -5,8 +5,8 @@
 #include "lib/open/location.h"
 #include "lib/open/model_files.h"
 #include "lib/open/other_files.h"
-#include "lib/sink/archive_draft.h"
 #include "lib/sink/checkpoint_copy.h"
+#include "lib/sink/pending_archive.h"
 
 namespace pt2kit {
 namespace {
@@ -40,11 +40,11 @@ SnapshotFile copied_file(std::string name, const Bytes& content, Job& job) {
 
 std::vector<SnapshotFile> weight_files_of(Operation& operation, const OpenTarget& target, const std::string& version) {
   const auto plan = std::make_shared<Plan>(target.weights(), target.weights().select_models({}));
-  plan->notes = {.version = version, .stand_in_inputs = plan->notes.stand_in_inputs};
+  plan->provenance = {.version = version, .stand_in_inputs = plan->provenance.stand_in_inputs};
   const auto* checkpoint = std::get_if<Checkpoint>(&target.content);
   if (checkpoint == nullptr)
     return {{"", [plan, &target, &operation](const OutputFile& file) {
-               ArchiveDraft(target.archive().container, *plan).write(file, operation.job());
+               PendingArchive(target.archive().container, *plan).write(file, operation.job());
              }}};
   std::vector<SnapshotFile> files;
   for (PartRun& run : shard_runs(*checkpoint, *plan))
@@ -67,8 +67,8 @@ WrittenSnapshot write_snapshot(Batch& batch, const std::vector<SnapshotFile>& fi
   return {{snapshot.manifest, text.size(), sha256_of(as_bytes(text))}, snapshot.bytes()};
 }
 
-WrittenSnapshot fold_snapshot(Operation& operation, const std::shared_ptr<Channel>& channel,
-                              std::vector<LogEntry> entries, Batch& batch, const WeightCopy* copy) {
+WrittenSnapshot write_new_snapshot(Operation& operation, const std::shared_ptr<Channel>& channel,
+                                   std::vector<LogEntry> entries, Batch& batch, const WeightCopy* copy) {
   const std::string version = entries.back().version;
   Location& location = locate(operation, channel, std::move(entries));
   location.needs_values = copy == nullptr;

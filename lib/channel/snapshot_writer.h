@@ -27,7 +27,7 @@ struct WrittenSnapshot {
 WrittenSnapshot write_snapshot(Batch& batch, const std::vector<SnapshotFile>& files, Job& job);
 /// Writes the version of the last of some entries, from the snapshot of the first. If a `copy` holds that version's
 /// weights, only the snapshot's other content is read.
-WrittenSnapshot fold_snapshot(Operation& operation, const std::shared_ptr<Channel>& channel,
-                              std::vector<LogEntry> entries, Batch& batch, const WeightCopy* copy = nullptr);
+WrittenSnapshot write_new_snapshot(Operation& operation, const std::shared_ptr<Channel>& channel,
+                                   std::vector<LogEntry> entries, Batch& batch, const WeightCopy* copy = nullptr);
 
 }  // namespace pt2kit

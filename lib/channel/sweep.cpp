@@ -31,7 +31,7 @@ class Sweep {
     for (const Store::Item& item : items) {
       const auto slot = Batch::slot_of(item.name);
       if (!slot) continue;
-      // An entry always has objects, so its only batch is its own.
+      // An entry always has objects, so if its slot has only one batch, that batch is the entry's.
       const bool may_be_stray = slot->first == Batch::Kind::prune || batches.at(*slot).size() > 1;
       if (is_given_up(item.name, *slot, settled_) || (may_be_stray && is_stray(item.name, *slot))) {
         doomed.push_back(channel_.key_of(key_below(kObjectsFolder, item.name)));
@@ -51,7 +51,8 @@ class Sweep {
     return std::move(*items);
   }
 
-  /// Whether another batch took its slot long enough ago. One whose slot is free may be a writer's at work.
+  /// Whether another batch took the object's slot long enough ago. An object whose slot is free may belong to a writer
+  /// that is still at work.
   bool is_stray(const std::string& object, Slot slot) {
     const auto [kind, number] = slot;
     if (number > (kind == Batch::Kind::prune ? channel_.newest_prune().number : channel_.version({}).number))

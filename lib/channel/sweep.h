@@ -5,8 +5,8 @@
 
 namespace pt2kit {
 
-/// Deletes the objects that no reader has needed for the grace period: those of pruned versions, and those that a
-/// writer left when it was killed or lost a race.
+/// Deletes the objects that no reader has needed for the grace period: the objects of pruned versions, and objects that
+/// a writer left when it was killed or lost a race.
 void sweep_objects(Channel& channel, double grace_seconds, PruneReport& report);
 
 }  // namespace pt2kit

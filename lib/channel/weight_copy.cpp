@@ -18,7 +18,7 @@ void write_into_copy(const Target& copy, const std::map<size_t, StoragePlan>& co
   struct Task {
     const StoragePlan* content;
     StoragePlan::Tile tile;
-    std::byte* place;
+    std::byte* address;
   };
   std::vector<Task> tasks;
   for (const auto& [index, content] : contents) {
@@ -28,7 +28,7 @@ void write_into_copy(const Target& copy, const std::map<size_t, StoragePlan>& co
       tasks.push_back({&content, tile, memory + tile.offset});
   }
   job.for_each(tasks.size(), [&](size_t i) {
-    tasks[i].content->produce(tasks[i].tile, tasks[i].place, is_whole ? nullptr : tasks[i].place);
+    tasks[i].content->produce(tasks[i].tile, tasks[i].address, is_whole ? nullptr : tasks[i].address);
   });
 }
 
@@ -66,7 +66,8 @@ void WeightCopy::advance(const std::shared_ptr<const PackedDelta>& delta, const 
 
 void WeightCopy::record(const Channel& channel, const LogEntry& entry) {
   target_.name = channel.name() + "@" + printable(entry.version);
-  target_.notes = {.version = entry.version, .channel_mark = channel.mark_of(entry), .adapters = entry.adapters};
+  target_.provenance = {
+      .version = entry.version, .channel_entry = channel.entry_id_of(entry), .adapters = entry.adapters};
 }
 
 void WeightCopy::lend_values_to(Target& version) const {

@@ -7,7 +7,7 @@
 
 namespace pt2kit {
 
-/// A version's weights in the host's memory. It refers to no file or store.
+/// A version's weights in the host's memory. The copy refers to no file or store.
 class WeightCopy {
  public:
   WeightCopy(const Target& version, Job& job);

@@ -68,8 +68,8 @@ void judge_adapter(const Plan& plan, const std::vector<const AdapterSum*>& sums,
   constexpr double kLeastShare = 0.5;
   if (std::ranges::none_of(sums, [&](const AdapterSum* sum) { return may_be_erased(plan, *sum); })) return;
 
-  PlannedValues before(plan, PlannedValues::Tallies::ignored, sums[0]->step);
-  PlannedValues after(plan, PlannedValues::Tallies::ignored, sums[0]->step + 1);
+  PlannedValues before(plan, PlannedValues::Tallies::ignored, sums[0]->pass);
+  PlannedValues after(plan, PlannedValues::Tallies::ignored, sums[0]->pass + 1);
   Projection total;
   std::vector<std::string> erased;
   for (size_t i = 0; i < sums.size(); i += divide_up(sums.size(), kMostSampled)) {
@@ -91,11 +91,11 @@ void judge_adapter(const Plan& plan, const std::vector<const AdapterSum*>& sums,
 
 void judge_adapter_rounding(const Plan& plan, Faults& faults) {
   if (faults.allows(Check::erased_adapter)) return;
-  std::map<size_t, std::vector<const AdapterSum*>> by_step;
+  std::map<size_t, std::vector<const AdapterSum*>> by_pass;
   for (const AdapterSum& sum : plan.adapter_sums) {
-    if (is_held_whole(plan, sum)) by_step[sum.step].push_back(&sum);
+    if (is_held_whole(plan, sum)) by_pass[sum.pass].push_back(&sum);
   }
-  for (const auto& [step, sums] : by_step) judge_adapter(plan, sums, faults);
+  for (const auto& [pass, sums] : by_pass) judge_adapter(plan, sums, faults);
 }
 
 }  // namespace pt2kit

@@ -41,7 +41,7 @@ struct Movement {
   Tensor before;
   std::vector<Range> judged;
   double least_squares = 0;
-  bool is_exact = false;  // Otherwise only some of the old values are counted, and the change is at most this.
+  bool is_exact = false;  // Whether all the old values are counted. If not, the true change is at most this figure.
 };
 
 /// Cuts ranges into groups of about one chunk each.
@@ -69,7 +69,8 @@ double sum_of_squares(const Tensor& tensor, const std::vector<Range>& ranges) {
   return distance_between(tensor.dtype, values.data(), values.data(), static_cast<size_t>(count)).squared_old;
 }
 
-/// A sparse delta meets few of the old values. More are read only until they are enough to pass the limit.
+/// A sparse delta meets few of the old values. More old values are read only until the change is shown to be within the
+/// limit.
 void count_old_values(Movement& movement, double limit, const Job& job) {
   if (movement.is_exact || movement.ratio() <= limit) return;
   const std::vector<std::vector<Range>> chunks = in_chunks(movement.judged);
@@ -127,18 +128,18 @@ bool is_encoded(const QuantizedIndex& quantized, WeightId id) {
   return holder->weight->parts.at(part).role != QuantizedPart::Role::floats;
 }
 
-/// The weights that no edit names, and that share some but not all of their bytes with one that an edit does.
+/// The weights that no edit names, and that share some but not all of their bytes with an edited weight.
 std::set<WeightId> overlapped_weights(const Plan& plan) {
   const Target& target = plan.source();
   std::set<WeightId> edited;
   for (const Change& change : plan.changes) {
-    if (!target.at(change.id).homes.empty()) edited.insert(change.id);
+    if (!target.at(change.id).views.empty()) edited.insert(change.id);
   }
   const WeightSpans spans(target, {edited.begin(), edited.end()});
   std::set<WeightId> overlapped;
   for (const WeightId id : target.tensor_ids(plan.models)) {
-    const auto other = target.at(id).homes.empty() || edited.contains(id) ? std::nullopt : spans.overlapping(id);
-    if (other && !target.values_of(target.at(id).homes[0]).is_alias_of(target.values_of(target.at(*other).homes[0])))
+    const auto other = target.at(id).views.empty() || edited.contains(id) ? std::nullopt : spans.overlapping(id);
+    if (other && !target.values_of(target.at(id).views[0]).is_alias_of(target.values_of(target.at(*other).views[0])))
       overlapped.insert(id);
   }
   return overlapped;
@@ -151,13 +152,13 @@ std::vector<Movement> movements_in(const Plan& plan, const QuantizedIndex& quant
   std::vector<Movement> movements;
   const auto rows = named_rows(plan);
   for (const auto& [id, meter] : meters)
-    movements.emplace_back(target.label_of(id), meter->total(), target.values_of(target.at(id).homes[0]),
+    movements.emplace_back(target.label_of(id), meter->total(), target.values_of(target.at(id).views[0]),
                            target.held_ranges(id), rows.at(id));
   const std::set<WeightId> overlapped = overlapped_weights(plan);
   PlannedValues planned(plan);
   for (const WeightId id : overlapped) {
     if (is_encoded(quantized, id)) continue;
-    const Tensor before = target.values_of(target.at(id).homes[0]);
+    const Tensor before = target.values_of(target.at(id).views[0]);
     const std::vector<Range> held = target.held_ranges(id);
     movements.emplace_back(target.label_of(id), measure_change(before, planned.of(id), held, job), before, held,
                            std::nullopt);
@@ -190,7 +191,7 @@ ChangeLimit::ChangeLimit(Plan& plan) : plan_(plan) {
   for (Change& change : plan.changes) {
     const Weight& weight = plan.source().at(change.id);
     // A batch norm's count of steps may well double, and no answer depends on it.
-    if (is_encoded(quantized, change.id) || weight.homes.empty() || leaf_name(weight.name) == "num_batches_tracked")
+    if (is_encoded(quantized, change.id) || weight.views.empty() || leaf_name(weight.name) == "num_batches_tracked")
       continue;
     std::shared_ptr<ChangeMeter>& meter = meters_[change.id];
     if (!meter) meter = std::make_shared<ChangeMeter>();
@@ -214,7 +215,7 @@ void ChangeLimit::judge(const Job& job) const {
                std::isfinite(movement.ratio()) ? fmt::format("its relative change is {:.3g}", movement.ratio())
                                                : "its new values are not all finite");
   }
-  if (!faults.empty() && plan_.judge_steps && plan_.judge_steps()) return;
+  if (!faults.empty() && plan_.judge_versions && plan_.judge_versions()) return;
   faults.advise(fmt::format("That is the norm of the change over the norm of the old values.{}",
                             target.is_checkpoint ? "" : " 'pt2 run --against' shows what it does to the answers."));
   faults.refuse_if_any(fmt::format("refusing to move {} by more than --max-change {}", target.name, limit));

@@ -9,10 +9,10 @@ namespace pt2kit {
 /// Holds a plan to its `max_change`, if it has one. Plain tensors are measured as the sink makes them.
 class ChangeLimit {
  public:
-  /// Call it once the plan is complete, and before a sink runs it.
+  /// Construct this once the plan is complete, and before a sink runs the plan.
   explicit ChangeLimit(Plan& plan);
 
-  /// Call it once the sink has run, while the old values can still be read.
+  /// Refuses a change that exceeds the limit. Call it once the sink has run, while the old values can still be read.
   void judge(const Job& job) const;
 
  private:

@@ -16,7 +16,7 @@ using WeightsByStorage = std::multimap<size_t, WeightId>;
 std::string storage_mates(const Target& target, const WeightsByStorage& changed, WeightId id) {
   constexpr size_t kMostNames = 4;
   std::vector<std::string> names;
-  for (auto [other, end] = changed.equal_range(target.at(id).homes[0].storage); other != end; ++other) {
+  for (auto [other, end] = changed.equal_range(target.at(id).views[0].storage); other != end; ++other) {
     if (names.size() == kMostNames) return join(names, ", ") + " and others";
     if (other->second != id) names.push_back(target.label_of(other->second));
   }
@@ -25,18 +25,18 @@ std::string storage_mates(const Target& target, const WeightsByStorage& changed,
 
 void judge_conflicts(const Target& target, const std::vector<Change>& changes, Faults& faults) {
   WeightsByStorage changed;
-  std::set<size_t> adapter_steps;
+  std::set<size_t> adapter_passes;
   for (const Change& change : changes) {
-    if (change.form == Form::lora) adapter_steps.insert(change.step);
-    const std::vector<Home>& homes = target.at(change.id).homes;
-    if (!homes.empty()) changed.emplace(homes[0].storage, change.id);
+    if (change.form == Form::lora) adapter_passes.insert(change.pass);
+    const std::vector<StorageView>& views = target.at(change.id).views;
+    if (!views.empty()) changed.emplace(views[0].storage, change.id);
   }
   for (const Change& change : changes) {
     if (change.outcome->tally().conflicts == 0) continue;
     faults.add("{}: it is tied to or shares storage with {}, and they are given different values for the same element",
                target.label_of(change.id), storage_mates(target, changed, change.id));
     faults.advise(
-        adapter_steps.contains(change.step)
+        adapter_passes.contains(change.pass)
             ? kUntieAdvice
             : "The source does not tie them, so it needs a target that was saved or exported without that tie.");
   }
@@ -93,10 +93,10 @@ void judge(Plan& plan, const ValueRules& rules) {
       plan.report.changes.push_back(with_quantization(report_of(target, change), *quantization));
     }
   }
-  note_quantizations(quantizations, plan.report.notes);
+  report_quantizations(quantizations, plan.report.notes);
   if (faults.empty()) judge_adapter_rounding(plan, faults);
   faults.refuse_if_any(fmt::format("refusing these values for {}", target.name));
-  note_side_effects(plan, changed);
+  report_side_effects(plan, changed);
 }
 
 }  // namespace pt2kit

@@ -4,11 +4,11 @@
 
 namespace pt2kit {
 
-/// Call it once a sink has run the edits, while the old values can still be read. It refuses what the edits met and
-/// the rules forbid, and lists the changes in the report.
+/// Refuses the values that the edits met and the rules forbid, and lists the changes in the report. Call it once a sink
+/// has run the edits, while the old values can still be read.
 void judge(Plan& plan, const ValueRules& rules);
 
-/// The same change, with the figures of its tally.
+/// Returns `change` with the figures of its tally.
 TensorChange with_tally(TensorChange change, const EditTally& tally);
 
 }  // namespace pt2kit

@@ -31,7 +31,7 @@ void plan_other_copies(Operation& operation, const Checkpoint& checkpoint, const
 
   Faults faults(operation.rules().allow);
   for (const std::string& name : other_copies(operation.inputs(), result, checkpoint)) {
-    // save_pretrained leaves the index of shards that it has removed, and that holds no weights.
+    // save_pretrained leaves behind the index of shards that it has removed, and that index holds no weights.
     if (name.ends_with(".index.json")) continue;
     faults.add(
         {Check::other_copies,

@@ -89,11 +89,11 @@ void judge_groups(Plan& plan, const DeltaChanges& changes, Faults& faults) {
 }  // namespace
 
 void judge_packed_bases(Plan& plan, Faults& faults) {
-  std::map<size_t, DeltaChanges> by_step;
+  std::map<size_t, DeltaChanges> by_pass;
   for (const Change& change : plan.changes) {
-    if (dynamic_cast<const PackedEdit*>(change.edit.get()) != nullptr) by_step[change.step].push_back(&change);
+    if (dynamic_cast<const PackedEdit*>(change.edit.get()) != nullptr) by_pass[change.pass].push_back(&change);
   }
-  for (const auto& [step, changes] : by_step) {
+  for (const auto& [pass, changes] : by_pass) {
     judge_tensors(plan, changes, faults);
     judge_groups(plan, changes, faults);
   }

@@ -4,12 +4,12 @@
 
 namespace pt2kit {
 
-PlannedChanges::PlannedChanges(Plan& changed_plan, const Matcher& its_matcher, size_t first_change, size_t first_step)
+PlannedChanges::PlannedChanges(Plan& changed_plan, const Matcher& its_matcher, size_t first_change, size_t first_pass)
     : plan(changed_plan),
       matcher(its_matcher),
       logical(matcher.logical()),
       target(logical.target()),
-      first_step_(first_step) {
+      first_pass_(first_pass) {
   for (const Change& change : std::span(plan.changes).subspan(first_change)) {
     if (change.elements == 0 || change.is_from_target) continue;
     all_.push_back(&change);
@@ -32,7 +32,7 @@ bool PlannedChanges::alters(WeightId id) {
   if (first == end) return known->second = false;
   const bool is_whole = std::all_of(first, end, [](const auto& entry) { return entry.second->form == Form::whole; });
   // Any other form of delta names only what is meant to change.
-  if (!is_whole || target.at(id).homes.empty() || target.at(id).is_placeholder() || target.is_sliced(id)) return true;
+  if (!is_whole || target.at(id).views.empty() || target.at(id).is_placeholder() || target.is_sliced(id)) return true;
   return known->second = !after().of(id).has_values_of(before().of(id));
 }
 
@@ -45,7 +45,7 @@ bool PlannedChanges::replaces_all_parameters() {
 }
 
 PlannedValues& PlannedChanges::before() {
-  return before_ ? *before_ : before_.emplace(plan, PlannedValues::Tallies::ignored, first_step_);
+  return before_ ? *before_ : before_.emplace(plan, PlannedValues::Tallies::ignored, first_pass_);
 }
 
 PlannedValues& PlannedChanges::after() { return after_ ? *after_ : after_.emplace(plan); }

@@ -8,11 +8,11 @@ namespace pt2kit {
 /// The changes that one planner has added, for the checks that look at them together. Few checks read any values.
 class PlannedChanges {
  public:
-  PlannedChanges(Plan& changed_plan, const Matcher& its_matcher, size_t first_change, size_t first_step);
+  PlannedChanges(Plan& changed_plan, const Matcher& its_matcher, size_t first_change, size_t first_pass);
 
   /// The changes that give values from a source. Moving the target's own values about is not among them.
   const std::vector<const Change*>& all() const { return all_; }
-  /// The weights of those changes.
+  /// The weights that `all` changes.
   std::vector<WeightId> weights() const;
   bool is_given(WeightId id) const { return by_weight_.contains(id); }
 
@@ -32,7 +32,7 @@ class PlannedChanges {
   const Target& target;
 
  private:
-  size_t first_step_;
+  size_t first_pass_;
   std::vector<const Change*> all_;
   std::multimap<WeightId, const Change*> by_weight_;
   std::map<WeightId, bool> altered_;

@@ -5,18 +5,18 @@
 
 namespace pt2kit {
 
-/// Says which values of quantized weights a plan may change.
+/// Finds the values of quantized weights that a plan may change.
 class QuantizedChanges {
  public:
   using Entry = QuantizedIndex::Entry;
 
-  /// `overlapped` change with no edit of their own.
+  /// `overlapped` lists the weights that change with no edit of their own.
   QuantizedChanges(const Plan& plan, std::set<WeightId> overlapped);
 
   bool reach(const Entry& entry) const { return is_overlapped(entry) || !changes_of(entry).empty(); }
   /// The rows that row deltas name, if nothing else changes the weight.
   std::optional<std::vector<Range>> named_rows(const Entry& entry) const;
-  /// Sorted, and in whole rows.
+  /// The values that may change, as sorted ranges of whole rows.
   std::vector<Range> values_reached(const Entry& entry) const;
 
  private:

@@ -53,7 +53,7 @@ void check_codes_bring_scales(PlannedChanges& changes, Faults& faults) {
   for (const Change* change : changes.all()) {
     const Weight& weight = changes.target.at(change->id);
     if (change->form != Form::whole || change->quantization || !could_be_codes(weight.meta.dtype) ||
-        weight.homes.empty())
+        weight.views.empty())
       continue;
     const std::string missing = missing_part_of(changes, change->id);
     if (missing.empty() || !changes.alters(change->id)) continue;
@@ -70,7 +70,8 @@ bool is_rotated(const SchemeClues& clues) {
 }
 
 /// A smoothing moves factors from each norm into the layers after it, and a rotation turns every layer. A trainer's
-/// floats have had neither. A source that brings codes was made by the same quantizer, so its floats have.
+/// floats have gone through neither. A source that brings codes was made by the same quantizer, so its floats have gone
+/// through the same transform.
 void check_transforms(PlannedChanges& changes, Faults& faults) {
   const SchemeClues& clues = changes.target.models[0].clues;
   const bool rotated = is_rotated(clues);
@@ -126,7 +127,7 @@ void check_folded_norms(PlannedChanges& changes, Faults& faults) {
   }
 }
 
-/// The norm of all of a matrix, and that of its longest row.
+/// The norm of a whole matrix, and the norm of its longest row.
 std::pair<double, double> norms_of(const Tensor& values, Range held) {
   const int64_t length = row_length_of(values.shape);
   double total = 0;

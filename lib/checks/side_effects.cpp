@@ -2,7 +2,7 @@
 #include "lib/logical/weight_spans.h"
 
 namespace pt2kit {
-void note_side_effects(Plan& plan, const std::set<WeightId>& changed) {
+void report_side_effects(Plan& plan, const std::set<WeightId>& changed) {
   const Target& target = plan.result();
   const WeightSpans spans(target, {changed.begin(), changed.end()});
   for (const WeightId id : target.tensor_ids(plan.models)) {
@@ -14,7 +14,7 @@ void note_side_effects(Plan& plan, const std::set<WeightId>& changed) {
       plan.report.unchanged.push_back(target.label_of(id));
       continue;
     }
-    const bool is_tie = target.at(id).homes[0].layout.same_view(target.at(*other).homes[0].layout);
+    const bool is_tie = target.at(id).views[0].layout.same_view(target.at(*other).views[0].layout);
     plan.report.notes.push_back(fmt::format("{} {} too: it shares storage with {}", target.label_of(id),
                                             is_tie ? "changes" : "may change", target.label_of(*other)));
   }

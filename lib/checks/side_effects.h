@@ -4,7 +4,8 @@
 
 namespace pt2kit {
 
-/// Sorts the weights that no change names into those left as they were, and those that share bytes with a changed one.
-void note_side_effects(Plan& plan, const std::set<WeightId>& changed);
+/// Sorts the weights that no change names into two lists: weights that stay as they were, and weights that share bytes
+/// with a changed weight.
+void report_side_effects(Plan& plan, const std::set<WeightId>& changed);
 
 }  // namespace pt2kit

@@ -18,7 +18,7 @@ class StalenessCheck {
         faults_(faults),
         given_(changes.weights()) {
     std::ranges::copy_if(given_, std::back_inserter(replaced_),
-                         [&](WeightId id) { return !target_.at(id).homes.empty(); });
+                         [&](WeightId id) { return !target_.at(id).views.empty(); });
   }
 
   void check_other_models() {
@@ -43,8 +43,8 @@ class StalenessCheck {
     }
   }
 
-  /// Quantizing one name of a tie leaves no trace but the values. An adapter changes one module, so it leaves such a
-  /// copy as it should be, and a packed delta was checked when it was made.
+  /// Quantizing one name of a tie leaves no trace but the values. An adapter changes one module, so it is right to
+  /// leave such a copy alone. A packed delta was checked when it was made.
   void check_quantized_copies() {
     const auto& entries = logical_.quantized().entries();
     CopyFinder finder;
@@ -55,7 +55,7 @@ class StalenessCheck {
     std::set<size_t> stale;
     for (const Change* change : entries.empty() ? std::vector<const Change*>() : changes_.all()) {
       const WeightId id = change->id;
-      if (change->form == Form::lora || change->form == Form::packed || target_.at(id).homes.empty() ||
+      if (change->form == Form::lora || change->form == Form::packed || target_.at(id).views.empty() ||
           logical_.quantized().holder_of(id) != nullptr)
         continue;
       for (const size_t copy : finder.copies_of({values_of(id)})) {
@@ -82,7 +82,7 @@ class StalenessCheck {
   }
 
  private:
-  Tensor values_of(WeightId id) const { return target_.values_of(target_.at(id).homes[0]); }
+  Tensor values_of(WeightId id) const { return target_.values_of(target_.at(id).views[0]); }
   const WeightSpans& spans() { return spans_ ? *spans_ : spans_.emplace(target_, replaced_); }
   bool is_kept(WeightId id) { return !changes_.is_given(id) && !spans().overlapping(id); }
 
@@ -112,7 +112,7 @@ class StalenessCheck {
     if (kept_) return *kept_;
     std::vector<WeightId>& kept = kept_.emplace(target_.tensor_ids(changes_.plan.models));
     std::erase_if(kept, [&](WeightId id) {
-      return target_.at(id).homes.empty() || logical_.use_of(id) == Use::unread || !is_kept(id);
+      return target_.at(id).views.empty() || logical_.use_of(id) == Use::unread || !is_kept(id);
     });
     for (size_t i = 0; i < kept.size(); ++i) {
       if (target_.at(kept[i]).kind == WeightKind::parameter) kept_parameters_.add(i, {values_of(kept[i])});
@@ -150,7 +150,7 @@ class StalenessCheck {
     return false;
   }
 
-  /// Whether a buffer belongs to the module of a weight, or to a module around that one.
+  /// Whether a buffer belongs to the module of a weight, or to a module that contains that module.
   static bool is_above(const Weight& buffer, const Weight& weight) {
     const std::string_view owner = parent_module(buffer.name);
     return owner.empty() || is_within(weight.name, owner);

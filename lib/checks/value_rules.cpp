@@ -19,7 +19,7 @@ StoredValues stored(std::string label, Tensor values, Infinities allowed, std::s
           std::move(values)};
 }
 
-/// Adds the scales of a model's quantized weights, and lists the stored tensors that those are.
+/// Adds the scales of a model's quantized weights, and lists the stored tensors that hold those scales.
 void add_scales(const Target& target, size_t model, std::vector<StoredValues>& tensors,
                 std::set<std::string>& covered) {
   const std::string prefix = target.models.size() > 1 ? target.models[model].name + ":" : "";
@@ -89,11 +89,11 @@ std::vector<StoredValues> stored_floats(const Target& target, const std::vector<
   for (const size_t model : models) add_scales(target, model, tensors, covered);
   for (const WeightId id : target.tensor_ids(models)) {
     const Weight& weight = target.at(id);
-    if (weight.homes.empty() || !is_floating(component_of(weight.homes[0].dtype)) ||
+    if (weight.views.empty() || !is_floating(component_of(weight.views[0].dtype)) ||
         covered.contains(target.label_of(id)))
       continue;
-    const Home& home = weight.homes[0];
-    tensors.push_back(stored(target.label_of(id), target.values_of(home).permuted(home.layout.storage_order()),
+    const StorageView& view = weight.views[0];
+    tensors.push_back(stored(target.label_of(id), target.values_of(view).permuted(view.layout.storage_order()),
                              allowed_infinities(target, id)));
   }
   return tensors;

@@ -11,7 +11,7 @@ namespace pt2kit {
 /// Which infinities a tensor may hold. No tensor may hold a NaN.
 enum class Infinities : uint8_t {
   none,
-  negative,  // As an attention mask does.
+  negative,  // An attention mask holds negative infinities.
   any,
 };
 
@@ -20,10 +20,10 @@ Infinities allowed_infinities(const std::string& name);
 /// The rule for a weight. A graph says whether it is a parameter, and otherwise the name does.
 Infinities allowed_infinities(const Target& target, WeightId id);
 
-/// What moving one tensor's values met.
+/// The special values that were met while one tensor was moved.
 struct MetValues {
   std::string label;
-  std::string source;  // Empty for values that the tensor holds already.
+  std::string source;  // The source is empty for values that the tensor holds already.
   DType from = DType::uint8;
   DType to = DType::uint8;
   CastTally tally = {};

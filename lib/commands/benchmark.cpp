@@ -121,7 +121,7 @@ void BenchmarkRequest::run(const Execution& execution) {
 }
 
 Json BenchmarkRequest::json() const {
-  // In Google Benchmark's form, with our own keys beside its.
+  // The document has Google Benchmark's form, with pt2kit's own keys added.
   const std::optional<GateReport>& judged = report.gate;
   Json rows = Json::array();
   for (size_t i = 0; i < report.phases.size(); ++i) add_rows(report, report.phases[i], i, rows);

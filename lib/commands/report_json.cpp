@@ -64,7 +64,7 @@ std::string document_text(std::string_view command, Json body) {
   Json document = {{"format_version", kFormatVersion}, {"command", command.empty() ? Json() : Json(command)}};
   document.get_ref<Json::object_t&>().reserve(body.size() + 2);
   for (auto& [key, value] : body.get_ref<Json::object_t&>()) document[key] = std::move(value);
-  // In ASCII, so that no name can steer a terminal.
+  // The text is ASCII, so that no name can steer a terminal.
   return document.dump(2, ' ', true, Json::error_handler_t::replace) + "\n";
 }
 

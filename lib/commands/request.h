@@ -17,11 +17,11 @@ class Request {
 
   virtual void declare(OptionSet& set) = 0;
   virtual void run(const Execution& execution) = 0;
-  /// Call it after `run`.
+  /// The report as JSON. Call it after `run`.
   virtual Json json() const = 0;
 };
 
-/// Fails for a name that is no command's.
+/// Makes the request of a command. Fails for an unknown command.
 std::unique_ptr<Request> make_request(std::string_view command);
 
 }  // namespace pt2kit

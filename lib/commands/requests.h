@@ -48,7 +48,7 @@ struct MaterializeRequest final : Request {
   std::filesystem::path output;
   LoadOptions options;
   ChangeReport report;
-  // Of a load, when there is no output.
+  // The figures of a load, for a run with no output.
   size_t tensor_count = 0;
   std::map<std::string, uint64_t> bytes_by_device;
   double seconds = 0;
@@ -153,7 +153,8 @@ struct RunRequest final : Request {
 struct PublishRequest final : Request {
   static constexpr const char* kName = "publish";
   void declare(OptionSet& set) override;
-  /// The options that stay the same from one version to the next, and those that do not.
+  /// The first method declares the options that stay the same from one version to the next, and the second declares the
+  /// others.
   void declare_publisher(OptionSet& set);
   void declare_version(OptionSet& set);
   void run(const Execution& execution) override;

@@ -9,7 +9,7 @@
 namespace pt2kit {
 namespace {
 
-/// What the record puts before the hashes of one model's adapters.
+/// The prefix that the record puts before the hashes of one model's adapters.
 std::string prefix_of(const Target& target, size_t model) {
   return target.models.size() > 1 ? target.models[model].name + ":" : "";
 }
@@ -23,8 +23,8 @@ uint64_t hash_of_values(const Tensor& values) {
   return hash_of(as_bytes(hashes));
 }
 
-/// One hash for each model that the adapter changes. It covers what goes into which weight, so it is the same for a
-/// copy of the adapter under any path or file format.
+/// One hash for each model that the adapter changes. A hash covers which values go into which weight, so it is the same
+/// for a copy of the adapter under any path or file format.
 std::vector<std::string> hashes_of(const Matcher& matcher, const MatchedSource& adapter) {
   const Target& target = matcher.logical().target();
   std::map<size_t, uint64_t> sums;
@@ -72,16 +72,16 @@ void set_hashes(MergedAdapters& record, const Target& target, size_t model, cons
   for (const std::string& hash : hashes) record.hashes.push_back(prefix + hash);
 }
 
-/// The record after weights or a delta that is no adapter. Those may bring a record of their own.
+/// Updates the record for a source that is no adapter. Such a source may bring a record of its own.
 void follow_source(MergedAdapters& record, const Matcher& matcher, const MatchedSource& source) {
   const Target& target = matcher.logical().target();
   const MergedAdapters given = adapters_in(source.file.set);
   if (record.empty() && given.empty()) return;
   // A packed delta is a difference, which may leave the adapter where it is. Only its own record says otherwise.
-  const bool has_own_record = source.file.note(kAdaptersKey) && !source.leaves_part_out;
+  const bool has_own_record = source.file.metadata_value(kAdaptersKey) && !source.leaves_part_out;
   const std::set<size_t> replaced =
       source.file.packed ? std::set<size_t>() : replaced_models(matcher, std::array{&source});
-  std::map<size_t, bool> gives_matrices;  // By model, for each that takes a trained weight.
+  std::map<size_t, bool> gives_matrices;  // This has an entry for each model that takes a trained weight.
   for (const auto& [id, match] : source.matches) {
     if (matcher.logical().is_trained(id)) gives_matrices[id.model] |= is_matrix(matcher.logical(), id);
   }
@@ -113,7 +113,7 @@ bool adds_nothing(const MatchedSource& adapter) {
 }  // namespace
 
 bool is_merged_already(Plan& plan, const Matcher& matcher, const MatchedSource& source, Faults& faults) {
-  const MergedAdapters& record = plan.notes.adapters;
+  const MergedAdapters& record = plan.provenance.adapters;
   if (!source.file.lora || record.empty() || source.matches.empty()) return false;
   const std::string& name = source.file.set.name;
   const std::vector<std::string> hashes = hashes_of(matcher, source);
@@ -148,7 +148,7 @@ bool is_merged_already(Plan& plan, const Matcher& matcher, const MatchedSource& 
 }
 
 void record_adapters(Plan& plan, const Matcher& matcher, std::span<const MatchedSource* const> sources) {
-  MergedAdapters& record = plan.notes.adapters;
+  MergedAdapters& record = plan.provenance.adapters;
   for (const MatchedSource* source : sources) {
     if (!source->file.lora) {
       follow_source(record, matcher, *source);
@@ -159,7 +159,9 @@ void record_adapters(Plan& plan, const Matcher& matcher, std::span<const Matched
     }
   }
   // Several sources with no record may replace a model between them.
-  const auto has_record = [](const MatchedSource* source) { return source->file.note(kAdaptersKey).has_value(); };
+  const auto has_record = [](const MatchedSource* source) {
+    return source->file.metadata_value(kAdaptersKey).has_value();
+  };
   if (sources.size() < 2 || record.empty() || std::ranges::any_of(sources, has_record)) return;
   for (const size_t model : replaced_models(matcher, sources))
     set_hashes(record, matcher.logical().target(), model, {});

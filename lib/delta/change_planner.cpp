@@ -16,14 +16,14 @@ ChangePlanner::ChangePlanner(Operation& operation, Plan& plan, const NameRules& 
       matcher_(logical_, plan.models, !plan.bystanders.empty(), rules, operation.inputs(), faults_, plan.report),
       quantizer_(plan, logical_, value_rules_.recipe),
       first_change_(plan.changes.size()) {
-  for (const Change& change : plan.changes) first_step_ = std::max(first_step_, change.step + 1);
+  for (const Change& change : plan.changes) first_pass_ = std::max(first_pass_, change.pass + 1);
   check_recipe(value_rules_, logical_.quantized());
 }
 
-void ChangePlanner::add(const MatchedSource& source, const Match& match, size_t step) {
+void ChangePlanner::add(const MatchedSource& source, const Match& match, size_t pass) {
   const SourceEdits& edits = edits_.try_emplace(&source, source, logical_).first->second;
   try {
-    if (!needs_no_change(source, match, edits.rules())) add_or_fail(edits, match, step);
+    if (!needs_no_change(source, match, edits.rules())) add_or_fail(edits, match, pass);
   } catch (const Error& error) {
     faults_.add_error(logical_.target().label_of(match.id), error, edits.file());
     if (error.kind() == ErrorKind::wrong_base)
@@ -42,12 +42,12 @@ bool ChangePlanner::needs_no_change(const MatchedSource& source, const Match& ma
     const bool is_known_equal = source.file.is_from_channel || purpose_ == Purpose::describe;
     return !weight.meta.opaque.empty() && (is_known_equal || same_raw_bytes(item.values->raw, weight.raw));
   }
-  return purpose_ == Purpose::serve && !weight.homes.empty() && !weight.is_placeholder() &&
+  return purpose_ == Purpose::serve && !weight.views.empty() && !weight.is_placeholder() &&
          !rules.why_unchangeable(match.id).empty() &&
-         logical_.target().values_of(weight.homes[0]).has_values_of(item.values->tensor);
+         logical_.target().values_of(weight.views[0]).has_values_of(item.values->tensor);
 }
 
-void ChangePlanner::add_or_fail(const SourceEdits& edits, const Match& match, size_t step) {
+void ChangePlanner::add_or_fail(const SourceEdits& edits, const Match& match, size_t pass) {
   const SourceItem& item = *match.item;
   const auto check_changeable = [&](WeightId id) {
     const bool is_needed = purpose_ == Purpose::serve || !logical_.target().at(id).meta.opaque.empty();
@@ -56,13 +56,13 @@ void ChangePlanner::add_or_fail(const SourceEdits& edits, const Match& match, si
   };
   for (const QuantizedIndex::Entry* entry : match.quantized) {
     for (const WeightId part : entry->parts) check_changeable(part);
-    quantizer_.add(*entry, item, edits, step);
+    quantizer_.add(*entry, item, edits, pass);
   }
   if (!match.quantized.empty()) return;
 
   if (item.form != Form::packed || item.elements > 0) check_changeable(match.id);
   const Change& change = plan_.changes.emplace_back(Change{.id = match.id,
-                                                           .step = step,
+                                                           .pass = pass,
                                                            .edit = edits.edit_for(item, match.id),
                                                            .form = item.form,
                                                            .source = edits.file(),
@@ -70,13 +70,13 @@ void ChangePlanner::add_or_fail(const SourceEdits& edits, const Match& match, si
                                                            .from = item.dtype,
                                                            .elements = item.elements});
   if (item.form == Form::lora && !item.pair->base)
-    plan_.adapter_sums.push_back({match.id, step, edits.exact_sum_for(*item.pair, match.id), change.outcome.get()});
+    plan_.adapter_sums.push_back({match.id, pass, edits.exact_sum_for(*item.pair, match.id), change.outcome.get()});
 }
 
 void ChangePlanner::check() {
   matcher_.warn_of_idle_rules();
   if (purpose_ == Purpose::describe) return;
-  PlannedChanges changes(plan_, matcher_, first_change_, first_step_);
+  PlannedChanges changes(plan_, matcher_, first_change_, first_pass_);
   check_staleness(changes, faults_);
   check_quantized_changes(changes, faults_);
 }

@@ -22,30 +22,31 @@ class ChangePlanner {
   Matcher& matcher() { return matcher_; }
   Quantizer& quantizer() { return quantizer_; }
   Faults& faults() { return faults_; }
-  /// The step after the changes that the plan had already.
-  size_t first_step() const { return first_step_; }
+  /// The pass after the changes that the plan had already.
+  size_t first_pass() const { return first_pass_; }
 
   /// Adds the changes for one match, or a fault.
-  void add(const MatchedSource& source, const Match& match, size_t step);
+  void add(const MatchedSource& source, const Match& match, size_t pass);
 
   /// Checks the changes as a whole. Call it once, after the last `add`.
   void check();
 
  private:
   bool needs_no_change(const MatchedSource& source, const Match& match, const TargetRules& rules) const;
-  void add_or_fail(const SourceEdits& edits, const Match& match, size_t step);
+  void add_or_fail(const SourceEdits& edits, const Match& match, size_t pass);
 
   const ValueRules& value_rules_;
   Plan& plan_;
   Purpose purpose_;
-  std::unique_ptr<const LogicalWeights> of_filled_;  // Only for a plan that has filled placeholders already.
+  /// This is set only for a plan that has filled placeholders already.
+  std::unique_ptr<const LogicalWeights> of_filled_;
   const LogicalWeights& logical_;
   Faults faults_;
   Matcher matcher_;
   Quantizer quantizer_;
   std::map<const MatchedSource*, SourceEdits> edits_;
   size_t first_change_;
-  size_t first_step_ = 1;  // Step 0 is for the target's own values.
+  size_t first_pass_ = 1;  // Pass 0 is for the target's own values.
 };
 
 /// Fails if `--recipe` was given for a target that has no quantized weight.

@@ -19,14 +19,15 @@ DeltaPlanner::DeltaPlanner(Operation& operation, Plan& plan, const DeltaOptions&
       planner_(operation, plan, options.names, purpose),
       matcher_(planner_.matcher()),
       target_(matcher_.logical().target()),
-      step_(planner_.first_step()) {
+      pass_(planner_.first_pass()) {
   plan.max_change = options.max_change;
 }
 
 void DeltaPlanner::add(DeltaFile delta, bool is_last) {
   if (options_.reverse) delta.reverse();
   if (is_xor_delta(delta.set)) {
-    check_version_follows(delta, plan_);  // It names a skipped step more clearly than a failed checksum would.
+    // This check names a skipped version more clearly than a failed checksum would.
+    check_version_follows(delta, plan_);
     pack_xor_delta(delta, plan_, matcher_.names(), options_.reverse, operation_.job());
   }
   if (!delta.packed && !delta.lora) check_other_files(operation_, delta.set, plan_, faults());
@@ -46,7 +47,7 @@ void DeltaPlanner::add(DeltaFile delta, bool is_last) {
   if (is_named_by_user) {
     record_version(plan_, options_.version);
   } else {
-    record_step(plan_, matcher_, source);
+    record_delta_version(plan_, matcher_, source);
   }
 }
 
@@ -62,18 +63,18 @@ std::vector<WeightId> DeltaPlanner::add_whole(TensorSet set, bool is_from_channe
 void DeltaPlanner::add_changes(const MatchedSource& source) {
   const size_t first = plan_.changes.size();
   for (const auto& [id, match] : source.matches) {
-    if (match.item->form == Form::packed && match.item->optional && target_.at(id).homes.empty()) continue;
+    if (match.item->form == Form::packed && match.item->optional && target_.at(id).views.empty()) continue;
     bool can_change = !match.quantized.empty() || has_values(id, source);
     for (const QuantizedIndex::Entry* entry : match.quantized)
       can_change &= std::ranges::all_of(entry->parts, [&](WeightId part) { return has_values(part, source); });
-    if (can_change) planner_.add(source, match, step_);
+    if (can_change) planner_.add(source, match, pass_);
   }
-  const auto base = source.file.note(kBaseVersionKey);
+  const auto base = source.file.metadata_value(kBaseVersionKey);
   for (Change& change : std::span(plan_.changes).subspan(first))
     change.is_base_vouched_for =
-        source.file.is_from_channel || (base && base == plan_.notes.version && !plan_.notes.is_modified);
+        source.file.is_from_channel || (base && base == plan_.provenance.version && !plan_.provenance.is_modified);
   quantizer().follow_copies(first);
-  ++step_;
+  ++pass_;
 
   // A packed delta may list nothing, and two versions of a channel may differ only in tensors that were not loaded.
   const bool may_match_nothing = source.file.packed && (source.items.empty() || source.file.is_from_channel);
@@ -86,8 +87,8 @@ void DeltaPlanner::add_changes(const MatchedSource& source) {
 bool DeltaPlanner::has_values(WeightId id, const MatchedSource& source) {
   const Weight& weight = target_.at(id);
   const auto other =
-      std::ranges::find_if(weight.homes, [&](const Home& home) { return home.dtype != weight.meta.dtype; });
-  if (!weight.is_missing() && other == weight.homes.end()) return true;
+      std::ranges::find_if(weight.views, [&](const StorageView& view) { return view.dtype != weight.meta.dtype; });
+  if (!weight.is_missing() && other == weight.views.end()) return true;
   faults().add("{}: {} (from {})", target_.label_of(id),
                weight.is_missing()
                    ? "it is a placeholder, so it has no values to change; fill it with 'pt2 materialize --weights'"
@@ -110,7 +111,7 @@ void DeltaPlanner::suggest_flags(const MatchedSource& source) {
       wanted.push_back({target_.at(id).name, target_.at(id).meta.layout.shape, target_.at(id).meta.dtype});
   }
   SourceNames names = names_of(std::array{&source});
-  // The embedding has the shape of a tied head, and is not what the source means by that.
+  // The embedding has the shape of a tied head, but a source's head does not stand for the embedding.
   if (matcher_.ties().configured)
     std::erase_if(names.spare, [](const NameAndShape& item) { return item.name.starts_with("lm_head."); });
   // A LoRA fits a layer either way round.

@@ -18,7 +18,7 @@ class DeltaPlanner {
   void add(DeltaFile delta, bool is_last = true);
   /// Adds a source that is meant to be the whole model. Returns the selected weights that it lacks.
   std::vector<WeightId> add_whole(TensorSet set, bool is_from_channel = false);
-  /// Refuses, under the headline, all that the deltas or the caller found at fault.
+  /// Fails with the headline if the deltas or the caller found any fault.
   void finish(const std::string& headline);
 
   Faults& faults() { return planner_.faults(); }
@@ -40,7 +40,7 @@ class DeltaPlanner {
   ChangePlanner planner_;
   Matcher& matcher_;
   const Target& target_;
-  size_t step_;
+  size_t pass_;
 };
 
 /// Opens a chain of deltas, and adds them to a plan.

@@ -12,9 +12,9 @@ bool covers_whole_model(const Matcher& matcher, const MatchedSource& source) {
 }
 
 void check_version_follows(const DeltaFile& delta, const Plan& plan) {
-  const std::optional<std::string>& version = plan.notes.version;
-  const auto base = delta.note(kBaseVersionKey);
-  const auto next = delta.note(kVersionKey);
+  const std::optional<std::string>& version = plan.provenance.version;
+  const auto base = delta.metadata_value(kBaseVersionKey);
+  const auto next = delta.metadata_value(kVersionKey);
   // A packed delta knows its own result by hash, and changes nothing there.
   const bool is_harmless_replay = delta.checks_whole_base() && next && next == version;
   if (base && version && base != version && !is_harmless_replay) {
@@ -26,61 +26,61 @@ void check_version_follows(const DeltaFile& delta, const Plan& plan) {
 
 void check_base_is_known(Plan& plan, const Matcher& matcher, const MatchedSource& source, Faults& faults) {
   const DeltaFile& delta = source.file;
-  const Notes& notes = plan.notes;
-  const auto base = delta.note(kBaseVersionKey);
-  // Version 0 is what weights are before any step.
-  const bool is_known = !notes.is_changed_elsewhere && (notes.version || base == "0");
+  const Provenance& provenance = plan.provenance;
+  const auto base = delta.metadata_value(kBaseVersionKey);
+  // Version 0 stands for the weights before any delta.
+  const bool is_known = !provenance.is_changed_elsewhere && (provenance.version || base == "0");
   if (base && !is_known && !delta.checks_whole_base() && !covers_whole_model(matcher, source)) {
     faults.add({Check::unknown_base,
                 fmt::format("{} is for version {}, and {}", delta.set.name, *base,
-                            notes.is_changed_elsewhere
+                            provenance.is_changed_elsewhere
                                 ? "another program has changed the weights since their version was recorded"
                                 : "the weights have no recorded version"),
                 "Apply that version's whole weights first, with --new-version to record it."});
-  } else if (notes.is_modified && notes.version && !delta.note(kBaseModifiedKey) &&
+  } else if (provenance.is_modified && provenance.version && !delta.metadata_value(kBaseModifiedKey) &&
              !covers_whole_model(matcher, source)) {
-    plan.report.warnings.push_back(
-        fmt::format("{} is applied to weights that were modified after version {}", delta.set.name, *notes.version));
+    plan.report.warnings.push_back(fmt::format("{} is applied to weights that were modified after version {}",
+                                               delta.set.name, *provenance.version));
   }
 }
 
-void record_step(Plan& plan, const Matcher& matcher, const MatchedSource& source) {
+void record_delta_version(Plan& plan, const Matcher& matcher, const MatchedSource& source) {
   const DeltaFile& delta = source.file;
-  plan.notes.is_changed_elsewhere = false;  // The mark `modified` carries that on.
-  const auto next = delta.note(kVersionKey);
+  plan.provenance.is_changed_elsewhere = false;  // The flag `is_modified` carries this fact on.
+  const auto next = delta.metadata_value(kVersionKey);
   if (plan.is_named_by_caller) {
-    if (next && !next->empty()) plan.notes.version = next;
+    if (next && !next->empty()) plan.provenance.version = next;
     return;
   }
-  if (!next) return mark_modified(plan, fmt::format("{} names no version", delta.set.name));
+  if (!next) return set_modified(plan, fmt::format("{} names no version", delta.set.name));
   if (delta.packed && next->empty()) {
-    if (source.leaves_part_out) return mark_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
+    if (source.leaves_part_out) return set_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
     plan.report.notes.emplace_back("the weights are back to those from before any version");
-    plan.notes.version.reset();
-    plan.notes.is_modified = false;
+    plan.provenance.version.reset();
+    plan.provenance.is_modified = false;
     return;
   }
-  const bool is_replay = next == plan.notes.version;
+  const bool is_replay = next == plan.provenance.version;
   if (!is_replay) plan.report.notes.push_back(fmt::format("the version is now {}", *next));
-  plan.notes.version = next;
-  if (plan.notes.is_modified && covers_whole_model(matcher, source)) plan.notes.is_modified = false;
-  if (source.leaves_part_out) mark_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
-  if (delta.note(kModifiedKey))
-    mark_modified(plan, fmt::format("{} brings back weights that had been changed", delta.set.name));
-  if (is_replay && delta.lora) mark_modified(plan, fmt::format("{} is added a second time", delta.set.name));
+  plan.provenance.version = next;
+  if (plan.provenance.is_modified && covers_whole_model(matcher, source)) plan.provenance.is_modified = false;
+  if (source.leaves_part_out) set_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
+  if (delta.metadata_value(kModifiedKey))
+    set_modified(plan, fmt::format("{} brings back weights that had been changed", delta.set.name));
+  if (is_replay && delta.lora) set_modified(plan, fmt::format("{} is added a second time", delta.set.name));
 }
 
-void mark_modified(Plan& plan, const std::string& cause) {
-  if (!plan.notes.version) return;
-  plan.notes.is_modified = true;
+void set_modified(Plan& plan, const std::string& cause) {
+  if (!plan.provenance.version) return;
+  plan.provenance.is_modified = true;
   plan.report.warnings.push_back(
       fmt::format("{}, so the weights are called version {} and marked as modified; --new-version names them", cause,
-                  *plan.notes.version));
+                  *plan.provenance.version));
 }
 
 void record_version(Plan& plan, const std::string& version) {
-  plan.notes.version = version;
-  plan.notes.is_modified = plan.notes.is_changed_elsewhere = false;
+  plan.provenance.version = version;
+  plan.provenance.is_modified = plan.provenance.is_changed_elsewhere = false;
   plan.report.notes.push_back(fmt::format("the version is now {}", version));
 }
 

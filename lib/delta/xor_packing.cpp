@@ -14,7 +14,7 @@ class XorPacker {
   XorPacker(const TensorSet& delta, bool is_reversed, uint64_t most_bytes, const Job& job)
       : payloads(scratch_bytes(delta.name, most_bytes)), delta_(delta), is_reversed_(is_reversed), job_(job) {}
 
-  /// Threads may call it at once.
+  /// Several threads may pack tensors at once.
   PackedTensor pack(const NamedTensor& frame, const Tensor& base) {
     const auto expected = delta_.metadata.find(frame.name);
     if (expected == delta_.metadata.end()) fail_invalid("it has no checksum");
@@ -79,7 +79,7 @@ void pack_xor_delta(DeltaFile& delta, const Plan& plan, const NameMatcher& match
   uint64_t most_bytes = 0;
   for (size_t i = 0; i < matches.size(); ++i) {
     const auto& id = matches[i].id;
-    if (id && !plan.result().at(*id).homes.empty()) {
+    if (id && !plan.result().at(*id).views.empty()) {
       most_bytes += 2 * matched.emplace_back(delta.set.tensors[i], planned.of(*id)).second.byte_count() + 1024;
     } else {
       others.push_back(delta.set.tensors[i]);

@@ -21,8 +21,8 @@ void report_damage(const std::vector<std::string>& damaged, const Target* target
   std::map<std::string, std::vector<std::string>> tensors_in;
   for (const WeightId id : target != nullptr && !damaged.empty() ? target->tensor_ids(target->select_models(""))
                                                                  : std::vector<WeightId>()) {
-    for (const Home& home : target->at(id).homes)
-      tensors_in[target->storages[home.storage].bytes->name()].push_back(target->label_of(id));
+    for (const StorageView& view : target->at(id).views)
+      tensors_in[target->storages[view.storage].bytes->name()].push_back(target->label_of(id));
   }
   for (const std::string& name : damaged) {
     const std::vector<std::string>& tensors = tensors_in[name];

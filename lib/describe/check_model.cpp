@@ -33,10 +33,10 @@ class ModelChecker {
         add(true, weight.name, "the name of its entry does not begin with tensor_, so PyTorch refuses it",
             kExportAgain);
       }
-      if (weight.homes.empty() || weight.is_placeholder() || weight.byte_count() == 0 ||
-          !archive_.storages[weight.homes[0].storage].is_whole_entry() || weight.takers == Weight::Takers::code_only)
+      if (weight.views.empty() || weight.is_placeholder() || weight.byte_count() == 0 ||
+          !archive_.storages[weight.views[0].storage].is_whole_entry() || weight.takers == Weight::Takers::code_only)
         continue;
-      const Weight& first = *first_user.emplace(weight.homes[0].storage, &weight).first->second;
+      const Weight& first = *first_user.emplace(weight.views[0].storage, &weight).first->second;
       if (first.meta.dtype != weight.meta.dtype) {
         add(true, weight.name,
             fmt::format("it shares storage with {}, and PyTorch would load it as {}", first.name,
@@ -80,7 +80,7 @@ class ModelChecker {
     }
     if (!archive_.container.find(model_.inputs_entry))
       add(true, model_.inputs_entry, "the entry is missing, and PyTorch always reads it", kExportAgain);
-    if (archive_.notes.stand_in_inputs.contains(model_.name))
+    if (archive_.provenance.stand_in_inputs.contains(model_.name))
       add(false, "the sample inputs", "they are stand-in zeros", "give real ones with 'pt2 materialize --inputs'");
   }
 

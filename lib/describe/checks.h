@@ -13,7 +13,7 @@ inline void add_fault(VerifyReport& report, std::string subject, std::string pro
       {.subject = std::move(subject), .problem = std::move(problem), .remedy = std::string(remedy)});
 }
 
-/// A warning, unless `is_fault`.
+/// Adds a finding, which is a fault or a warning.
 inline void add_finding(VerifyReport& report, bool is_fault, std::string subject, std::string problem,
                         std::string_view remedy) {
   add_fault(report, std::move(subject), std::move(problem), remedy);
@@ -35,7 +35,7 @@ void check_model(const Archive& archive, const Model& model, const VerifyOptions
 
 /// Lists what loading would import or run: the names in pickles, native libraries, and operators outside ATen.
 void list_code(const Archive& archive, const std::vector<size_t>& models, bool strict, VerifyReport& report);
-/// The same for the files of a checkpoint.
+/// Makes the same list for the files of a checkpoint.
 void list_code(const InputFiles& files, bool strict, VerifyReport& report);
 
 }  // namespace pt2kit

@@ -49,8 +49,8 @@ std::string kind_of(const DeltaFile& delta) {
   if (delta.lora) return "lora";
   if (delta.packed) return "packed delta";
   if (is_xor_delta(delta.set)) return "delta";
-  const bool names_version =
-      !delta.note(kVersionKey).value_or("").empty() || !delta.note(kBaseVersionKey).value_or("").empty();
+  const bool names_version = !delta.metadata_value(kVersionKey).value_or("").empty() ||
+                             !delta.metadata_value(kBaseVersionKey).value_or("").empty();
   const bool is_partial =
       std::ranges::any_of(items_of(delta.set, {}), [](const DeltaItem& item) { return item.form != Form::whole; });
   return names_version || is_partial ? "delta" : "checkpoint";
@@ -66,8 +66,8 @@ DeltaInfo explain_packed(const PackedDelta& packed) {
 
 DeltaInfo explain_delta(const DeltaFile& delta) {
   DeltaInfo info = delta.packed ? explain_packed(*delta.packed) : DeltaInfo{};
-  info.base_version = delta.note(kBaseVersionKey).value_or("");
-  info.version = delta.note(kVersionKey).value_or("");
+  info.base_version = delta.metadata_value(kBaseVersionKey).value_or("");
+  info.version = delta.metadata_value(kVersionKey).value_or("");
   for (const DeltaItem& item : items_of(delta.set, {})) info.tensors.push_back(explain_item(item));
   if (is_xor_delta(delta.set)) {
     for (DeltaTensorInfo& tensor : info.tensors) tensor.form = "xor";

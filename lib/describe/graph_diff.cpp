@@ -23,7 +23,7 @@ std::vector<std::string> all_lines(const ModelInfo& model) {
   return lines;
 }
 
-/// Moving a model may put one of these operators in the place of another, and both give the same values.
+/// Moving a model may replace one portable operator with another, and both give the same values.
 bool is_same_node(const std::string& a, const std::string& b) {
   const auto plain = [](std::string line) {
     for (const auto& [from, to] : kPortableOperators) {

@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::string_view kCompileHere = "compile it on a machine like this one";
 
-/// Where the loader finds one of the system's libraries. Empty if it finds none.
+/// The path at which the loader finds one of the system's libraries, or an empty path.
 Path system_library(const char* name) {
   const std::unique_ptr<void, int (*)(void*)> library(dlopen(name, RTLD_LAZY), dlclose);
   link_map* map = nullptr;
@@ -86,7 +86,7 @@ class HostCheck {
   }
 
   void check_libraries(const ByteSource& library) {
-    // Only the newest of each family, such as GLIBCXX, is worth a line.
+    // Only the newest version of each family, such as GLIBCXX, is worth a line.
     std::map<std::pair<std::string, std::string>, std::string> missing;
     for (const auto& [file, version] : elf_versions_needed(library)) {
       if (!host_.library_versions.contains(file) || host_.library_versions.at(file).contains(version)) continue;
@@ -116,7 +116,7 @@ class HostCheck {
   }
 
   void check_gpu() {
-    constexpr int64_t kHopper = 90;  // From here on, Triton compiles for one GPU exactly.
+    constexpr int64_t kHopper = 90;  // From this capability on, Triton compiles for one GPU exactly.
     const int64_t wanted = parse_integer(setting("AOTI_COMPUTE_CAPABILITY")).value_or(0);
     const auto dotted = [](int64_t capability) { return fmt::format("{}.{}", capability / 10, capability % 10); };
     const std::string need = wanted == 0 ? "a GPU" : "a GPU of compute capability " + dotted(wanted);

@@ -7,17 +7,17 @@
 
 namespace pt2kit {
 
-/// What compiled code may need of a machine.
+/// The properties of a machine that compiled code may depend on.
 struct Host {
   std::string machine;
   std::string cpu_features;
   /// The versions of symbols that each of the system's libraries has.
   std::map<std::string, std::set<std::string>> library_versions;
-  /// Of the GPU that would run the code. It fails if there is none.
+  /// Gives the capability of the GPU that would run the code. It fails if there is no such GPU.
   std::function<int()> gpu_capability;
 };
 
-/// This machine. `runtime`, unless it is empty, takes the place of the system's libstdc++.
+/// Describes this machine. If `runtime` is given, it replaces the system's libstdc++.
 Host this_host(const Path& runtime, const Device& gpu);
 
 /// Adds a fault for each need of a model's compiled code that the host does not meet. The code is read, never loaded.

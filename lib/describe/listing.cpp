@@ -10,7 +10,7 @@
 namespace pt2kit {
 namespace {
 
-/// The values behind each listed tensor, model by model. Absent where there are none to read.
+/// The values behind each listed tensor, model by model. An entry is absent if there are no values to read.
 using ListedValues = std::vector<std::vector<std::optional<Tensor>>>;
 
 std::vector<std::string> other_entries(const Archive& archive) {
@@ -28,15 +28,16 @@ std::vector<std::string> other_entries(const Archive& archive) {
   return names;
 }
 
-/// A stored tensor that has a quantized weight's name stands for it. Any other is listed after them, with no bytes.
+/// A stored tensor that has a quantized weight's name stands for that weight. Other quantized weights are listed after
+/// the stored tensors, with no bytes.
 void list_quantized(const QuantizedWeights& weights, ModelInfo& model, std::vector<std::optional<Tensor>>& values) {
   if (weights.empty()) return;
-  std::unordered_map<std::string, size_t> places;
-  for (size_t i = 0; i < model.tensors.size(); ++i) places.emplace(model.tensors[i].name, i);
+  std::unordered_map<std::string, size_t> positions;
+  for (size_t i = 0; i < model.tensors.size(); ++i) positions.emplace(model.tensors[i].name, i);
   for (const auto& weight : weights) {
-    const auto [place, is_new] = places.emplace(weight->name, model.tensors.size());
+    const auto [position, is_new] = positions.emplace(weight->name, model.tensors.size());
     if (is_new) {
-      const TensorInfo codes = model.tensors[places.at(weight->parts[0].name)];
+      const TensorInfo codes = model.tensors[positions.at(weight->parts[0].name)];
       model.tensors.push_back({.name = weight->name,
                                .kind = codes.kind,
                                .dtype = codes.dtype,
@@ -45,11 +46,11 @@ void list_quantized(const QuantizedWeights& weights, ModelInfo& model, std::vect
                                .device = codes.device});
       values.emplace_back();
     }
-    TensorInfo& tensor = model.tensors[place->second];
+    TensorInfo& tensor = model.tensors[position->second];
     tensor.scheme = weight->scheme;
     for (const QuantizedPart& part : weight->parts) tensor.parts.push_back(part.name);
     if (tensor.note.empty()) tensor.note = weight->is_known() ? weight->scheme : unknown_scheme_text(*weight);
-    if (weight->values) values[place->second] = weight->values;
+    if (weight->values) values[position->second] = weight->values;
   }
 }
 
@@ -59,8 +60,8 @@ InspectReport describe_archive(const Archive& archive, const InspectOptions& opt
   const bool is_legacy =
       std::ranges::any_of(archive.models, [](const Model& model) { return !model.legacy_entries.empty(); });
   report.layout = archive.container.top.empty() ? "2.7-" : is_legacy ? "2.8" : "2.9+";
-  report.version = archive.notes.version;
-  report.modified = archive.notes.is_modified;
+  report.version = archive.provenance.version;
+  report.modified = archive.provenance.is_modified;
   report.other_entries = other_entries(archive);
   for (const Entry& entry : archive.container.entries) report.bytes += entry.bytes->size();
   if (archive.container.zip) report.bytes = archive.container.zip->file->size();
@@ -76,7 +77,7 @@ InspectReport describe_archive(const Archive& archive, const InspectOptions& opt
     describe_weights(archive, logical, index, report.models.back());
     auto& listed = values.emplace_back();
     for (const Weight& weight : model.weights)
-      listed.push_back(weight.homes.empty() ? std::nullopt : std::optional(archive.values_of(weight.homes[0])));
+      listed.push_back(weight.views.empty() ? std::nullopt : std::optional(archive.values_of(weight.views[0])));
     list_quantized(find_quantized(archive, index), report.models.back(), listed);
   }
   return report;

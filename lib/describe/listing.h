@@ -6,7 +6,7 @@
 
 namespace pt2kit {
 
-// What `inspect` says. Weights are read only for statistics.
+// The report of `inspect`. Weights are read only for statistics.
 InspectReport list_archive(const Archive& archive, const InspectOptions& options, Job& job);
 InspectReport list_delta(const DeltaFile& delta, const InspectOptions& options, Job& job);
 

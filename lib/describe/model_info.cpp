@@ -48,14 +48,14 @@ void describe_compiled(const Model& model, const CompiledCode& code, ModelInfo& 
   if (!metadata("AOTI_MACHINE").empty()) target.push_back(metadata("AOTI_MACHINE"));
   if (const std::string isa = metadata("AOTI_CPU_ISA"); !isa.empty() && code.device == "cpu")
     target.push_back(isa == "INVALID_VEC_ISA" ? "no vector extension" : isa);
-  const bool only_pickles = !code.weight_homes.empty() && !code.loads_own_weights();
+  const bool only_pickles = !code.weight_locations.empty() && !code.loads_own_weights();
   CompiledInfo& compiled = info.compiled.emplace(
       CompiledInfo{.device = code.device,
                    .target = join(target, ", "),
                    .loader = only_pickles ? "load_pt2(..., load_weights_from_disk=True)"
                                           : "torch._inductor.aoti_load_package or AOTIModelPackageLoader"});
-  for (const CompiledCode::WeightHome home : code.weight_homes)
-    compiled.weight_homes.emplace_back(std::array{"library", "appended", "blob", "pickles"}[static_cast<size_t>(home)]);
+  for (const CompiledCode::WeightLocation view : code.weight_locations)
+    compiled.weight_homes.emplace_back(std::array{"library", "appended", "blob", "pickles"}[static_cast<size_t>(view)]);
   if (model.program) return;
   info.devices = {code.device};
   for (const std::string& name : code.inputs) info.inputs.push_back({.name = name});
@@ -63,7 +63,7 @@ void describe_compiled(const Model& model, const CompiledCode& code, ModelInfo& 
 }
 
 std::string state_of_inputs(const Archive& archive, const Model& model, std::vector<std::string>& warnings) {
-  if (archive.notes.stand_in_inputs.contains(model.name)) return "stand-ins";
+  if (archive.provenance.stand_in_inputs.contains(model.name)) return "stand-ins";
   try {
     const auto inputs = saved_inputs(archive, model);
     if (!inputs) return "none";
@@ -107,13 +107,13 @@ void describe_weights(const Archive& archive, const LogicalWeights& logical, siz
     tensor.bytes = weight.meta.unknown_dtype.empty() ? weight.byte_count() : total_size(weight.raw);
     tensor.placeholder = weight.is_placeholder();
     tensor.note = note_on(logical, {index, info.tensors.size() - 1});
-    for (const Home& home : weight.homes)
-      tensor.entries.push_back(archive.container.entries[archive.storages[home.storage].entry].name);
-    if (weight.homes.empty() || tensor.bytes == 0) {
+    for (const StorageView& view : weight.views)
+      tensor.entries.push_back(archive.container.entries[archive.storages[view.storage].entry].name);
+    if (weight.views.empty() || tensor.bytes == 0) {
       info.weight_bytes += tensor.bytes;
       continue;
     }
-    const size_t storage = weight.homes[0].storage;
+    const size_t storage = weight.views[0].storage;
     tensor.xl = archive.storages[storage].is_xl;
     const auto [first, is_first] = first_user.emplace(storage, weight.name);
     if (is_first) info.weight_bytes += archive.storages[storage].bytes->size();

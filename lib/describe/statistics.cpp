@@ -43,7 +43,7 @@ struct StatsTask {
 };
 
 void summarize(const Tensor& tensor, StatsTask& task) {
-  constexpr uint64_t kBlockBytes = 128 << 10;  // Read and counted while in the second cache.
+  constexpr uint64_t kBlockBytes = 128 << 10;  // A block of this size is read and counted while it is in the L2 cache.
   const size_t parts = is_complex(tensor.dtype) ? 2 : 1;
   Summarizer summarizer(component_of(tensor.dtype), static_cast<size_t>(task.range.count) * parts);
   const Buffer block(kBlockBytes);
@@ -81,7 +81,7 @@ TensorStats stats_of(const Summary& summary, DType dtype) {
 
 std::vector<TensorStats> compute_stats(const std::vector<Tensor>& tensors, Job& job) {
   constexpr int64_t kTaskElements = int64_t{4} << 20;
-  constexpr size_t kBatchTasks = 2048;  // Each holds a summary until the batch is merged, in order.
+  constexpr size_t kBatchTasks = 2048;  // Each task holds a summary until the batch is merged, in order.
   // The order of elements does not matter here, so each tensor is read in the order of its bytes.
   std::vector<Tensor> ordered;
   for (const Tensor& tensor : tensors) {

@@ -82,7 +82,7 @@ std::string stored_dtype_of(const NamedTensor& item) {
   return item.quantized ? std::string(name_of(item.quantized->parts[0].values.dtype)) : item.dtype_name();
 }
 
-/// Everything that can be said without reading values. `change` stays empty if they must decide.
+/// Compares two tensors without reading their values. `change` stays empty if the values must decide.
 TensorDifference compare_descriptions(const TensorPair& pair, std::vector<std::string>& warnings) {
   TensorDifference out;
   out.name = pair.name;

@@ -16,15 +16,15 @@ class ChangeMeter {
     int64_t elements = 0;
   };
 
-  /// `place` and `slice` tell the tensor's parts apart, so a part that is made twice counts once.
-  void add(int64_t place, const Reading& part, const Box* slice = nullptr) {
+  /// `position` and `slice` tell the tensor's parts apart, so a part that is made twice counts once.
+  void add(int64_t position, const Reading& part, const Box* slice = nullptr) {
     const std::lock_guard lock(mutex_);
-    parts_[{slice, place}] = part;
+    parts_[{slice, position}] = part;
   }
 
   Reading total() const {
     Reading sum;
-    for (const auto& [place, part] : parts_) {
+    for (const auto& [position, part] : parts_) {
       sum.distance.merge(part.distance);
       sum.elements += part.elements;
     }

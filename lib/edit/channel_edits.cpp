@@ -16,9 +16,11 @@ std::vector<std::pair<WeightId, const PackedTensor*>> weights_named_by(const Pac
   std::vector<std::pair<WeightId, const PackedTensor*>> named;
   for (const PackedTensor& tensor : delta.tensors) {
     const auto id = by_label.find(tensor.name);
-    const auto fits = [&](const Home& home) { return home.dtype == tensor.dtype && home.layout.shape == tensor.shape; };
-    if (id == by_label.end() || version.at(id->second).homes.empty() ||
-        !std::ranges::all_of(version.at(id->second).homes, fits))
+    const auto fits = [&](const StorageView& view) {
+      return view.dtype == tensor.dtype && view.layout.shape == tensor.shape;
+    };
+    if (id == by_label.end() || version.at(id->second).views.empty() ||
+        !std::ranges::all_of(version.at(id->second).views, fits))
       delta.fail_decoding(tensor, fmt::format("{} has no such tensor of its dtype and shape", version.name));
     named.emplace_back(id->second, &tensor);
   }
@@ -30,8 +32,8 @@ StorageEdits edits_along(const std::shared_ptr<const PackedDelta>& delta, const 
   for (const auto& [id, tensor] : weights_named_by(*delta, version)) {
     if (tensor->changed_words() == 0) continue;
     const auto edit = std::make_shared<PackedEdit>(delta, *tensor, PackedEdit::OnMisfit::fail);
-    for (const Home& home : version.at(id).homes)
-      edits[home.storage].push_back({.dtype = home.dtype, .layout = home.layout, .edit = edit});
+    for (const StorageView& view : version.at(id).views)
+      edits[view.storage].push_back({.dtype = view.dtype, .layout = view.layout, .edit = edit});
   }
   return edits;
 }

@@ -4,11 +4,11 @@
 
 namespace pt2kit {
 
-/// Replaces a part of a quantized weight with values that are encoded as they are read. That is done on the host and in
-/// row-major order, so a GPU gets the codes and never the floats.
+/// Replaces a part of a quantized weight with values that are encoded as they are read. The encoding is done on the
+/// host and in row-major order, so a GPU gets the codes and never the floats.
 class CodesEdit final : public Edit {
  public:
-  /// With `ranges`, which are sorted and apart, it replaces only those.
+  /// If `ranges` are given, only they are replaced. They must be sorted and must not overlap.
   CodesEdit(ValueReader values, std::optional<std::vector<Range>> ranges)
       : values_(std::move(values)), ranges_(std::move(ranges)) {}
 

@@ -1,7 +1,7 @@
 #include "lib/edit/edit.h"
 
 #include "formats/support/fail.h"
-#include "lib/edit/draft.h"
+#include "lib/edit/staged_tile.h"
 
 namespace pt2kit {
 
@@ -24,9 +24,9 @@ void Outcome::add(const EditTally& tally) {
   tally_.merge(tally);
 }
 
-void Edit::apply_to(Draft& draft, Range range, Outcome& outcome) const {
+void Edit::apply_to(StagedTile& staged, Range range, Outcome& outcome) const {
   EditTally tally;
-  draft.make_on_host(!overwrites_all(), [&](std::byte* values) { apply(range, values, tally); });
+  staged.make_on_host(!overwrites_all(), [&](std::byte* values) { apply(range, values, tally); });
   outcome.add(tally);
 }
 

@@ -11,7 +11,8 @@
 
 namespace pt2kit {
 
-/// What an edit met while it ran. The run goes on past a fault, so that the refusal can count them all.
+/// The counts that an edit gathers while it runs. The run goes on past a fault, so that the refusal can count all
+/// faults.
 struct EditTally {
   CastTally cast = {};
   uint64_t conflicts = 0;  // Ranges in which two names gave one element different values.
@@ -25,7 +26,7 @@ struct EditTally {
   /// How far the tensor's checksum moved, less how far the delta says that it moves. The base is right if this ends as
   /// 0.
   uint64_t checksum_error = 0;
-  /// For a tensor of a `HashGroup`.
+  /// The digest of a tensor that belongs to a `HashGroup`.
   uint64_t digest = 0;
   uint64_t digested_chunks = 0;
   uint64_t erased = 0;
@@ -43,7 +44,7 @@ class Outcome {
   void defer_to(const Outcome* other) { deferred_ = other; }
   const EditTally& tally() const { return deferred_ != nullptr ? deferred_->tally_ : tally_; }
 
-  /// Where to say how far the edit's tensor moves. Null unless that is wanted.
+  /// The meter that learns how far the edit's tensor moves. It is null if nobody asks.
   std::shared_ptr<ChangeMeter> meter;
 
  private:
@@ -52,13 +53,14 @@ class Outcome {
   const Outcome* deferred_ = nullptr;
 };
 
-class Draft;
+class StagedTile;
 
 /// The hashes of the chunks that a slice holds only in part, by the chunk's index. A hash that is unknown is absent.
 using ChunkHashes = std::map<int64_t, uint64_t>;
 
-/// A change to one tensor, in terms of its row-major elements in its own dtype. It knows nothing of where they are
-/// kept, so every form of delta works on every layout and every sink. Threads may apply distinct ranges at once.
+/// A change to one tensor, in terms of the tensor's row-major elements in its own dtype. An edit does not know where
+/// the elements are kept, so every form of delta works on every layout and every sink. Threads may apply distinct
+/// ranges at once.
 class Edit {
  public:
   Edit() = default;
@@ -68,25 +70,28 @@ class Edit {
 
   /// Turns the present values of `range` into the new ones.
   virtual void apply(Range range, std::byte* values, EditTally& tally) const = 0;
-  /// The same for a draft of `range` in any memory space. `outcome` is complete once that space has finished. Unless
-  /// an edit knows a shorter way, its values are made on the host.
-  virtual void apply_to(Draft& draft, Range range, Outcome& outcome) const;
+  /// Applies the edit to a staged tile of `range` in any memory space. `outcome` is complete once that space has
+  /// finished. Unless an edit knows a shorter way, its values are made on the host.
+  virtual void apply_to(StagedTile& staged, Range range, Outcome& outcome) const;
 
-  /// The same for a draft that holds only some of `range`, as a slice of columns does.
-  virtual void apply_to_partial(Draft& draft, Range range, Outcome& outcome) const {
-    Edit::apply_to(draft, range, outcome);
+  /// Like `apply_to`, for a staged tile that holds only some of `range`, as a slice of columns does.
+  virtual void apply_to_partial(StagedTile& staged, Range range, Outcome& outcome) const {
+    Edit::apply_to(staged, range, outcome);
   }
   /// Updates `after` for this edit, which finds the hashes `before`. Returns an edit that can check slices with those
-  /// hashes, or null if this one needs no hashes.
+  /// hashes, or null if this edit needs no hashes.
   virtual std::shared_ptr<const Edit> follow_hashes(const ChunkHashes& before, ChunkHashes& after) const;
 
   /// Whether a range should begin on a chunk and end on one, or at the end of the tensor.
   virtual bool wants_whole_chunks() const { return true; }
   /// Whether the edit never looks at the present values, which then need not be read.
   virtual bool overwrites_all() const { return false; }
+  /// The address of all the new values, if they lie in the host's memory already, row-major and in the tensor's dtype.
+  virtual const std::byte* values_in_memory() const { return nullptr; }
   /// Whether applying the edit a second time changes nothing.
   virtual bool is_repeatable() const { return true; }
-  /// The sorted ranges that the edit may change, joined across gaps of up to `gap` elements. Nothing means all.
+  /// The sorted ranges that the edit may change, joined across gaps of up to `gap` elements. An empty optional means
+  /// the whole tensor.
   virtual std::optional<std::vector<Range>> touched(int64_t /*gap*/) const { return std::nullopt; }
   /// Whether the edit's values cost little once the other edits have run.
   virtual bool is_by_product() const { return false; }

@@ -7,7 +7,7 @@
 
 namespace pt2kit {
 
-/// The last tiles that were made for short reads. Many storages share one of these, so that its size does not grow
+/// The last tiles that were made for short reads. Many storages share one such cache, so that its size does not grow
 /// with the model.
 struct RecentTiles {
   using Key = std::pair<const ByteSource*, uint64_t>;

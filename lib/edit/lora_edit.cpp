@@ -4,7 +4,7 @@
 #include "formats/numeric/cast.h"
 #include "formats/numeric/low_rank.h"
 #include "formats/support/fail.h"
-#include "lib/edit/draft.h"
+#include "lib/edit/staged_tile.h"
 
 namespace pt2kit {
 
@@ -54,10 +54,10 @@ bool LoraEdit::same_as(const Edit& other) const {
          right_.has_values_of(lora->right_);
 }
 
-void LoraEdit::apply_to(Draft& draft, Range range, Outcome& outcome) const {
+void LoraEdit::apply_to(StagedTile& staged, Range range, Outcome& outcome) const {
   // An adapter that brings its own base must send a whole tensor either way.
-  if (base_) return Edit::apply_to(draft, range, outcome);
-  draft.add_product(left_, right_, scale_, [&outcome](const MergeTally& merged) {
+  if (base_) return Edit::apply_to(staged, range, outcome);
+  staged.add_product(left_, right_, scale_, [&outcome](const MergeTally& merged) {
     outcome.add({.cast = merged.cast, .erased = merged.erased});
   });
 }

@@ -8,20 +8,20 @@ namespace pt2kit {
 /// Adds a low-rank product in float32, and rounds once.
 class LoraEdit final : public Edit {
  public:
-  /// Fails unless the product has the weight's shape, or its transpose has. Only for a square one does the shape not
-  /// say which.
+  /// Fails unless the product, or its transpose, has the weight's shape. `is_square_transposed` decides for a square
+  /// weight, whose shape fits both.
   LoraEdit(const LoraPair& pair, bool is_square_transposed, DType dtype, const Shape& shape);
 
   void apply(Range range, std::byte* values, EditTally& tally) const override;
-  void apply_to(Draft& draft, Range range, Outcome& outcome) const override;
-  /// Compares the factors by value, since PEFT saves those of a tie under each name.
+  void apply_to(StagedTile& staged, Range range, Outcome& outcome) const override;
+  /// Compares the factors by value, since PEFT saves the factors of a tie under each name.
   bool same_as(const Edit& other) const override;
   bool overwrites_all() const override { return base_.has_value(); }
   bool is_repeatable() const override { return base_.has_value(); }
 
  private:
   Tensor left_;   // A row of it for each row of the weight.
-  Tensor right_;  // A row of it for each unit of rank.
+  Tensor right_;  // The right factor has a row for each unit of rank.
   std::optional<Tensor> base_;
   float scale_;
   DType dtype_;

@@ -5,8 +5,8 @@
 
 #include "formats/support/fail.h"
 #include "formats/support/per_thread.h"
-#include "gpu/host_lane.h"
-#include "lib/edit/draft.h"
+#include "gpu/host_stream.h"
+#include "lib/edit/staged_tile.h"
 
 namespace pt2kit {
 namespace {
@@ -26,8 +26,8 @@ std::vector<Range> as_words(std::vector<Range> ranges, int64_t origin, DType dty
   return ranges;
 }
 
-/// Whether listing the places where a chunk changes is likely to leave much of the chunk out.
-bool changes_few_places(const PackedChunk& chunk) {
+/// Whether listing the positions where a chunk changes is likely to leave much of the chunk out.
+bool changes_few_words(const PackedChunk& chunk) {
   constexpr uint32_t kFewWords = 64;
   return chunk.changed <= kFewWords ||
          std::ranges::all_of(chunk.payloads, [](const Payload& payload) { return payload.mode == ChunkMode::rows; });
@@ -111,7 +111,7 @@ const DecodedChunk& PackedEdit::decode_for_parts(const PackedChunk& chunk) const
   return last.decoded;
 }
 
-// If the chunk is applied in several ranges, the one with its first change accounts for the chunk's checksum change.
+// If the chunk is applied in several ranges, the range with its first change accounts for the chunk's checksum change.
 void PackedEdit::apply_changes(const PackedChunk& chunk, Range range, std::byte* values, EditTally& tally) const {
   const DType word = component_of(tensor_.dtype);
   const Range own = tensor_.range_of(chunk.index);
@@ -132,19 +132,19 @@ void PackedEdit::apply_changes(const PackedChunk& chunk, Range range, std::byte*
                    .count = static_cast<uint32_t>(decoded.steps.size() / size_of(word)),
                    .word_bytes = static_cast<uint32_t>(size_of(word)),
                    .base = first,
-                   .places = {.ids = decoded.positions.empty() ? nullptr : decoded.positions.data()}};
-  HostLane lane;
-  lane.step_words(word, words, part.first * components_in(tensor_.dtype),
-                  [&](const StepTally& steps) { tally = tally_of(steps); });
-  lane.move(words, Direction::scatter);
+                   .positions = {.ids = decoded.positions.empty() ? nullptr : decoded.positions.data()}};
+  HostStream stream;
+  stream.step_words(word, words, part.first * components_in(tensor_.dtype),
+                    [&](const StepTally& steps) { tally = tally_of(steps); });
+  stream.move(words, Direction::scatter);
   tally.base_chunks = 1;
   if (has_first_change && tensor_.check == BaseCheck::changes) tally.checksum_error -= chunk.checksum_change;
 }
 
-void PackedEdit::apply_to(Draft& draft, Range range, Outcome& outcome) const {
+void PackedEdit::apply_to(StagedTile& staged, Range range, Outcome& outcome) const {
   const std::vector<PackedChunk> records = chunks_in(range);
   if (!std::ranges::all_of(records, [&](const PackedChunk& chunk) { return lies_within(chunk, range); }))
-    return apply_to_partial(draft, range, outcome);
+    return apply_to_partial(staged, range, outcome);
   std::vector<TileChunk> chunks;
   EditTally tally;
   for (const PackedChunk& chunk : records) {
@@ -157,10 +157,10 @@ void PackedEdit::apply_to(Draft& draft, Range range, Outcome& outcome) const {
   }
   const auto report = [this, &outcome](const StepTally& steps) { outcome.add(tally_of(steps)); };
   if (tensor_.is_checked_whole()) {
-    draft.take_checked_steps(chunks, report);
+    staged.take_checked_steps(chunks, report);
     tally.digested_chunks = tensor_.check == BaseCheck::group ? chunks.size() : 0;
   } else {
-    draft.take_steps(chunks, report);
+    staged.take_steps(chunks, report);
     tally.base_chunks = chunks.size();
   }
   outcome.add(tally);
@@ -179,9 +179,9 @@ bool PackedEdit::check_by_known_hash(const PackedChunk& chunk, EditTally& tally)
   return changes;
 }
 
-void PackedEdit::apply_to_partial(Draft& draft, Range range, Outcome& outcome) const {
+void PackedEdit::apply_to_partial(StagedTile& staged, Range range, Outcome& outcome) const {
   const Box whole(element_count(tensor_.shape), {0, element_count(tensor_.shape)});
-  const Box& box = draft.box() != nullptr ? *draft.box() : whole;
+  const Box& box = staged.box() != nullptr ? *staged.box() : whole;
   std::vector<TileChunk> chunks;
   EditTally tally;
   for (const PackedChunk& chunk : chunks_in(range)) {
@@ -193,7 +193,7 @@ void PackedEdit::apply_to_partial(Draft& draft, Range range, Outcome& outcome) c
              steps_within(tensor_.dtype, delta_->decode(tensor_, chunk), as_words(held, own.first, tensor_.dtype)),
          .words = as_words({box.indices_in(intersect(own, range))}, box.indices_in(range).first, tensor_.dtype)[0]});
   }
-  draft.take_steps(chunks, [this, &outcome](const StepTally& steps) { outcome.add({.cast = tally_of(steps).cast}); });
+  staged.take_steps(chunks, [this, &outcome](const StepTally& steps) { outcome.add({.cast = tally_of(steps).cast}); });
   outcome.add(tally);
 }
 
@@ -209,7 +209,7 @@ std::shared_ptr<const Edit> PackedEdit::follow_hashes(const ChunkHashes& before,
   return checking;
 }
 
-// With a wide gap each changed chunk is listed whole, so that a draft can check it.
+// With a wide gap each changed chunk is listed whole, so that a staged tile can check it.
 std::optional<std::vector<Range>> PackedEdit::touched(int64_t gap) const {
   if (tensor_.is_checked_whole()) return std::nullopt;
   std::vector<Range> ranges;
@@ -220,7 +220,7 @@ std::optional<std::vector<Range>> PackedEdit::touched(int64_t gap) const {
   for (const PackedChunk& chunk : tensor_.chunks) {
     const Range own = tensor_.range_of(chunk.index);
     const DecodedChunk decoded =
-        gap < kChunkElements / 2 && changes_few_places(chunk) ? delta_->decode(tensor_, chunk) : DecodedChunk();
+        gap < kChunkElements / 2 && changes_few_words(chunk) ? delta_->decode(tensor_, chunk) : DecodedChunk();
     if (decoded.positions.empty()) add(own);
     for (const uint32_t position : decoded.positions) add({own.first + position / components_in(tensor_.dtype), 1});
   }

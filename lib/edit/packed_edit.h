@@ -13,7 +13,7 @@ class PackedEdit final : public Edit {
  public:
   /// What `apply` does about values that are not the delta's base.
   enum class OnMisfit : uint8_t {
-    count,  // The tally says so, and the plan is judged by it.
+    count,  // The tally records the misfit, and the plan is judged by the tally.
     fail,   // The values are a channel's own, so the channel is damaged.
   };
 
@@ -24,8 +24,8 @@ class PackedEdit final : public Edit {
   const PackedTensor& tensor() const { return tensor_; }
 
   void apply(Range range, std::byte* values, EditTally& tally) const override;
-  void apply_to(Draft& draft, Range range, Outcome& outcome) const override;
-  void apply_to_partial(Draft& draft, Range range, Outcome& outcome) const override;
+  void apply_to(StagedTile& staged, Range range, Outcome& outcome) const override;
+  void apply_to_partial(StagedTile& staged, Range range, Outcome& outcome) const override;
   std::shared_ptr<const Edit> follow_hashes(const ChunkHashes& before, ChunkHashes& after) const override;
   bool wants_whole_chunks() const override { return tensor_.is_checked_whole(); }
   bool is_repeatable() const override { return false; }

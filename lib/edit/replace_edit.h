@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lib/edit/draft.h"
+#include "lib/edit/staged_tile.h"
 #include "lib/edit/value_reader.h"
 
 namespace pt2kit {
@@ -11,12 +11,15 @@ class ReplaceEdit final : public Edit {
   explicit ReplaceEdit(ValueReader values) : values_(std::move(values)) {}
 
   void apply(Range range, std::byte* values, EditTally& tally) const override { values_.read(range, values, tally); }
-  void apply_to(Draft& draft, Range /*range*/, Outcome& outcome) const override {
-    draft.replace(values_.source, [&outcome](const CastTally& cast) { outcome.add({.cast = cast}); });
+  void apply_to(StagedTile& staged, Range /*range*/, Outcome& outcome) const override {
+    staged.replace(values_.source, [&outcome](const CastTally& cast) { outcome.add({.cast = cast}); });
   }
   // Short ranges would multiply the reads of a file or a GPU.
   bool wants_whole_chunks() const override { return values_.source.memory() == nullptr; }
   bool overwrites_all() const override { return true; }
+  const std::byte* values_in_memory() const override {
+    return values_.source.dtype == values_.dtype ? values_.source.memory() : nullptr;
+  }
 
   bool same_as(const Edit& other) const override {
     const auto* replace = dynamic_cast<const ReplaceEdit*>(&other);

@@ -6,7 +6,7 @@
 #include "formats/io/buffer.h"
 #include "formats/numeric/cast.h"
 #include "formats/support/fail.h"
-#include "lib/edit/draft.h"
+#include "lib/edit/staged_tile.h"
 
 namespace pt2kit {
 
@@ -65,16 +65,16 @@ void ScatterEdit::apply(Range range, std::byte* values, EditTally& tally) const 
   }
 }
 
-void ScatterEdit::apply_to(Draft& draft, Range range, Outcome& outcome) const {
+void ScatterEdit::apply_to(StagedTile& staged, Range range, Outcome& outcome) const {
   const std::span<const int64_t> ids = ids_within(range);
   if (ids.empty()) return;
   const Range given = values_within(range);
   EditTally tally;
-  draft.scatter(ids, run_length_, range.first, given.count, [&](std::byte* out) { read_sorted(given, out, tally); });
+  staged.scatter(ids, run_length_, range.first, given.count, [&](std::byte* out) { read_sorted(given, out, tally); });
   outcome.add(tally);
 }
 
-void ScatterEdit::apply_to_partial(Draft& draft, Range range, Outcome& outcome) const {
+void ScatterEdit::apply_to_partial(StagedTile& staged, Range range, Outcome& outcome) const {
   const std::span<const int64_t> ids = ids_within(range);
   if (ids.empty()) return;
   const Range given = values_within(range);
@@ -84,7 +84,7 @@ void ScatterEdit::apply_to_partial(Draft& draft, Range range, Outcome& outcome) 
   read_sorted(given, values.data(), tally);
   outcome.add(tally);
 
-  const Box& box = *draft.box();
+  const Box& box = *staged.box();
   std::vector<int64_t> indices;
   const std::byte* next = values.data();
   for (const int64_t id : ids) {
@@ -95,7 +95,7 @@ void ScatterEdit::apply_to_partial(Draft& draft, Range range, Outcome& outcome) 
     next += bytes_of(part.count, values_.dtype);
   }
   if (indices.empty()) return;
-  draft.scatter(indices, 1, box.indices_in(range).first, std::ssize(indices), [&](std::byte* out) {
+  staged.scatter(indices, 1, box.indices_in(range).first, std::ssize(indices), [&](std::byte* out) {
     std::memcpy(out, held_values.data(), bytes_of(std::ssize(indices), values_.dtype));
   });
 }

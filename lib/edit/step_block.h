@@ -10,7 +10,7 @@ namespace pt2kit {
 struct TileChunk {
   DecodedChunk decoded;
   Range words;
-  // As in `ChunkSteps`.
+  // These members mean the same as in `ChunkSteps`.
   uint64_t base_hash = 0;
   uint64_t result_hash = 0;
   uint64_t digest_factor = 0;
@@ -22,11 +22,11 @@ struct TileChunk {
 /// the start of the tile; their steps; then the steps of each chunk that has one for every word.
 class StepBlock {
  public:
-  /// Steps that lie together, and their places in the tile.
+  /// Steps that lie together, and their positions in the tile.
   struct Run {
     std::byte* steps;
     int64_t count;
-    Places places;
+    Positions positions;
   };
 
   /// The chunks must outlive the block.
@@ -35,19 +35,19 @@ class StepBlock {
   size_t size() const { return size_; }
   void write(std::byte* out) const;
 
-  // Each takes the address that the block was written to.
+  // The next two methods take the address that the block was written to.
   std::vector<Run> runs_at(std::byte* block) const;
   std::vector<ChunkSteps> chunks_at(const std::byte* block, std::byte* tile) const;
 
  private:
-  struct Placed {
+  struct Entry {
     const TileChunk& chunk;
     size_t positions_offset = 0;
     size_t steps_offset = 0;
   };
 
   DType word_;
-  std::vector<Placed> chunks_;
+  std::vector<Entry> chunks_;
   int64_t listed_words_ = 0;
   size_t listed_steps_offset_ = 0;
   size_t size_ = 0;

@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "formats/io/buffer.h"
-#include "lib/edit/draft.h"
+#include "lib/edit/staged_tile.h"
 
 namespace pt2kit {
 namespace {
 
-constexpr uint64_t kPageBytes = 4096;  // Nearer changes cost the same to write together.
+constexpr uint64_t kPageBytes = 4096;  // Changes that lie within this distance cost the same to write together.
 
 /// Restates a transposed or channels-last view in the order of its bytes, if every edit can follow.
 bool put_in_storage_order(ViewEdits& view) {
@@ -91,7 +91,7 @@ std::vector<StoragePlan::Part> StoragePlan::changed_parts(uint64_t tile_bytes) c
   std::vector<Part> parts;
   for (const ViewEdits& view : as_bytes_ ? std::span(&*as_bytes_, 1) : std::span(views_)) {
     const int64_t longest = tile_elements(tile_bytes, view.dtype);
-    // A draft keeps only the places that change, so gaps cost nothing, unless it must go through the host.
+    // A staged tile keeps only the positions that change, so gaps cost nothing, unless it must go through the host.
     const int64_t gap = view.has_values_to_compare() ? static_cast<int64_t>(kPageBytes / size_of(view.dtype)) : longest;
     for (const Range range : as_bytes_ ? cut({0, view.layout.count()}, longest) : view.touched(gap, longest))
       parts.push_back({&view, range});
@@ -112,9 +112,9 @@ bool StoragePlan::overwrites_all() const {
   return !as_bytes_ && covered == size();
 }
 
-void StoragePlan::produce(const Part& part, Draft& draft) const {
-  if (!as_bytes_) return part.view->apply_to(draft, part.range);
-  draft.make_on_host(false, [&](std::byte* out) { produce(tile_of(*part.view, part.range), out); });
+void StoragePlan::produce(const Part& part, StagedTile& staged) const {
+  if (!as_bytes_) return part.view->apply_to(staged, part.range);
+  staged.make_on_host(false, [&](std::byte* out) { produce(tile_of(*part.view, part.range), out); });
 }
 
 void StoragePlan::produce(const Tile& tile, std::byte* out, const std::byte* present) const {

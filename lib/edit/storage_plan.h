@@ -11,7 +11,7 @@ class StoragePlan {
   struct Tile {
     uint64_t offset = 0;
     uint64_t size = 0;
-    const ViewEdits* view = nullptr;  // Null where the bytes are copied.
+    const ViewEdits* view = nullptr;  // The view is null where the bytes are only copied.
   };
 
   /// A tile for a sink that can write through any layout.
@@ -39,17 +39,17 @@ class StoragePlan {
   /// Whether the edits give every byte of the storage a value without reading any.
   bool overwrites_all() const;
 
-  /// Produce each tile once: the edits count what they meet. `present` has the tile's bytes, if the caller has
-  /// read them. It may be `out`.
+  /// Makes a tile. Call it once for each tile, because the edits count what they meet. `present` has the tile's bytes,
+  /// if the caller has read them, and may be `out`.
   void produce(const Tile& tile, std::byte* out, const std::byte* present = nullptr) const;
   /// Turns a tile's present values into the new ones a second time, and counts nothing.
   static void produce_again(const Tile& tile, std::byte* values);
-  void produce(const Part& part, Draft& draft) const;
+  void produce(const Part& part, StagedTile& staged) const;
 
  private:
   Bytes base_;
   std::vector<ViewEdits> views_;
-  /// If the views may overlap, all the storage's bytes. Parts are cut from it in their stead.
+  /// A view of all the storage's bytes. If the edited views may overlap, parts are cut from this view instead.
   std::optional<ViewEdits> as_bytes_;
   /// Views that overlap or have gaps are applied to a temporary copy, which lives until its last tile is taken.
   bool staged_ = false;
@@ -58,7 +58,7 @@ class StoragePlan {
   mutable uint64_t produced_bytes_ = 0;
 };
 
-/// Large enough for the disk, and small enough that all of a job's threads together hold little.
+/// A tile size that is large enough for the disk, and small enough that all of a job's threads together hold little.
 uint64_t tile_bytes_for(const Job& job);
 
 }  // namespace pt2kit

@@ -6,13 +6,14 @@
 
 #include "formats/io/buffer.h"
 #include "formats/io/file.h"
+#include "formats/numeric/cast.h"
 #include "formats/tensor/tensor.h"
-#include "lib/edit/draft.h"
+#include "lib/edit/staged_tile.h"
 
 namespace pt2kit {
 namespace {
 
-// Long, because a transposed view costs a call for each run of neighbours.
+// The ranges are long, because a transposed view costs a call for each run of neighbours.
 constexpr int64_t kStagedElements = 4 * kChunkElements;
 
 std::shared_ptr<WritableBytes> scratch_copy(const ByteSource& from) {
@@ -26,7 +27,7 @@ std::shared_ptr<WritableBytes> scratch_copy(const ByteSource& from) {
   return copy;
 }
 
-/// Every edit of a step sees the storage as the step found it, and writes only the elements that it changes.
+/// Every edit of a pass sees the storage as the pass found it, and writes only the elements that it changes.
 void stage_edit(const ViewEdit& edit, const Bytes& before, const std::shared_ptr<WritableBytes>& after) {
   const uint64_t width = size_of(edit.dtype);
   for (const Range range : cut({0, edit.layout.count()}, kStagedElements)) {
@@ -70,7 +71,8 @@ void measure_staged(const ViewEdits& view, const Bytes& before, const Bytes& aft
   }
 }
 
-/// The edits of tied names in one step. Each adds to what the step found, or a tie would take one LoRA twice.
+/// Applies the edits of tied names in one pass. Each edit adds to the values that the pass found, or a tie would take
+/// one LoRA twice.
 void apply_together(std::span<const ViewEdit> edits, Range range, std::byte* values) {
   const bool any_adds = !std::ranges::all_of(edits, [](const ViewEdit& edit) { return edit.edit->is_repeatable(); });
   const Buffer before(any_adds ? bytes_of(range.count, edits[0].dtype) : 0);
@@ -105,7 +107,7 @@ void ViewEdit::check_still_holds(Range range, const std::byte* before, const std
 
 bool ViewEdits::needs_present_values() const {
   return !edits.front().edit->overwrites_all() || std::ranges::any_of(edits, [&](const ViewEdit& edit) {
-    return edit.step == edits.front().step && !edit.edit->is_repeatable();
+    return edit.pass == edits.front().pass && !edit.edit->is_repeatable();
   });
 }
 
@@ -121,7 +123,7 @@ ChangeMeter* ViewEdits::meter() const {
 
 void ViewEdits::apply(Range range, std::byte* values) const {
   for (auto first = edits.begin(); first != edits.end();) {
-    const auto end = std::find_if(first, edits.end(), [&](const ViewEdit& edit) { return edit.step != first->step; });
+    const auto end = std::find_if(first, edits.end(), [&](const ViewEdit& edit) { return edit.pass != first->pass; });
     if (end - first == 1) {
       first->apply(range, values);
     } else {
@@ -131,16 +133,27 @@ void ViewEdits::apply(Range range, std::byte* values) const {
   }
 }
 
-bool ViewEdits::has_values_to_compare() const {
-  return std::ranges::adjacent_find(edits, {}, &ViewEdit::step) != edits.end();
+const std::byte* ViewEdits::values_in_memory() const {
+  return edits.size() == 1 && meter() == nullptr ? edits[0].edit->values_in_memory() : nullptr;
 }
 
-void ViewEdits::apply_to(Draft& draft, Range range) const {
-  if (ChangeMeter* own = meter()) draft.measure(*own, edits.size() > 1);
+void ViewEdits::count_in_memory(Range range) const {
+  if (edits[0].outcome == nullptr || !edits[0].counted) return;
+  EditTally tally;
+  tally_copied(dtype, values_in_memory() + bytes_of(range.first, dtype), static_cast<size_t>(range.count), tally.cast);
+  edits[0].outcome->add(tally);
+}
+
+bool ViewEdits::has_values_to_compare() const {
+  return std::ranges::adjacent_find(edits, {}, &ViewEdit::pass) != edits.end();
+}
+
+void ViewEdits::apply_to(StagedTile& staged, Range range) const {
+  staged.begin(edits.size(), meter());
   if (has_values_to_compare())
-    return draft.make_on_host(needs_present_values(), [&](std::byte* values) { apply(range, values); });
-  const auto apply_edit = draft.is_partial() ? &Edit::apply_to_partial : &Edit::apply_to;
-  for (const ViewEdit& edit : edits) std::invoke(apply_edit, *edit.edit, draft, range, *edit.outcome);
+    return staged.make_on_host(needs_present_values(), [&](std::byte* values) { apply(range, values); });
+  const auto apply_edit = staged.is_partial() ? &Edit::apply_to_partial : &Edit::apply_to;
+  for (const ViewEdit& edit : edits) std::invoke(apply_edit, *edit.edit, staged, range, *edit.outcome);
 }
 
 std::vector<Range> ViewEdits::touched(int64_t gap, int64_t longest) const {
@@ -164,7 +177,7 @@ std::vector<ViewEdit> uncounted(std::vector<ViewEdit> edits) {
 std::vector<ViewEdits> group_by_view(std::vector<ViewEdit> edits) {
   std::erase_if(edits, [](const ViewEdit& edit) { return edit.layout.count() == 0; });
   std::ranges::stable_sort(
-      edits, {}, [](const ViewEdit& edit) { return std::pair(bytes_of(edit.layout.offset, edit.dtype), edit.step); });
+      edits, {}, [](const ViewEdit& edit) { return std::pair(bytes_of(edit.layout.offset, edit.dtype), edit.pass); });
   std::vector<ViewEdits> views;
   for (ViewEdit& edit : edits) {
     auto view = views.rbegin();
@@ -174,7 +187,7 @@ std::vector<ViewEdits> group_by_view(std::vector<ViewEdit> edits) {
     while (begins_here() && (view->dtype != edit.dtype || !view->layout.same_view(edit.layout))) ++view;
     ViewEdits& group = begins_here() ? *view : views.emplace_back(ViewEdits{edit.dtype, edit.layout, {}});
     const auto twin = std::ranges::find_if(group.edits, [&](const ViewEdit& other) {
-      return other.step == edit.step && (other.edit == edit.edit || other.edit->same_as(*edit.edit));
+      return other.pass == edit.pass && (other.edit == edit.edit || other.edit->same_as(*edit.edit));
     });
     if (twin == group.edits.end()) {
       group.edits.push_back(std::move(edit));
@@ -195,12 +208,12 @@ bool may_overlap(const std::vector<ViewEdits>& views) {
 }
 
 Bytes stage_edits(const Bytes& base, const std::vector<ViewEdits>& views) {
-  std::map<size_t, std::vector<const ViewEdit*>> steps;
+  std::map<size_t, std::vector<const ViewEdit*>> passes;
   for (const ViewEdits& view : views) {
-    for (const ViewEdit& edit : view.edits) steps[edit.step].push_back(&edit);
+    for (const ViewEdit& edit : view.edits) passes[edit.pass].push_back(&edit);
   }
   const std::shared_ptr<WritableBytes> storage = scratch_copy(*base);
-  for (const auto& [step, edits] : steps) {
+  for (const auto& [pass, edits] : passes) {
     const bool may_disagree = edits.size() > 1 || edits[0]->layout.may_overlap_itself();
     const Bytes before = may_disagree ? scratch_copy(*storage) : storage;
     for (const ViewEdit* edit : edits) stage_edit(*edit, before, storage);

@@ -10,18 +10,19 @@ namespace pt2kit {
 struct ViewEdit {
   DType dtype = DType::uint8;
   Layout layout;
-  size_t step = 0;  // Which delta it came from. Edits of one step must agree; a later step overrides an earlier one.
+  /// The delta that the edit came from. Edits of one pass must agree, and a later pass overrides an earlier one.
+  size_t pass = 0;
   std::shared_ptr<const Edit> edit;
-  Outcome* outcome = nullptr;  // Null if nobody asks what the edit meets.
-  bool counted = true;         // False for a weight's second home, whose values the first one counts.
+  Outcome* outcome = nullptr;  // The outcome is null if nobody asks what the edit meets.
+  bool counted = true;         // False for a weight's second view, whose values the first one counts.
 
   void apply(Range range, std::byte* values) const;
-  /// Notes a conflict unless `values`, which it has been applied to, still hold what it put there. `before` has
-  /// them as its step found them, and is read only for an edit that cannot be repeated.
+  /// Counts a conflict unless `values`, which the edit has been applied to, still hold what the edit put there.
+  /// `before` has the values as the edit's pass found them, and is read only for an edit that cannot be repeated.
   void check_still_holds(Range range, const std::byte* before, const std::byte* values) const;
 };
 
-/// All the edits of one view, in order of step.
+/// All the edits of one view, in order of pass.
 struct ViewEdits {
   DType dtype = DType::uint8;
   Layout layout;
@@ -31,19 +32,23 @@ struct ViewEdits {
   uint64_t end_byte() const { return bytes_of(layout.extent(), dtype); }
   bool needs_present_values() const;
   bool wants_whole_chunks() const;
-  /// Null unless it is wanted to know how far the view moves.
+  /// The meter that measures how far the view moves, or null if nobody asks.
   ChangeMeter* meter() const;
-  /// Whether tied names give values in one step that must be compared, which only the host does.
+  /// Whether tied names give values in one pass that must be compared, which only the host does.
   bool has_values_to_compare() const;
   void apply(Range range, std::byte* values) const;
-  void apply_to(Draft& draft, Range range) const;
-  /// The sorted ranges that any edit may change. None reaches across a multiple of `longest`.
+  void apply_to(StagedTile& staged, Range range) const;
+  /// The address of the view's new values, if they can be used where they lie. Otherwise null. A caller who uses them
+  /// there calls `count_in_memory` instead of `apply`.
+  const std::byte* values_in_memory() const;
+  void count_in_memory(Range range) const;
+  /// The sorted ranges that any edit may change. No range reaches across a multiple of `longest`.
   std::vector<Range> touched(int64_t gap, int64_t longest) const;
 };
 
 using StorageEdits = std::map<size_t, std::vector<ViewEdit>>;
 
-/// The same edits, with nobody asking what they meet.
+/// Returns the edits without their outcomes, so that running them counts nothing.
 std::vector<ViewEdit> uncounted(std::vector<ViewEdit> edits);
 
 /// Groups edits by view, sorted by where the views begin. Edits of tied names that say the same are applied once.

@@ -19,7 +19,7 @@ constexpr auto kFloat32Modules = std::to_array<Float32Modules>({
 #include "lib/extract/float32_modules.inc"
 });
 
-/// With no config, the model's type is unknown. These names are those of the table that mean the same in any model.
+/// With no config, the model's type is unknown. These names from the table mean the same in any model.
 constexpr std::string_view kKeptWithoutConfig = "e_score_correction_bias expert_bias moe_statics sinks dt_bias A_log";
 
 void add_words(std::string_view words, std::vector<std::string>& list) {
@@ -28,7 +28,8 @@ void add_words(std::string_view words, std::vector<std::string>& list) {
   }
 }
 
-/// A config holds those of its parts, such as a text model and a vision tower, and each part has a list of its own.
+/// A config holds the configs of its parts, such as a text model and a vision tower, and each part has a list of its
+/// own.
 void add_kept_parts(const Json& config, DType wanted, std::vector<std::string>& parts) {
   if (!config.is_object()) return;
   for (const Float32Modules& row : kFloat32Modules) {
@@ -94,7 +95,7 @@ DType DtypeChoice::dtype_for(const NamedTensor& item) {
   return DType::float32;
 }
 
-void DtypeChoice::note_kept(ChangeReport& report) const {
+void DtypeChoice::report_kept(ChangeReport& report) const {
   if (kept_.empty()) return;
   report.notes.push_back(
       fmt::format("kept in float32, as {}: {}",

@@ -7,7 +7,7 @@
 
 namespace pt2kit {
 
-/// What `--dtype` names. Nothing if it is empty.
+/// The dtype that `--dtype` names, or nothing if the name is empty.
 std::optional<DType> chosen_dtype(std::string name);
 
 /// Decides which tensors of a source `--dtype` casts. Some tensors, such as a router's bias, give another model once
@@ -18,7 +18,7 @@ class DtypeChoice {
 
   DType dtype_for(const NamedTensor& item);
   /// Names the tensors that have stayed float32.
-  void note_kept(ChangeReport& report) const;
+  void report_kept(ChangeReport& report) const;
 
  private:
   bool stays_float32(const NamedTensor& item) const;

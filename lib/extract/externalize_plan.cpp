@@ -6,7 +6,7 @@ namespace pt2kit {
 namespace {
 
 bool can_move(const Weight& weight, const ExternalizeOptions& options) {
-  return !weight.homes.empty() && weight.wrapper.empty() && weight.byte_count() > 0 &&
+  return !weight.views.empty() && weight.wrapper.empty() && weight.byte_count() > 0 &&
          (!weight.is_placeholder() || !options.to.empty());
 }
 
@@ -26,7 +26,7 @@ std::set<size_t> choose_storages(Plan& plan, const ExternalizeOptions& options) 
     const std::string& model = target.models[id.model].name;
     std::erase_if(unmatched, [&](const std::string& glob) { return matches_weight({glob}, model, weight.name); });
     if (weight.byte_count() < min_bytes && !matches_weight(options.match, model, weight.name)) continue;
-    if (can_move(weight, options)) storages.insert(weight.homes[0].storage);
+    if (can_move(weight, options)) storages.insert(weight.views[0].storage);
     if (!weight.meta.opaque.empty() || !weight.wrapper.empty())
       plan.report.warnings.push_back(
           fmt::format("{} stays: it is {}", target.label_of(id),
@@ -52,7 +52,7 @@ void check_may_come_apart(Plan& plan, WeightId a, WeightId b, Faults& faults) {
   if (plan.logical().use_of(a) == Use::written || plan.logical().use_of(b) == Use::written) {
     faults.add({Check::split_views, names + ": they share storage that the graph writes, and would come back apart",
                 "Leave out --to, since xl weights keep views."});
-  } else if (!target.at(a).homes[0].layout.same_view(target.at(b).homes[0].layout)) {
+  } else if (!target.at(a).views[0].layout.same_view(target.at(b).views[0].layout)) {
     plan.report.warnings.push_back(names +
                                    " will no longer share storage, since safetensors holds no views; xl weights do");
   }
@@ -84,13 +84,13 @@ std::vector<OutputTensor> plan_externalize(Plan& plan, const ExternalizeOptions&
   Faults faults(options.allow);
   for (const WeightId id : target.tensor_ids(plan.models)) {
     const Weight& weight = target.at(id);
-    if (!can_move(weight, options) || !storages.contains(weight.homes[0].storage)) continue;
+    if (!can_move(weight, options) || !storages.contains(weight.views[0].storage)) continue;
     make_placeholder(plan, id);
     if (options.to.empty()) continue;
-    const Home& home = weight.homes[0];
-    leaving.push_back({target.label_of(id), target.values_of(home), home.dtype});
-    plan.reshape().at(id).homes.clear();
-    const auto [first, is_first] = first_users.emplace(home.storage, id);
+    const StorageView& view = weight.views[0];
+    leaving.push_back({target.label_of(id), target.values_of(view), view.dtype});
+    plan.reshape().at(id).views.clear();
+    const auto [first, is_first] = first_users.emplace(view.storage, id);
     if (!is_first) check_may_come_apart(plan, first->second, id, faults);
   }
   faults.refuse_if_any(fmt::format("cannot move these tensors of {} to {}", target.name, options.to.string()));

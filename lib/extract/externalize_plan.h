@@ -6,8 +6,8 @@
 
 namespace pt2kit {
 
-/// Turns the chosen weights into placeholders. Returns those that leave the archive for `options.to`; without it they
-/// keep their homes, which the sink moves among the xl weights.
+/// Turns the chosen weights into placeholders, and returns the weights that leave the archive for `options.to`. Without
+/// that option the weights keep their views, which the sink moves among the xl weights.
 std::vector<OutputTensor> plan_externalize(Plan& plan, const ExternalizeOptions& options);
 
 }  // namespace pt2kit

@@ -6,24 +6,25 @@
 
 namespace pt2kit {
 
-/// The parts of a set's quantized weights, when they are written as they are. A rule that speaks of a weight takes its
-/// parts along.
+/// The parts of a set's quantized weights, when they are written as they are. A rule that names a weight applies to its
+/// parts too.
 class ExtractedParts {
  public:
-  /// `set` must outlive it.
+  /// `set` must outlive this object.
   explicit ExtractedParts(const TensorSet& set);
 
   bool has(const std::string& name) const { return weights_.contains(name); }
   bool is_selected(const NamedTensor& item, const NameRules& rules) const;
   std::string rename(const std::string& name, const NameMatcher& matcher) const;
-  /// Only the names of the set, and those of its weights.
+  /// A set of names with no values: the set's own names, and the names of its quantized weights.
   TensorSet with_float_names() const;
-  /// What says that some of the written tensors are the parts of one of torchao's.
+  /// The metadata that tells torchao which of the written tensors are parts of its own tensors.
   Metadata descriptions(const std::vector<OutputTensor>& tensors, const NameMatcher& matcher) const;
 
  private:
   const TensorSet& set_;
-  std::unordered_map<std::string, std::shared_ptr<const QuantizedWeight>> weights_;  // By the name of each part.
+  /// Each quantized weight, by the name of each of its parts.
+  std::unordered_map<std::string, std::shared_ptr<const QuantizedWeight>> weights_;
 };
 
 }  // namespace pt2kit

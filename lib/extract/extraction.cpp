@@ -67,7 +67,7 @@ std::vector<OutputTensor> choose_tensors(const Source& source, const ExtractedPa
                                       ? allowed_infinities(*source.archive, weight->second)
                                       : allowed_infinities(item.name)});
   }
-  dtypes.note_kept(report);
+  dtypes.report_kept(report);
   faults.advise("--exclude GLOB leaves tensors out.");
   faults.refuse_if_any(fmt::format("cannot extract from {}", set.name));
   if (tensors.empty())
@@ -139,7 +139,7 @@ Extraction plan_extraction(const Source& source, const ExtractOptions& options) 
     // A distributed checkpoint has no way to record a tie, so each name is written.
     const auto tables = choose_tables(options.shard, source.set, source.archive ? &*source.archive : nullptr);
     extraction.metadata.merge(keep_own_rows(extraction.tensors, tables, options.shard));
-    extraction.metadata[kSourceKey] = source_mark(source, tables, options.shard);
+    extraction.metadata[kSourceKey] = source_fingerprint(source, tables, options.shard);
     extraction.report.notes.emplace_back(kPartialReadNote);
     return extraction;
   }

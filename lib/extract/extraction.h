@@ -16,7 +16,7 @@ struct Extraction {
 
 Extraction plan_extraction(const Source& source, const ExtractOptions& options);
 
-/// Call once the tensors are written. Refuses the values that the rules forbid, and lists them in the report.
+/// Refuses the values that the rules forbid, and lists them in the report. Call it once the tensors are written.
 void judge(Extraction& extraction, const ValueRules& rules);
 
 }  // namespace pt2kit

@@ -2,14 +2,14 @@
 
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/packed/chunk_codec.h"
-#include "formats/pt2/notes.h"
+#include "formats/pt2/provenance.h"
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
 
 namespace pt2kit {
 namespace {
 
-/// Pairs of a model and a weight.
+/// The embedding tables, as pairs of a model and a weight.
 std::set<std::pair<std::string_view, std::string_view>> embedding_tables(const Target& target) {
   const auto is_table = [](const Node& node, const Argument& argument) {
     return &argument == node.inputs.data() &&
@@ -58,14 +58,14 @@ std::set<std::string> choose_tables(const Shard& shard, const TensorSet& set, co
   return names;
 }
 
-std::string source_mark(const Source& source, const std::set<std::string>& tables, const Shard& shard) {
+std::string source_fingerprint(const Source& source, const std::set<std::string>& tables, const Shard& shard) {
   constexpr int64_t kSamples = 64;
   constexpr int64_t kSampleElements = 256;
   const bool has_crcs = source.archive && source.archive->container.zip;
   std::string facts = fmt::format("{} {}", shard.count, has_crcs ? digest_of(source.archive->container).text() : "");
-  if (source.archive) facts += source.archive->notes.version.value_or("");
+  if (source.archive) facts += source.archive->provenance.version.value_or("");
   if (source.set.metadata.contains(kVersionKey)) facts += source.set.metadata.at(kVersionKey);
-  uint64_t mark = hash_of(as_bytes(facts));
+  uint64_t fingerprint = hash_of(as_bytes(facts));
   for (const NamedTensor& item : source.set.tensors) {
     if (has_crcs || !tables.contains(item.name) || !item.unreadable.empty() || item.tensor.count() == 0) continue;
     std::string sample = item.name;
@@ -73,9 +73,9 @@ std::string source_mark(const Source& source, const std::set<std::string>& table
          cut({0, item.tensor.count()}, std::max(divide_up(item.tensor.count(), kSamples), kSampleElements))) {
       sample += item.tensor.read_string({part.first, std::min(part.count, kSampleElements)});
     }
-    mark += hash_of(as_bytes(sample));
+    fingerprint += hash_of(as_bytes(sample));
   }
-  return fmt::format("{:016x}", mark);
+  return fmt::format("{:016x}", fingerprint);
 }
 
 }  // namespace pt2kit

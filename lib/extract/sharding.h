@@ -9,7 +9,7 @@ namespace pt2kit {
 constexpr std::string_view kPartialReadNote =
     "a rank reads only its part of each entry, so no CRC was checked; 'pt2 verify' checks them";
 
-/// Fails if it names tables and no ranks.
+/// Whether the options ask for a shard. Fails if they name tables and no ranks.
 bool asks_for_shard(const Shard& shard);
 
 /// This rank's rows of a table.
@@ -19,8 +19,8 @@ Range shard_rows(const Shard& shard, int64_t rows);
 /// the globs must choose them.
 std::set<std::string> choose_tables(const Shard& shard, const TensorSet& set, const Target* target);
 
-/// Equal on all ranks that split the same weights in the same way. A zip's CRCs stand for its values. Of any other
-/// source a rank can afford only a sample of each table.
-std::string source_mark(const Source& source, const std::set<std::string>& tables, const Shard& shard);
+/// A fingerprint that is equal on all ranks that split the same weights in the same way. A zip's CRCs stand for its
+/// values. For any other source, a rank can afford to read only a sample of each table.
+std::string source_fingerprint(const Source& source, const std::set<std::string>& tables, const Shard& shard);
 
 }  // namespace pt2kit

@@ -10,7 +10,7 @@
 #include "lib/delta/lineage.h"
 #include "lib/edit/replace_edit.h"
 #include "lib/fill/fill_sources.h"
-#include "lib/fill/placeholder_homes.h"
+#include "lib/fill/placeholder_views.h"
 #include "lib/fill/unfilled.h"
 #include "lib/match/unused.h"
 #include "lib/open/location.h"
@@ -19,17 +19,17 @@
 namespace pt2kit {
 namespace {
 
-/// What becomes of one weight.
+/// What happens to one weight.
 enum class Fate : uint8_t {
   kept,      // It has values, and no source has others.
-  replaced,  // A source has values for it.
+  replaced,  // A source has values for the weight.
   adopted,   // Its xl storage becomes its own as it is.
   copied,    // A placeholder, whose values the target has in another form or under a tied name.
   zeroed,
   unfilled,
 };
 
-/// Gives each weight of a target the values of the last source that has it, and each filled placeholder a home.
+/// Gives each weight of a target the values of the last source that has it, and each filled placeholder a view.
 class Filler {
  public:
   Filler(Operation& operation, Plan& plan, const MaterializeOptions& options, ChangePlanner::Purpose purpose)
@@ -107,7 +107,7 @@ class Filler {
   void fill_tensor(const FillSources& sources, const std::vector<WeightId>& names) {
     const LatestMatch* latest = sources.latest(names);
     const auto encoded = std::ranges::find_if(names, [&](WeightId id) { return sources.is_encoded(id); });
-    const auto holder = std::ranges::find_if(names, [&](WeightId id) { return !source_.at(id).homes.empty(); });
+    const auto holder = std::ranges::find_if(names, [&](WeightId id) { return !source_.at(id).views.empty(); });
     const bool is_given = latest != nullptr || encoded != names.end();
 
     std::vector<WeightId> filled;
@@ -116,19 +116,19 @@ class Filler {
           !is_given && takes_zeros(names) ? Fate::zeroed : fate_of(source_.at(id), is_given, holder != names.end());
       by_fate_[fate].push_back(id);
       if (fate != Fate::unfilled) filled.push_back(id);
-      if (fate == Fate::replaced && !source_.at(id).homes.empty()) overwrites_values_ = true;
+      if (fate == Fate::replaced && !source_.at(id).views.empty()) overwrites_values_ = true;
       if (fate == Fate::replaced && latest != nullptr) take_values(id, sources.own(id), *latest);
       if (fate == Fate::replaced && latest == nullptr && !sources.is_encoded(id)) check_follows_part(id, *encoded);
       if (fate == Fate::copied) copy_values(id, *holder);
     }
-    give_homes(plan_, filled);
+    give_views(plan_, filled);
   }
 
   Fate fate_of(const Weight& weight, bool is_given, bool has_values) const {
     if (weight.is_placeholder() && (!(is_given || has_values) || !weight.meta.opaque.empty())) return Fate::unfilled;
     if (is_given) return Fate::replaced;
     if (!weight.is_placeholder()) return Fate::kept;
-    return can_adopt_home(source_, weight) ? Fate::adopted : Fate::copied;
+    return can_adopt_view(source_, weight) ? Fate::adopted : Fate::copied;
   }
 
   bool takes_zeros(const std::vector<WeightId>& names) const {
@@ -144,7 +144,7 @@ class Filler {
   /// A name keeps its own values if they are as late as the latest, so that a source that contradicts a tie is noticed.
   void take_values(WeightId id, const LatestMatch* own, const LatestMatch& latest) {
     const std::string& name = source_.at(id).name;
-    const LatestMatch& taken = own != nullptr && own->step == latest.step ? *own : latest;
+    const LatestMatch& taken = own != nullptr && own->pass == latest.pass ? *own : latest;
     add(taken, {id, taken.match->item});
     if (own != nullptr && own != &taken)
       plan_.report.warnings.push_back(
@@ -155,13 +155,13 @@ class Filler {
   }
 
   void add(const LatestMatch& from, const Match& match) {
-    keeps_to_version_ &= from.source->file.note(kTakenFromVersionKey) == plan_.notes.version;
-    planner_.add(*from.source, match, from.step);
+    keeps_to_version_ &= from.source->file.metadata_value(kTakenFromVersionKey) == plan_.provenance.version;
+    planner_.add(*from.source, match, from.pass);
   }
 
   /// Fills a placeholder with the values that the target has for `holder`.
   void copy_values(WeightId id, WeightId holder) {
-    const NamedTensor values{source_.at(holder).name, source_.values_of(source_.at(holder).homes[0])};
+    const NamedTensor values{source_.at(holder).name, source_.values_of(source_.at(holder).views[0])};
     try {
       ValueReader reader = TargetRules(logical_).reader_for(id, values, source_.at(id).meta.layout.shape);
       plan_.changes.push_back({.id = id,
@@ -194,7 +194,7 @@ class Filler {
       const Weight& buffer = source_.at(entry.parts[0]);
       const bool lacks_table = sources.is_encoded(entry.parts[0]) && sources.own(entry.parts[0]) == nullptr &&
                                !sources.quantized().contains(entry.floats) && element_count(entry.weight->shape) > 0;
-      if (lacks_table && (options_.strict || (buffer.is_placeholder() && !can_adopt_home(source_, buffer))))
+      if (lacks_table && (options_.strict || (buffer.is_placeholder() && !can_adopt_view(source_, buffer))))
         faults_.add("{}: the sources have other tables of {}, and not this one",
                     logical_.target().label_of(entry.floats), buffer.name);
     }
@@ -233,14 +233,14 @@ class Filler {
 
   void settle_version() {
     if (!options_.version.empty()) return record_version(plan_, options_.version);
-    if (!plan_.notes.version) return;
+    if (!plan_.provenance.version) return;
     if (overwrites_values_) {
       plan_.report.notes.push_back(
-          fmt::format("the weights are no longer version {}, so none is recorded", *plan_.notes.version));
-      plan_.notes.version.reset();
-      plan_.notes.is_modified = false;
+          fmt::format("the weights are no longer version {}, so none is recorded", *plan_.provenance.version));
+      plan_.provenance.version.reset();
+      plan_.provenance.is_modified = false;
     } else if (!keeps_to_version_) {
-      mark_modified(plan_, "the placeholders get values that were not taken from this archive");
+      set_modified(plan_, "the placeholders get values that were not taken from this archive");
     }
   }
 

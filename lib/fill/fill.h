@@ -7,10 +7,10 @@
 namespace pt2kit {
 
 /// Plans values for every placeholder, and for every other weight that a source matches. In the result each former
-/// placeholder has a first home of its declared layout, which tied ones share.
+/// placeholder has a first view of its declared layout, and tied placeholders share that view.
 void plan_fill(Operation& operation, Plan& plan, const MaterializeOptions& options);
 
-/// What a source gave to a target.
+/// The weights that a source gave to a target.
 struct GivenWeights {
   std::vector<WeightId> left_out;
   /// The floats that quantized weights were encoded from, by the ids of their floats.

@@ -5,9 +5,9 @@
 namespace pt2kit {
 
 FillSources::FillSources(const Matcher& matcher) : matcher_(matcher), target_(matcher.logical().target()) {
-  for (size_t step = 1; const MatchedSource* source : matcher.sources()) {
+  for (size_t pass = 1; const MatchedSource* source : matcher.sources()) {
     for (const auto& [id, match] : source->matches) {
-      const LatestMatch latest{step, source, &match};
+      const LatestMatch latest{pass, source, &match};
       if (match.quantized.empty()) latest_[id] = latest;
       if (match.quantized.empty() && !match.is_through_tie) own_[id] = latest;
       for (const QuantizedIndex::Entry* entry : match.quantized) {
@@ -15,7 +15,7 @@ FillSources::FillSources(const Matcher& matcher) : matcher_(matcher), target_(ma
         encoded_parts_.insert(entry->parts.begin(), entry->parts.end());
       }
     }
-    ++step;
+    ++pass;
   }
 }
 
@@ -28,7 +28,7 @@ const LatestMatch* FillSources::latest(const std::vector<WeightId>& names) const
   const LatestMatch* best = nullptr;
   for (const WeightId id : names) {
     const auto found = latest_.find(id);
-    if (found != latest_.end() && (best == nullptr || found->second.step > best->step)) best = &found->second;
+    if (found != latest_.end() && (best == nullptr || found->second.pass > best->pass)) best = &found->second;
   }
   return best;
 }
@@ -52,8 +52,9 @@ TieGroups FillSources::tensors() const {
   return tensors;
 }
 
-// A checkpoint may store a tie under a name that the graph never reads, as T5's `shared`. If that differs from the name
-// that the graph reads, the export may tie more than the checkpoint does, and nothing says which a missing name means.
+// A checkpoint may store a tie under a name that the graph never reads, as T5's `shared`. If those values differ from
+// the values of the name that the graph reads, the export may tie more than the checkpoint does. Nothing then says
+// which values a missing name means.
 void FillSources::check_traced_ties(Faults& faults) const {
   const LogicalWeights& logical = matcher_.logical();
   std::multimap<std::pair<std::string_view, Shape>, WeightId> idle;

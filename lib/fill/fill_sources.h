@@ -6,7 +6,7 @@ namespace pt2kit {
 
 /// The match that counts for a weight, and the source that it is from.
 struct LatestMatch {
-  size_t step = 0;  // The number of the source, from 1.
+  size_t pass = 0;  // The number of the source, from 1.
   const MatchedSource* source = nullptr;
   const Match* match = nullptr;
 
@@ -16,7 +16,7 @@ struct LatestMatch {
 /// Decides among the sources that fill a target: for each weight, the last source that has it wins.
 class FillSources {
  public:
-  /// Call it once the matcher has all the sources. Each must hold only whole tensors.
+  /// Construct this once the matcher has all the sources. Each source must hold only whole tensors.
   explicit FillSources(const Matcher& matcher);
 
   /// The last match of the weight's stored form under its own name. Null if there is none.
@@ -41,7 +41,7 @@ class FillSources {
   const Matcher& matcher_;
   const Target& target_;
   std::map<WeightId, LatestMatch> own_;
-  std::map<WeightId, LatestMatch> latest_;  // With those that came through a tie.
+  std::map<WeightId, LatestMatch> latest_;  // This includes the matches that came through a tie.
   std::map<WeightId, std::pair<const QuantizedIndex::Entry*, LatestMatch>> quantized_;
   std::set<WeightId> encoded_parts_;
 };

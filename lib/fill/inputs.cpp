@@ -74,7 +74,7 @@ void check_same_constants(const SampleInputs& saved, const SampleInputs& given, 
 PreparedInputs prepare_inputs(const Archive& archive, const Model& model, const Placement& placement,
                               const GraphRewrite& graph, const Bytes& replacement) {
   PreparedInputs prepared{!replacement ? saved_inputs(archive, model) : replaced_inputs(archive, model, replacement),
-                          !replacement && archive.notes.stand_in_inputs.contains(model.name)};
+                          !replacement && archive.provenance.stand_in_inputs.contains(model.name)};
   if (!prepared.inputs) return prepared;
   SampleInputs& inputs = *prepared.inputs;
   const std::vector<size_t> ports = values_in(model.program->user_inputs);

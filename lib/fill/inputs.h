@@ -18,8 +18,8 @@ struct PreparedInputs {
   bool are_stand_ins = false;
 };
 
-/// The sample inputs, or those of `replacement` if there is one, on the devices that the graph now expects. Those with
-/// no data become zeros.
+/// The sample inputs, or the inputs in `replacement` if it is given, on the devices that the graph now expects. An
+/// input with no data becomes zeros.
 PreparedInputs prepare_inputs(const Archive& archive, const Model& model, const Placement& placement,
                               const GraphRewrite& graph, const Bytes& replacement);
 

@@ -13,19 +13,20 @@ void check_compiled_stays(const Target& target, const Model& model, const Compil
   if (const Device compiled{code.device}; moves_weight || placement.of_saved(compiled) != compiled)
     faults.add("its code was compiled for {}, and cannot be moved; compile it again for the other device", code.device);
   for (const Weight& weight : model.weights) {
-    if (weight.takers == Weight::Takers::code_only && weight.byte_count() > 0 && !weight.homes.empty() &&
-        target.storages[weight.homes[0].storage].place == Storage::Place::nowhere) {
+    if (weight.takers == Weight::Takers::code_only && weight.byte_count() > 0 && !weight.views.empty() &&
+        target.storages[weight.views[0].storage].extent == Storage::Extent::nowhere) {
       faults.add("{}: the package was compiled without its weights, so it has no place for them", weight.name);
     }
   }
 }
 
-void note_moves(Plan& plan, size_t index) {
+void report_moves(Plan& plan, size_t index) {
   const Model& before = plan.source().models[index];
   std::set<std::string> moves;
   for (size_t i = 0; i < before.weights.size(); ++i) {
     const Device& saved = before.weights[i].meta.device;
-    const Device& from = saved.is_meta() ? before.weights[i].expected_device : saved;  // As for an xl weight.
+    // An xl weight is saved as a meta tensor.
+    const Device& from = saved.is_meta() ? before.weights[i].expected_device : saved;
     const Device& to = plan.result().at({index, i}).meta.device;
     if (saved != to) plan.restructured.insert(index);
     if (from != to) moves.insert(fmt::format("from {} to {}", from.text(), to.text()));
@@ -37,9 +38,9 @@ void note_moves(Plan& plan, size_t index) {
 void record_inputs(Plan& plan, const Model& model, const PreparedInputs& prepared, bool are_replaced) {
   if (prepared.inputs && (prepared.inputs->is_changed() || are_replaced))
     plan.entries[model.inputs_entry] = memory_bytes(model.inputs_entry, prepared.inputs->write());
-  plan.notes.stand_in_inputs.erase(model.name);
+  plan.provenance.stand_in_inputs.erase(model.name);
   if (!prepared.are_stand_ins) return;
-  plan.notes.stand_in_inputs.insert(model.name);
+  plan.provenance.stand_in_inputs.insert(model.name);
   plan.report.notes.push_back(
       fmt::format("{}: zeros stand in for sample inputs that had no data; --inputs FILE gives real ones", model.name));
 }
@@ -71,7 +72,7 @@ void plan_move(Operation& operation, Plan& plan, const Archive& archive, const M
     const auto graph = model.program ? std::optional(place_graph(model, placement, faults)) : std::nullopt;
     if (model.compiled) check_compiled_stays(plan.result(), model, *model.compiled, placement, faults);
     faults.refuse_if_any(fmt::format("cannot place the model {} of {}", printable(model.name), archive.name));
-    note_moves(plan, index);
+    report_moves(plan, index);
     if (!graph) continue;
     if (!graph->is_empty()) {
       // New scales have left every offset as it was.

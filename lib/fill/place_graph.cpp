@@ -58,7 +58,7 @@ class GraphPlacer {
 
   const Device& saved(size_t value) const { return program_.values[value].device(); }
 
-  /// Joins values that were on one device. Those that were apart are of an operator that allows it.
+  /// Joins values that were on one device. Values that were on different devices belong to an operator that allows it.
   void join_alike(const std::vector<size_t>& values) {
     std::map<std::string, size_t> first_on;
     for (const size_t value : values) groups_.join(value, first_on.emplace(saved(value).text(), value).first->second);
@@ -124,7 +124,7 @@ class GraphPlacer {
     for (const size_t value : values_in(node.inputs)) values.push_back(value);
     for (const Argument& argument : node.inputs) {
       if (argument.device() == nullptr) continue;
-      // Autocast names only a type of device, and a wrong one silently changes precision.
+      // Autocast names only a type of device, and a wrong type silently changes precision.
       const auto witness =
           std::ranges::find_if(values, [&](size_t value) { return saved(value).type == argument.device()->type; });
       const bool is_bare_autocast = node.target.find("autocast") != std::string_view::npos && witness == values.end();
@@ -153,10 +153,11 @@ class GraphPlacer {
   const Placement& placement_;
   Faults& faults_;
   DisjointSets groups_;
-  std::vector<bool> at_start_;  // Of each value, whether it is a weight at the start of its storage.
+  std::vector<bool> at_start_;  // Whether each value is a weight at the start of its storage.
   GraphRewrite rewrite_;
   std::map<size_t, Pin> pins_;
-  std::set<std::tuple<std::string_view, std::string, Json>> checked_kernels_;  // Operator, device type and dtype.
+  // Each key is an operator, a device type and a dtype.
+  std::set<std::tuple<std::string_view, std::string, Json>> checked_kernels_;
 };
 
 }  // namespace

@@ -28,7 +28,7 @@ bool any_saved_device(const Model& model, const Test& test) {
          (model.program && std::ranges::any_of(model.program->types, test, &ValueType::device));
 }
 
-/// A GPU model, or a meta one that stands for it, keeps things on the CPU on purpose. A CPU model does not.
+/// A GPU model, or a meta model that stands for one, keeps tensors on the CPU on purpose. A CPU model does not.
 bool keeps_cpu_on_purpose(const Model& model) {
   if (any_saved_device(model, [](const Device& device) { return !device.is_cpu() && !device.is_meta(); })) return true;
   if (!model.program || !any_saved_device(model, [](const Device& device) { return device.is_meta(); })) return false;
@@ -97,13 +97,13 @@ void place_weights(Model& model, const Placement& placement, Faults& faults) {
   std::map<size_t, Device> chosen;
   for (const Weight& weight : model.weights) {
     const auto device = placement.of_module(weight.name);
-    if (device && !weight.homes.empty() && weight.byte_count() > 0) chosen.emplace(weight.homes[0].storage, *device);
+    if (device && !weight.views.empty() && weight.byte_count() > 0) chosen.emplace(weight.views[0].storage, *device);
   }
   for (Weight& weight : model.weights) {
     if (!weight.is_tensor()) continue;
     Device device = placement.of_weight(weight);
-    if (!weight.homes.empty() && weight.byte_count() > 0) {
-      const Device& shared = chosen.emplace(weight.homes[0].storage, device).first->second;
+    if (!weight.views.empty() && weight.byte_count() > 0) {
+      const Device& shared = chosen.emplace(weight.views[0].storage, device).first->second;
       if (shared != device && placement.of_module(weight.name)) {
         faults.add("{}: it is placed on {}, but shares storage with a tensor on {}", weight.name, device.text(),
                    shared.text());

@@ -7,21 +7,21 @@
 
 namespace pt2kit {
 
-/// Where `--device` and `--place` send the tensors of one model.
+/// The devices to which `--device` and `--place` send the tensors of one model.
 class Placement {
  public:
   Placement(const Model& model, const MaterializeOptions& options);
 
   /// Where a tensor that was on `saved` goes, unless a module prefix says otherwise.
   Device of_saved(const Device& saved) const;
-  /// What the longest module prefix says of a weight or module, if any does.
+  /// The device of the longest module prefix that matches a weight or module, if any matches.
   std::optional<Device> of_module(std::string_view name) const;
   Device of_weight(const Weight& weight) const;
 
  private:
   std::optional<Device> whole_;
   std::vector<std::pair<Device, Device>> by_saved_;
-  std::vector<std::pair<std::string, Device>> by_module_;  // Longest first.
+  std::vector<std::pair<std::string, Device>> by_module_;  // The longest prefix comes first.
   bool cpu_is_on_purpose_ = false;
 };
 

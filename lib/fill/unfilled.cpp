@@ -11,7 +11,7 @@ size_t shared_parts(std::string_view a, std::string_view b) {
   return static_cast<size_t>(std::ranges::mismatch(first, second).in1 - first.begin());
 }
 
-/// A parameter that has values and looks like this one, when the graph reads just one of the two.
+/// A parameter that has values and looks like the weight `id`, when the graph reads just one of the two.
 const Weight* likely_tie(const LogicalWeights& logical, WeightId id, const std::set<std::string>& lacking) {
   const Target& target = logical.target();
   const Weight& weight = target.at(id);
@@ -24,7 +24,8 @@ const Weight* likely_tie(const LogicalWeights& logical, WeightId id, const std::
         (logical.use_of(other_id) == Use::unread) == (logical.use_of(id) == Use::unread)) {
       continue;
     }
-    if (logical.traced_tie_of(other_id) == id) return nullptr;  // A rename fills that one, and this one with it.
+    // A rename fills the other weight, and this weight with it.
+    if (logical.traced_tie_of(other_id) == id) return nullptr;
     if (best == nullptr || shared_parts(other.name, weight.name) > shared_parts(best->name, weight.name)) best = &other;
   }
   return best;
@@ -66,7 +67,7 @@ void explain_unfilled(const LogicalWeights& logical, const NameMatcher& matcher,
                shape_text(weight.meta.layout.shape));
     if (!lacking.contains(weight.name) || !model.program) continue;
     advise_on(weight, faults);
-    constexpr size_t kMostTies = 100;  // More than this are a missing checkpoint, not ties.
+    constexpr size_t kMostTies = 100;  // More unfilled weights than this mean a missing checkpoint, not ties.
     if (weight.kind != WeightKind::parameter || lacking.size() > kMostTies) continue;
     // A traced tie follows the name that the graph reads.
     if (const Weight* other = logical.traced_tie_of(id) ? nullptr : likely_tie(logical, id, lacking)) {

@@ -7,8 +7,8 @@
 
 namespace pt2kit {
 
-/// Adds a fault for each placeholder that got no values, and the flags or steps that would give it some.
-/// `spare` are source tensors that matched nothing, and `unmatched` the weights that no source named.
+/// Adds a fault for each placeholder that got no values, and suggests the flags or commands that would fill it. `spare`
+/// are source tensors that matched nothing, and `unmatched` the weights that no source named.
 void explain_unfilled(const LogicalWeights& logical, const NameMatcher& matcher, const std::vector<WeightId>& unfilled,
                       const SourceNames& source, const std::vector<WeightId>& unmatched, Faults& faults);
 

@@ -41,7 +41,7 @@ std::vector<int64_t> integers_of(const HostTensor& tensor) {
   return values;
 }
 
-/// Whether it could say where bags begin among `count` ids.
+/// Whether some values could say where bags begin among `count` ids.
 bool are_offsets(const std::vector<int64_t>& values, int64_t count) {
   return !values.empty() && values.front() == 0 && values.back() <= count && std::ranges::is_sorted(values);
 }
@@ -71,7 +71,7 @@ void tile_for_package(std::vector<HostTensor>& tensors, int64_t rows) {
 /// An embedding bag whose offsets are an input. Inputs go by their positions.
 struct Bags {
   size_t offsets = 0;
-  std::vector<size_t> members;  // The ids, and any weights of them.
+  std::vector<size_t> members;  // The inputs that hold the ids, and any weights of the ids.
   bool has_last_offset = false;
 };
 
@@ -133,14 +133,14 @@ class Batcher {
       if (made_from_.contains(from)) made_from_[to] = made_from_[from];
     }
     for (const Argument& argument : node.inputs) {
-      if (argument.name == "offsets" || argument.name == "lengths") note_offsets(node, op, argument);
+      if (argument.name == "offsets" || argument.name == "lengths") record_offsets(node, op, argument);
     }
     const auto source = std::ranges::find_if(inputs, [&](size_t value) { return made_from_.contains(value); });
     if (source == inputs.end() || op.role == Role::describes) return;
     for (const size_t value : outputs) made_from_[value] = made_from_[*source];
   }
 
-  void note_offsets(const Node& node, const Operator& op, const Argument& offsets) {
+  void record_offsets(const Node& node, const Operator& op, const Argument& offsets) {
     const auto source = port_in(made_from_, offsets);
     if (!source) return;
     if (!port_in(same_as_, offsets) || op.name.find("embedding_bag") == std::string_view::npos)
@@ -198,9 +198,10 @@ class Batcher {
   std::vector<HostTensor> given_;
   const Program& program_;
   std::vector<size_t> ports_;
-  std::vector<std::string> symbols_;  // Of each input's first dimension, or "" if that is fixed.
+  std::vector<std::string> symbols_;  // The symbol of each input's first dimension, or "" if that dimension is fixed.
   Operators operators_;
-  // From a value to an input: the vector that it equals, and a dynamic vector of integers that it depends on.
+  // These map a value to an input: to the vector that the value equals, and to a dynamic vector of integers that it
+  // depends on.
   std::map<size_t, size_t> same_as_;
   std::map<size_t, size_t> made_from_;
   std::vector<Bags> bags_;
@@ -210,7 +211,11 @@ class Batcher {
 }  // namespace
 
 void set_batch_size(std::vector<HostTensor>& tensors, const Model& model, int64_t rows) {
-  model.program ? Batcher(tensors, *model.program).set(rows) : tile_for_package(tensors, rows);
+  if (model.program) {
+    Batcher(tensors, *model.program).set(rows);
+  } else {
+    tile_for_package(tensors, rows);
+  }
 }
 
 }  // namespace pt2kit

@@ -32,8 +32,8 @@ std::string letters_of(std::string_view name) {
   return out;
 }
 
-/// Which pickled tensor is each input of the graph. Flattening a registered container is Python code that we do not
-/// run, but export names each input after the keys that lead to it, so the names tell.
+/// Finds the pickled tensor for each input of the graph. Flattening a registered container is Python code that pt2kit
+/// does not run, but export names each input after the keys that lead to it, so the names tell.
 std::vector<size_t> match_to_ports(const SampleInputs& inputs, const std::vector<InputPort>& ports) {
   std::vector<size_t> order;
   std::vector<bool> taken(inputs.count());
@@ -45,7 +45,7 @@ std::vector<size_t> match_to_ports(const SampleInputs& inputs, const std::vector
     const bool is_positional =
         has_own_place && (parse_integer(port) || parse_integer(leaf_name(inputs.path(position))));
     for (size_t i = 0; i < inputs.count() && !is_positional; ++i) {
-      // The first part only says whether it is among the args or the kwargs.
+      // The first key only says whether the input is among the args or the kwargs.
       const auto keys = split(inputs.path(i), '.');
       std::string suffix;
       for (size_t key = keys.size() - 1; key > 0 && port.ends_with(letters_of(keys[key]) + suffix); --key)
@@ -103,7 +103,7 @@ ForwardInputs read_forward_inputs(const Archive& archive, const Model& model, co
     auto saved = saved_inputs(archive, model);
     if (!saved) refuse("{} keeps no sample inputs; give some with --inputs FILE", archive.name);
     flatten(std::move(*saved), inputs);
-    inputs.are_stand_ins |= archive.notes.stand_in_inputs.contains(model.name);
+    inputs.are_stand_ins |= archive.provenance.stand_in_inputs.contains(model.name);
   } else if (const Bytes file = open_bytes(replacement); looks_like_safetensors(file_start(*file))) {
     for (const Tensor& tensor : read_numbered_tensors(file, inputs.ports)) inputs.tensors.push_back(to_host(tensor));
   } else {

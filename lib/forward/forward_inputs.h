@@ -20,16 +20,16 @@ struct HostTensor {
 
 struct ForwardInputs {
   std::vector<InputPort> ports;
-  std::vector<HostTensor> tensors;  // One for each port.
+  std::vector<HostTensor> tensors;  // There is a tensor for each port.
   bool are_stand_ins = false;
 };
 
-/// The model's sample inputs, or those of `replacement`, flattened. A `batch_size` tiles them along a dynamic first
-/// dimension.
+/// The model's sample inputs, or the inputs in `replacement`, flattened. A `batch_size` tiles them along a dynamic
+/// first dimension.
 ForwardInputs read_forward_inputs(const Archive& archive, const Model& model, const Path& replacement,
                                   unsigned batch_size);
 
-/// The inputs of another model, in the order that this one takes them.
+/// The inputs of another model, in the order that this model takes them.
 ForwardInputs borrow_inputs(const Archive& archive, const Model& model, const ForwardInputs& others);
 
 /// Gives each floating tensor the dtype of its port, if that is floating too.

@@ -10,7 +10,7 @@
 namespace pt2kit {
 namespace {
 
-/// Empty if they agree. Integers and bools must be equal.
+/// Describes how two tensors differ, or returns "" if they agree. Integers and bools must be equal.
 std::string difference(const HostTensor& found, const Tensor& expected, const ForwardOptions& options) {
   if (found.dtype != expected.dtype || found.shape != expected.shape) {
     return fmt::format("is {} {}, and {} {} was expected", name_of(found.dtype), shape_text(found.shape),

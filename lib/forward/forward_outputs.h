@@ -6,7 +6,7 @@
 
 namespace pt2kit {
 
-/// Adds a failure for each output that differs from those that the options expect.
+/// Adds a failure for each output that differs from the output that the options expect.
 void compare_with_expected(const std::vector<HostTensor>& outputs, const ForwardOptions& options,
                            std::vector<std::string>& failures);
 

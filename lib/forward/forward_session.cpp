@@ -72,8 +72,11 @@ ForwardSession::ForwardSession(const Path& path, const SessionSetup& setup, cons
   check(api_.set_threads(static_cast<int32_t>(operation.job().threads())));
   for (const Path& library : setup.forward.libraries)
     check(api_.load_library(std::filesystem::absolute(library).c_str()));
-  model.compiled ? open_package(path, model, *model.compiled, setup.forward.concurrency)
-                 : open_program(model, archive.container);
+  if (model.compiled) {
+    open_package(path, model, *model.compiled, setup.forward.concurrency);
+  } else {
+    open_program(model, archive.container);
+  }
   set_inputs(inputs.tensors, strides);
 }
 
@@ -147,7 +150,7 @@ double ForwardSession::run(std::vector<HostTensor>* outputs) {
   const std::unique_ptr<ForwardResult, void (*)(ForwardResult*)> result(api_.run(model_.get()), api_.release);
   const double seconds = watch.seconds();
   check(result != nullptr);
-  // Still under the lease, because an output may be a view of a weight.
+  // The outputs are copied under the lease, because an output may be a view of a weight.
   if (outputs != nullptr) check(api_.visit(result.get(), keep_output, outputs));
   return seconds;
 }

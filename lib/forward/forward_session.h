@@ -12,7 +12,7 @@ struct SessionSetup {
   ForwardOptions forward;
   /// Whether floating inputs are cast to the model's dtypes, instead of being refused.
   bool casts_inputs = false;
-  /// Those of another model, to take the place of this one's.
+  /// The inputs of another model, to use instead of this model's own.
   const ForwardInputs* inputs = nullptr;
 };
 
@@ -32,16 +32,16 @@ class ForwardSession {
   double swap_weights(const DeltaPaths& deltas, const DeltaOptions& options);
   void profile(const std::function<void(const char* target, const char* module, double seconds)>& observe);
 
-  // No other thread may use the sessions during these two.
-  /// Runs this model and another in step, and returns this one's outputs.
+  // Runs this model and another side by side, and returns this model's outputs. No other thread may use the sessions
+  // during this method or the next.
   std::vector<HostTensor> compare(ForwardSession& reference, double tolerance,
                                   const std::function<void(const ForwardComparison&)>& observe);
   void trace(const std::function<void(const ForwardFault&)>& observe);
 
   bool is_compiled() const { return compiled_; }
-  /// As they were given, before any cast.
+  /// The inputs as they were given, before any cast.
   const ForwardInputs& inputs() const { return inputs_; }
-  /// From the load and the deltas.
+  /// The warnings from the load and the deltas.
   const std::vector<std::string>& warnings() const { return warnings_; }
   const std::string& input_shapes() const { return input_shapes_; }
 

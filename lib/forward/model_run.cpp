@@ -63,7 +63,7 @@ std::string fault_text(const FirstFault& fault) {
                               : fmt::format("that came from {}, which {} reads", fault.source, place);
 }
 
-/// By output, the words for where its values began. Nothing for a mask.
+/// For each output, a text that says where its NaNs or infinities began. A mask has no text.
 std::map<size_t, std::optional<std::string>> trace_outputs(ForwardSession& session, RunReport& report) {
   std::map<size_t, std::optional<std::string>> causes;
   session.trace([&](const ForwardFault& found) {
@@ -127,7 +127,7 @@ std::vector<HostTensor> run_and_judge(const Path& archive, const RunOptions& opt
     report.warnings.emplace_back(
         "compiled code cannot be traced; run the exported program to find the module at fault");
   session.reset();
-  // From a new load, since the run may have changed the model's buffers and inputs.
+  // The trace uses a new load, since the run may have changed the model's buffers and inputs.
   judge_non_finite(is_traced ? trace_outputs(*open_with_deltas(archive, options, execution), report)
                              : std::map<size_t, std::optional<std::string>>(),
                    options.allow_masks, report);

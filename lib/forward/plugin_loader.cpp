@@ -34,7 +34,8 @@ const ForwardApi& load_plugin() {
   const Path path = plugin_path();
   if (std::error_code ignored; !std::filesystem::exists(path, ignored))
     fail_not_found("running a model needs the libtorch plug-in, and {} is not there. {}", path.string(), kRemedy);
-  // Global, because a compiled package expects to find libtorch's symbols already in the process.
+  // The library is loaded globally, because a compiled package expects to find libtorch's symbols already in the
+  // process.
   void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_GLOBAL);
   void* entry = library == nullptr ? nullptr : dlsym(library, "pt2kit_forward_api");
   if (entry == nullptr)
@@ -51,9 +52,9 @@ const ForwardApi& load_plugin() {
 }  // namespace
 
 Path runtime_to_preload() {
-  const Path note = plugin_path() += ".preload";
-  if (std::error_code ignored; !std::filesystem::exists(note, ignored)) return {};
-  const Path runtime = open_bytes(note)->read_all(limits::kNameBytes);
+  const Path preload = plugin_path() += ".preload";
+  if (std::error_code ignored; !std::filesystem::exists(preload, ignored)) return {};
+  const Path runtime = open_bytes(preload)->read_all(limits::kNameBytes);
   void* loaded = runtime.empty() ? nullptr : dlopen(runtime.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (loaded != nullptr) dlclose(loaded);
   return loaded != nullptr ? Path() : runtime;

@@ -4,8 +4,8 @@
 
 namespace pt2kit {
 
-/// Loads the plug-in on first use: the file that PT2KIT_FORWARD_PLUGIN names, or the one beside this library.
-/// Fails with the way to get it.
+/// Loads the plug-in on first use: the file that PT2KIT_FORWARD_PLUGIN names, or the file beside this library. If there
+/// is none, the error says how to get it.
 const ForwardApi& forward_api();
 
 }  // namespace pt2kit

@@ -69,8 +69,8 @@ std::string unknown_scheme_text(const QuantizedWeight& weight) {
                      first_few(std::move(names)));
 }
 
-TensorSet folded(TensorSet set, const QuantizedWeights& weights,
-                 const std::function<bool(const QuantizedWeight&)>& is_chosen) {
+TensorSet dequantized(TensorSet set, const QuantizedWeights& weights,
+                      const std::function<bool(const QuantizedWeight&)>& is_chosen) {
   std::set<size_t> chosen_codes;
   for (const auto& weight : weights) {
     if (is_chosen(*weight)) chosen_codes.insert(weight->parts[0].index);

@@ -68,7 +68,7 @@ LogicalWeights::ModelFacts LogicalWeights::study(const Target& target, size_t in
     const auto other = read_spans.overlapping(id);
     if (!other) continue;
     facts.uses[id.weight] = facts.uses[other->weight];
-    if (target.at(id).homes[0].layout.same_view(target.at(*other).homes[0].layout))
+    if (target.at(id).views[0].layout.same_view(target.at(*other).views[0].layout))
       facts.flows[id.weight] = facts.flows[other->weight];
   }
   return facts;

@@ -13,44 +13,45 @@ namespace pt2kit {
 
 /// What a model does with a weight's values, under any of its names.
 enum class Use : uint8_t {
-  unknown,  // There is no graph.
+  unknown,  // The model has no graph.
   unread,
   read,
-  written,  // As a cache or a running mean is.
+  written,  // The graph writes the weight, as it does a cache or a running mean.
 };
 
-/// A target's weights as its users think of them: how each is stored, what goes with it, and what the graph makes of
-/// it. No weight is read. One thread uses it.
+/// A target's weights as its users think of them: how each weight is stored, what goes with it, and what the graph
+/// makes of it. No values are read. Only one thread may use this object.
 class LogicalWeights {
  public:
-  /// `target` must outlive it.
+  /// `target` must outlive this object.
   explicit LogicalWeights(const Target& target);
 
-  /// With a weight for the values of each quantized one.
+  /// The target, with an added weight for the values of each quantized weight.
   const Target& target() const { return target_; }
   const QuantizedIndex& quantized() const { return quantized_; }
   Use use_of(WeightId id) const { return models_[id.model].uses[id.weight]; }
   Orientation orientation_of(WeightId id) const;
-  /// Words that name its scale, or "" if it has none.
+  /// Words that name a weight's scale, or "" if it has none.
   std::string scale_of(WeightId id) const;
-  /// A non-persistent buffer that the graph writes. What it holds is no part of the model.
+  /// Whether a weight is a non-persistent buffer that the graph writes. Its content is no part of the model.
   bool is_cache(WeightId id) const { return use_of(id) == Use::written && target_.at(id).in_constants(); }
-  /// A batch norm's count of batches that the graph does not read. No output depends on it, and none is expected to.
+  /// Whether a weight is a batch norm's count of batches that the graph does not read. No output depends on it, and
+  /// none is expected to.
   bool is_idle_counter(WeightId id) const;
   /// Whether training changes a weight: a parameter of floats, or a quantized weight in any of its parts.
   bool is_trained(WeightId id) const;
   /// Whether freezing made constants of the model's compiled code. Nothing says from which weights.
   bool has_frozen_code(size_t model) const { return models_[model].has_frozen_code; }
 
-  /// For an unread parameter, the one that its module reads instead. An export on the meta device loses shared
-  /// storage, and this is the trace that a tie leaves.
+  /// The parameter that an unread parameter's module reads instead. An export on the meta device loses shared storage,
+  /// and this is the trace that a tie leaves.
   std::optional<WeightId> traced_tie_of(WeightId id) const;
-  /// For an unread weight, the quantized or frozen one that the graph reads in its place.
+  /// The quantized or frozen weight that the graph reads instead of an unread weight.
   std::optional<WeightId> derived_copy_of(WeightId id) const;
 
  private:
   struct ModelFacts {
-    std::vector<WeightFlow> flows;  // Empty without a graph.
+    std::vector<WeightFlow> flows;  // The flows are empty for a model without a graph.
     std::vector<Use> uses;
 
     std::multimap<std::string_view, size_t> read_by;  // The inverse of `WeightFlow::readers`.

@@ -21,7 +21,7 @@ void QuantizedIndex::add_model(size_t model) {
   for (const WeightId id : ids) {
     const Weight& weight = stored_.at(id);
     by_name.emplace(weight.name, id);
-    if (!weight.homes.empty()) by_alias.emplace(stored_.values_of(weight.homes[0]).alias_key(), id);
+    if (!weight.views.empty()) by_alias.emplace(stored_.values_of(weight.views[0]).alias_key(), id);
   }
   for (const auto& weight : found) {
     Entry& entry = entries_.emplace_back(Entry{weight, {model, weights.size()}, {}});

@@ -7,8 +7,8 @@
 
 namespace pt2kit {
 
-/// A target's quantized weights. Each gets a weight of float32 for its values, after the model's own. That one has no
-/// home, and is not among the target's tensors.
+/// A target's quantized weights. Each gets an added float32 weight for its values, after the model's own weights. The
+/// added weight has no view, and is not among the target's tensors.
 class QuantizedIndex {
  public:
   struct Entry {
@@ -17,13 +17,13 @@ class QuantizedIndex {
     std::vector<WeightId> parts;
   };
 
-  /// `target` must outlive it.
+  /// `target` must outlive the index.
   explicit QuantizedIndex(const Target& target);
 
-  /// The target, with a float32 weight added for each quantized one.
+  /// The target, with a float32 weight added for each quantized weight.
   const Target& target() const { return extended_ ? *extended_ : stored_; }
   const std::deque<Entry>& entries() const { return entries_; }
-  /// The names that no stored tensor has.
+  /// The names of the quantized weights that no stored tensor shares.
   const std::map<std::pair<size_t, std::string>, WeightId>& new_names() const { return new_names_; }
   /// The tensors of some models, and the quantized weights that have names of their own.
   std::vector<WeightId> named_ids(const std::vector<size_t>& models) const;

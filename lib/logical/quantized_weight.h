@@ -12,15 +12,15 @@ struct QuantizedPart {
     codes,
     scales,
     zero_points,
-    floats,  // What it was quantized from, which PT2E leaves behind.
+    floats,  // The floats that the weight was quantized from, which PT2E leaves behind.
     other,   // Of a scheme that we do not know.
   };
 
   Role role = Role::codes;
-  size_t index = 0;  // In the set where it was found.
+  size_t index = 0;  // The part's index in the set where it was found.
   std::string name;
-  Tensor values;  // With no pieces if it is a placeholder.
-  /// Its place, if it is one table of a buffer. `values` are then the table's.
+  Tensor values;  // The values have no pieces if the part is a placeholder.
+  /// The part's layout in its buffer, if it is one table of a buffer. `values` are then the table's.
   std::optional<Layout> window = {};
 };
 
@@ -36,15 +36,15 @@ struct QuantizedWeight {
   using Study = std::function<void(const QuantizedWeight&, Codec&)>;
 
   std::string name;
-  std::string scheme;  // In words.
+  std::string scheme;  // The scheme in words.
   Shape shape;
-  /// The first holds its codes. Any more codes are copies.
+  /// The first part holds the codes. Any further codes are copies.
   std::vector<QuantizedPart> parts;
-  /// Null for a scheme that we do not know.
+  /// The codec is null for a scheme that pt2kit does not know.
   std::shared_ptr<Codec> codec = {};
   /// The library that the file names, if it names one.
   std::string recipe = {};
-  /// Why it takes no floats, though it may be decoded.
+  /// The reason why the weight takes no floats, though it may be decoded.
   std::string refusal = {};
   std::string second_name = {};
   std::string model = {};
@@ -52,26 +52,26 @@ struct QuantizedWeight {
   std::vector<size_t> accessories = {};
   bool is_calibrated = false;
   std::optional<GraphScale> graph_scale = {};
-  /// Before floats are encoded, each of these gives a copy of the codec some settings that only the stored values show.
+  /// Before floats are encoded, each study gives a copy of the codec some settings that only the stored values show.
   std::vector<Study> studies = {};
-  /// In float32. Nothing for a placeholder, or for a scheme that we do not know.
+  /// The decoded values in float32. A placeholder has none, and nor has a weight of an unknown scheme.
   std::optional<Tensor> values = {};
 
   bool is_known() const { return codec != nullptr; }
-  /// Null if it has none.
+  /// The part with this role, or null if the weight has none.
   const QuantizedPart* part(QuantizedPart::Role role) const;
-  /// The parts that it has, as `read` gives them, and `in_graph` for those that the graph holds.
+  /// The weight's codes, with the stored parts as `read` gives them, and `in_graph` for a scale that the graph holds.
   Codes codes_from(const std::function<Tensor(const QuantizedPart&)>& read,
                    const std::optional<GraphScale>& in_graph) const;
   Codes stored_codes() const { return codes_from(&QuantizedPart::values, graph_scale); }
   Tensor decode(const Codes& codes) const { return codec->decode(codes); }
-  /// Whether the other's codes and scales mean the same here.
+  /// Whether the other weight's codes and scales mean the same in this weight.
   bool has_layout_of(const QuantizedWeight& other) const;
 };
 
 using QuantizedWeights = std::vector<std::shared_ptr<const QuantizedWeight>>;
 
-/// All of a small tensor. Empty for a placeholder.
+/// All the values of a small tensor. A placeholder gives none.
 std::vector<double> numbers_of(const Tensor& tensor, int64_t most = INT64_MAX);
 
 }  // namespace pt2kit

@@ -18,7 +18,7 @@ std::vector<std::string> scale_names(const std::string& name) {
   return names;
 }
 
-/// The tensor that a name speaks of, which for some rows or elements is the whole.
+/// The tensor that a name refers to. The name of some rows or elements refers to the whole tensor.
 std::string_view subject_of(std::string_view name) {
   return leaf_name(name) == "values" && !parent_module(name).empty() ? parent_module(name) : name;
 }

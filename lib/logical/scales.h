@@ -11,11 +11,11 @@ namespace pt2kit {
 
 using NameSet = std::unordered_set<std::string>;
 
-/// Whether its elements are few enough bits to be codes, which mean nothing without their scale.
+/// Whether a dtype has few enough bits to be codes, which mean nothing without their scale.
 inline bool is_narrow(DType dtype) { return size_of(dtype) == 1 && dtype != DType::boolean; }
-/// That, or words that several are packed into.
+/// Whether a dtype is narrow, or is a word that several codes are packed into.
 inline bool could_be_codes(DType dtype) { return is_narrow(dtype) || dtype == DType::int32; }
-/// Whether a cast between these would be wrong for a tensor that has a scale.
+/// Whether a cast between two dtypes would be wrong for a tensor that has a scale.
 bool cast_needs_scale(DType from, DType to);
 /// Whether a tensor could hold one scale for all of `scaled`, or one for each channel, group or block of it.
 bool could_scale(DType dtype, const Shape& shape, const Shape& scaled);
@@ -23,13 +23,15 @@ bool could_scale(DType dtype, const Shape& shape, const Shape& scaled);
 /// Finds scales in a set that has no graph. It looks at the names that the file has, since a map could hide one.
 class ScaleFinder {
  public:
-  /// `taken` are the tensors that a target has a use for. All must outlive the finder, which reads them on first use.
+  /// `taken` are the tensors that a target has a use for. All arguments must outlive the finder, which reads them on
+  /// first use.
   explicit ScaleFinder(const TensorSet& set, std::vector<const NamedTensor*> taken = {})
       : set_(set), taken_(std::move(taken)) {}
 
-  /// A tensor that has the name of its scale, whatever else is known of it. "" if there is none.
+  /// The tensor whose name says that it is the item's scale, whatever else is known of it. Returns "" if there is none.
   std::string named_scale_of(const NamedTensor& item) const;
-  /// That, or else a tensor of its module that could scale it, is no weight or bias, and is not taken.
+  /// The named scale, or else a tensor of the item's module that could scale the item, is no weight or bias, and is not
+  /// taken.
   std::string scale_of(const NamedTensor& item) const;
   /// A scale that would stay behind if the tensor were taken as it is.
   std::string dropped_scale_of(const NamedTensor& item) const;
@@ -37,7 +39,8 @@ class ScaleFinder {
  private:
   struct Index {
     std::unordered_map<std::string_view, const NamedTensor*> by_name;
-    std::unordered_map<std::string_view, std::vector<const NamedTensor*>> by_module;  // Smallest first.
+    /// Each module's tensors, smallest first.
+    std::unordered_map<std::string_view, std::vector<const NamedTensor*>> by_module;
     NameSet taken;
   };
 

@@ -10,7 +10,8 @@ namespace {
 /// Where a value comes from.
 struct Origin {
   static constexpr uint32_t kNone = UINT32_MAX;
-  /// The largest weight that it is made from. That is forgotten at the first operator that could not pass a scale on.
+  /// The largest weight that the value is made from. It is forgotten at the first operator that could not pass a scale
+  /// on.
   uint32_t weight = kNone;
   bool has_input = false;
   bool is_transposed = false;
@@ -100,14 +101,14 @@ class Tracer {
     for (const auto& [outer, inner] : forwarded_values(program_, node)) origins_[inner] = origins_[outer];
   }
 
-  /// Notes what a node does with the weights among its operands, and returns the origin of its result.
+  /// Records what a node does with the weights among its operands, and returns the origin of its result.
   Origin combine(const Node& node, const Operator& op, bool has_input) {
     if (op.role == Role::views || op.role == Role::copies) {
       Origin same = operands_.front().argument == node.inputs.front().name ? operands_.front().origin : Origin();
       same.is_transposed ^= swaps_two_axes(node, op);
       return same;
     }
-    if (has_input) note_readers(node);
+    if (has_input) record_readers(node);
     if (op.role != Role::scales && op.role != Role::shifts)
       std::erase_if(operands_,
                     [&](const Operand& operand) { return operand.origin.has_input || is_bias(op, operand); });
@@ -121,7 +122,7 @@ class Tracer {
     }
     const bool may_scale = op.role == Role::scales || op.name.find("dequantize") != std::string_view::npos;
     if (may_scale && !has_input && takes_number(node)) flow.scaled_in = node.target;
-    if (op.role == Role::multiplies_matrices && has_input) note_orientation(main, flow);
+    if (op.role == Role::multiplies_matrices && has_input) record_orientation(main, flow);
     return main.origin;
   }
 
@@ -129,7 +130,7 @@ class Tracer {
     return static_cast<uint64_t>(model_.weights[operand.origin.weight].meta.layout.count());
   }
 
-  void note_readers(const Node& node) {
+  void record_readers(const Node& node) {
     for (const Operand& operand : operands_) {
       if (!operand.origin.is_weight_alone()) continue;
       const Weight& weight = model_.weights[operand.origin.weight];
@@ -142,7 +143,7 @@ class Tracer {
     }
   }
 
-  static void note_orientation(const Operand& matrix, WeightFlow& flow) {
+  static void record_orientation(const Operand& matrix, WeightFlow& flow) {
     const bool is_on_right = matrix.argument == "mat2" || matrix.argument == "other" || matrix.argument == "batch2";
     const Orientation found =
         is_on_right != matrix.origin.is_transposed ? Orientation::inputs_by_outputs : Orientation::outputs_by_inputs;
@@ -155,7 +156,7 @@ class Tracer {
   Operators operators_;
   std::vector<WeightFlow> flows_;
   std::vector<Origin> origins_;    // By value.
-  std::vector<Operand> operands_;  // Of the present node, those that come from a weight.
+  std::vector<Operand> operands_;  // The operands of the present node that come from a weight.
 };
 
 }  // namespace

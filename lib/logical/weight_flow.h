@@ -16,18 +16,20 @@ struct WeightFlow {
   bool is_read = false;
   bool is_written = false;
   Orientation orientation = Orientation::unknown;
-  /// The weights that it is multiplied or divided by, or that an operator takes beside it other than as a bias.
+  /// The weights that this weight is multiplied or divided by, or that an operator takes beside it other than as a
+  /// bias.
   std::set<size_t> factors;
-  /// An operator that scales it by a number in the graph, before it meets any input.
+  /// An operator that scales the weight by a number in the graph, before the weight meets any input.
   std::string_view scaled_in;
-  /// The modules that apply it, or what is made of it, to an input. Empty for a plain float in its own module.
+  /// The modules that apply the weight, or something made of it, to an input. Empty for a plain float in its own
+  /// module.
   std::set<std::string_view> readers;
 };
 
-/// One for each weight of a model that has a graph.
+/// A flow for each weight of a model that has a graph.
 std::vector<WeightFlow> trace_weights(const Model& model);
 
-/// Whether its name is one that freezing and PT2E give to what they derive from other weights.
+/// Whether a weight has a name that freezing and PT2E give to what they derive from other weights.
 inline bool is_frozen(const Weight& weight) { return weight.name.find("_frozen_param") != std::string::npos; }
 
 }  // namespace pt2kit

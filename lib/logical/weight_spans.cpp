@@ -6,8 +6,8 @@ namespace pt2kit {
 
 WeightSpans::WeightSpans(const Target& target, const std::vector<WeightId>& ids) : target_(target) {
   for (const WeightId id : ids) {
-    for (const Home& home : target.at(id).homes) {
-      if (home.layout.count() > 0) spans_.push_back(span_of(home, id));
+    for (const StorageView& view : target.at(id).views) {
+      if (view.layout.count() > 0) spans_.push_back(span_of(view, id));
     }
   }
   std::ranges::sort(spans_);
@@ -21,8 +21,8 @@ WeightSpans::WeightSpans(const Target& target, const std::vector<WeightId>& ids)
 std::optional<WeightId> WeightSpans::overlapping(WeightId id) const {
   const Weight& weight = target_.at(id);
   if (weight.byte_count() == 0) return std::nullopt;
-  for (const Home& home : weight.homes) {
-    const Span own = span_of(home, id);
+  for (const StorageView& view : weight.views) {
+    const Span own = span_of(view, id);
     const auto after =
         std::ranges::lower_bound(spans_, Span{.storage = own.storage, .begin = own.end, .end = 0, .id = {}});
     if (after == spans_.begin()) continue;
@@ -32,10 +32,10 @@ std::optional<WeightId> WeightSpans::overlapping(WeightId id) const {
   return std::nullopt;
 }
 
-WeightSpans::Span WeightSpans::span_of(const Home& home, WeightId id) {
-  return {.storage = home.storage,
-          .begin = bytes_of(home.layout.offset, home.dtype),
-          .end = bytes_of(home.layout.extent(), home.dtype),
+WeightSpans::Span WeightSpans::span_of(const StorageView& view, WeightId id) {
+  return {.storage = view.storage,
+          .begin = bytes_of(view.layout.offset, view.dtype),
+          .end = bytes_of(view.layout.extent(), view.dtype),
           .id = id};
 }
 

@@ -11,7 +11,7 @@ class WeightSpans {
  public:
   WeightSpans(const Target& target, const std::vector<WeightId>& ids);
 
-  /// One of those weights that reaches some of the same bytes as `id`.
+  /// A listed weight that reaches some of the same bytes as `id`.
   std::optional<WeightId> overlapping(WeightId id) const;
 
  private:
@@ -22,11 +22,12 @@ class WeightSpans {
     auto operator<=>(const Span&) const = default;
   };
 
-  static Span span_of(const Home& home, WeightId id);
+  static Span span_of(const StorageView& view, WeightId id);
 
   const Target& target_;
   std::vector<Span> spans_;
-  std::vector<size_t> furthest_;  // For each span, the one that ends last among it and those before it in its storage.
+  /// For each span, the span that ends last among it and the earlier spans of its storage.
+  std::vector<size_t> furthest_;
 };
 
 }  // namespace pt2kit

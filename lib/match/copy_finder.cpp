@@ -9,7 +9,7 @@
 namespace pt2kit {
 namespace {
 
-// More than a row, since the padding row of an embedding is zeros.
+// The sample is longer than a row, since the padding row of an embedding is zeros.
 constexpr int64_t kSampledElements = 1 << 14;
 
 bool are_all_alike(const Tensor& values) {

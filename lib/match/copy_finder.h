@@ -6,8 +6,8 @@
 
 namespace pt2kit {
 
-/// Guesses from their values which of some tensors are one tensor with another. This is the only place where a tie is
-/// guessed, and it is asked only where the storage, the config and the graph say nothing.
+/// Guesses from their values which tensors are tied. No other code guesses a tie, and this class is asked only where
+/// the storage, the config and the graph say nothing.
 class CopyFinder {
  public:
   /// Adds a candidate. `tensors` are its values, or the parts of a delta for it. Nothing is read yet.
@@ -16,7 +16,7 @@ class CopyFinder {
   void add_rounded(size_t key, Tensor decoded);
 
   /// The keys of the candidates that hold the same as `tensors`. Values that are all alike are a copy of nothing, since
-  /// every fresh bias is zeros and every fresh norm ones.
+  /// every fresh bias is zeros and every fresh norm is ones.
   std::vector<size_t> copies_of(const std::vector<Tensor>& tensors);
 
  private:

@@ -8,23 +8,24 @@
 #include "formats/support/text.h"
 #include "lib/logical/weight_spans.h"
 #include "lib/match/copy_finder.h"
-#include "lib/match/folding.h"
+#include "lib/match/parts_or_floats.h"
 #include "lib/match/tensor_map.h"
 
 namespace pt2kit {
 namespace {
 
 /// Whether two weights reach the same bytes, as a tie does whether it is transposed or not.
-bool have_same_bytes(const Home& a, const Home& b) {
+bool have_same_bytes(const StorageView& a, const StorageView& b) {
   return a.storage == b.storage && a.layout.offset == b.layout.offset && a.layout.extent() == b.layout.extent();
 }
 
-bool lies_within(const Home& inner, const Home& outer) {
+bool lies_within(const StorageView& inner, const StorageView& outer) {
   return inner.storage == outer.storage && inner.layout.offset >= outer.layout.offset &&
          inner.layout.extent() <= outer.layout.extent();
 }
 
-/// A map is written for whole tensors. If it would change one of an adapter's layers, the adapter would miss that.
+/// A map is written for whole tensors. If a map would change one of an adapter's layers, the adapter would miss that
+/// change.
 void check_map_spares_adapter(const DeltaFile& file, const LoraAdapter& adapter, const Path& map, InputFiles& files,
                               Faults& faults) {
   for (const LoraPair& pair : adapter.pairs) {
@@ -78,7 +79,7 @@ void Matcher::apply_map(DeltaFile& file) {
     return;
   }
   if (rules_.map.empty()) return;
-  files_.open(rules_.map);  // So that no output replaces it.
+  files_.open(rules_.map);  // The map counts as an input, so that no output replaces it.
   if (file.lora) check_map_spares_adapter(file, *file.lora, rules_.map, files_, faults_);
   report_.warnings.push_back(
       fmt::format("--map does not apply to {}, which holds no plain tensors to map; --rename does", file.set.name));
@@ -141,11 +142,11 @@ std::optional<std::pair<WeightId, WeightId>> Matcher::half_given_head(const Matc
   WeightId lacking = *ties_.configured->head;
   if (source.matches.contains(lacking)) std::swap(given, lacking);
   if (!source.matches.contains(given) || source.matches.contains(lacking) || !is_selected(lacking) ||
-      target_.at(given).homes.empty() || target_.at(lacking).homes.empty() || share_elements(target_, given, lacking))
+      target_.at(given).views.empty() || target_.at(lacking).views.empty() || share_elements(target_, given, lacking))
     return std::nullopt;
   CopyFinder finder;
-  finder.add(0, {target_.values_of(target_.at(lacking).homes[0])});
-  if (finder.copies_of({target_.values_of(target_.at(given).homes[0])}).empty()) return std::nullopt;
+  finder.add(0, {target_.values_of(target_.at(lacking).views[0])});
+  if (finder.copies_of({target_.values_of(target_.at(given).views[0])}).empty()) return std::nullopt;
   return std::pair(given, lacking);
 }
 
@@ -189,7 +190,7 @@ void Matcher::check_ties_stay_whole(const MatchedSource& source, const std::set<
   const WeightSpans spans(target_, adapted);
   for (const WeightId id : target_.tensor_ids(models_)) {
     const std::optional<WeightId> other = source.matches.contains(id) ? std::nullopt : spans.overlapping(id);
-    if (other && have_same_bytes(target_.at(id).homes[0], target_.at(*other).homes[0]) &&
+    if (other && have_same_bytes(target_.at(id).views[0], target_.at(*other).views[0]) &&
         ties_.named.first_of(id) != ties_.named.first_of(*other))
       split(*other, target_.label_of(id), "they are one tensor in the archive");
   }
@@ -203,7 +204,7 @@ void Matcher::find_quantized_takers(MatchedSource& source) const {
     const bool is_codes = could_be_codes(weight.meta.dtype);
     const bool gives_stored_form =
         match.item->form == Form::packed || (is_codes && (from == weight.meta.dtype || !is_floating(from)));
-    // Floats that come with their codes are only the floats that PT2E left behind.
+    // Floats that come together with their codes are only the floats that PT2E left behind.
     const auto comes_with_codes = [&, own = id](const QuantizedIndex::Entry* entry) {
       return !is_codes && entry->parts[0] != own && source.matches.contains(entry->parts[0]) &&
              !entry->weight->graph_scale;
@@ -278,7 +279,7 @@ std::vector<WeightId> Matcher::left_out(std::span<const MatchedSource* const> so
   const auto is_reached = [&](WeightId id) {
     if (reached.contains(id)) return true;
     const std::optional<WeightId> other = spans.overlapping(id);
-    return other && (given == Given::in_part || lies_within(target_.at(id).homes[0], target_.at(*other).homes[0]));
+    return other && (given == Given::in_part || lies_within(target_.at(id).views[0], target_.at(*other).views[0]));
   };
 
   std::vector<WeightId> ids;

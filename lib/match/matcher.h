@@ -11,9 +11,9 @@ namespace pt2kit {
 struct Match {
   WeightId id;
   const SourceItem* item = nullptr;
-  /// The quantized weights that the item gives floats for. Empty if it is for the stored tensor itself.
+  /// The quantized weights that the item gives floats for. Empty if the item is for the stored tensor itself.
   std::span<const QuantizedIndex::Entry* const> quantized = {};
-  /// Whether the item has the name of another weight, which this one is tied to.
+  /// Whether the item has the name of another weight, which this weight is tied to.
   bool is_through_tie = false;
 };
 
@@ -38,18 +38,18 @@ struct MatchedSource {
 /// maps, ties and quantized weights mean the same to each.
 class Matcher {
  public:
-  /// Whether a weight counts as given when a source has some of its values, or only when one has all.
+  /// Whether a weight counts as given when a source has some of its values, or only when a source has all of them.
   enum class Given : uint8_t { in_part, in_full };
 
-  /// All arguments must outlive the matcher. What does not fit goes to `faults`. `has_bystanders` says that the target
-  /// has other models, which a source's names may be meant for.
+  /// All arguments must outlive the matcher. Anything that does not fit goes to `faults`. `has_bystanders` says that
+  /// the target has other models, which a source's names may be meant for.
   Matcher(const LogicalWeights& logical, const std::vector<size_t>& models, bool has_bystanders, const NameRules& rules,
           InputFiles& files, Faults& faults, ChangeReport& report);
 
   /// The result lives as long as the matcher.
   const MatchedSource& match(DeltaFile file);
 
-  /// Call it after the last source. A rule that no source had a use for is probably mistyped.
+  /// Warns of each rule that no source had a use for, since it is probably mistyped. Call it after the last source.
   void warn_of_idle_rules() const;
 
   /// The parameters and persistent buffers that none of `sources` gives values for.
@@ -87,7 +87,7 @@ class Matcher {
   Ties ties_;
   std::deque<MatchedSource> kept_;
   std::vector<const MatchedSource*> sources_;
-  std::set<WeightId> skipped_;  // By a glob that speaks of a source's name.
+  std::set<WeightId> skipped_;  // The weights that a glob on a source's name has skipped.
 };
 
 }  // namespace pt2kit

@@ -16,7 +16,7 @@ size_t wrapper_length(std::string_view name) {
                                               : 0;
 }
 
-/// A name without leading wrappers, and without those that compiling a single layer leaves in the middle.
+/// A name without leading wrappers, and without the wrappers that compiling a single layer leaves in the middle.
 std::string unwrap(std::string name) {
   while (const size_t length = wrapper_length(name)) name.erase(0, length);
   for (size_t at = 0; (at = name.find("._orig_mod.", at)) != std::string::npos;)
@@ -44,13 +44,13 @@ NameMatcher::NameMatcher(const TensorSet& set, const NameRules& rules)
 
 void NameMatcher::add(Known known) {
   const Known* kept = &known_.emplace_back(std::move(known));
-  note_globs_matching(kept->model, kept->name);
+  record_globs_matching(kept->model, kept->name);
   exact_[kept->name].push_back(kept);
   if (!kept->model.empty()) exact_[kept->label()].push_back(kept);
   unwrapped_[unwrap(kept->name)].push_back(kept);
 }
 
-void NameMatcher::note_globs_matching(std::string_view model, const std::string& name) const {
+void NameMatcher::record_globs_matching(std::string_view model, const std::string& name) const {
   for (const auto* globs : {&rules_.only, &rules_.exclude}) {
     for (const std::string& glob : *globs) {
       if (!matched_globs_.contains(glob) && matches_weight({glob}, model, name)) matched_globs_.insert(glob);
@@ -114,9 +114,9 @@ std::string NameMatcher::drop_common_wrappers(std::vector<NameMatch>& matches) c
 }
 
 NameMatcher::Candidates NameMatcher::look_up(const std::string& name, const std::string& original) const {
-  using enum Distance::Step;
+  using enum Distance::Kind;
   if (const auto found = exact_.find(name); found != exact_.end()) return {found->second};
-  // The rules serve all sources, and one that needs none should not be broken by them.
+  // The rules serve all sources, and a source that needs no rule should not be broken by them.
   if (const auto found = exact_.find(original); found != exact_.end()) return {found->second, {rules_undone}};
   for (size_t length = 0; const size_t more = wrapper_length(std::string_view(name).substr(length));) {
     length += more;
@@ -165,8 +165,8 @@ std::vector<NameMatch> NameMatcher::match(const std::vector<std::string>& names,
 
   std::map<WeightId, Claim> claims;
   for (size_t i = 0; i < names.size(); ++i) {
-    note_globs_matching("", names[i]);
-    note_globs_matching("", matches[i].name);
+    record_globs_matching("", names[i]);
+    record_globs_matching("", matches[i].name);
     const Candidates candidates = look_up(matches[i].name, common.empty() ? names[i] : matches[i].name);
     const Known* weight = choose(names[i], candidates, matches[i], faults);
     if (weight == nullptr) continue;
@@ -181,7 +181,7 @@ std::vector<NameMatch> NameMatcher::match(const std::vector<std::string>& names,
   size_t unwrapped = 0;
   for (const auto& [id, claim] : claims) {
     matches[claim.name].id = id;
-    unwrapped += claim.distance.step >= Distance::Step::prefix_dropped ? 1 : 0;
+    unwrapped += claim.distance.kind >= Distance::Kind::prefix_dropped ? 1 : 0;
   }
   if (unwrapped > 0)
     notes.push_back(

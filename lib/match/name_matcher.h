@@ -16,22 +16,22 @@ namespace pt2kit {
 struct NameMatch {
   std::optional<WeightId> id;
   std::string name;      // After renaming.
-  bool skipped = false;  // By `--only` or `--exclude`.
+  bool skipped = false;  // Whether `--only` or `--exclude` left the name out.
   std::optional<WeightId> skipped_id = {};
 };
 
 /// Matches sources' names to the weights of some of an archive's models, or to the tensors of another source.
 class NameMatcher {
  public:
-  /// It also knows the float names of quantized weights.
+  /// This matcher also knows the float names of quantized weights.
   NameMatcher(const QuantizedIndex& quantized, const std::vector<size_t>& models, const NameRules& rules);
-  /// The `weight` of a target is then an index of the set's tensors.
+  /// This matcher's `WeightId::weight` is an index of the set's tensors.
   NameMatcher(const TensorSet& set, const NameRules& rules);
 
-  /// One result for each name, no two with the same target. Ambiguities go to `faults`.
+  /// Gives a result for each name, no two with the same weight. Ambiguities go to `faults`.
   std::vector<NameMatch> match(const std::vector<std::string>& names, Faults& faults,
                                std::vector<std::string>& notes) const;
-  /// The same, for a look ahead at names that `match` will be given.
+  /// Like `match`, with no faults or notes, for a look ahead at names that `match` will be given.
   std::vector<NameMatch> match_quietly(const std::vector<std::string>& names) const;
   /// The weight that has exactly this name, or this "MODEL:NAME".
   WeightId require(const std::string& name) const;
@@ -40,7 +40,8 @@ class NameMatcher {
   /// Whether several models hold this name.
   bool is_ambiguous(const std::string& name) const;
   std::string rename(const std::string& name) const { return rename_(name); }
-  /// Call after the last source. A rule that matched no name on either side is probably mistyped.
+  /// Warns of each rule that matched no name on either side, since it is probably mistyped. Call it after the last
+  /// source.
   void warn_of_idle_rules(std::vector<std::string>& warnings) const;
 
  private:
@@ -55,10 +56,10 @@ class NameMatcher {
 
   /// How far a name was changed to find its weight. Of two names for one weight, the nearer is taken.
   struct Distance {
-    enum class Step : uint8_t { none, rules_undone, prefix_dropped, all_wrappers_dropped };
+    enum class Kind : uint8_t { none, rules_undone, prefix_dropped, all_wrappers_dropped };
 
-    Step step = Step::none;
-    size_t dropped = 0;  // Characters of the prefix.
+    Kind kind = Kind::none;
+    size_t dropped = 0;  // The length of the dropped prefix.
 
     auto operator<=>(const Distance&) const = default;
   };
@@ -73,14 +74,15 @@ class NameMatcher {
   };
 
   void add(Known known);
-  void note_globs_matching(std::string_view model, const std::string& name) const;
+  void record_globs_matching(std::string_view model, const std::string& name) const;
   bool is_selected(const std::string& given, const Known& known) const;
   size_t count_known(const std::vector<NameMatch>& matches, size_t dropped) const;
   std::string drop_common_wrappers(std::vector<NameMatch>& matches) const;
   Candidates look_up(const std::string& name, const std::string& original) const;
   /// Whether a name that fits no weight is one that the user left out.
   bool is_left_out(const std::string& given, const std::string& renamed) const;
-  /// The one weight that a name means. Null if there is none, and `match` then says whether that was wanted.
+  /// The one weight that a name means. Returns null if there is none, and `match` then says whether the user wanted
+  /// that.
   const Known* choose(const std::string& given, const Candidates& candidates, NameMatch& match, Faults& faults) const;
 
   std::string holder_;

@@ -23,7 +23,7 @@ class Renamer {
     bool is_idle = true;
   };
 
-  Rules prefixes_;  // Longest first.
+  Rules prefixes_;  // The longest prefix comes first.
   std::set<std::string> idle_prefixes_;
   std::vector<PatternRule> patterns_;
 };

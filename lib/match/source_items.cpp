@@ -75,7 +75,7 @@ std::vector<Tensor> factors_of(const LoraPair& pair) {
 SourceItem whole_item(const NamedTensor& values) { return plain_item({.name = values.name, .values = &values}); }
 
 std::vector<Tensor> tensors_of(const SourceItem& item, const DeltaFile& source) {
-  if (is_xor_delta(source.set)) return {tensor_of_bytes(source.note(item.name).value_or(""))};
+  if (is_xor_delta(source.set)) return {tensor_of_bytes(source.metadata_value(item.name).value_or(""))};
   if (item.pair != nullptr) return factors_of(*item.pair);
   if (item.packed != nullptr) return {tensor_of_bytes(item.packed->signature())};
   std::vector<Tensor> tensors;

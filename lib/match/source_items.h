@@ -13,7 +13,7 @@ struct SourceItem {
   Shape shape;
   uint64_t elements = 0;
   bool optional = false;                // It is no fault if the target lacks this name.
-  const NamedTensor* values = nullptr;  // Null for packed steps and for a LoRA.
+  const NamedTensor* values = nullptr;  // The values are null for packed steps and for a LoRA.
   const NamedTensor* ids = nullptr;
   const PackedTensor* packed = nullptr;
   const LoraPair* pair = nullptr;
@@ -34,7 +34,7 @@ std::vector<Tensor> tensors_of(const SourceItem& item, const DeltaFile& source);
 /// Whether a name ends as one half of `NAME.rows` or `NAME.indices` with `NAME.values`.
 bool looks_like_half_of_pair(const std::string& name);
 
-/// "layers.#.mlp.weight." for "layers.12.mlp.weight".
+/// A name with its numbers hidden: "layers.#.mlp.weight." for "layers.12.mlp.weight".
 std::string without_numbers(const std::string& name);
 
 }  // namespace pt2kit

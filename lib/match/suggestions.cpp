@@ -21,7 +21,7 @@ using Parts = std::vector<std::string_view>;
 /// Replaces one run of dotted parts by another.
 struct RenameGuess {
   enum class Where : uint8_t { start, middle, end } where;
-  std::string from;  // With the dots on the sides that face the rest of the name.
+  std::string from;  // Both texts keep the dots on the sides that face the rest of the name.
   std::string to;
 
   auto operator<=>(const RenameGuess&) const = default;
@@ -34,7 +34,8 @@ struct RenameGuess {
     return where == Where::end ? text + "$" : text;
   }
 
-  /// Only one prefix rule applies to a name, and before every pattern, so only a first rule can be one.
+  /// Only one prefix rule applies to a name, and it applies before every pattern, so only the first rule can be a
+  /// prefix rule.
   std::string flag(bool is_first) const {
     return where == Where::start && is_first ? "--rename " + shell_quoted(from + "=" + to)
                                              : "--rename-regex " + shell_quoted(pattern() + "=" + to);
@@ -94,7 +95,7 @@ Likeness likeness_of(const RenameGuess& guess) {
                                                                             : Likeness::other_words;
 }
 
-/// Codes are only offered to codes of the same dtype, since a cast could lose a scale.
+/// Codes are only suggested for codes of the same dtype, since a cast could lose a scale.
 std::pair<Shape, DType> kind_of(const NameAndShape& item) {
   return {item.shape, is_narrow(item.dtype) ? item.dtype : DType::float32};
 }
@@ -112,7 +113,7 @@ Pairings possible_rules(const std::vector<NameAndShape>& spare, const std::vecto
   Pairings rules;
   size_t pairs = 0;
   for (const NameAndShape& item : wanted) {
-    // A flag could not say these.
+    // A flag could not express such names.
     if (pairs > kMostPairs || item.name.size() > kLongestName || item.name.find_first_of("=$\\") != std::string::npos)
       continue;
     const Parts parts = split(item.name, '.');
@@ -124,14 +125,15 @@ Pairings possible_rules(const std::vector<NameAndShape>& spare, const std::vecto
   return rules;
 }
 
-/// The few rules that pair the most names. One is left out if another has as good a claim to any of its names, since a
-/// wrong choice among a layer's equal shapes would load without a fault.
+/// The few rules that pair the most names. A rule is left out if another has as good a claim to any of its names, since
+/// a wrong choice among a layer's equal shapes would load without a fault.
 std::vector<RenameGuess> best_guesses(const std::vector<NameAndShape>& spare, const std::vector<NameAndShape>& wanted) {
   constexpr size_t kMostTried = 5;
   using Merit = std::pair<size_t, Likeness>;
   const Pairings rules = possible_rules(spare, wanted);
   std::vector<std::pair<Merit, const RenameGuess*>> ranked;
-  std::unordered_map<const NameAndShape*, std::pair<Merit, size_t>> claims;  // The best, and how many make it.
+  // The best claim to each name, and how many rules make it.
+  std::unordered_map<const NameAndShape*, std::pair<Merit, size_t>> claims;
   for (const auto& [guess, pairs] : rules) {
     const Merit merit = ranked.emplace_back(Merit{pairs.size(), likeness_of(guess)}, &guess).first;
     for (const auto& [from, to] : pairs) {
@@ -165,7 +167,7 @@ class RenameSearch {
     while (suggestion_.flags.size() < kMostRules &&
            std::ranges::any_of(best_guesses(spare_, wanted_), [&](const RenameGuess& guess) { return adopt(guess); })) {
     }
-    // Such as weight_orig without its mask, or weight_v without its norm.
+    // A part may be left behind, such as the mask of weight_orig, or the norm of weight_v.
     const auto is_left_behind = [&](const NameAndShape& item) {
       return rebuilt_modules_.contains(module_of(item.name));
     };
@@ -175,7 +177,8 @@ class RenameSearch {
  private:
   struct Settled {
     std::string name;
-    bool matches_as_written;  // It then falls back to that, unless a rule makes it another weight's.
+    // A name that matches as written keeps that match, unless a rule makes it another weight's.
+    bool matches_as_written;
   };
 
   static std::string module_of(const std::string& name) {
@@ -227,7 +230,7 @@ class RenameSearch {
   std::vector<NameAndShape> spare_;
   std::vector<NameAndShape> wanted_;
   std::vector<Settled> settled_;
-  std::set<std::string> rebuilt_modules_;  // Where a rule takes a tensor as another kind of tensor.
+  std::set<std::string> rebuilt_modules_;  // The modules in which a rule takes a tensor as another kind of tensor.
   RenameSuggestion suggestion_;
 };
 

@@ -18,7 +18,7 @@ struct NameAndShape {
 /// The names of some sources, as they are written there.
 struct SourceNames {
   std::vector<NameAndShape> spare;   // Those that matched nothing.
-  std::vector<std::string> settled;  // Those that did, and must go on matching what they do.
+  std::vector<std::string> settled;  // The names that matched a weight, and must go on matching it.
 };
 
 struct RenameSuggestion {

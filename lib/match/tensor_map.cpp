@@ -134,7 +134,7 @@ void transpose(TensorSet& set, const Json& rule) {
   }
 }
 
-/// Of the names and of where the values lie, in any order.
+/// A digest of the names and of where the values lie, in any order.
 size_t digest_of(const TensorSet& set) {
   size_t digest = 0;
   for (const NamedTensor& item : set.tensors) digest += std::hash<std::string>()(item.name + item.tensor.alias_key());

@@ -57,7 +57,7 @@ std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& 
       selected.push_back(item.model.empty() ? !match.skipped
                                             : is_selected(item.model, item.bare_name(), rules.only, rules.exclude));
     } else if (match.id || pairs[id->weight].new_side == nullptr) {
-      // Even one that is left out may stand for a tied name that is not.
+      // Even a tensor that is left out may stand for a tied name that is selected.
       pairs[id->weight].new_side = &item;
       selected[id->weight] = !match.skipped;
     }

@@ -12,8 +12,8 @@ struct TensorPair {
   const NamedTensor* new_side = nullptr;
 };
 
-/// Matches the new side's names to the old, and pairs the selected tensors: the old side's in order, then those that
-/// were added.
+/// Matches the new side's names to the old, and pairs the selected tensors: the old side's in order, then the tensors
+/// that were added.
 std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& new_set, const NameRules& rules,
                                      std::vector<std::string>& notes);
 

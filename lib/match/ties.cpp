@@ -12,8 +12,8 @@ void join_shared_elements(const Target& target, const std::vector<size_t>& model
   std::multimap<std::pair<size_t, int64_t>, WeightId> by_start;
   for (const WeightId id : target.tensor_ids(models)) {
     const Weight& weight = target.at(id);
-    if (weight.homes.empty() || weight.byte_count() == 0) continue;
-    const std::pair start(weight.homes[0].storage, weight.homes[0].layout.offset);
+    if (weight.views.empty() || weight.byte_count() == 0) continue;
+    const std::pair start(weight.views[0].storage, weight.views[0].layout.offset);
     const auto [first, end] = by_start.equal_range(start);
     const auto same =
         std::find_if(first, end, [&](const auto& other) { return share_elements(target, id, other.second); });
@@ -94,10 +94,10 @@ std::optional<TiedHead> find_stated_tie(const LogicalWeights& logical, const std
 }
 
 bool share_elements(const Target& target, WeightId a, WeightId b) {
-  const std::vector<Home>& homes = target.at(a).homes;
-  const std::vector<Home>& others = target.at(b).homes;
-  return !homes.empty() && !others.empty() && homes[0].storage == others[0].storage &&
-         homes[0].dtype == others[0].dtype && homes[0].layout.same_view(others[0].layout);
+  const std::vector<StorageView>& views = target.at(a).views;
+  const std::vector<StorageView>& others = target.at(b).views;
+  return !views.empty() && !others.empty() && views[0].storage == others[0].storage &&
+         views[0].dtype == others[0].dtype && views[0].layout.same_view(others[0].layout);
 }
 
 bool is_named_as_head(const std::string& name) {

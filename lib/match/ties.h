@@ -28,14 +28,15 @@ class TieGroups {
 /// An embedding that a checkpoint's config ties to the output layer.
 struct TiedHead {
   WeightId embedding;
-  std::optional<WeightId> head;  // Nothing if the checkpoint stores the tie once, as it usually does.
+  std::optional<WeightId> head;  // The head is empty if the checkpoint stores the tie once, as it usually does.
 };
 
 /// The ties of a target that something states. Finding them reads no values.
 struct Ties {
   /// The ties of `--tie` alone.
   TieGroups named;
-  /// Those, the names that share their elements, and the placeholders that the graph shows to be tied.
+  /// All ties: the named ties, the names that share their elements, and the placeholders that the graph shows to be
+  /// tied.
   TieGroups all;
   std::optional<TiedHead> configured;
 };
@@ -53,7 +54,7 @@ bool share_elements(const Target& target, WeightId a, WeightId b);
 /// Whether a name is one that transformers gives to an output layer.
 bool is_named_as_head(const std::string& name);
 
-/// For a command that changes no target, and so takes its ties from the files.
+/// Refuses `--tie` for a command that changes no target, and so takes its ties from the files.
 void refuse_named_ties(const NameRules& rules);
 
 inline constexpr const char* kUntieAdvice =

@@ -43,7 +43,7 @@ class UnusedCheck {
         fmt::format("{}: {} has it, and the {} has no such tensor", item.name, source.file.set.name, target_.noun());
     if (is_lora_factor(item.name)) return refuse_unmerged_lora(item);
     if (target_.has_compiled_code(matcher_.models())) {
-      // Compiled code drops a batch norm's count of steps, on which no output depends.
+      // Compiled code drops a batch norm's count of batches, on which no output depends.
       if (leaf_name(item.name) == "num_batches_tracked") return;
       faults_.add("{}", lacks);
       return faults_.advise(std::string(kInlinedAdvice));
@@ -120,7 +120,7 @@ class UnusedCheck {
   const Target& target_;
   OnUnused policy_;
   Faults& faults_;
-  std::map<std::pair<Shape, DType>, WeightId> kept_by_kind_;  // One weight of each.
+  std::map<std::pair<Shape, DType>, WeightId> kept_by_kind_;  // One weight of each shape and dtype.
   std::optional<WeightId> kept_parameter_;
   std::unordered_set<std::string> patterns_;
   bool has_refused_ = false;

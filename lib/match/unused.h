@@ -5,10 +5,10 @@
 
 namespace pt2kit {
 
-/// What becomes of a source's tensors that no weight takes.
+/// What happens to a source's tensors that no weight takes.
 enum class OnUnused : uint8_t {
   refuse_all,
-  /// The same, for a command that has `--ignore-unknown`. The refusal suggests that flag where it is safe.
+  /// They are refused by a command that has `--ignore-unknown`. The refusal suggests that flag where it is safe.
   refuse_and_offer_flag,
   /// The user gave `--ignore-unknown`. A tensor is still refused if it may be meant for a weight that stays as it was.
   ignore,

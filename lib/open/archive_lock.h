@@ -14,7 +14,7 @@ enum class Sharing : uint8_t {
   unlocked,
 };
 
-/// Waits for its lock, and refuses an archive that an interrupted update left behind.
+/// Opens an archive once its lock is free, and refuses an archive that an interrupted update left behind.
 File open_to_read(const Path& path, Sharing sharing, const Job& job);
 
 /// The file, open for writing, locked against everyone, and with any interrupted update recovered.

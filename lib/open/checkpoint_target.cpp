@@ -47,17 +47,17 @@ class CheckpointBuilder {
                                              .unknown_dtype = item.unknown_dtype},
                                     .raw = item.raw});
     if (!item.unreadable.empty()) return;
-    weight.homes.push_back(home_of(item.tensor));
-    weight.meta.layout = weight.homes[0].layout;
+    weight.views.push_back(view_of(item.tensor));
+    weight.meta.layout = weight.views[0].layout;
   }
 
-  /// A loader may take any copy of a tensor, so each is a home of it.
+  /// A loader may take any copy of a tensor, so each copy is a view of the weight.
   void add_copy(const NamedTensor& copy) {
-    checkpoint_.models[0].weights[by_name_.at(copy.name)].homes.push_back(home_of(copy.tensor));
+    checkpoint_.models[0].weights[by_name_.at(copy.name)].views.push_back(view_of(copy.tensor));
   }
 
  private:
-  Home home_of(const Tensor& tensor) {
+  StorageView view_of(const Tensor& tensor) {
     const bool is_whole = tensor.pieces.size() == 1;
     const auto read_joined = [tensor](Range range, std::byte* out) { tensor.read(range, out); };
     const Bytes bytes = (is_whole ? tensor : computed_tensor(checkpoint_.name, tensor.dtype, tensor.shape, read_joined))
@@ -68,11 +68,11 @@ class CheckpointBuilder {
       const auto [file, offset] = bytes->origin();
       const auto shard = shard_of_.find(file);
       if (shard == shard_of_.end()) checkpoint_.shards.clear();
-      checkpoint_.storages.push_back(
-          shard == shard_of_.end()
-              ? Storage{bytes}
-              : Storage{
-                    .bytes = bytes, .place = Storage::Place::part_of_entry, .entry = shard->second, .offset = offset});
+      checkpoint_.storages.push_back(shard == shard_of_.end() ? Storage{bytes}
+                                                              : Storage{.bytes = bytes,
+                                                                        .extent = Storage::Extent::part_of_entry,
+                                                                        .entry = shard->second,
+                                                                        .offset = offset});
     }
     return {storage->second, tensor.dtype, is_whole ? tensor.pieces[0].layout : Layout::row_major(tensor.shape)};
   }
@@ -93,11 +93,11 @@ bool begins_as_torch_zip(std::string_view start) {
 
 }  // namespace
 
-std::optional<VersionFile> Checkpoint::version_file(const Notes& result, const std::vector<uint32_t>& crcs) const {
+std::optional<VersionFile> Checkpoint::version_file(const Provenance& result, const std::vector<uint32_t>& crcs) const {
   if (!result.describes_values()) return std::nullopt;
   VersionFile record{.version = result.version,
                      .is_modified = result.is_modified,
-                     .channel_mark = result.channel_mark,
+                     .channel_entry = result.channel_entry,
                      .adapters = result.adapters};
   for (size_t i = 0; i < shards.size(); ++i) record.files[shards[i].name] = {shards[i].bytes->size(), crcs[i]};
   return record;
@@ -148,8 +148,8 @@ Checkpoint describe_checkpoint(Operation& operation, Location& location, const s
   for (const std::string& name : {kVersionKey, kBaseVersionKey, kTakenFromVersionKey, kSourceKey, kAdaptersKey}) {
     if (set.metadata.contains(name)) checkpoint.version_keys.push_back(name);
   }
-  if (set.metadata.contains(kVersionKey)) checkpoint.notes.version = set.metadata.at(kVersionKey);
-  checkpoint.notes.adapters = adapters_in(set);
+  if (set.metadata.contains(kVersionKey)) checkpoint.provenance.version = set.metadata.at(kVersionKey);
+  checkpoint.provenance.adapters = adapters_in(set);
   bring_to_version(operation, location, checkpoint);
   return checkpoint;
 }
@@ -185,17 +185,17 @@ void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutin
   }
   for (const auto& [name, digest] : record.files) changed.push_back(name);
   if (changed.empty()) {
-    checkpoint.notes = {.version = record.version,
-                        .is_modified = record.is_modified,
-                        .channel_mark = record.channel_mark,
-                        .adapters = record.adapters};
+    checkpoint.provenance = {.version = record.version,
+                             .is_modified = record.is_modified,
+                             .channel_entry = record.channel_entry,
+                             .adapters = record.adapters};
     return;
   }
-  checkpoint.notes = {
-      .is_modified = record.version.has_value(), .channel_mark = record.channel_mark, .is_changed_elsewhere = true};
+  checkpoint.provenance = {
+      .is_modified = record.version.has_value(), .channel_entry = record.channel_entry, .is_changed_elsewhere = true};
   // If every file differs, whole weights were saved over them, and those hold no recorded adapter.
   if (!record.adapters.empty() && changed.size() < checkpoint.shards.size())
-    checkpoint.notes.adapters = {record.adapters.hashes, true};
+    checkpoint.provenance.adapters = {record.adapters.hashes, true};
   if (record.version)
     operation.warn(fmt::format("{} is no longer version {}: another program changed {}", checkpoint.name,
                                printable(*record.version), printable(first_few(changed))));

@@ -11,7 +11,7 @@
 
 namespace pt2kit {
 
-std::optional<std::string> DeltaFile::note(const std::string& key) const {
+std::optional<std::string> DeltaFile::metadata_value(const std::string& key) const {
   const auto found = set.metadata.find(key);
   return found == set.metadata.end() ? std::nullopt : std::optional(found->second);
 }
@@ -22,12 +22,12 @@ void DeltaFile::reverse() {
         "{} is not a packed delta, so it does not say what it replaces; --save-undo records that as it is applied",
         set.name);
   if (packed) packed->reverse();
-  const auto base = note(kBaseVersionKey);
-  const auto result = note(kVersionKey);
+  const auto base = metadata_value(kBaseVersionKey);
+  const auto result = metadata_value(kVersionKey);
   set.metadata.erase(kBaseVersionKey);
   set.metadata.erase(kModifiedKey);
-  if (note(kBaseModifiedKey)) set.metadata[kModifiedKey] = "1";
-  const auto base_adapters = note(kBaseAdaptersKey);
+  if (metadata_value(kBaseModifiedKey)) set.metadata[kModifiedKey] = "1";
+  const auto base_adapters = metadata_value(kBaseAdaptersKey);
   set.metadata.erase(kAdaptersKey);
   if (base_adapters) set.metadata[kAdaptersKey] = *base_adapters;
   if (result && !result->empty()) set.metadata[kBaseVersionKey] = *result;

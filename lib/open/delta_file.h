@@ -14,15 +14,16 @@ struct DeltaFile {
   TensorSet set;
   std::shared_ptr<PackedDelta> packed = {};
   std::optional<LoraAdapter> lora = {};
-  /// Whether it is a version of a channel, or the way to one. A channel never changes a tensor that cannot be read.
+  /// Whether the delta is a version of a channel, or the way to one. A channel never changes a tensor that cannot be
+  /// read.
   bool is_from_channel = false;
 
   /// Whether the delta's own hashes show that all the weights are its base.
   bool checks_whole_base() const {
     return packed && std::ranges::all_of(packed->tensors, &PackedTensor::is_checked_whole);
   }
-  std::optional<std::string> note(const std::string& key) const;
-  /// Swaps its base and its result. Fails unless it holds a difference, and not only the new values.
+  std::optional<std::string> metadata_value(const std::string& key) const;
+  /// Swaps the delta's base and its result. Fails unless the delta holds a difference, and not only the new values.
   void reverse();
 };
 
@@ -31,7 +32,7 @@ DeltaFile open_delta(Operation& operation, Location& location, const std::string
 /// How a delta gives a weight's new values.
 enum class Form : uint8_t { whole, rows, elements, packed, lora };
 
-/// The word for it in reports.
+/// The word for a form in reports.
 std::string name_of(Form form);
 
 /// What a delta's plain tensors say of one weight: all of it, or the rows or elements at `ids`.

@@ -15,12 +15,12 @@ namespace pt2kit {
 namespace {
 
 struct Loans {
-  std::mutex mutex;  // Held across a fork, so that the child finds the map whole.
+  std::mutex mutex;  // The mutex is held across a fork, so that the child finds the map whole.
   std::map<std::string, std::shared_ptr<const Loan>> by_path;
   uint64_t count = 0;
 };
 
-// Never destroyed, since a loan may end during exit.
+// The registry is never destroyed, since a loan may end during exit.
 Loans& loans() {
   static Loans* const all = [] {
     auto* made = new Loans;

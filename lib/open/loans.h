@@ -6,16 +6,17 @@
 
 namespace pt2kit {
 
-/// What a `LentTensors` holds.
+/// The state behind a `LentTensors`.
 struct Loan {
   TensorSet set;
   bool is_on_host = true;
-  std::vector<std::pair<uintptr_t, uintptr_t>> spans;  // Of addresses.
+  std::vector<std::pair<uintptr_t, uintptr_t>> spans;  // The ranges of addresses that are lent.
 
   bool overlaps(const void* memory, uint64_t size) const;
 };
 
-/// Null unless `path` is that of a living `LentTensors`. Only `locate` asks, where a caller's path enters the library.
+/// The loan of a living `LentTensors` that has this path, or null. Only `locate` asks, where a caller's path enters the
+/// library.
 std::shared_ptr<const Loan> find_loan(const Path& path);
 
 }  // namespace pt2kit

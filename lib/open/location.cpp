@@ -35,16 +35,16 @@ std::vector<VersionedName> readings_of_web_url(const Url& url) {
 
 std::vector<VersionedName> readings_of(const std::string& text) {
   if (is_url(text) && lower_case(text).starts_with("http")) return readings_of_web_url(Url::parse(text));
-  // An @ in the name of a repository on the hub marks a revision.
+  // An @ in the name of a repository on the hub introduces a revision.
   const size_t after_repository = text.find('/', text.find('/', std::string_view("hf://").size()) + 1);
   return readings_at(text, text.starts_with("hf://") ? after_repository : 1);
 }
 
-ChannelName find_channel_at(Operation& operation, const Place& place, const std::string& text) {
-  if (auto channel = Channel::find(place, operation.transfers())) return {std::move(channel), std::nullopt};
+ChannelName find_channel_at(Operation& operation, const StoreAddress& address, const std::string& text) {
+  if (auto channel = Channel::find(address, operation.transfers())) return {std::move(channel), std::nullopt};
   if (!is_url(text) && is_present(text)) return {};
   for (const auto& [name, version] : readings_of(text)) {
-    if (auto channel = Channel::find(find_place(name, operation.transfers()), operation.transfers()))
+    if (auto channel = Channel::find(find_address(name, operation.transfers()), operation.transfers()))
       return {std::move(channel), version};
   }
   return {};
@@ -73,16 +73,16 @@ Location& locate_named(Operation& operation, const ChannelName& named) {
 }
 
 Location& locate_url(Operation& operation, const std::string& url) {
-  const Place place = find_place(url, operation.transfers());
-  const std::shared_ptr<FileTree> tree = tree_around(place, operation.transfers());
+  const StoreAddress address = find_address(url, operation.transfers());
+  const std::shared_ptr<FileTree> tree = tree_around(address, operation.transfers());
   const bool is_model_file =
-      matches_any({"*.pt2", "*.safetensors", "*.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.zip"}, place.key) &&
-      tree->kind_of(place.key) == FileTree::Kind::file;
-  if (const ChannelName named = is_model_file ? ChannelName() : find_channel_at(operation, place, url); named.channel)
+      matches_any({"*.pt2", "*.safetensors", "*.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.zip"}, address.key) &&
+      tree->kind_of(address.key) == FileTree::Kind::file;
+  if (const ChannelName named = is_model_file ? ChannelName() : find_channel_at(operation, address, url); named.channel)
     return locate_named(operation, named);
-  if (!is_model_file && tree->kind_of(place.key) == FileTree::Kind::absent)
-    fail_not_found("there is no file, checkpoint or channel at {}{}", place.name(), place.store->doubt());
-  return remember(operation, {.path = place.name(), .root = place.store->name_of(), .tree = tree});
+  if (!is_model_file && tree->kind_of(address.key) == FileTree::Kind::absent)
+    fail_not_found("there is no file, checkpoint or channel at {}{}", address.name(), address.store->doubt());
+  return remember(operation, {.path = address.name(), .root = address.store->name_of(), .tree = tree});
 }
 
 Location& locate_anew(Operation& operation, const Path& given) {
@@ -97,14 +97,14 @@ Location& locate_anew(Operation& operation, const Path& given) {
 
 ChannelName find_channel(Operation& operation, const Path& given) {
   if (given.empty()) return {};
-  return find_channel_at(operation, find_place(given, operation.transfers()), given);
+  return find_channel_at(operation, find_address(given, operation.transfers()), given);
 }
 
 ChannelName open_channel(Operation& operation, const Path& given) {
-  const Place place = find_place(given, operation.transfers());
-  ChannelName named = find_channel_at(operation, place, given);
+  const StoreAddress address = find_address(given, operation.transfers());
+  ChannelName named = find_channel_at(operation, address, given);
   if (!named.channel)
-    fail_not_found("{} is not a channel: it has no {}{}", place.name(), kChannelMarkerKey, place.store->doubt());
+    fail_not_found("{} is not a channel: it has no {}{}", address.name(), kChannelMarkerKey, address.store->doubt());
   return named;
 }
 
@@ -146,10 +146,10 @@ LogEntry entry_named(const ChannelName& named, const std::string& at) {
 void bring_to_version(Operation& operation, Location& location, Target& target) {
   if (!location.named.channel) return;
   const Channel& channel = *location.named.channel;
-  target.notes.version = location.entries.back().version;
-  target.notes.is_modified = target.notes.is_changed_elsewhere = false;
-  target.notes.adapters = location.entries.back().adapters;
-  target.notes.channel_mark = channel.mark_of(location.entries.back());
+  target.provenance.version = location.entries.back().version;
+  target.provenance.is_modified = target.provenance.is_changed_elsewhere = false;
+  target.provenance.adapters = location.entries.back().adapters;
+  target.provenance.channel_entry = channel.entry_id_of(location.entries.back());
   if (!location.needs_values || location.entries.size() == 1) return;
   if (!location.deltas) location.deltas = fetch_deltas(channel, location.entries, operation.job());
   patch_storages(location.deltas, target);

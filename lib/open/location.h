@@ -17,15 +17,16 @@ struct ChannelName {
 /// What a user's path or URL turned out to be: local files, files in a store, a version of a channel, or tensors in
 /// the caller's memory. Every reader in this folder takes one of these.
 struct Location {
-  /// Where the operation's inputs have the files. It holds no secret. For lent tensors it is only their name.
+  /// The path under which the operation's inputs have the files. It holds no secret. Lent tensors use it only as their
+  /// name.
   Path path;
   Path root = {};
-  std::shared_ptr<FileTree> tree = {};  // Null if the files are local.
+  std::shared_ptr<FileTree> tree = {};  // The tree is null if the files are local.
   std::shared_ptr<const Loan> loan = {};
 
-  // The rest is for a version of a channel, whose snapshot is the tree.
+  // The next members are set for a version of a channel, whose snapshot is the tree.
   ChannelName named = {};
-  std::vector<LogEntry> entries = {};  // From the snapshot's entry to the version's own.
+  std::vector<LogEntry> entries = {};  // The entries from the snapshot's to the version's own.
   bool needs_values = true;
   std::shared_ptr<const PackedDelta> deltas = {};
 };
@@ -34,12 +35,13 @@ struct Location {
 /// as long as the operation.
 Location& locate(Operation& operation, const Path& given);
 Location& locate(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& entry);
-/// The same, from entries of which the first has a snapshot. The last need not be in the channel yet.
+/// Locates the version of the last of some entries, of which the first has a snapshot. The last need not be in the
+/// channel yet.
 Location& locate(Operation& operation, const std::shared_ptr<Channel>& channel, std::vector<LogEntry> entries);
 
 /// Takes CHANNEL or CHANNEL@VERSION. The channel is null if `given` is neither.
 ChannelName find_channel(Operation& operation, const Path& given);
-/// Fails instead.
+/// Like `find_channel`, but fails if there is no channel.
 ChannelName open_channel(Operation& operation, const Path& given);
 
 /// The entry of the version that follows the channel's name, or of `at`, or else the newest.

@@ -12,7 +12,7 @@
 namespace pt2kit {
 namespace {
 
-/// What transformers, diffusers, sentence-transformers, timm, vLLM and SGLang read beside the weights.
+/// Whether transformers, diffusers, sentence-transformers, timm, vLLM or SGLang reads a file beside the weights.
 bool is_read_by_loaders(const Path& name) {
   constexpr std::string_view kNames =
       "config.json generation_config.json params.json preprocessor_config.json processor_config.json "

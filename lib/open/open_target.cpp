@@ -3,22 +3,27 @@
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/io/sniff.h"
 #include "formats/journal/recovery.h"
-#include "formats/pt2/notes.h"
+#include "formats/pt2/provenance.h"
 #include "lib/open/archive_lock.h"
 #include "lib/open/location.h"
 
 namespace pt2kit {
 namespace {
 
-/// An operation takes no second lock while it holds its target's, or two of them could wait for each other.
+/// An operation takes no second lock while it holds its target's, or two operations could wait for each other.
 Bytes open_shared(Operation& operation, const Path& path) {
   if (!operation.inputs().is_local(path)) return operation.inputs().open(path);
   const Sharing sharing = operation.holds_target() ? Sharing::unlocked : Sharing::with_readers;
   return operation.inputs().take(open_to_read(path, sharing, operation.job()));
 }
 
+/// A channel's hashes check every byte that is read. An audit would add nothing, and would read whole entries.
+CrcAudit* audit_for(Operation& operation, const Location& location) {
+  return location.named.channel ? nullptr : operation.audit();
+}
+
 Archive archive_in(Operation& operation, Location& location, Container container) {
-  Archive archive = read_archive(std::move(container), {operation.audit()});
+  Archive archive = read_archive(std::move(container), {audit_for(operation, location)});
   bring_to_version(operation, location, archive);
   return archive;
 }
@@ -125,24 +130,23 @@ OpenTarget open_archive_target(Operation& operation, Location& location, const D
                        destination};
   operation.hold_target(location.path, destination.path);
   auto& archive = std::get<Archive>(target.content);
-  if (operation.audit() != nullptr) check_folder_digest(archive.container, archive.notes, operation.job());
+  if (operation.audit() != nullptr) check_folder_digest(archive.container, archive.provenance, operation.job());
   return target;
 }
 
-Container open_container(Operation& operation, Location& location) {
-  return operation.inputs().is_folder(location.path)
-             ? open_archive_folder(location.path, operation.inputs())
-             : open_container(open_shared(operation, location.path), operation.audit());
+Container open_container(Operation& operation, Location& location, CrcAudit* audit) {
+  return operation.inputs().is_folder(location.path) ? open_archive_folder(location.path, operation.inputs())
+                                                     : open_container(open_shared(operation, location.path), audit);
 }
 
 Archive open_archive(Operation& operation, Location& location) {
-  return archive_in(operation, location, open_container(operation, location));
+  return archive_in(operation, location, open_container(operation, location, audit_for(operation, location)));
 }
 
 std::optional<Archive> open_if_archive(Operation& operation, Location& location) {
   if (looks_like_checkpoint(location, operation.inputs())) return std::nullopt;
   if (operation.inputs().is_folder(location.path)) return open_archive(operation, location);
-  ZipIndex zip = read_zip(open_shared(operation, location.path), operation.audit());
+  ZipIndex zip = read_zip(open_shared(operation, location.path), audit_for(operation, location));
   if (!is_archive_zip(zip)) return std::nullopt;
   return archive_in(operation, location, container_of(std::move(zip)));
 }

@@ -12,35 +12,37 @@ struct Destination {
   enum class Kind : uint8_t { no_file, new_file, in_place };
 
   Kind kind = Kind::no_file;
-  Path path = {};  // Of a new file.
+  Path path = {};  // The path of a new file.
 
   static Destination file(const Path& output) { return {Kind::new_file, output}; }
   static Destination in_place() { return {Kind::in_place}; }
 };
 
-/// What an operation changes or loads, locked as its destination needs.
+/// The target that an operation changes or loads, locked as its destination needs.
 struct OpenTarget {
   std::variant<Archive, Checkpoint> content;
   Destination destination;
-  std::optional<File> writable = {};  // For an update in place: the archive, or the checkpoint's leading file.
+  /// The file that an update in place writes: the archive, or the checkpoint's leading file.
+  std::optional<File> writable = {};
 
   const Target& weights() const;
   const Archive& archive() const { return std::get<Archive>(content); }
 };
 
-/// Unless nothing is to be written, an interrupted update is recovered first. `key` chooses within a `torch.save` file.
+/// Opens a target. Unless nothing is to be written, an interrupted update is recovered first. `key` chooses within a
+/// `torch.save` file.
 OpenTarget open_target(Operation& operation, Location& location, const Destination& destination,
                        const std::string& key = {});
-/// The same for a command that needs a graph.
+/// Like `open_target`, for a command that needs a graph.
 OpenTarget open_archive_target(Operation& operation, Location& location, const Destination& destination);
-/// One whose names, shapes and dtypes are all that is wanted.
+/// Opens a target of which only the names, shapes and dtypes are wanted.
 OpenTarget open_model(Operation& operation, Location& location);
 
 /// Waits for a running update, and holds the next one off. It does not yet read the version.
 Checkpoint open_checkpoint_to_read(Operation& operation, Location& location, const std::string& key);
 
-// These wait for a running update, and hold the next one off until the operation ends.
-Container open_container(Operation& operation, Location& location);
+// The next functions wait for a running update, and hold the next update off until the operation ends.
+Container open_container(Operation& operation, Location& location, CrcAudit* audit);
 Archive open_archive(Operation& operation, Location& location);
 std::optional<Archive> open_if_archive(Operation& operation, Location& location);
 

@@ -110,7 +110,11 @@ void Operation::warn_of_link(const Path& path) {
 void Operation::finish(std::vector<std::string>& warnings, const std::function<void()>& judge) {
   // A file that is being rewritten fails its CRCs too, and that would be the wrong cause to name.
   inputs_.check_unchanged();
-  on_damage_ == OnDamage::warn ? audit_.finish_with_warnings(job_, warnings) : audit_.finish(job_);
+  if (on_damage_ == OnDamage::warn) {
+    audit_.finish_with_warnings(job_, warnings);
+  } else {
+    audit_.finish(job_);
+  }
   if (judge) judge();
   if (rules_.strict) {
     Faults faults;
@@ -120,7 +124,7 @@ void Operation::finish(std::vector<std::string>& warnings, const std::function<v
     faults.refuse_if_any("--strict refuses what would be a warning");
   }
   job_.check_cancelled();
-  // A program that takes no lock, or a file system that has none.
+  // The writer may be a program that takes no lock, or the file system may have no locks.
   if (!replaced_target_.empty() && !inputs_.find(replaced_target_))
     fail_conflict("{} was replaced while it was being changed", replaced_target_.string());
   OutputFile::rename_together(outputs_, update_);

@@ -18,13 +18,13 @@ namespace pt2kit {
 enum class OnDamage : uint8_t {
   fail,
   warn,    // For one that writes nothing, whose answer may show where the damage lies.
-  ignore,  // For one that reads only parts of entries, or that looks for damage itself.
+  ignore,  // This suits an operation that reads only parts of entries, or that looks for damage itself.
 };
 
 struct Location;
 
-/// One run of a command. It knows every file that is read and holds back every output, so `finish` is the only place
-/// where anything becomes visible. One thread calls it.
+/// One run of a command. An operation knows every file that is read and holds back every output, so nothing becomes
+/// visible before `finish`. Only one thread may use an operation.
 class Operation {
  public:
   explicit Operation(const Execution& execution, OnDamage on_damage = OnDamage::fail)
@@ -37,7 +37,7 @@ class Operation {
   Job& job() { return job_; }
   InputFiles& inputs() { return inputs_; }
   const std::shared_ptr<Transfers>& transfers() const { return transfers_; }
-  /// Null if damage is ignored.
+  /// The audit, or null if damage is ignored.
   CrcAudit* audit() { return on_damage_ == OnDamage::ignore ? nullptr : &audit_; }
   Reading reading() { return {inputs_, audit()}; }
   /// Says that the operation moves weights, and under which rules. Call it before opening anything. `excluded` are
@@ -71,27 +71,28 @@ class Operation {
 
   /// A file that `finish` will publish, after those created before it. Open all inputs first.
   OutputFile& create(const Path& path, OutputFile::Links links = OutputFile::Links::follow);
-  /// The same for one that is published before all others.
+  /// Like `create`, for a file that is published before all others.
   OutputFile& create_first(const Path& path);
   void discard_last_output() { outputs_.pop_back(); }
-  /// Makes a folder for outputs, unless it is there. It is removed again if they are not published.
-  /// It is no more open than `original`, the folder that it is a copy of.
+  /// Makes a folder for outputs, unless it exists. The folder is removed again if the outputs are not published. It is
+  /// no more open than `original`, the folder that it is a copy of.
   void create_folder(const Path& path, const Path& original = {});
-  /// A file that would be out of date once the outputs are published.
+  /// Names a file to remove, because it would be out of date once the outputs are published.
   void remove_afterwards(const Path& path) { outdated_.push_back(path); }
-  /// A change to a file where it lies, which `finish` will make last. If it fails, the outputs are taken back.
+  /// Sets a change to a file where it lies, which `finish` makes last of all. If that change fails, the outputs are
+  /// taken back.
   void defer(std::function<void()> update) { update_ = std::move(update); }
 
   /// Checks that the inputs were sound and stayed the same, lets `judge` refuse the result, and publishes.
   void finish(std::vector<std::string>& warnings, const std::function<void()>& judge = {});
 
-  /// Runs a step that follows the point of no return. An error would say that nothing was changed, so a failure is
-  /// only a warning.
-  template <typename Step>
-  void try_afterwards(std::string_view context, const Step& step) noexcept {
+  /// Runs work that follows the point of no return. An error would say that nothing was changed, so a failure is only a
+  /// warning.
+  template <typename Work>
+  void try_afterwards(std::string_view context, const Work& work) noexcept {
     try {
       try {
-        step();
+        work();
       } catch (const Error& error) {
         warn(fmt::format("{}: {}", context, error.what()));
       }
@@ -124,10 +125,10 @@ class Operation {
   InputFiles inputs_;
   std::vector<std::shared_ptr<Location>> kept_locations_;
   bool holds_target_ = false;
-  Path replaced_target_;  // With its parts, the only input that an output may replace.
+  Path replaced_target_;  // This target and its parts are the only inputs that an output may replace.
   std::vector<Path> replaced_parts_;
   std::vector<Path> outdated_;
-  NewFolders new_folders_;  // Before the outputs, which must go first.
+  NewFolders new_folders_;  // The folders are declared before the outputs, which must be removed first.
   std::deque<OutputFile> outputs_;
   std::set<Path> output_paths_;
   std::function<void()> update_;

@@ -5,14 +5,14 @@
 
 namespace pt2kit {
 
-/// What a checkpoint's folder holds besides its shards and our own files, by name below it, in order.
+/// The files in a checkpoint's folder besides its shards and pt2kit's own files, by name below the folder, in order.
 struct OtherFiles {
   std::vector<Path> folders;
   std::vector<Path> files;
-  std::vector<std::string> left_out;  // These record where the old files came from.
+  std::vector<std::string> left_out;  // These files record where the old files came from.
 };
 
-/// It passes over the files and folders that `skips` chooses by their names.
+/// Lists the other files, passing over the files and folders whose names `skips` chooses.
 OtherFiles list_other_files(const InputFiles& inputs, const Checkpoint& checkpoint,
                             const std::function<bool(const Path&)>& skips);
 

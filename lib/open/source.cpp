@@ -15,15 +15,15 @@ namespace {
 void take_values_of_version(Operation& operation, Location& location, TensorSet& set) {
   const Checkpoint version = describe_checkpoint(operation, location, {});
   for (size_t i = 0; i < set.tensors.size(); ++i) {
-    const std::vector<Home>& homes = version.at({0, i}).homes;
-    if (!homes.empty()) set.tensors[i].tensor = version.values_of(homes[0]);
+    const std::vector<StorageView>& views = version.at({0, i}).views;
+    if (!views.empty()) set.tensors[i].tensor = version.values_of(views[0]);
   }
 }
 
 MergedAdapters adapters_of(Operation& operation, const Location& location, const Source& source,
                            const std::string& model) {
   if (source.archive) {
-    MergedAdapters record = source.archive->notes.adapters;
+    MergedAdapters record = source.archive->provenance.adapters;
     if (!model.empty() && source.archive->models.size() > 1)
       std::erase_if(record.hashes, [&](const std::string& hash) { return !hash.starts_with(model + ":"); });
     return record;
@@ -32,10 +32,10 @@ MergedAdapters adapters_of(Operation& operation, const Location& location, const
   const Path lead = lead_of(operation, location);
   const std::optional<VersionFile> record = read_version_file(operation, lead);
   if (!record || record->adapters.empty()) return record ? MergedAdapters() : adapters_in(source.set);
-  // Other weights may have been saved over those that the record speaks of.
+  // Other weights may have been saved over the weights that the record describes.
   Checkpoint checkpoint = checkpoint_of(source.set, lead);
   read_version(operation, checkpoint, Scrutiny::unstamped_files);
-  return checkpoint.notes.adapters;
+  return checkpoint.provenance.adapters;
 }
 
 /// The record of merged adapters goes wherever the weights go, as metadata of their set.
@@ -80,7 +80,7 @@ void spare_placeholder_values(const Path& output, const Target& target) {
     if (missing.empty()) return;
     for (const NamedTensor& item : open_checkpoint(output, {{files}}).tensors) held.insert(item.name);
   } catch (const Error&) {
-    return;  // It is not there, or holds no weights.
+    return;  // The output does not exist, or holds no weights.
   }
   for (const WeightId id : missing) {
     if (const std::string label = target.label_of(id); held.contains(label))

@@ -14,10 +14,11 @@ struct Source {
 /// `model` chooses within an archive, and `key` within a `torch.save` file.
 Source open_source(Operation& operation, Location& location, const std::string& model, const std::string& key);
 
-/// The same, refusing a packed delta.
+/// Like `open_source`, but refuses a packed delta.
 Source open_weights(Operation& operation, Location& location, const std::string& model, const std::string& key);
 
-/// Refuses to replace a file that holds the values of the target's placeholders, as one of `externalize --to` does.
+/// Refuses to replace a file that holds the values of the target's placeholders, as a file from `externalize --to`
+/// does.
 void spare_placeholder_values(const Path& output, const Target& target);
 
 }  // namespace pt2kit

@@ -30,7 +30,7 @@ ChangeReport apply_to(const Destination& destination, const Path& archive, const
     if (!plan.graph_scales.empty()) plan_graph_scales(target.archive(), plan);
     if (!options.save_undo.empty()) {
       if (checkpoint != nullptr) make_room_for_undo(operation, *checkpoint, target.destination.path, options.save_undo);
-      write_undo(operation, plan, target.weights().notes, options.save_undo);
+      write_undo(operation, plan, target.weights().provenance, options.save_undo);
     }
     return carry_out(operation, plan, *sink_for(target));
   });

@@ -18,11 +18,11 @@ BenchmarkReport benchmark(const Path& archive, const BenchmarkOptions& options, 
     const Baseline baseline = options.gate ? read_baseline(options.gate->baseline) : Baseline();
     const InputSet inputs = open_inputs(operation, archive, options);
     const OutputFile* saved = forward.save_outputs.empty() ? nullptr : &operation.create(forward.save_outputs);
-    // Before all else, since libtorch and a GPU start only once in a process.
+    // The first answers are timed before all else, since libtorch and a GPU start only once in a process.
     std::optional<Phase> first_answers;
     if (forward.first_answer)
       first_answers = time_first_answers(archive, options, options.cold ? inputs.model : std::vector<Path>(), quiet);
-    if (options.forward) forward_api();  // To fail now if there is no plug-in.
+    if (options.forward) forward_api();  // This fails now if there is no plug-in.
 
     BenchmarkReport report = benchmark_weights(archive, inputs, options, execution);
     if (options.forward) {

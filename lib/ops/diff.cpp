@@ -4,7 +4,7 @@
 #include "lib/describe/diff_order.h"
 #include "lib/describe/graph_diff.h"
 #include "lib/describe/tensor_diff.h"
-#include "lib/match/folding.h"
+#include "lib/match/parts_or_floats.h"
 #include "lib/match/tensor_map.h"
 #include "lib/page/pages.h"
 
@@ -21,7 +21,7 @@ DiffReport diff(const Path& old_path, const Path& new_path, const DiffOptions& o
     operation.follow(rules, options.names.exclude);
     Source before = open_weights(operation, locate(operation, old_path), options.model, options.names.key);
     Source after = open_weights(operation, locate(operation, new_path), options.model, options.names.key);
-    fold_sides(before.set, after.set, options.names, operation.inputs());
+    dequantize_sides(before.set, after.set, options.names, operation.inputs());
     after.set = mapped(std::move(after.set), options.names.map, operation.inputs());
     DiffReport report;
     const std::vector<TensorPair> pairs = pair_tensors(before.set, after.set, options.names, report.warnings);

@@ -22,8 +22,8 @@ ChangeReport externalize(const Path& archive, const Path& output, const External
     if (!options.to.empty()) {
       // The weights are created, and so published, first: the output may replace the only archive that has them.
       Metadata metadata = drop_tied(leaving);
-      if (plan.notes.version) metadata[kTakenFromVersionKey] = *plan.notes.version;
-      if (!plan.notes.adapters.empty()) metadata[kAdaptersKey] = dump_json(plan.notes.adapters.json());
+      if (plan.provenance.version) metadata[kTakenFromVersionKey] = *plan.provenance.version;
+      if (!plan.provenance.adapters.empty()) metadata[kAdaptersKey] = dump_json(plan.provenance.adapters.json());
       plan.report.bytes_written =
           write_safetensors(operation.create(options.to), leaving, std::move(metadata), operation.job());
     }

@@ -18,7 +18,7 @@ ChangeReport extract(const Path& source_path, const Path& output, const ExtractO
     Source source = open_weights(operation, locate(operation, source_path), options.model, options.names.key);
     operation.inherit_permissions();
     if (options.dequantize)
-      source.set = folded(source.set, find_quantized(source.set), [](const QuantizedWeight&) { return true; });
+      source.set = dequantized(source.set, find_quantized(source.set), [](const QuantizedWeight&) { return true; });
     source.set = mapped(std::move(source.set), options.names.map, operation.inputs());
     Extraction extraction = plan_extraction(source, options);
     const Path path = checkpoint_path(output, options.shard);

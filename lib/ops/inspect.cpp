@@ -1,6 +1,6 @@
 #include "pt2kit/inspect.h"
 
-#include "formats/pt2/notes.h"
+#include "formats/pt2/provenance.h"
 #include "lib/describe/channel_info.h"
 #include "lib/describe/listing.h"
 #include "lib/open/location.h"
@@ -14,7 +14,7 @@ InspectReport inspect(const Path& path, const InspectOptions& options, const Exe
     Location& location = locate(operation, path);
     location.needs_values = options.stats;
     std::optional<Archive> archive = open_if_archive(operation, location);
-    if (archive && !location.tree) check_folder_digest(archive->container, archive->notes, operation.job());
+    if (archive && !location.tree) check_folder_digest(archive->container, archive->provenance, operation.job());
     InspectReport report = archive ? list_archive(*archive, options, operation.job())
                                    : list_delta(open_delta(operation, location, options.key), options, operation.job());
     if (const auto& [channel, version] = location.named; channel) {
@@ -23,11 +23,11 @@ InspectReport inspect(const Path& path, const InspectOptions& options, const Exe
     } else if (report.kind == "checkpoint" &&
                operation.inputs().is_present(VersionFile::path_beside(lead_of(operation, location)))) {
       Checkpoint checkpoint = describe_checkpoint(operation, location, options.key);
-      operation.take_warnings();  // The listing has them.
+      operation.take_warnings();  // The listing has these warnings already.
                                   // A remote file has no stamp, and is not fetched for this.
       read_version(operation, checkpoint, location.tree ? Scrutiny::sizes : Scrutiny::unstamped_files);
-      report.version = checkpoint.notes.version;
-      report.modified = checkpoint.notes.is_modified;
+      report.version = checkpoint.provenance.version;
+      report.modified = checkpoint.provenance.is_modified;
     }
     if (!options.html.empty()) operation.create(options.html).write(0, as_bytes(inspect_page(path, report)));
     operation.finish(report.warnings);

@@ -14,7 +14,7 @@ std::shared_ptr<Channel> open_to_prune(Operation& operation, const Path& locatio
   return named.channel;
 }
 
-/// False if another prune came first.
+/// Returns false if another prune came first.
 bool give_up_versions(Operation& operation, const std::shared_ptr<Channel>& channel, uint64_t keep,
                       PruneReport& report) {
   const PruneRecord last = channel->newest_prune();
@@ -24,8 +24,8 @@ bool give_up_versions(Operation& operation, const std::shared_ptr<Channel>& chan
   PruneRecord prune{.number = last.number + 1, .first = first.number, .first_hash = first.hash};
   Batch batch(*channel, Batch::Kind::prune, prune.number);
   if (!first.snapshot)
-    prune.snapshot = fold_snapshot(operation, channel, entries_from_base(*channel, first), batch).manifest;
-  // It is about to be the only way to that version.
+    prune.snapshot = write_new_snapshot(operation, channel, entries_from_base(*channel, first), batch).manifest;
+  // The snapshot is about to be the only way to its version.
   if (first.snapshot) Snapshot::read(*channel, *first.snapshot).check(*channel, operation.job());
   prune.time = time_now();
   if (!batch.commit(prune)) return false;

@@ -14,15 +14,15 @@ Path checked_replica(const Path& given) {
   return replica;
 }
 
-/// Differs once the channel has another newest version, or another program has changed the replica.
+/// A text that changes once the channel has another newest version, or another program has changed the replica.
 std::string state_of(const Channel& channel, const LogEntry& goal, const Path& replica) {
   struct stat status{};
   stat(replica.c_str(), &status);
-  return fmt::format("{} {} {} {}", channel.mark_of(goal), status.st_ino, status.st_mtim.tv_sec,
+  return fmt::format("{} {} {} {}", channel.entry_id_of(goal), status.st_ino, status.st_mtim.tv_sec,
                      status.st_mtim.tv_nsec);
 }
 
-/// Gives nothing, and leaves the replica unopened, if all is as the last pull left it.
+/// Returns nothing, and leaves the replica unopened, if all is as the last pull left it.
 std::optional<PullReport> pull_once(const Path& channel, const Path& replica, const PullOptions& options,
                                     const Execution& execution, std::string& state) {
   constexpr int kMostRaces = 5;
@@ -40,12 +40,13 @@ std::optional<PullReport> pull_once(const Path& channel, const Path& replica, co
       state = state_of(*named.channel, goal, replica);
       return report;
     } catch (const Error& error) {
-      if (error.kind() != ErrorKind::conflict || tries == kMostRaces) throw;  // Else another pull was quicker.
+      // A conflict means that another pull was quicker.
+      if (error.kind() != ErrorKind::conflict || tries == kMostRaces) throw;
     }
   }
 }
 
-// The replica has changed whatever becomes of the command, so its failure is no error.
+// The replica has changed whatever happens to the command, so the command's failure is no error.
 void run_hook(const Path& replica, const PullOptions& options, const Execution& execution, PullReport& report) {
   if (options.exec.empty() || !report.changed()) return;
   try {

@@ -28,15 +28,15 @@ void as_finding(const Path& path, VerifyReport& report, const Check& check) {
   }
 }
 
-void check_replica(const Path& path, const Notes& notes, VerifyReport& report) {
-  if (!notes.channel_mark.empty() && notes.is_changed_elsewhere)
+void check_replica(const Path& path, const Provenance& provenance, VerifyReport& report) {
+  if (!provenance.channel_entry.empty() && provenance.is_changed_elsewhere)
     add_fault(report, path.string(), "it is a replica, and its weights are no longer those that were pulled",
               "remove it, and pull again");
 }
 
 void verify_archive(Operation& operation, Location& location, const VerifyOptions& options, VerifyReport& report) {
   const Path& path = location.path;
-  Container container = open_container(operation, location);
+  Container container = open_container(operation, location, operation.audit());
   check_container(container, report);
   std::vector<std::string> faults;
   std::unique_ptr<Archive> archive;
@@ -48,7 +48,7 @@ void verify_archive(Operation& operation, Location& location, const VerifyOption
     add_fault(report, fault.substr(0, fault.find(": ")), fault.substr(fault.find(": ") + 2), kFetchAgain);
   if (archive) {
     const std::vector<size_t> models = archive->select_models(options.model);
-    check_replica(path, archive->notes, report);
+    check_replica(path, archive->provenance, report);
     for (const size_t index : models)
       as_finding(path, report, [&] { check_model(*archive, archive->models[index], options, report); });
     if (options.host) {
@@ -74,7 +74,7 @@ void verify_checkpoint(Operation& operation, Location& location, const VerifyOpt
     return add_fault(report, path.string(), error.what(), kFetchAgain);
   }
   as_finding(path, report, [&] { read_version(operation, checkpoint, Scrutiny::all_files); });
-  check_replica(path, checkpoint.notes, report);
+  check_replica(path, checkpoint.provenance, report);
   for (const Doubt& doubt : checkpoint.doubts) add_fault(report, path.string(), doubt.problem, doubt.remedy);
   for (const std::string& warning : operation.take_warnings()) {
     if (std::ranges::count(checkpoint.doubts, warning, &Doubt::problem) == 0)
@@ -82,7 +82,7 @@ void verify_checkpoint(Operation& operation, Location& location, const VerifyOpt
   }
   const std::vector<size_t> models = checkpoint.select_models(options.model);
   for (const Weight& weight : checkpoint.models[0].weights) {
-    if (weight.homes.empty())
+    if (weight.views.empty())
       add_finding(report, weight.is_placeholder(), weight.name,
                   fmt::format("it is {}", weight.is_placeholder() ? kNoValues : weight.meta.opaque),
                   "its values are not checked");
@@ -118,14 +118,14 @@ void verify_located(Operation& operation, const Path& given, const VerifyOptions
                                                                                              options, report);
   if (location.named.channel)
     as_finding(location.path, report, [&] { check_trainer_settings(operation, location.path, report); });
-  if (stored_bytes > 0) report.bytes_checked = stored_bytes;  // The newest version was read from those.
+  if (stored_bytes > 0) report.bytes_checked = stored_bytes;  // The newest version was read from the stored objects.
 }
 
 bool names_channel(Operation& operation, const Path& path) {
   try {
     return find_channel(operation, path).channel != nullptr;
   } catch (const Error& error) {
-    return error.kind() == ErrorKind::damaged;  // It is its marker that is.
+    return error.kind() == ErrorKind::damaged;  // The channel's marker is what is damaged.
   }
 }
 

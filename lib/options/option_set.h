@@ -15,7 +15,7 @@ class OptionSet {
  public:
   using Path = std::filesystem::path;
   using Pairs = std::vector<std::pair<std::string, std::string>>;
-  /// Throws Error for a bad value.
+  /// Takes an option's value, and throws Error for a bad one.
   using Take = std::function<void(const std::string&)>;
   enum class Times : uint8_t { optional, required, any, at_least_once };
 
@@ -44,23 +44,23 @@ class OptionSet {
   void pairs(const std::string& name, const std::string& value_name, Pairs& values, const std::string& help,
              const char* separators = "=");
   void number(const std::string& name, std::optional<double>& value, const std::string& help);
-  /// A number that may end in a percent sign.
+  /// An option whose number may end in a percent sign.
   void percent(const std::string& name, std::optional<double>& value, const std::string& help);
   void count(const std::string& name, unsigned& value, unsigned least, const std::string& help,
              Times times = Times::optional);
-  /// Such as "90s", "1.5h" or "1h30m". A bare number is seconds.
+  /// An option whose value is a duration such as "90s", "1.5h" or "1h30m". A bare number is seconds.
   void duration(const std::string& name, double& seconds, const std::string& help);
 
-  // Groups that several commands share.
+  // The next methods declare groups of options that several commands share.
   void model(std::string& name);
   void selection(std::vector<std::string>& only, std::vector<std::string>& exclude);
   void key(std::string& key);
   void name_rules(NameRules& rules);
   void ties(NameRules& rules);
   void allow(std::vector<std::string>& checks);
-  /// `--allow` and `--strict`.
+  /// Declares `--allow` and `--strict`.
   void checks(ValueRules& rules);
-  /// The flags of `checks`, and those for values that do not fit.
+  /// Declares the flags of `checks`, and the flags for values that do not fit.
   void values(ValueRules& rules);
   void recipe(ValueRules& rules);
   void new_version(std::string& version);
@@ -69,7 +69,7 @@ class OptionSet {
   void delta(DeltaOptions& options);
   void max_change(std::optional<double>& limit);
   void html(Path& page);
-  /// For the commands that run a model.
+  /// Declares the flags of the commands that run a model.
   void forward(LoadOptions& load_options, DeltaOptions& delta_options, ForwardOptions& options);
   void threads(Execution& execution);
 

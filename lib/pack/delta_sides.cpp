@@ -10,7 +10,7 @@
 namespace pt2kit {
 namespace {
 
-/// Whether both list the same names and shapes, as two checkpoints of one trainer do.
+/// Whether two sets list the same names and shapes, as two checkpoints of one trainer do.
 bool are_saved_alike(const TensorSet& a, const TensorSet& b) {
   const auto shapes = [](const TensorSet& set) {
     std::map<std::string_view, const Shape&> by_name;
@@ -48,7 +48,7 @@ DeltaSides::DeltaSides(Operation& operation, const Source& before, const Source&
   } else {
     plan_old_side(before, after);
   }
-  base_.notes = {};
+  base_.provenance = {};
   old_adapters_ = adapters_in(before.set);
   plan_new_side(before, after);
 }
@@ -100,7 +100,7 @@ void DeltaSides::plan_new_side(const Source& before, const Source& after) {
 }
 
 Metadata DeltaSides::adapter_records() const {
-  const MergedAdapters& result = new_plan_->notes.adapters;
+  const MergedAdapters& result = new_plan_->provenance.adapters;
   // If only OLD has a record, NEW may have been trained on from it, and nothing says that the adapter is gone.
   if (result.empty()) return {};
   return {{kAdaptersKey, dump_json(result.json())}, {kBaseAdaptersKey, dump_json(old_adapters_.json())}};

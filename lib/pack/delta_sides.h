@@ -13,7 +13,7 @@ namespace pt2kit {
 /// applied to the base as a whole checkpoint would be, under the same rules.
 class DeltaSides {
  public:
-  /// Refuses whatever differs and a delta cannot carry. The sources and the options must outlive it.
+  /// Refuses whatever differs and a delta cannot carry. The sources and the options must outlive this object.
   DeltaSides(Operation& operation, const Source& before, const Source& after, const MakeDeltaOptions& options);
 
   /// The tensors to pack. Packing them runs both plans.
@@ -21,8 +21,8 @@ class DeltaSides {
   /// The metadata that tells the delta's target which adapters its result holds.
   Metadata adapter_records() const;
 
-  /// Call it once the delta is packed. It refuses the values that the rules forbid, and returns the report of the new
-  /// side.
+  /// Refuses the values that the rules forbid, and returns the report of the new side. Call it once the delta is
+  /// packed.
   ChangeReport conclude();
 
  private:
@@ -32,7 +32,7 @@ class DeltaSides {
   Operation& operation_;
   const MakeDeltaOptions& options_;
   std::optional<OpenTarget> like_;
-  std::unique_ptr<Plan> old_plan_;  // Null without `--like`.
+  std::unique_ptr<Plan> old_plan_;  // This plan is null without `--like`.
   GivenWeights old_weights_;
   Target base_;
   MergedAdapters old_adapters_;

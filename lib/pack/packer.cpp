@@ -1,5 +1,7 @@
 #include "lib/pack/packer.h"
 
+#include <mutex>
+
 #include "formats/packed/chunk_difference.h"
 #include "formats/packed/packed_file.h"
 
@@ -12,6 +14,19 @@ struct PackTask {
   std::vector<Range> pieces;  // The ranges of the chunk that may change.
   PackedChunk record = {};
   CodedChunk coded = {};
+  bool is_finished = false;
+};
+
+/// A range of a tensor's values. They are used where they lie if the tensor's `memory` is known, and read otherwise.
+struct PieceValues {
+  PieceValues(const Tensor& tensor, const std::byte* memory, Range range)
+      : buffer(memory == nullptr ? bytes_of(range.count, tensor.dtype) : 0),
+        data(memory == nullptr ? buffer.data() : memory + bytes_of(range.first, tensor.dtype)) {
+    if (memory == nullptr) tensor.read(range, buffer.data());
+  }
+
+  Buffer buffer;
+  const std::byte* data;
 };
 
 /// Codes chunks in batches on all threads, and writes them in order, so that the file does not depend on the threads.
@@ -36,18 +51,18 @@ class Packer {
   }
 
   void run_batch() {
-    job_.for_each(batch_.size(), [&](size_t i) { compare(batch_[i]); });
-    for (PackTask& task : batch_) {
-      if (task.coded.changed > 0) task.record.payloads.push_back(writer_.add_payload(task.coded));
-      if (task.coded.changed > 0 || packing_.check == BaseCheck::hashes)
-        packing_.tensors[task.tensor].chunks.push_back(std::move(task.record));
-    }
+    job_.for_each(batch_.size(), [&](size_t i) {
+      compare(batch_[i]);
+      write_after(batch_[i]);
+    });
     job_.advance(std::exchange(batch_bytes_, 0));
+    written_ = 0;
     batch_.clear();
   }
 
  private:
-  static constexpr uint64_t kBatchBytes = uint64_t{48} << 20;
+  /// This bounds the payloads that can wait for one slow thread.
+  static constexpr uint64_t kBatchBytes = uint64_t{256} << 20;
   /// The new values of a piece this short are still in the cache when they are compared.
   static constexpr int64_t kPieceElements = int64_t{1} << 15;
 
@@ -69,19 +84,33 @@ class Packer {
 
   void compare_piece(const Packing::Subject& subject, Range piece, ChunkDifference& difference,
                      PackedChunk& record) const {
-    const std::byte* const memory = subject.before.memory();
-    const Buffer after(bytes_of(piece.count, subject.before.dtype));
-    const Buffer read(memory == nullptr ? after.size() : 0);
-    if (memory == nullptr) subject.before.read(piece, read.data());
-    const std::byte* const before =
-        memory == nullptr ? read.data() : memory + bytes_of(piece.first, subject.before.dtype);
-    if (packing_.check == BaseCheck::hashes) record.base_hash = hash_of({before, after.size()});
-    subject.after.read(piece, after.data());
-    if (packing_.check == BaseCheck::hashes) record.result_hash = hash_of(after.span());
+    const size_t size = bytes_of(piece.count, subject.before.dtype);
+    const std::byte* const new_memory = subject.edits != nullptr ? subject.edits->values_in_memory() : nullptr;
+    const PieceValues before(subject.before, subject.before.memory(), piece);
+    const PieceValues after(subject.after, new_memory, piece);
+    if (packing_.check == BaseCheck::hashes) {
+      record.base_hash = hash_of({before.data, size});
+      record.result_hash = hash_of({after.data, size});
+    }
     if (packing_.updates_before) {
-      difference.add_and_update(piece, const_cast<std::byte*>(before), after.data());
+      difference.add_and_update(piece, const_cast<std::byte*>(before.data), after.data);
     } else {
-      difference.add(piece, before, after.data());
+      difference.add(piece, before.data, after.data);
+    }
+    // The comparison has brought the new values into the cache.
+    if (new_memory != nullptr) subject.edits->count_in_memory(piece);
+  }
+
+  /// Writes the finished tasks that no unfinished task comes before.
+  void write_after(PackTask& finished) {
+    const std::lock_guard lock(writing_);
+    finished.is_finished = true;
+    for (; written_ < batch_.size() && batch_[written_].is_finished; ++written_) {
+      PackTask& task = batch_[written_];
+      const CodedChunk coded = std::move(task.coded);
+      if (coded.changed > 0) task.record.payloads.push_back(writer_.add_payload(coded));
+      if (coded.changed > 0 || packing_.check == BaseCheck::hashes)
+        packing_.tensors[task.tensor].chunks.push_back(std::move(task.record));
     }
   }
 
@@ -90,6 +119,8 @@ class Packer {
   Job& job_;
   std::vector<PackTask> batch_;
   uint64_t batch_bytes_ = 0;
+  std::mutex writing_;
+  size_t written_ = 0;  // The number of the batch's tasks that are in the file.
 };
 
 /// A delta that checks only its changes has nothing to say of an unchanged tensor.

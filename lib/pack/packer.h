@@ -7,7 +7,7 @@
 namespace pt2kit {
 
 struct WrittenDelta {
-  PackedDelta tables;  // Its `payloads` are null.
+  PackedDelta tables;  // The `payloads` of these tables are null.
   uint64_t bytes = 0;
 };
 

@@ -24,7 +24,7 @@ Packing packing_of(const Plan& plan, const std::vector<WeightId>& ids,
   PlannedValues planned(plan, PlannedValues::Tallies::counted);
   Packing packing;
   for (const WeightId id : ids)
-    packing.add(name_of(id), {target.values_of(target.at(id).homes[0]), planned.of(id), plan.logical().is_cache(id),
+    packing.add(name_of(id), {target.values_of(target.at(id).views[0]), planned.of(id), plan.logical().is_cache(id),
                               planned.own_edits(id)});
   return packing;
 }
@@ -38,7 +38,7 @@ std::vector<WeightId> weights_to_pack(const Plan& plan) {
   const WeightSpans spans(target, {edited.begin(), edited.end()});
   std::vector<WeightId> ids = target.tensor_ids(target.select_models({}));
   std::erase_if(ids, [&](WeightId id) {
-    return target.at(id).homes.empty() || (!edited.contains(id) && !spans.overlapping(id));
+    return target.at(id).views.empty() || (!edited.contains(id) && !spans.overlapping(id));
   });
   return ids;
 }

@@ -19,7 +19,7 @@ struct Packing {
     const ViewEdits* edits = nullptr;
   };
 
-  /// A name that is tied to an earlier one on both sides is only listed with that one.
+  /// Adds a tensor. A name that is tied to an earlier name on both sides is only listed with that earlier name.
   void add(const std::string& name, Subject subject);
 
   BaseCheck check = BaseCheck::hashes;
@@ -29,7 +29,7 @@ struct Packing {
   bool updates_before = false;
 
   std::vector<PackedTensor> tensors = {};
-  std::vector<Subject> subjects = {};  // One for each of `tensors`.
+  std::vector<Subject> subjects = {};  // There is a subject for each of `tensors`.
   std::unordered_map<std::string, size_t> by_values = {};
   uint64_t weight_bytes = 0;
 };

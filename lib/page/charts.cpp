@@ -26,26 +26,26 @@ struct Frame {
 class Drawing {
  public:
   void box(std::string_view style, Frame at, const std::string& tip = {}) {
-    marks_.add("<rect class='{}' x='{:.1f}' y='{:.1f}' width='{:.1f}' height='{:.1f}'>", style, at.x, at.y, at.width,
-               at.height);
-    marks_.add(tip.empty() ? "</rect>\n" : "<title>{}</title></rect>\n", shortened(tip, 300));
+    shapes_.add("<rect class='{}' x='{:.1f}' y='{:.1f}' width='{:.1f}' height='{:.1f}'>", style, at.x, at.y, at.width,
+                at.height);
+    shapes_.add(tip.empty() ? "</rect>\n" : "<title>{}</title></rect>\n", shortened(tip, 300));
   }
   void text(std::string_view style, double x, double y, const std::string& words) {
-    marks_.add("<text class='{}' x='{:.1f}' y='{:.1f}'>{}</text>\n", style, x, y, words);
+    shapes_.add("<text class='{}' x='{:.1f}' y='{:.1f}'>{}</text>\n", style, x, y, words);
   }
   void label(double top, const std::string& name) {
     text("name end", kLabelWidth - 8, top + 12, shortened(printable(name), kLabelLetters));
   }
   void level(std::string_view style, double left, double right, double y) {
-    marks_.add("<line class='{0}' x1='{1:.1f}' x2='{2:.1f}' y1='{3:.1f}' y2='{3:.1f}'/>\n", style, left, right, y);
+    shapes_.add("<line class='{0}' x1='{1:.1f}' x2='{2:.1f}' y1='{3:.1f}' y2='{3:.1f}'/>\n", style, left, right, y);
   }
   Html finish(double width, double height, const std::string& description) const {
     return Html().add("<svg viewBox='0 0 {:.0f} {:.0f}' role='img' aria-label='{}'>\n{}</svg>", width, height,
-                      description, marks_);
+                      description, shapes_);
   }
 
  private:
-  Html marks_;
+  Html shapes_;
 };
 
 /// Spans the figures that are positive and finite, but no more than `decades`.
@@ -63,8 +63,8 @@ struct LogScale {
     low = std::min(low, std::log10(value));
     high = std::max(high, std::log10(value));
   }
-  /// From 0 to 1.
-  double place_of(double value) const {
+  /// A value's position on the scale, from 0 to 1.
+  double position_of(double value) const {
     return !std::isfinite(value) ? 1 : value <= 0 ? 0 : std::clamp((std::log10(value) - low) / (high - low), 0.0, 1.0);
   }
 };
@@ -74,7 +74,7 @@ constexpr int kShades = 6;
 std::string shade_of(double value, const LogScale& scale) {
   if (!std::isfinite(value)) return "bad";
   return value <= 0 ? "none"
-                    : fmt::format("h{}", std::min(static_cast<int>(scale.place_of(value) * kShades), kShades - 1));
+                    : fmt::format("h{}", std::min(static_cast<int>(scale.position_of(value) * kShades), kShades - 1));
 }
 
 void draw_legend(Drawing& drawing, double top, const LogScale& scale, const std::string& zero) {
@@ -90,7 +90,7 @@ void draw_legend(Drawing& drawing, double top, const LogScale& scale, const std:
   drawing.text("faint", kChartWidth - 121, top + 11, "NaN or infinite");
 }
 
-/// The worst of the figures that share a mark.
+/// The worst of the figures that share a shape.
 struct Worst {
   const NamedFigure* figure = nullptr;
   uint64_t count = 0;
@@ -124,27 +124,27 @@ Html heat_map(const std::vector<NamedFigure>& figures, const std::string& zero) 
 
   Drawing drawing;
   const LogScale scale(figures, 6);
-  const auto label_step =
+  const auto label_stride =
       static_cast<int64_t>(std::ceil(static_cast<double>(std::to_string(last_layer).size() + 1) * 8 / width));
   if (std::ranges::max(families.layer)) {
     drawing.text("faint end", kLabelWidth - 8, 12, "layer");
-    for (int64_t column = 1; column < columns; column += label_step)
+    for (int64_t column = 1; column < columns; column += label_stride)
       drawing.text("faint middle", left_of(column) + width / 2, 12, std::to_string((column - 1) * per_column));
   }
   for (size_t row = 0; row < families.labels.size(); ++row) drawing.label(top_of(row), families.labels[row]);
-  for (const auto& [place, worst] : cells)
+  for (const auto& [position, worst] : cells)
     drawing.box(shade_of(worst.figure->value, scale),
-                {left_of(place.second), top_of(place.first), width - 1.5, kRowHeight - 1.5}, worst.tip());
+                {left_of(position.second), top_of(position.first), width - 1.5, kRowHeight - 1.5}, worst.tip());
   draw_legend(drawing, top_of(families.labels.size()) + 10, scale, zero);
   return drawing.finish(kChartWidth, top_of(families.labels.size()) + 28, "A heat map by layer");
 }
 
-Html bytes_chart(const std::vector<NamedFigure>& bytes, const std::vector<double>& marked) {
+Html bytes_chart(const std::vector<NamedFigure>& bytes, const std::vector<double>& highlighted) {
   constexpr size_t kMostBars = 8;
   struct Bar {
     std::string label;
     double bytes = 0;
-    double marked = 0;
+    double highlighted = 0;
   };
   const Families families = families_of(bytes, kMostBars, [](double a, double b) { return a + b; });
   std::vector<Bar> bars;
@@ -152,7 +152,7 @@ Html bytes_chart(const std::vector<NamedFigure>& bytes, const std::vector<double
   double total = 0;
   for (size_t i = 0; i < bytes.size(); ++i) {
     bars[families.family[i]].bytes += bytes[i].value;
-    bars[families.family[i]].marked += marked.empty() ? 0 : marked[i];
+    bars[families.family[i]].highlighted += highlighted.empty() ? 0 : highlighted[i];
     total += bytes[i].value;
   }
   if (total == 0) return {};
@@ -164,7 +164,8 @@ Html bytes_chart(const std::vector<NamedFigure>& bytes, const std::vector<double
     const auto size = static_cast<uint64_t>(bar.bytes);
     drawing.label(top, bar.label);
     drawing.box("bar", {kLabelWidth, top, std::max(bar.bytes * per_byte, 1.0), kRowHeight - 2});
-    if (bar.marked > 0) drawing.box("mark", {kLabelWidth, top, std::max(bar.marked * per_byte, 1.0), kRowHeight - 2});
+    if (bar.highlighted > 0)
+      drawing.box("mark", {kLabelWidth, top, std::max(bar.highlighted * per_byte, 1.0), kRowHeight - 2});
     drawing.text("faint", kLabelWidth + bar.bytes * per_byte + 6, top + 12,
                  bytes_text(size) + ", " + percent_text(size, static_cast<uint64_t>(total)));
     top += kRowHeight + 2;
@@ -180,10 +181,10 @@ Html order_chart(const std::vector<NamedFigure>& figures, double limit) {
   scale.include(limit);
   scale.low = std::floor(scale.low - 0.3);
   scale.high = std::ceil(scale.high);
-  const auto y_of = [&](double value) { return kPlot.y + kPlot.height * (1 - scale.place_of(value)); };
+  const auto y_of = [&](double value) { return kPlot.y + kPlot.height * (1 - scale.position_of(value)); };
   Drawing drawing;
-  const int step = static_cast<int>(scale.high - scale.low) / 6 + 1;
-  for (auto power = static_cast<int>(scale.high); power >= static_cast<int>(scale.low); power -= step) {
+  const int stride = static_cast<int>(scale.high - scale.low) / 6 + 1;
+  for (auto power = static_cast<int>(scale.high); power >= static_cast<int>(scale.low); power -= stride) {
     drawing.level("", kPlot.x, kPlot.x + kPlot.width, y_of(std::pow(10, power)));
     drawing.text("faint end", kPlot.x - 6, y_of(std::pow(10, power)) + 4, figure_text(std::pow(10, power)));
   }
@@ -204,10 +205,11 @@ Html order_chart(const std::vector<NamedFigure>& figures, double limit) {
   return drawing.finish(kChartWidth, below + 6, "Errors in the order of the run");
 }
 
-Html histogram(const std::string& name, const std::string& caption, const Magnitudes& plain, const Magnitudes& marked) {
+Html histogram(const std::string& name, const std::string& caption, const Magnitudes& plain,
+               const Magnitudes& highlighted) {
   constexpr Frame kPlot{4, 36, 288, 70};
   Magnitudes both = plain;
-  both.insert(marked.begin(), marked.end());
+  both.insert(highlighted.begin(), highlighted.end());
   Drawing drawing;
   drawing.text("name", kPlot.x, 12, shortened(printable(name), 39));
   drawing.text("faint", kPlot.x, 27, caption);
@@ -218,7 +220,7 @@ Html histogram(const std::string& name, const std::string& caption, const Magnit
   const int end = both.rbegin()->first + 1;
   const double width = kPlot.width / (end - first);
   for (const auto& [style, series, share] :
-       {std::tuple("bar", &plain, 0.9), std::tuple("mark", &marked, plain.empty() ? 0.9 : 0.5)}) {
+       {std::tuple("bar", &plain, 0.9), std::tuple("mark", &highlighted, plain.empty() ? 0.9 : 0.5)}) {
     uint64_t tallest = 1;
     for (const auto& [power, count] : *series) tallest = std::max(tallest, count);
     for (const auto& [power, count] : *series) {

@@ -41,7 +41,7 @@ class HtmlPage {
 
   HtmlPage(std::string title, const std::string& verdict, Tone tone);
 
-  /// Of many, only the first few are shown.
+  /// Adds remarks. Only the first few of many are shown.
   void remarks(const std::vector<std::string>& lines);
   void section(const std::string& heading, const std::string& caption, const Html& content);
   std::string finish() const;

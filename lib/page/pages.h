@@ -8,9 +8,9 @@
 
 namespace pt2kit {
 
-// Each is one HTML file with no script and no outside reference, whose size does not grow with the model.
+// Each page is one HTML file with no script and no outside reference, whose size does not grow with the model.
 
-/// It reads the tensors that moved most again, for their histograms.
+/// This page reads the tensors that moved most again, for their histograms.
 std::string diff_page(const Path& old_path, const Path& new_path, const std::vector<TensorPair>& pairs,
                       const DiffReport& report, const Job& job);
 std::string inspect_page(const Path& path, const InspectReport& report);

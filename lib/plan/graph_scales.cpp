@@ -5,7 +5,7 @@
 namespace pt2kit {
 namespace {
 
-/// PyTorch writes a space after each comma and colon. Leaving those out makes room for any number.
+/// PyTorch writes a space after each comma and colon. Leaving the spaces out makes room for any number.
 std::string with_scale(const std::string& text, const GraphScale& scale, const std::string& file) {
   Json node = parse_json(text, file);
   for (Json& input : node.at("inputs")) {

@@ -6,7 +6,7 @@
 
 namespace pt2kit {
 
-/// By the entry of each graph, what gives its nodes the plan's new scales. No patch changes a length.
+/// The patches that give a graph's nodes the plan's new scales, by the entry of each graph. No patch changes a length.
 std::map<std::string, std::vector<BytePatch>> graph_scale_patches(const Archive& archive, const Plan& plan);
 
 /// Adds the patched graphs to the plan's entries.

@@ -13,15 +13,15 @@ const Bytes& PlannedValues::bytes_of_storage(size_t storage) {
 }
 
 Tensor PlannedValues::of(WeightId id) {
-  const Home& home = target_.at(id).homes.at(0);
-  return Tensor::view(home.dtype, bytes_of_storage(home.storage), home.layout);
+  const StorageView& view = target_.at(id).views.at(0);
+  return Tensor::view(view.dtype, bytes_of_storage(view.storage), view.layout);
 }
 
 const ViewEdits* PlannedValues::own_edits(WeightId id) {
-  const Home& home = target_.at(id).homes.at(0);
-  const Bytes& bytes = bytes_of_storage(home.storage);
-  if (bytes == target_.storages[home.storage].bytes) return nullptr;
-  return static_cast<const EditedBytes&>(*bytes).edits_of(home.dtype, home.layout);
+  const StorageView& view = target_.at(id).views.at(0);
+  const Bytes& bytes = bytes_of_storage(view.storage);
+  if (bytes == target_.storages[view.storage].bytes) return nullptr;
+  return static_cast<const EditedBytes&>(*bytes).edits_of(view.dtype, view.layout);
 }
 
 Target PlannedValues::as_target() {

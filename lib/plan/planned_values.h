@@ -9,13 +9,14 @@ namespace pt2kit {
 /// The values that weights will have once a plan's edits so far have run. Reading them runs the edits.
 class PlannedValues {
  public:
-  /// What the edits meet counts only if no sink runs them too. Each value should then be read once.
+  /// Whether the edits count what they meet. They should count only if no sink runs them too, and each value should
+  /// then be read once.
   enum class Tallies : uint8_t { ignored, counted };
 
-  explicit PlannedValues(const Plan& plan, Tallies tallies = Tallies::ignored, size_t before_step = SIZE_MAX)
-      : target_(plan.result()), edits_(plan.edits_by_storage(before_step)), tallies_(tallies) {}
+  explicit PlannedValues(const Plan& plan, Tallies tallies = Tallies::ignored, size_t before_pass = SIZE_MAX)
+      : target_(plan.result()), edits_(plan.edits_by_storage(before_pass)), tallies_(tallies) {}
 
-  /// The values of a weight that has a home. Any thread may read the result.
+  /// The values of a weight that has a view. Any thread may read the result.
   Tensor of(WeightId id);
   /// The edits of a weight that is row-major and that no other edit reaches. Null for any other weight.
   const ViewEdits* own_edits(WeightId id);

@@ -27,7 +27,7 @@ void check_takes_floats(const QuantizedWeight& weight) {
 
 const QuantizedWeight* same_layout_source(const QuantizedWeight& weight, const NamedTensor& source) {
   const QuantizedWeight* other = source.quantized.get();
-  // A map may have transposed it since.
+  // A map may have transposed the tensor since it was decoded.
   return other != nullptr && other->values && other->values->is_alias_of(source.tensor) &&
                  weight.has_layout_of(*other) && weight.refusal == other->refusal
              ? other
@@ -74,7 +74,7 @@ TensorChange with_quantization(TensorChange change, const Quantization& quantiza
   return change;
 }
 
-void note_quantizations(const std::vector<const Quantization*>& all, std::vector<std::string>& notes) {
+void report_quantizations(const std::vector<const Quantization*>& all, std::vector<std::string>& notes) {
   uint64_t requantized = 0;
   std::vector<std::string> names;
   bool is_calibrated = false;

@@ -6,12 +6,12 @@
 
 namespace pt2kit {
 
-/// What became of the values that one source gave for one quantized weight.
+/// What happened to the values that one source gave for one quantized weight.
 struct Quantization {
   std::shared_ptr<const QuantizedWeight> weight;
-  std::string recipe = {};  // Empty if they were its codes already.
+  std::string recipe = {};  // The recipe is empty if the values were the weight's codes already.
   uint64_t elements = 0;
-  uint64_t requantized = 0;  // Values that were not given, and share a scale with one that was.
+  uint64_t requantized = 0;  // The values that were not given, and share a scale with a value that was.
   /// The ranges of the rows that a row delta names.
   std::optional<std::vector<Range>> named_rows = {};
   std::shared_ptr<EncodeTally> tally = std::make_shared<EncodeTally>();
@@ -21,7 +21,7 @@ constexpr std::string_view kScaleInGraph =
     "its scale is a number in the graph, which a live model, a channel, a packed delta and compiled code cannot "
     "change; quantize it per channel, or patch the archive itself without --save-undo";
 
-/// What `--recipe` names. Nothing if it is empty.
+/// The recipe that `--recipe` names, or nothing if the name is empty.
 inline std::optional<Recipe> chosen_recipe(const std::string& name) {
   return name.empty() ? std::nullopt : std::optional(recipe_named(name));
 }
@@ -36,12 +36,12 @@ Codes encode(Quantization& quantization, std::optional<Recipe> recipe, const Ten
 /// The tensor for a part that holds codes, scales or zero points.
 Tensor values_for(const QuantizedPart& part, const Codes& codes);
 
-// Call these once the codes have been read.
+// Call the next functions once the codes have been read.
 void judge_quantization(const Quantization& quantization, std::string_view label, std::string_view source,
                         Faults& faults);
-/// The change of its codes, as one of the weight.
+/// Restates the change of a weight's codes as a change of the weight.
 TensorChange with_quantization(TensorChange change, const Quantization& quantization);
 /// Says which values were requantized, and that calibration is left alone.
-void note_quantizations(const std::vector<const Quantization*>& all, std::vector<std::string>& notes);
+void report_quantizations(const std::vector<const Quantization*>& all, std::vector<std::string>& notes);
 
 }  // namespace pt2kit

@@ -17,7 +17,7 @@ Tensor edited(const Tensor& floats, const std::shared_ptr<const Edit>& edit) {
                            edit->apply(range, out, tally);
                            constexpr float kInfinity = std::numeric_limits<float>::infinity();
                            if (tally.cast.overflow > 0)
-                             std::memcpy(out, &kInfinity, sizeof(float));  // Which the cast has clamped.
+                             std::memcpy(out, &kInfinity, sizeof(float));  // The cast has clamped this infinity.
                          });
 }
 
@@ -33,7 +33,7 @@ std::vector<Range> bands_touched(const BlockGrid& grid, const std::vector<Range>
 
 }  // namespace
 
-void Quantizer::add(const Entry& entry, const SourceItem& item, const SourceEdits& edits, size_t step) {
+void Quantizer::add(const Entry& entry, const SourceItem& item, const SourceEdits& edits, size_t pass) {
   const QuantizedWeight& weight = *entry.weight;
   if (item.form == Form::packed)
     fail_wrong_base("it is {}, but the delta was made for {}", weight.scheme, name_of(item.dtype));
@@ -46,9 +46,9 @@ void Quantizer::add(const Entry& entry, const SourceItem& item, const SourceEdit
   const auto quantization =
       std::make_shared<Quantization>(Quantization{.weight = entry.weight, .elements = item.elements});
   const Encoded encoded =
-      alike != nullptr ? Encoded{alike->stored_codes()} : encode_change(entry, item, edit, step, *quantization);
+      alike != nullptr ? Encoded{alike->stored_codes()} : encode_change(entry, item, edit, pass, *quantization);
   set_graph_scale(entry, encoded.codes);
-  if (item.form == Form::lora && !item.pair->base) plan_.adapter_sums.push_back({entry.floats, step, edit});
+  if (item.form == Form::lora && !item.pair->base) plan_.adapter_sums.push_back({entry.floats, pass, edit});
   const QuantizedPart* kept_floats = alike != nullptr ? alike->part(QuantizedPart::Role::floats) : nullptr;
   for (size_t i = 0; i < weight.parts.size(); ++i) {
     const QuantizedPart& part = weight.parts[i];
@@ -63,7 +63,7 @@ void Quantizer::add(const Entry& entry, const SourceItem& item, const SourceEdit
     const auto all = static_cast<uint64_t>(part.values.count());
     const uint64_t per_value = divide_up(all, static_cast<uint64_t>(element_count(weight.shape)));
     plan_.changes.push_back({.id = entry.parts[i],
-                             .step = step,
+                             .pass = pass,
                              .edit = std::move(own),
                              .form = item.form,
                              .source = edits.file(),
@@ -76,7 +76,7 @@ void Quantizer::add(const Entry& entry, const SourceItem& item, const SourceEdit
 }
 
 Quantizer::Encoded Quantizer::encode_change(const Entry& entry, const SourceItem& item,
-                                            const std::shared_ptr<const Edit>& edit, size_t step,
+                                            const std::shared_ptr<const Edit>& edit, size_t pass,
                                             Quantization& quantization) {
   const QuantizedWeight& weight = *entry.weight;
   if (item.form == Form::whole) {
@@ -88,9 +88,9 @@ Quantizer::Encoded Quantizer::encode_change(const Entry& entry, const SourceItem
   if (item.form == Form::rows) quantization.named_rows = edit->touched(0);
   if (item.form == Form::rows && weight.codec->has_separate_rows() && !weight.graph_scale)
     return {encode(quantization, recipe_, item.values->tensor, item.dtype), item.ids->tensor};
-  const Codes codes = codes_before(entry, step);
+  const Codes codes = codes_before(entry, pass);
   const Tensor before = weight.decode(codes);
-  // New rows are no small change, so it would say nothing that some keep their codes.
+  // New rows are no small change, so there is no point in counting the values that keep their codes.
   const auto previous =
       item.form == Form::rows ? std::nullopt : std::optional(Unquantized::Previous{before, codes.codes});
   Encoded encoded{encode(quantization, recipe_, edited(before, edit), DType::float32, previous)};
@@ -103,8 +103,8 @@ Quantizer::Encoded Quantizer::encode_change(const Entry& entry, const SourceItem
   return encoded;
 }
 
-Codes Quantizer::codes_before(const Entry& entry, size_t step) {
-  PlannedValues& planned = planned_.try_emplace(step, plan_, PlannedValues::Tallies::ignored, step).first->second;
+Codes Quantizer::codes_before(const Entry& entry, size_t pass) {
+  PlannedValues& planned = planned_.try_emplace(pass, plan_, PlannedValues::Tallies::ignored, pass).first->second;
   return planned_codes(plan_, planned, entry);
 }
 
@@ -147,7 +147,7 @@ void Quantizer::follow_copies(size_t first) {
         change.quantization || change.window || change.form == Form::packed || change.is_from_target)
       continue;
     plan_.changes.push_back({.id = holder->parts[0],
-                             .step = change.step,
+                             .pass = change.pass,
                              .edit = change.edit,
                              .form = change.form,
                              .source = change.source,

@@ -15,7 +15,7 @@ class Quantizer {
       : plan_(plan), logical_(logical), recipe_(chosen_recipe(recipe)) {}
 
   /// Fails with the reason if the weight cannot take the item.
-  void add(const Entry& entry, const SourceItem& item, const SourceEdits& edits, size_t step);
+  void add(const Entry& entry, const SourceItem& item, const SourceEdits& edits, size_t pass);
   /// Gives the floats that some weights were encoded from, by the ids of their floats. The report can then say which of
   /// the changes to them kept their codes.
   void set_earlier_floats(std::map<WeightId, Tensor> floats) { earlier_floats_ = std::move(floats); }
@@ -27,15 +27,15 @@ class Quantizer {
   /// The new values of a weight's parts.
   struct Encoded {
     Codes codes;
-    /// The rows that they replace, if they are of some rows alone.
+    /// The rows that the values replace, if they are for some rows alone.
     std::optional<Tensor> row_ids = {};
-    /// Or the bands that change. Nothing means all.
+    /// Otherwise, the bands that change. An empty optional means all bands.
     std::optional<std::vector<Range>> bands = {};
   };
 
   Encoded encode_change(const Entry& entry, const SourceItem& item, const std::shared_ptr<const Edit>& edit,
-                        size_t step, Quantization& quantization);
-  Codes codes_before(const Entry& entry, size_t step);
+                        size_t pass, Quantization& quantization);
+  Codes codes_before(const Entry& entry, size_t pass);
   void set_graph_scale(const Entry& entry, const Codes& codes);
   static std::shared_ptr<const Edit> edit_of(const QuantizedWeight& weight, const QuantizedPart& part,
                                              const Encoded& encoded);
@@ -44,7 +44,7 @@ class Quantizer {
   const LogicalWeights& logical_;
   std::optional<Recipe> recipe_;
   std::map<WeightId, Tensor> earlier_floats_;
-  std::map<size_t, PlannedValues> planned_;  // By the step that they come before.
+  std::map<size_t, PlannedValues> planned_;  // The planned values before each pass.
 };
 
 }  // namespace pt2kit

@@ -8,7 +8,7 @@ namespace pt2kit {
 /// Turns the items of one source into edits of the weights that they match.
 class SourceEdits {
  public:
-  /// Both arguments must outlive it. The edits that it makes refer to neither.
+  /// Both arguments must outlive this object. The edits that it makes refer to neither.
   SourceEdits(const MatchedSource& source, const LogicalWeights& logical);
 
   /// Fails with the reason if the weight cannot take the item.

@@ -13,7 +13,8 @@ void check_cast(DType from, DType to, const std::string& scale, std::string_view
 /// Decides whether and how one source's values may become a target's weights. Each check fails with the reason.
 class TargetRules {
  public:
-  /// `scales` are those of the source, or null if the values are the target's own. Both must outlive the rules.
+  /// `scales` are the source's scales, or null if the values are the target's own. Both arguments must outlive the
+  /// rules.
   explicit TargetRules(const LogicalWeights& logical, const ScaleFinder* scales = nullptr)
       : logical_(logical), scales_(scales) {}
 

@@ -39,7 +39,7 @@ void check_resident(const LiveWeights& live, const Path& path, const DeltaPaths&
   PlannedValues planned(whole);
   for (const auto& [index, tensor] : live.sliced) {
     const Tensor expected = planned.of(tensor.ids[0]);
-    const Tensor found = live.target.values_of(live.target.at(tensor.ids[0]).homes[0]);
+    const Tensor found = live.target.values_of(live.target.at(tensor.ids[0]).views[0]);
     for (const Range held : live.target.held_ranges(tensor.ids[0])) {
       const std::vector<Range> chunks = cut(held, kChunkElements);
       job.for_each(chunks.size(), [&](size_t i) {

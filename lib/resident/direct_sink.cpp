@@ -12,7 +12,7 @@ namespace {
 /// The tiles that some edits change.
 class DirectWrites final : public Commit {
  public:
-  /// With `is_counted` the edits add what they meet to the plan's changes, which must then outlive it.
+  /// If `is_counted` is set, the edits add what they meet to the plan's changes, which must then outlive this object.
   DirectWrites(const LiveWeights& live, const Plan& plan, bool is_counted) {
     for (auto& [index, edits] : plan.edits_by_storage()) {
       const StoragePlan& content = contents_.emplace_back(live.target.storages[index].bytes,
@@ -33,8 +33,8 @@ class DirectWrites final : public Commit {
       const Buffer values(task.tile.size);
       task.content->produce(task.tile, values.data());
       ChecksumUpdate& checksum = checksums.at(task.storage);
-      checksum.sum += memory_checksum(task.place, values.data(), values.size());
-      if (!checksum.is_new) checksum.sum -= memory_checksum(task.place, task.place, values.size());
+      checksum.sum += memory_checksum(task.address, values.data(), values.size());
+      if (!checksum.is_new) checksum.sum -= memory_checksum(task.address, task.address, values.size());
     });
   }
 
@@ -46,7 +46,7 @@ class DirectWrites final : public Commit {
       const Buffer values(task.tile.size);
       task.content->produce(task.tile, values.data());
       has_written_ = true;
-      std::memcpy(task.place, values.data(), values.size());
+      std::memcpy(task.address, values.data(), values.size());
     });
   }
 
@@ -58,7 +58,7 @@ class DirectWrites final : public Commit {
     size_t storage;
     const StoragePlan* content;
     StoragePlan::Tile tile;
-    std::byte* place;
+    std::byte* address;
   };
 
   std::deque<StoragePlan> contents_;

@@ -13,7 +13,8 @@ class DirectSink final : public Sink {
  public:
   DirectSink(const LiveWeights& live, StagedDelta& staged) : live_(live), staged_(staged) {}
 
-  /// Whether a second run can neither fail nor see the first one's writes: all is in host memory, and apart.
+  /// Whether a second run can neither fail nor see the first run's writes. All tensors must lie in host memory, apart
+  /// from the weights.
   static bool is_possible(Operation& operation, const LiveWeights& live, const DeltaPaths& deltas);
   void run(Operation& operation, Plan& plan) override;
 

@@ -13,44 +13,44 @@ Range whole_chunks_around(Range elements, int64_t count) {
                              : Range{first, std::min(round_up(elements.end(), kChunkElements), count) - first};
 }
 
-/// Lists the tensors that have values, each with one home, and the storages behind them.
+/// Lists the tensors that have values, each with one view, and the storages behind them.
 void list_tensors(Plan& plan, const TensorSet& named, LiveWeights& live) {
   Target& target = plan.reshape();
   const std::vector<WeightId> all = target.tensor_ids(plan.models);
   for (size_t i = 0; i < all.size(); ++i) {
     Weight& weight = target.at(all[i]);
     const std::string& name = named.tensors[i].name;
-    if (weight.homes.empty()) {
+    if (weight.views.empty()) {
       plan.report.warnings.push_back(fmt::format("{} is not loaded: it is {}", name, weight.meta.opaque));
       continue;
     }
-    weight.homes.resize(1);
-    const Home& home = weight.homes[0];
+    weight.views.resize(1);
+    const StorageView& view = weight.views[0];
     const std::string device = weight.meta.device.text();
-    live.storages.emplace(home.storage,
-                          ResidentStorage{.device = device, .size = target.storages[home.storage].bytes->size()});
+    live.storages.emplace(view.storage,
+                          ResidentStorage{.device = device, .size = target.storages[view.storage].bytes->size()});
     add_tensor(live, all[i],
                {.name = name,
                 .dtype = weight.meta.dtype_name(),
                 .device = device,
-                .shape = home.layout.shape,
-                .strides = home.layout.strides});
+                .shape = view.layout.shape,
+                .strides = view.layout.strides});
   }
 }
 
 /// Turns the storage of a table into one slice of it. `tensors` are the indices of the table's names.
 void slice_table(const Target& target, const std::vector<size_t>& tensors, LiveWeights& live) {
-  const Home& home = target.at(live.ids[tensors[0]]).homes[0];
-  const Range rows = shard_rows(live.options.shard, home.layout.shape[0]);
-  const int64_t row_length = row_length_of(home.layout.shape);
-  const int64_t count = home.layout.count();
+  const StorageView& view = target.at(live.ids[tensors[0]]).views[0];
+  const Range rows = shard_rows(live.options.shard, view.layout.shape[0]);
+  const int64_t row_length = row_length_of(view.layout.shape);
+  const int64_t count = view.layout.count();
   const Range held =
       whole_chunks_around(intersect({rows.first * row_length, rows.count * row_length}, {0, count}), count);
   SlicedTensor& table = add_sliced_tensor(live, target);
   table.slices.push_back({.box = Box(count, held),
-                          .view = {nullptr, home.dtype, Layout::row_major({held.count})},
-                          .device = live.storages.at(home.storage).device});
-  live.storages.erase(home.storage);
+                          .view = {nullptr, view.dtype, Layout::row_major({held.count})},
+                          .device = live.storages.at(view.storage).device});
+  live.storages.erase(view.storage);
   for (const size_t index : tensors) {
     table.ids.push_back(live.ids[index]);
     ResidentTensor& tensor = live.tensors[index];
@@ -62,15 +62,15 @@ void slice_table(const Target& target, const std::vector<size_t>& tensors, LiveW
 }
 
 void keep_own_rows(const Target& target, const std::set<std::string>& tables, LiveWeights& live, Faults& faults) {
-  const auto home_of = [&](size_t tensor) -> const Home& { return target.at(live.ids[tensor]).homes[0]; };
+  const auto view_of = [&](size_t tensor) -> const StorageView& { return target.at(live.ids[tensor]).views[0]; };
   std::map<size_t, std::vector<size_t>> names_by_storage;
   for (size_t i = 0; i < live.tensors.size(); ++i) {
-    if (tables.contains(live.tensors[i].name)) names_by_storage[home_of(i).storage].push_back(i);
+    if (tables.contains(live.tensors[i].name)) names_by_storage[view_of(i).storage].push_back(i);
   }
   for (size_t i = 0; i < live.tensors.size(); ++i) {
-    const auto table = names_by_storage.find(home_of(i).storage);
+    const auto table = names_by_storage.find(view_of(i).storage);
     if (table == names_by_storage.end()) continue;
-    if (!home_of(i).layout.is_row_major() || !home_of(i).layout.same_view(home_of(table->second[0]).layout) ||
+    if (!view_of(i).layout.is_row_major() || !view_of(i).layout.same_view(view_of(table->second[0]).layout) ||
         !tables.contains(live.tensors[i].name))
       faults.add("{}: only a row-major table with a storage of its own can be sharded", live.tensors[i].name);
   }
@@ -125,14 +125,14 @@ void point_at_memory(const Target& target, LiveWeights& live) {
   }
   for (size_t i = 0; i < live.tensors.size(); ++i) {
     ResidentTensor& tensor = live.tensors[i];
-    const Home& home = target.at(live.ids[i]).homes[0];
+    const StorageView& view = target.at(live.ids[i]).views[0];
     const LiveSlice* shard = tensor.sharded ? shards.at(live.ids[i]) : nullptr;
-    const Allocation& memory = shard != nullptr ? shard->memory : live.storages.at(home.storage).memory;
+    const Allocation& memory = shard != nullptr ? shard->memory : live.storages.at(view.storage).memory;
     const int64_t first = shard != nullptr
-                              ? tensor.first_row * row_length_of(home.layout.shape) - shard->box.span().first
-                              : home.layout.offset;
+                              ? tensor.first_row * row_length_of(view.layout.shape) - shard->box.span().first
+                              : view.layout.offset;
     tensor.data = std::shared_ptr<void>(
-        memory, memory.get() + (element_count(tensor.shape) == 0 ? 0 : bytes_of(first, home.dtype)));
+        memory, memory.get() + (element_count(tensor.shape) == 0 ? 0 : bytes_of(first, view.dtype)));
   }
 }
 

@@ -13,13 +13,13 @@ namespace {
 
 Layout layout_of(const Slice& slice) {
   Layout layout = slice.strides.empty() ? Layout::row_major(slice.shape) : Layout{slice.shape, slice.strides};
-  layout.extent();  // It fails on strides that are negative or do not fit the shape.
+  layout.extent();  // This fails on strides that are negative or do not fit the shape.
   return layout;
 }
 
 Shape origin_of(const Slice& slice) { return slice.origin.empty() ? Shape(slice.shape.size()) : slice.origin; }
 
-/// Equal for two slices that put the same box into the same memory, as the names of a tie do.
+/// A key that is equal for two slices that put the same box into the same memory, as the names of a tie do.
 std::string memory_key_of(const Slice& slice) {
   Layout layout = layout_of(slice);
   for (size_t axis = 0; axis < layout.shape.size(); ++axis) {
@@ -39,13 +39,13 @@ bool boxes_overlap(const Slice& a, const Slice& b) {
 }
 
 void check_fits(const Slice& slice, const Weight& weight) {
-  if (weight.homes.empty()) refuse("it is {}, so its values cannot be read", weight.meta.opaque);
-  const Home& home = weight.homes[0];
-  const Shape& whole = home.layout.shape;
-  if (slice.dtype != name_of(home.dtype))
-    refuse("it is {}, and the memory for it is {}", name_of(home.dtype), slice.dtype);
+  if (weight.views.empty()) refuse("it is {}, so its values cannot be read", weight.meta.opaque);
+  const StorageView& view = weight.views[0];
+  const Shape& whole = view.layout.shape;
+  if (slice.dtype != name_of(view.dtype))
+    refuse("it is {}, and the memory for it is {}", name_of(view.dtype), slice.dtype);
   if (layout_of(slice).count() > 0 && slice.data == nullptr) refuse("the slice has no memory");
-  if (reinterpret_cast<uintptr_t>(slice.data) % size_of(component_of(home.dtype)) != 0)
+  if (reinterpret_cast<uintptr_t>(slice.data) % size_of(component_of(view.dtype)) != 0)
     refuse("the memory for it is not aligned to its dtype");
   if (slice.origin.empty() && slice.shape != whole)
     refuse("it has the shape {}, and the memory for it has {}; give a part of it as a slice with an origin",
@@ -70,8 +70,8 @@ class SliceLayout {
     const TensorSet named = target_.tensors(live.options.model);
     for (size_t i = 0; i < ids_.size(); ++i) {
       index_by_name_.emplace(named.tensors[i].name, i);
-      std::vector<Home>& homes = target_.at(ids_[i]).homes;
-      homes.resize(std::min<size_t>(homes.size(), 1));
+      std::vector<StorageView>& views = target_.at(ids_[i]).views;
+      views.resize(std::min<size_t>(views.size(), 1));
     }
     given_.resize(ids_.size());
   }
@@ -88,7 +88,7 @@ class SliceLayout {
         faults_.add_error(slice.name, error);
       }
     }
-    // A checkpoint stores a tie under one name. Another name for the same memory is kept current with that one.
+    // A checkpoint stores a tie under one name. Another name for the same memory is kept current with the stored name.
     for (const Slice& slice : slices) {
       if (!index_by_name_.contains(slice.name) && !known_memory.contains(memory_key_of(slice)))
         faults_.add("{}: the source has no tensor of this name", slice.name);
@@ -102,8 +102,8 @@ class SliceLayout {
     std::map<std::string, size_t> by_memory;
     for (size_t i = 0; i < ids_.size(); ++i) {
       const Weight& weight = target_.at(ids_[i]);
-      if (!weight.homes.empty() && weight.byte_count() > 0)
-        tensors_.join(i, by_values.emplace(target_.values_of(weight.homes[0]).alias_key(), i).first->second);
+      if (!weight.views.empty() && weight.byte_count() > 0)
+        tensors_.join(i, by_values.emplace(target_.values_of(weight.views[0]).alias_key(), i).first->second);
     }
     PlannedValues planned(plan_);
     for (size_t i = 0; i < ids_.size(); ++i) {
@@ -147,13 +147,13 @@ class SliceLayout {
   void check_weights_are_apart() {
     std::multimap<size_t, size_t> by_storage;
     for (size_t i = 0; i < ids_.size(); ++i) {
-      if (!target_.at(ids_[i]).homes.empty() && target_.at(ids_[i]).byte_count() > 0)
-        by_storage.emplace(home_of(i).storage, i);
+      if (!target_.at(ids_[i]).views.empty() && target_.at(ids_[i]).byte_count() > 0)
+        by_storage.emplace(view_of(i).storage, i);
     }
     for (size_t i = 0; i < ids_.size(); ++i) {
       if (given_[i].empty() || target_.at(ids_[i]).byte_count() == 0) continue;
-      for (auto [other, end] = by_storage.equal_range(home_of(i).storage); other != end; ++other) {
-        if (tensors_.find(other->second) != tensors_.find(i) && share_bytes(home_of(i), home_of(other->second)))
+      for (auto [other, end] = by_storage.equal_range(view_of(i).storage); other != end; ++other) {
+        if (tensors_.find(other->second) != tensors_.find(i) && share_bytes(view_of(i), view_of(other->second)))
           faults_.add("{}: the source stores it in bytes that {} has too; 'pt2 extract' stores them apart",
                       given_[i][0]->name, target_.label_of(ids_[other->second]));
       }
@@ -162,19 +162,19 @@ class SliceLayout {
   }
 
  private:
-  const Home& home_of(size_t index) const { return target_.at(ids_[index]).homes[0]; }
+  const StorageView& view_of(size_t index) const { return target_.at(ids_[index]).views[0]; }
   void refuse_if_any() const { faults_.refuse_if_any(fmt::format("cannot attach these slices to {}", target_.name)); }
 
-  static bool share_bytes(const Home& a, const Home& b) {
-    const auto begin = [](const Home& home) { return bytes_of(home.layout.offset, home.dtype); };
-    const auto end = [](const Home& home) { return bytes_of(home.layout.extent(), home.dtype); };
+  static bool share_bytes(const StorageView& a, const StorageView& b) {
+    const auto begin = [](const StorageView& view) { return bytes_of(view.layout.offset, view.dtype); };
+    const auto end = [](const StorageView& view) { return bytes_of(view.layout.extent(), view.dtype); };
     if (begin(a) >= end(b) || begin(b) >= end(a)) return false;
-    const auto view = [&](const Home& home) {
+    const auto in_memory = [&](const StorageView& view) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr): the offset stands for an address, which is never read.
       return DeviceView{
-          reinterpret_cast<std::byte*>(begin(home)), home.dtype, {home.layout.shape, home.layout.strides}};
+          reinterpret_cast<std::byte*>(begin(view)), view.dtype, {view.layout.shape, view.layout.strides}};
     };
-    return find_overlap(std::array{view(a), view(b)}).has_value();
+    return find_overlap(std::array{in_memory(a), in_memory(b)}).has_value();
   }
 
   void add(const Slice& slice, size_t index) {
@@ -195,7 +195,7 @@ class SliceLayout {
         const Device device = parse_target_device(with_current_gpu(slice->device));
         std::shared_ptr<MemorySpace>& space = live_.spaces[device.text()];
         if (!space) space = open(device, threads);
-        const DeviceView view{static_cast<std::byte*>(slice->data), home_of(index).dtype, layout_of(*slice)};
+        const DeviceView view{static_cast<std::byte*>(slice->data), view_of(index).dtype, layout_of(*slice)};
         add_tensor(live_, ids_[index],
                    {.name = slice->name,
                     .dtype = slice->dtype,
@@ -205,7 +205,7 @@ class SliceLayout {
                     .data = borrowed(slice->data),
                     .origin = slice->origin});
         if (view.layout.count() == 0 || !seen.insert(memory_key_of(*slice)).second) continue;
-        tensor.slices.push_back({Box(home_of(index).layout.shape, origin_of(*slice), slice->shape), view, device.text(),
+        tensor.slices.push_back({Box(view_of(index).layout.shape, origin_of(*slice), slice->shape), view, device.text(),
                                  space, borrowed(view.base)});
         live_.bytes_by_device[device.text()] += bytes_of(view.layout.count(), view.dtype);
         views_by_device_[device.text()].push_back(view);
@@ -218,7 +218,7 @@ class SliceLayout {
   Target& target_;
   LiveWeights& live_;
   std::vector<WeightId> ids_;
-  // The next three go by the index in `ids_`.
+  // The next three members use the indices of `ids_`.
   std::unordered_map<std::string, size_t> index_by_name_;
   std::vector<std::vector<const Slice*>> given_;
   DisjointSets tensors_;

@@ -9,7 +9,7 @@ class LiveStatistics {
  public:
   explicit LiveStatistics(const LiveWeights& live);
 
-  /// One result for each tensor, and nothing for an empty one.
+  /// Gives a result for each tensor. An empty tensor has no statistics.
   std::vector<std::optional<TensorStats>> take(Job& job) const;
 
  private:

@@ -13,15 +13,15 @@ namespace {
 }
 
 /// A storage that reads a tensor's elements from its slices.
-Storage sliced_storage(const std::string& name, const Home& home, const SlicedTensor& tensor) {
+Storage sliced_storage(const std::string& name, const StorageView& view, const SlicedTensor& tensor) {
   std::vector<Box> boxes;
   std::vector<Tensor> contents;
   for (const LiveSlice& slice : tensor.slices) {
     if (slice.box.count() == 0) continue;
     boxes.push_back(slice.box);
-    const uint64_t size = bytes_of(slice.view.layout.extent(), home.dtype);
+    const uint64_t size = bytes_of(slice.view.layout.extent(), view.dtype);
     contents.push_back(
-        Tensor::view(home.dtype, bytes_in_space(name, slice.space, slice.memory, size), slice.view.layout));
+        Tensor::view(view.dtype, bytes_in_space(name, slice.space, slice.memory, size), slice.view.layout));
   }
   const auto read = [name, boxes, contents](Range range, std::byte* out) {
     std::vector<Range> held;
@@ -34,7 +34,7 @@ Storage sliced_storage(const std::string& name, const Home& home, const SlicedTe
       boxes[i].scatter(range, size_of(contents[i].dtype), own.data(), out);
     }
   };
-  return {.bytes = computed_tensor(name, home.dtype, home.layout.shape, read).pieces[0].bytes,
+  return {.bytes = computed_tensor(name, view.dtype, view.layout.shape, read).pieces[0].bytes,
           .slices = std::move(boxes)};
 }
 
@@ -56,10 +56,10 @@ Target live_target(Target loaded, const LiveWeights& live) {
             : Storage{bytes_in_space(loaded.name, whole->second.space, whole->second.memory, size)};
   }
   for (const auto& [index, tensor] : live.sliced) {
-    const Home& stored = loaded.at(tensor.ids[0]).homes[0];
-    const Home home{index, stored.dtype, Layout::row_major(stored.layout.shape)};
-    loaded.storages.push_back(sliced_storage(loaded.label_of(tensor.ids[0]), home, tensor));
-    for (const WeightId id : tensor.ids) loaded.at(id).homes = {home};
+    const StorageView& stored = loaded.at(tensor.ids[0]).views[0];
+    const StorageView view{index, stored.dtype, Layout::row_major(stored.layout.shape)};
+    loaded.storages.push_back(sliced_storage(loaded.label_of(tensor.ids[0]), view, tensor));
+    for (const WeightId id : tensor.ids) loaded.at(id).views = {view};
   }
   return loaded;
 }

@@ -4,7 +4,7 @@
 
 namespace pt2kit {
 
-/// The target that was loaded, with the live memory in the place of its files.
+/// The target that was loaded, with the live memory instead of its files.
 Target live_target(Target loaded, const LiveWeights& live);
 
 }  // namespace pt2kit

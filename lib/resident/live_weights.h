@@ -8,7 +8,7 @@
 
 namespace pt2kit {
 
-/// By device.
+/// The memory space of each device.
 using Spaces = std::map<std::string, std::shared_ptr<MemorySpace>>;
 
 /// A storage that lies in memory whole.
@@ -26,7 +26,7 @@ struct ResidentStorage {
 /// One box of a tensor in memory, which is the caller's or a shard's own.
 struct LiveSlice {
   Box box;
-  /// Holds the box's elements and no others. `view.base` is the first byte of `memory`.
+  /// The view holds the box's elements and no others. `view.base` is the first byte of `memory`.
   DeviceView view;
   std::string device;
   std::shared_ptr<MemorySpace> space = {};
@@ -35,7 +35,7 @@ struct LiveSlice {
 
 /// A tensor of which memory holds some slices.
 struct SlicedTensor {
-  std::vector<WeightId> ids;  // All the names that it has.
+  std::vector<WeightId> ids;  // All the names of the tensor.
   std::vector<LiveSlice> slices;
 };
 
@@ -45,22 +45,22 @@ struct ExpectedValues {
   ChunkHashes chunk_hashes = {};
 };
 
-/// By storage.
+/// The expected values of each storage.
 using Expectations = std::map<size_t, ExpectedValues>;
 
-/// Where a loaded model's weights lie. Deltas change the bytes, and nothing that is written here.
+/// Where a loaded model's weights lie. Deltas change the weights' bytes, and no member of this struct.
 struct LiveWeights {
-  /// Each weight has one home, whose bytes are the live memory. A sliced tensor is row-major in a storage of its own.
+  /// Each weight has one view, whose bytes are the live memory. A sliced tensor is row-major in a storage of its own.
   Target target;
   std::vector<size_t> models;
   /// The options of the load, with each bare "cuda" made the current GPU.
   LoadOptions options;
   Spaces spaces;
-  // Both are by the index of the target's storage. A storage that is in neither is not held.
+  // Both maps are keyed by the index of the target's storage. A storage that is in neither map is not held.
   std::map<size_t, ResidentStorage> storages;
   std::map<size_t, SlicedTensor> sliced;
   std::vector<ResidentTensor> tensors;
-  std::vector<WeightId> ids;  // One for each of `tensors`.
+  std::vector<WeightId> ids;  // There is an id for each of `tensors`.
   std::unordered_map<std::string, size_t> tensor_index;
   std::map<std::string, uint64_t> bytes_by_device;
   ChangeReport report;

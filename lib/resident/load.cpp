@@ -21,8 +21,8 @@ LoadOptions on_current_gpu(LoadOptions options) {
 void plan_values(Operation& operation, Plan& plan, LiveWeights& live) {
   plan.bystanders.clear();  // The other models are not loaded.
   plan_fill(operation, plan, live.options);
-  if (live.options.weights.empty() && !plan.notes.is_modified)
-    plan.notes.channel_mark = plan.source().notes.channel_mark;
+  if (live.options.weights.empty() && !plan.provenance.is_modified)
+    plan.provenance.channel_entry = plan.source().provenance.channel_entry;
   operation.inherit_permissions();
   live.readers = operation.readers();
 }
@@ -32,7 +32,7 @@ void fill_memory(Operation& operation, Plan& plan, LiveWeights& live) {
   live.report = carry_out(operation, plan, sink);
   live.report.unchanged.clear();
   live.target = live_target(std::move(plan.reshape()), live);
-  live.target.notes = plan.notes;
+  live.target.provenance = plan.provenance;
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ OnDamage on_damage_for(const LoadOptions& options);
 LiveWeights load_weights(Operation& operation, const Target& target, const LoadOptions& options,
                          const SpaceOpener& open = open_space);
 
-/// The same for weights that go into the caller's own memory.
+/// Like `load_weights`, for weights that go into the caller's own memory.
 LiveWeights attach_weights(Operation& operation, const Target& target, const std::vector<Slice>& slices,
                            const LoadOptions& options, const SpaceOpener& open = open_space);
 

@@ -8,12 +8,12 @@ namespace pt2kit {
 
 LoadScan::LoadScan(const Plan& plan, const LiveWeights& live) : live_(live) {
   for (const WeightId id : live.ids) {
-    const Home& home = plan.result().at(id).homes[0];
-    Searched& storage = storages_[home.storage];
-    if (!is_floating(component_of(home.dtype))) continue;
+    const StorageView& view = plan.result().at(id).views[0];
+    Searched& storage = storages_[view.storage];
+    if (!is_floating(component_of(view.dtype))) continue;
     // One search cannot read the same bytes as two dtypes.
-    if (storage.dtype.value_or(home.dtype) != home.dtype) storage.is_suspect = true;
-    storage.dtype = home.dtype;
+    if (storage.dtype.value_or(view.dtype) != view.dtype) storage.is_suspect = true;
+    storage.dtype = view.dtype;
   }
 }
 
@@ -33,8 +33,8 @@ void LoadScan::judge(Plan& plan, const ValueRules& rules, Job& job) const {
   std::vector<StoredValues> suspects;
   for (size_t i = 0; i < live_.ids.size(); ++i) {
     const WeightId id = live_.ids[i];
-    const Home& home = target.at(id).homes[0];
-    if (!storages_.at(home.storage).is_suspect || !is_floating(component_of(home.dtype)) || edited.contains(id))
+    const StorageView& view = target.at(id).views[0];
+    if (!storages_.at(view.storage).is_suspect || !is_floating(component_of(view.dtype)) || edited.contains(id))
       continue;
     const ResidentTensor& tensor = live_.tensors[i];
     const Tensor values = (planned ? *planned : planned.emplace(plan)).of(id);

@@ -16,12 +16,12 @@ class LoadScan {
   /// Searches bytes that lie at `offset` in a storage of the plan's result. Threads may call it at once.
   void search(size_t storage, uint64_t offset, ConstByteSpan bytes);
 
-  /// Call it once every tile has been searched.
+  /// Refuses the values that the rules forbid. Call it once every tile has been searched.
   void judge(Plan& plan, const ValueRules& rules, Job& job) const;
 
  private:
   struct Searched {
-    std::optional<DType> dtype;  // Nothing if the storage holds no floats.
+    std::optional<DType> dtype;  // The dtype is empty if the storage holds no floats.
     std::atomic<bool> is_suspect = false;
   };
 

@@ -16,8 +16,8 @@ constexpr uint64_t kHostTileBytes = 2 << 20;
 
 /// The filling of a tensor's slices from one of its chunks.
 struct LoadSink::SliceTask {
-  size_t storage;    // In the live target.
-  const Home* home;  // In the plan's result.
+  size_t storage;           // In the live target.
+  const StorageView* view;  // The view in the plan's result.
   const Tensor* values;
   Range chunk;
   std::atomic<uint64_t> checksum = 0;
@@ -29,12 +29,13 @@ void LoadSink::run(Operation& operation, Plan& plan) {
   fill_slices(plan, operation.job());
 }
 
-uint64_t LoadSink::write(MemorySpace& space, std::byte* to, size_t size, const Lane::Producer& produce) const {
+uint64_t LoadSink::write(MemorySpace& space, std::byte* to, size_t size, const Stream::Producer& produce) const {
   uint64_t checksum = 0;
-  std::invoke(live_.options.verify ? &Lane::write_verified : &Lane::write, space.lane(), to, size, [&](std::byte* out) {
-    produce(out);
-    checksum = memory_checksum(to, out, size);
-  });
+  std::invoke(live_.options.verify ? &Stream::write_verified : &Stream::write, space.stream(), to, size,
+              [&](std::byte* out) {
+                produce(out);
+                checksum = memory_checksum(to, out, size);
+              });
   return checksum;
 }
 
@@ -50,7 +51,8 @@ void LoadSink::fill_storages(const Plan& plan, Job& job) {
   std::vector<Task> tasks;
   for (const auto& [index, storage] : live_.storages) {
     const StoragePlan& content = contents.emplace_back(plan.result().storages[index].bytes, std::move(edits[index]));
-    for (const StoragePlan::Tile& tile : content.tiles(storage.space->is_host() ? kHostTileBytes : Lane::kLargestTile))
+    for (const StoragePlan::Tile& tile :
+         content.tiles(storage.space->is_host() ? kHostTileBytes : Stream::kLargestTile))
       tasks.push_back({index, &content, tile});
     live_.as_loaded[index] = {};
     job.expect(storage.size);
@@ -81,7 +83,7 @@ void LoadSink::fill_slices(const Plan& plan, Job& job) {
       if (std::ranges::none_of(tensor.slices,
                                [&](const LiveSlice& slice) { return slice.box.indices_in(chunk).count > 0; }))
         continue;
-      tasks.emplace_back(index, plan.result().at(tensor.ids[0]).homes.data(), &values, chunk);
+      tasks.emplace_back(index, plan.result().at(tensor.ids[0]).views.data(), &values, chunk);
       job.expect(bytes_of(chunk.count, values.dtype));
     }
   }
@@ -103,7 +105,7 @@ void LoadSink::fill_chunk(SliceTask& task) {
   const DType dtype = task.values->dtype;
   const Buffer values(bytes_of(task.chunk.count, dtype));
   task.values->read(task.chunk, values.data());
-  scan_.search(task.home->storage, 0, values.span());
+  scan_.search(task.view->storage, 0, values.span());
   for (const LiveSlice& slice : live_.sliced.at(task.storage).slices) {
     const Range held = slice.box.indices_in(task.chunk);
     if (held.count == 0) continue;
@@ -116,10 +118,10 @@ void LoadSink::fill_chunk(SliceTask& task) {
           write(*slice.space, slice.view.base + bytes_of(held.first, dtype), bytes_of(held.count, dtype), gather);
       continue;
     }
-    const std::shared_ptr<Lane> lane = slice.space->lane();
-    const Move move = slice.view.move(held, lane->lend(bytes_of(held.count, dtype), gather));
-    lane->move(move, Direction::scatter);
-    lane->checksum(move, Summed::packed, [&task](const MemoryChecksum& part) { task.checksum += part.sum; });
+    const std::shared_ptr<Stream> stream = slice.space->stream();
+    const Move move = slice.view.move(held, stream->lend(bytes_of(held.count, dtype), gather));
+    stream->move(move, Direction::scatter);
+    stream->checksum(move, Summed::packed, [&task](const MemoryChecksum& part) { task.checksum += part.sum; });
   }
 }
 

@@ -20,7 +20,7 @@ class LoadSink final : public Sink {
   void fill_slices(const Plan& plan, Job& job);
   void fill_chunk(SliceTask& task);
   /// Writes bytes that `produce` makes, and returns their memory checksum.
-  uint64_t write(MemorySpace& space, std::byte* to, size_t size, const Lane::Producer& produce) const;
+  uint64_t write(MemorySpace& space, std::byte* to, size_t size, const Stream::Producer& produce) const;
 
   LiveWeights& live_;
   LoadScan scan_;

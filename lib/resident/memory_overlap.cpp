@@ -15,7 +15,7 @@ class Occupancy {
   Occupancy(uintptr_t begin, uintptr_t end, uint64_t unit_bytes)
       : begin_(begin), unit_bytes_(unit_bytes), bits_((end - begin) / unit_bytes / 64 + 1) {}
 
-  /// Marks the memory of a view. False if some of it was marked already.
+  /// Claims the memory of a view. Returns false if some of it was claimed already.
   bool claim(const DeviceView& view) {
     const DeviceView words = view.as_real();
     const StridedView strided = strided_view(words.layout.permuted(words.layout.storage_order()));

@@ -7,7 +7,8 @@ namespace {
 
 Lease lease_of(const std::shared_ptr<ResidentState>& state, TurnGate::Era era) {
   Lease lease(&state->gate, [state, era](void* /*gate*/) { state->gate.unlock_shared(era); });
-  state->check_usable();  // Only now, since it may have waited behind the commit that failed.
+  // The check comes after the wait, since the lease may have waited behind the commit that failed.
+  state->check_usable();
   return lease;
 }
 
@@ -20,7 +21,7 @@ PreparedDelta::~PreparedDelta() = default;
 
 const ChangeReport& PreparedDelta::report() const { return staged_->report; }
 
-std::optional<std::string> PreparedDelta::version() const { return staged_->notes.version; }
+std::optional<std::string> PreparedDelta::version() const { return staged_->provenance.version; }
 
 ResidentModel::ResidentModel(const Path& archive, const LoadOptions& options, const Execution& execution)
     : state_(with_error_kinds([&] { return std::make_shared<ResidentState>(archive, options, execution); })) {}
@@ -47,9 +48,9 @@ const ResidentTensor& ResidentModel::tensor(const std::string& name) const {
 
 const ChangeReport& ResidentModel::load_report() const { return state_->weights.report; }
 std::map<std::string, uint64_t> ResidentModel::bytes_by_device() const { return state_->weights.bytes_by_device; }
-std::optional<std::string> ResidentModel::version() const { return state_->notes().version; }
+std::optional<std::string> ResidentModel::version() const { return state_->provenance().version; }
 
-bool ResidentModel::modified() const { return state_->notes().is_modified; }
+bool ResidentModel::modified() const { return state_->provenance().is_modified; }
 
 Lease ResidentModel::lease() const {
   return with_error_kinds([&] { return lease_of(state_, state_->gate.lock_shared()); });
@@ -64,7 +65,8 @@ Lease ResidentModel::cover(Lease lease, void* stream, int gpu) const {
   if (lease.get() != &state_->gate) fail_usage("the lease is not one of this model's");
   struct Covered {
     Lease lease;
-    std::shared_ptr<void> watch;  // Last, so that the stream is marked before a commit can begin.
+    // The watch is declared last, so that its event is recorded before a commit can begin.
+    std::shared_ptr<void> watch;
   };
   return {std::make_shared<Covered>(Covered{std::move(lease), state_->watch(stream, gpu)}), &state_->gate};
 }
@@ -93,7 +95,7 @@ std::optional<ChangeReport> ResidentModel::pull(const Path& channel, const std::
       commit(delta);
       return std::move(delta.staged_->report);
     } catch (const Error& error) {
-      if (error.kind() != ErrorKind::conflict) throw;  // Else another thread committed first.
+      if (error.kind() != ErrorKind::conflict) throw;  // A conflict means that another thread committed first.
     }
   }
 }

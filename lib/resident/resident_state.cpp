@@ -35,7 +35,7 @@ ResidentState::ResidentState(LiveWeights loaded, unsigned threads)
     : weights(std::move(loaded)),
       job_({.threads = threads}),
       expected_(weights.as_loaded),
-      notes_(weights.target.notes) {}
+      provenance_(weights.target.provenance) {}
 
 ResidentState::ResidentState(const Path& path, const LoadOptions& options, const Execution& execution,
                              const SpaceOpener& open)
@@ -47,8 +47,8 @@ ResidentState::ResidentState(const Path& path, const std::vector<Slice>& slices,
 
 Plan ResidentState::begin_plan(const DeltaOptions& options) const {
   Plan plan(weights.target, options.model.empty() ? weights.models : weights.target.select_models(options.model));
-  plan.notes = notes();
-  plan.notes.channel_mark.clear();
+  plan.provenance = provenance();
+  plan.provenance.channel_entry.clear();
   std::erase_if(plan.bystanders, [&](size_t model) { return std::ranges::count(weights.models, model) == 0; });
   if (!std::ranges::includes(weights.models, plan.models)) fail_not_found("the model {} was not loaded", options.model);
   return plan;
@@ -80,11 +80,11 @@ std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, co
   operation.follow(rules, options.names.exclude);
   const ChannelName named = open_channel(operation, channel);
   const LogEntry goal = entry_named(named, at);
-  const Notes present = notes();
-  if (present.channel_mark == named.channel->mark_of(goal))
+  const Provenance present = provenance();
+  if (present.channel_entry == named.channel->entry_id_of(goal))
     return std::make_unique<StagedDelta>(
-        StagedDelta{.owner = identity_, .generation = generation_, .notes = present, .is_idle = true});
-  Follower follower(operation, named.channel, goal, present.channel_mark, options);
+        StagedDelta{.owner = identity_, .generation = generation_, .provenance = present, .is_idle = true});
+  Follower follower(operation, named.channel, goal, present.channel_entry, options);
   try {
     Plan plan = begin_plan(options);
     if (follower.plan_by_deltas(plan)) return stage(operation, plan, options, false);
@@ -103,9 +103,9 @@ std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, co
 std::unique_ptr<StagedDelta> ResidentState::stage(Operation& operation, Plan& plan, const DeltaOptions& options,
                                                   bool is_direct) {
   operation.limit_readers(weights.readers);
-  if (!options.save_undo.empty()) write_undo(operation, plan, notes(), options.save_undo);
-  auto staged =
-      std::make_unique<StagedDelta>(StagedDelta{.owner = identity_, .generation = generation_, .notes = plan.notes});
+  if (!options.save_undo.empty()) write_undo(operation, plan, provenance(), options.save_undo);
+  auto staged = std::make_unique<StagedDelta>(
+      StagedDelta{.owner = identity_, .generation = generation_, .provenance = plan.provenance});
   if (is_direct) {
     DirectSink sink(weights, *staged);
     staged->report = carry_out(operation, plan, sink);
@@ -119,7 +119,7 @@ std::unique_ptr<StagedDelta> ResidentState::stage(Operation& operation, Plan& pl
 void ResidentState::repair_in_child() {
   gate.forget_other_threads();
   updating_.forget_other_threads();
-  std::construct_at(&notes_mutex_);
+  std::construct_at(&provenance_mutex_);
   if (is_writing_) broken_ = true;
   has_lost_gpus_ = std::ranges::any_of(weights.spaces, [](const auto& entry) { return !entry.second->is_host(); });
 }
@@ -158,7 +158,7 @@ void ResidentState::write(StagedDelta& delta) {
   for (const auto& [device, space] : weights.spaces) {
     if (space->queued_reads() != nullptr) reads.push_back(space->queued_reads());
   }
-  Notes next_notes = delta.notes;
+  Provenance next_provenance = delta.provenance;
   const std::lock_guard exclusive(gate);
   is_writing_ = true;
   try {
@@ -175,8 +175,8 @@ void ResidentState::write(StagedDelta& delta) {
                 weights.target.name, error.what());
   }
   record_values(delta);
-  const std::lock_guard notes_lock(notes_mutex_);
-  notes_ = std::move(next_notes);
+  const std::lock_guard provenance_lock(provenance_mutex_);
+  provenance_ = std::move(next_provenance);
   ++generation_;
   is_writing_ = false;
 }
@@ -199,10 +199,10 @@ std::shared_ptr<void> ResidentState::watch(void* stream, int gpu) const {
   return found[0]->watch(stream);
 }
 
-Notes ResidentState::notes() const {
+Provenance ResidentState::provenance() const {
   check_usable();
-  const std::lock_guard lock(notes_mutex_);
-  return notes_;
+  const std::lock_guard lock(provenance_mutex_);
+  return provenance_;
 }
 
 std::vector<std::optional<TensorStats>> ResidentState::stats() {
@@ -219,9 +219,9 @@ VerifyReport ResidentState::verify() {
   VerifyReport report = verify_memory(weights, expected_, Job({.threads = job_.threads()}, thread_interrupt()));
   if (report.passed()) return report;
   ++generation_;
-  const std::lock_guard notes_lock(notes_mutex_);
-  notes_.channel_mark.clear();
-  notes_.is_modified = notes_.version.has_value();
+  const std::lock_guard provenance_lock(provenance_mutex_);
+  provenance_.channel_entry.clear();
+  provenance_.is_modified = provenance_.version.has_value();
   return report;
 }
 

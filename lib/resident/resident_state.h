@@ -11,8 +11,8 @@
 
 namespace pt2kit {
 
-/// What a `ResidentModel` is: live weights, and the turns that readers and updates take at them. Any thread may call
-/// it.
+/// The state behind a `ResidentModel`: live weights, and the turns that readers and updates take at them. Any thread
+/// may call its methods.
 class ResidentState {
  public:
   ResidentState(LiveWeights loaded, unsigned threads);
@@ -24,7 +24,7 @@ class ResidentState {
 
   std::unique_ptr<StagedDelta> prepare(const DeltaPaths& deltas, const DeltaOptions& options);
   std::unique_ptr<StagedDelta> prepare_pull(const Path& channel, const std::string& at, const DeltaOptions& options);
-  /// Leaves the delta's staging with it, since giving host memory back can take longer than the pause.
+  /// Commits a delta, which keeps its staging, since giving host memory back can take longer than the pause.
   void commit(StagedDelta& delta);
   void release_staging();
   /// Once the result is destroyed, the next commit waits for all that was queued on the stream until then.
@@ -33,10 +33,10 @@ class ResidentState {
   void check_usable() const;
   std::vector<std::optional<TensorStats>> stats();
   VerifyReport verify();
-  Notes notes() const;
+  Provenance provenance() const;
 
   const LiveWeights weights;
-  /// Readers share it, and a commit has it alone.
+  /// Readers share the gate, and a commit has it alone.
   TurnGate gate;
 
  private:
@@ -53,13 +53,13 @@ class ResidentState {
 
   std::atomic<bool> is_writing_ = false;
   bool has_lost_gpus_ = false;
-  TurnGate updating_;  // Held by whatever of ours reads or writes the weights. It guards the next three.
+  TurnGate updating_;  // pt2kit holds this gate while it reads or writes the weights. It guards the next three members.
   uint64_t generation_ = 0;
   Expectations expected_;
   std::optional<LiveStatistics> statistics_;
 
-  mutable std::mutex notes_mutex_;
-  Notes notes_;
+  mutable std::mutex provenance_mutex_;
+  Provenance provenance_;
   AfterFork after_fork_{[this] { repair_in_child(); }};
 };
 

@@ -1,30 +1,31 @@
 #pragma once
 
 #include "formats/target/target.h"
-#include "lib/edit/draft.h"
+#include "lib/edit/staged_tile.h"
 #include "pt2kit/changes.h"
 
 namespace pt2kit {
 
-/// What a `PreparedDelta` is.
+/// The state behind a `PreparedDelta`.
 struct StagedDelta {
   std::weak_ptr<void> owner;
   uint64_t generation = 0;
-  Notes notes;
+  Provenance provenance;
   ChangeReport report;
   /// What the commit does to the expected values of each storage that it changes.
   std::map<size_t, ChecksumUpdate> checksums;
   std::map<size_t, ChunkHashes> chunk_hashes;
-  std::map<MemorySpace*, DraftSet> drafts;
-  /// One for each space. The host's is last, so that it writes once the GPUs have waited for all readers.
+  std::map<MemorySpace*, StagedTiles> tiles;
+  /// There is a commit for each space. The host's comes last, so that it writes once the GPUs have waited for all
+  /// readers.
   std::vector<std::unique_ptr<Commit>> commits;
 
-  bool is_idle = false;  // A pull that found nothing new, whose commit does not even pause the readers.
+  bool is_idle = false;  // Whether this is a pull that found nothing new. Its commit does not even pause the readers.
 
   /// Gives the staging back.
   void drop_writes() {
     commits.clear();
-    drafts.clear();
+    tiles.clear();
   }
 };
 

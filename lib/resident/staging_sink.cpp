@@ -14,13 +14,14 @@ uint64_t bytes_held_in(const LiveWeights& live, size_t storage, const MemorySpac
   return bytes;
 }
 
-/// The size of the new values, and of the positions of those that are listed one by one. A refusal gives this size.
+/// The size of the new values, and of the positions of the values that are listed one by one. A refusal gives this
+/// size.
 uint64_t staging_estimate(const LiveWeights& live, const Plan& plan, const MemorySpace& space) {
   std::map<size_t, uint64_t> by_storage;
   for (const Change& change : plan.changes) {
     const uint64_t position_bytes = change.form == Form::packed || change.form == Form::elements ? sizeof(uint32_t) : 0;
-    for (const Home& home : live.target.at(change.id).homes)
-      by_storage[home.storage] += change.elements * (size_of(home.dtype) + position_bytes);
+    for (const StorageView& view : live.target.at(change.id).views)
+      by_storage[view.storage] += change.elements * (size_of(view.dtype) + position_bytes);
   }
   uint64_t total = 0;
   for (const auto& [index, bytes] : by_storage) total += std::min(bytes, bytes_held_in(live, index, space));
@@ -54,7 +55,7 @@ struct StagingSink::Task {
 
 void StagingSink::run(Operation& operation, Plan& plan) {
   for (const auto& [device, space] : live_.spaces)
-    staged_.drafts.try_emplace(space.get(), *space, staging_estimate(live_, plan, *space));
+    staged_.tiles.try_emplace(space.get(), *space, staging_estimate(live_, plan, *space));
   std::deque<StoragePlan> contents;
   std::vector<Task> tasks;
   for (auto& [index, edits] : plan.edits_by_storage()) {
@@ -65,21 +66,21 @@ void StagingSink::run(Operation& operation, Plan& plan) {
   PendingWrites pending(live_.spaces);
   operation.job().for_each(tasks.size(), [&](size_t index) {
     const Task& task = tasks[index];
-    Draft draft(staged_.drafts.at(task.space), task.view, task.box, task.part.range, *task.checksum);
-    task.content->produce(task.part, draft);
-    draft.finish();
+    StagedTile staged(staged_.tiles.at(task.space), task.view, task.box, task.part.range, *task.checksum);
+    task.content->produce(task.part, staged);
+    staged.finish();
   });
   plan_commits();
   pending.finish();
 }
 
-// Every edit of a step finds the hashes that the step began with.
+// Every edit of a pass finds the hashes that the pass began with.
 std::vector<ViewEdit> StagingSink::with_chunk_hashes(size_t storage, std::vector<ViewEdit> edits) {
   ChunkHashes& after = staged_.chunk_hashes[storage] = expected_.at(storage).chunk_hashes;
-  std::ranges::stable_sort(edits, {}, &ViewEdit::step);
+  std::ranges::stable_sort(edits, {}, &ViewEdit::pass);
   ChunkHashes before;
   for (size_t i = 0; i < edits.size(); ++i) {
-    if (i == 0 || edits[i].step != edits[i - 1].step) before = after;
+    if (i == 0 || edits[i].pass != edits[i - 1].pass) before = after;
     if (auto checking = edits[i].edit->follow_hashes(before, after)) edits[i].edit = std::move(checking);
   }
   return edits;
@@ -89,7 +90,7 @@ void StagingSink::add_tasks(size_t storage, const StoragePlan& content, std::vec
   ChecksumUpdate& checksum = staged_.checksums[storage];
   checksum.is_new = content.overwrites_all();
   const auto whole = live_.storages.find(storage);
-  for (const StoragePlan::Part& part : content.changed_parts(Lane::kLargestTile)) {
+  for (const StoragePlan::Part& part : content.changed_parts(Stream::kLargestTile)) {
     if (whole != live_.storages.end()) {
       tasks.push_back({&content, part, whole->second.space.get(),
                        whole->second.view(part.view->dtype, part.view->layout), nullptr, &checksum});
@@ -105,7 +106,7 @@ void StagingSink::add_tasks(size_t storage, const StoragePlan& content, std::vec
 void StagingSink::plan_commits() {
   for (const bool is_host : {false, true}) {
     for (const auto& [device, space] : live_.spaces) {
-      if (is_host == space->is_host()) staged_.commits.push_back(staged_.drafts.at(space.get()).plan_commit());
+      if (is_host == space->is_host()) staged_.commits.push_back(staged_.tiles.at(space.get()).plan_commit());
     }
   }
 }
@@ -113,12 +114,12 @@ void StagingSink::plan_commits() {
 void StagingSink::conclude(ChangeReport report) {
   const bool is_replay = report.changes.empty();
   if (is_replay) staged_.drop_writes();
-  for (const auto& [space, drafts] : staged_.drafts) {
-    report.bytes_written += drafts.bytes_to_write();
-    if (drafts.spilled_bytes() == 0) continue;
+  for (const auto& [space, tiles] : staged_.tiles) {
+    report.bytes_written += tiles.bytes_to_write();
+    if (tiles.spilled_bytes() == 0) continue;
     report.warnings.push_back(fmt::format(
         "{} has no room for {} bytes of the delta, so they wait in pinned host memory and the commit takes longer",
-        space->description(), drafts.spilled_bytes()));
+        space->description(), tiles.spilled_bytes()));
   }
   staged_.report = std::move(report);
 }

@@ -7,14 +7,14 @@
 
 namespace pt2kit {
 
-/// Drafts what a plan changes beside the live weights, and plans the commits. It writes no live byte.
+/// Stages what a plan changes beside the live weights, and plans the commits. This sink writes no live byte.
 class StagingSink final : public Sink {
  public:
   StagingSink(const LiveWeights& live, const Expectations& expected, StagedDelta& staged)
       : live_(live), expected_(expected), staged_(staged) {}
 
   void run(Operation& operation, Plan& plan) override;
-  /// Call once the plan is judged. Gives the staged delta its report.
+  /// Gives the staged delta its report. Call it once the plan is judged.
   void conclude(ChangeReport report);
 
  private:

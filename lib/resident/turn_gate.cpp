@@ -64,7 +64,7 @@ void TurnGate::unlock() {
   changed_.notify_all();
 }
 
-// Any of them may have been in use at the fork, so they are made anew and not destroyed.
+// Any member may have been in use at the fork, so the members are made anew and not destroyed.
 void TurnGate::forget_other_threads() {
   std::construct_at(&mutex_);
   std::construct_at(&changed_);

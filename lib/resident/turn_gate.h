@@ -12,7 +12,8 @@ namespace pt2kit {
 /// must be released by the thread that took it. A thread's `Interrupt` can end its wait.
 class TurnGate {
  public:
-  /// Counts the forks that this gate has been through. A reader gives it back, since a fork forgets all readers.
+  /// Counts the forks that this gate has been through. A reader gives its era back on leaving, since a fork forgets all
+  /// readers.
   using Era = uint64_t;
 
   /// Shares the gate for a scope.
@@ -29,12 +30,12 @@ class TurnGate {
   };
 
   Era lock_shared();
-  /// Nothing if it would have to wait.
+  /// Shares the gate, or returns nothing if that would mean waiting.
   std::optional<Era> try_lock_shared();
   void unlock_shared(Era era);
   void lock();
   void unlock();
-  /// For a forked child, where the threads that held it or waited for it do not exist.
+  /// Resets the gate in a forked child, where the threads that held it or waited for it do not exist.
   void forget_other_threads();
 
  private:
@@ -43,7 +44,7 @@ class TurnGate {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::set<uint64_t> waiting_;  // Tickets.
+  std::set<uint64_t> waiting_;  // The tickets of the threads that wait.
   uint64_t next_ticket_ = 0;
   uint64_t readers_ = 0;
   bool has_writer_ = false;

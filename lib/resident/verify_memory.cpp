@@ -18,7 +18,7 @@ struct SumTask {
 void add_view(size_t storage, MemorySpace& space, DeviceView view, std::vector<SumTask>& tasks) {
   view.layout = view.layout.permuted(view.layout.storage_order());
   for (const Range range :
-       cut({0, view.layout.count()}, static_cast<int64_t>(Lane::kLargestTile / size_of(view.dtype))))
+       cut({0, view.layout.count()}, static_cast<int64_t>(Stream::kLargestTile / size_of(view.dtype))))
     tasks.push_back({storage, &space, view.move(range)});
 }
 
@@ -44,14 +44,14 @@ VerifyReport verify_memory(const LiveWeights& live, const Expectations& expected
   PendingWrites pending(live.spaces);
   job.for_each(tasks.size(), [&](size_t index) {
     const SumTask& task = tasks[index];
-    task.space->lane()->checksum(task.move, Summed::present,
-                                 [&sum = found.at(task.storage)](const MemoryChecksum& part) { sum += part.sum; });
+    task.space->stream()->checksum(task.move, Summed::present,
+                                   [&sum = found.at(task.storage)](const MemoryChecksum& part) { sum += part.sum; });
   });
   pending.finish();
 
   std::map<size_t, std::set<std::string>> changed;
   for (size_t i = 0; i < live.tensors.size(); ++i) {
-    const size_t storage = live.target.at(live.ids[i]).homes[0].storage;
+    const size_t storage = live.target.at(live.ids[i]).views[0].storage;
     if (found.at(storage) != expected.at(storage).memory_checksum) changed[storage].insert(live.tensors[i].name);
   }
   VerifyReport report;

@@ -5,7 +5,7 @@
 
 namespace pt2kit {
 
-/// Reads the live weights where they lie, and names those that no longer have their expected checksum.
+/// Reads the live weights where they lie, and names the weights that no longer have their expected checksum.
 VerifyReport verify_memory(const LiveWeights& live, const Expectations& expected, const Job& job);
 
 }  // namespace pt2kit

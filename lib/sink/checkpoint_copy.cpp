@@ -20,7 +20,7 @@ class CheckpointWriter {
 
   uint64_t write_file(const Path& output) {
     write_shard(0, create(output));
-    auto record = checkpoint_.version_file(plan_.notes, crcs_);
+    auto record = checkpoint_.version_file(plan_.provenance, crcs_);
     if (record) record->files = {{output.filename().string(), record->files.begin()->second}};
     write_version(record, output);
     return size_;
@@ -39,7 +39,7 @@ class CheckpointWriter {
     for (const auto& [name, bytes] : copies) {
       if (name != lead) copy(bytes, output / name);
     }
-    write_version(checkpoint_.version_file(plan_.notes, crcs_), output / lead);
+    write_version(checkpoint_.version_file(plan_.provenance, crcs_), output / lead);
     // An index appears last, so that it never names a shard that is not there.
     if (copies.contains(lead)) copy(copies.at(lead), output / lead);
     return size_;
@@ -80,13 +80,14 @@ class CheckpointWriter {
 
   void write_shard(size_t index, OutputFile& file) {
     crcs_.push_back(write(std::move(runs_[index]), checkpoint_.shards[index].bytes->name(), file,
-                          plan_.notes.describes_values() ? Checksums::crc32 : Checksums::none));
+                          plan_.provenance.describes_values() ? Checksums::crc32 : Checksums::none));
   }
 
   void write_version(const std::optional<VersionFile>& record, const Path& lead) {
     if (!record) return operation_.remove_afterwards(VersionFile::path_beside(lead));
     if (is_same_file(lead, checkpoint_.lead)) operation_.allow_replacing(VersionFile::path_beside(lead));
-    // Alone it says nothing, whereas weights without it would be a replica that no pull knows for one.
+    // The version file comes first. Alone it says nothing, whereas weights without it would not be recognized as a
+    // replica.
     const std::string text = record->text();
     operation_.create_first(VersionFile::path_beside(lead)).write(0, as_bytes(text));
     size_ += text.size();
@@ -95,7 +96,7 @@ class CheckpointWriter {
   Operation& operation_;
   const Checkpoint& checkpoint_;
   const Plan& plan_;
-  std::vector<PartRun> runs_;  // Of each shard.
+  std::vector<PartRun> runs_;  // The run of each shard.
   std::vector<uint32_t> crcs_;
   uint64_t size_ = 0;
   size_t count_ = 0;

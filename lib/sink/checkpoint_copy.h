@@ -13,8 +13,8 @@ std::vector<PartRun> shard_runs(const Checkpoint& checkpoint, const Plan& plan);
 uint64_t write_changed_checkpoint(Operation& operation, const Checkpoint& checkpoint, const Plan& plan,
                                   const Path& output);
 
-/// Gets ready for an undo at `undo`, which may lie in the folder that is written. Refuses one that would be taken for a
-/// shard.
+/// Gets ready for an undo at `undo`, which may lie in the folder that is written. Refuses an undo that would be taken
+/// for a shard.
 void make_room_for_undo(Operation& operation, const Checkpoint& checkpoint, const Path& output, const Path& undo);
 
 }  // namespace pt2kit

@@ -47,7 +47,7 @@ void warn_of_stale_shards(const Path& path, size_t count, ChangeReport& report) 
 
 /// The index is created last, so that it never names a file that is not there yet.
 void write_indexed(Operation& operation, const Path& path, uint64_t max_bytes, Extraction& extraction) {
-  constexpr size_t kMostOpenFiles = 200;  // A process may often have only 1,024.
+  constexpr size_t kMostOpenFiles = 200;  // A process may often have only 1,024 open files.
   const auto groups = split_by_size(extraction.tensors, max_bytes);
   Json weight_map = Json::object();
   uint64_t total = 0;

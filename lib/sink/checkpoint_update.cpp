@@ -12,25 +12,25 @@ CheckpointUpdate::CheckpointUpdate(const File& lead, const Checkpoint& checkpoin
       journal_path_(journal_path(checkpoint.lead)),
       patches_(journal_path_),
       update_{.lead = checkpoint.lead},
-      changes_notes_(plan.notes != checkpoint.notes) {
+      changes_provenance_(plan.provenance != checkpoint.provenance) {
   std::vector<uint32_t> crcs(checkpoint.shards.size());
-  const auto locate = [&](const Storage& storage) { return place_in(storage.entry, storage.offset); };
+  const auto locate = [&](const Storage& storage) { return position_in(storage.entry, storage.offset); };
   for (const auto& [index, change] : patches_.stage(plan, locate, job)) {
     const Storage& storage = checkpoint.storages[index];
     const uint64_t following = checkpoint.shards[storage.entry].bytes->size() - storage.offset - storage.bytes->size();
     crcs[storage.entry] ^= crc_concat(change, 0, following);
   }
-  if (patches_.size() > 0 || changes_notes_) stage_headers(crcs);
-  for (size_t i = 0; plan.notes.describes_values() && i < crcs.size(); ++i) {
+  if (patches_.size() > 0 || changes_provenance_) stage_headers(crcs);
+  for (size_t i = 0; plan.provenance.describes_values() && i < crcs.size(); ++i) {
     const Checkpoint::Shard& shard = checkpoint.shards[i];
     crcs[i] ^= shard.crc ? *shard.crc : crc_of(*shard.bytes, job);
   }
-  update_.version = checkpoint.version_file(plan.notes, crcs);
+  update_.version = checkpoint.version_file(plan.provenance, crcs);
   // The version alone changes under the same protocol, which needs a file to mark.
-  if (update_.shards.empty()) place_in(0, 0);
+  if (update_.shards.empty()) position_in(0, 0);
 }
 
-PatchSet::Place CheckpointUpdate::place_in(size_t shard, uint64_t offset) {
+PatchSet::Position CheckpointUpdate::position_in(size_t shard, uint64_t offset) {
   const auto [number, is_new] = numbers_.emplace(shard, update_.shards.size());
   if (is_new) update_.shards.push_back({checkpoint_.shards[shard].name, checkpoint_.shards[shard].bytes->size()});
   return {number->second, offset};
@@ -44,7 +44,7 @@ void CheckpointUpdate::stage_headers(std::vector<uint32_t>& crc_changes) {
     if (header.empty()) continue;
     const std::string after = header.substr(1);
     const std::string before = file.read_string(kAfterMark, after.size());
-    patches_.add(place_in(i, kAfterMark), before, after);
+    patches_.add(position_in(i, kAfterMark), before, after);
     crc_changes[i] ^= crc_after_change(0, as_bytes(before), as_bytes(after), file.size() - kAfterMark - after.size());
   }
 }
@@ -68,9 +68,9 @@ void CheckpointUpdate::stamp_shards() const {
 }
 
 uint64_t CheckpointUpdate::commit(Operation& operation) {
-  if (patches_.size() == 0 && !changes_notes_) return 0;
+  if (patches_.size() == 0 && !changes_provenance_) return 0;
   for (const auto& [shard, number] : numbers_) {
-    update_.open(number);  // So that a file that cannot be written is found before any is marked.
+    update_.open(number);  // Opening every file first finds an unwritable file before any file is marked.
     if (const std::string& name = checkpoint_.shards[shard].bytes->name(); !operation.inputs().find(name))
       fail_conflict("{} was replaced while it was being changed", name);
   }

@@ -18,7 +18,7 @@ class CheckpointUpdate {
 
  private:
   /// The journal numbers the shards that the plan may change.
-  PatchSet::Place place_in(size_t shard, uint64_t offset);
+  PatchSet::Position position_in(size_t shard, uint64_t offset);
   void stage_headers(std::vector<uint32_t>& crc_changes);
   void write_shards(Job& job);
   void stamp_shards() const;
@@ -29,7 +29,7 @@ class CheckpointUpdate {
   PatchSet patches_;
   ShardUpdate update_;
   std::map<size_t, uint32_t> numbers_;
-  bool changes_notes_;
+  bool changes_provenance_;
 };
 
 }  // namespace pt2kit

@@ -8,7 +8,7 @@ namespace pt2kit {
 /// Four bytes of a nested zip that repeat the CRC of one of its storages.
 struct NestedCrc {
   size_t part = 0;
-  uint64_t offset = 0;  // In the entry.
+  uint64_t offset = 0;  // The offset in the entry.
   std::string old_bytes;
 };
 
@@ -22,7 +22,7 @@ struct EntryContent {
 EntryContent edited_entry(const Bytes& entry, const Target& target, std::vector<size_t> storages,
                           const StorageEdits& edits);
 
-/// Call once `run` is written, with the fields' old bytes. Overwrites those, and mends the run's own CRC.
+/// Overwrites the nested CRCs, and mends the run's own CRC. Call it once `run` is written with the fields' old bytes.
 void mend_nested_crcs(const std::vector<NestedCrc>& fields, PartRun& run, const OutputFile& file);
 
 }  // namespace pt2kit

@@ -1,7 +1,7 @@
 #include "lib/sink/in_place.h"
 
 #include "formats/io/crc.h"
-#include "formats/pt2/notes.h"
+#include "formats/pt2/provenance.h"
 #include "formats/support/fail.h"
 #include "formats/zip/zip_format.h"
 #include "formats/zip/zip_writer.h"
@@ -37,13 +37,14 @@ InPlaceUpdate::InPlaceUpdate(const File& file, const Archive& archive, const Pla
   for (const auto& [entry, patches] : graph_scale_patches(archive, plan)) {
     for (const BytePatch& patch : patches) patch_entry(archive.container.index.at(entry), patch.offset, *patch.text);
   }
-  const Notes& notes = plan.notes;
-  const bool writes_notes = notes != archive.notes || (notes.describes_values() && !crc_changes_.empty());
-  const bool has_notes = archive.container.find(kNotesEntry).has_value();
-  const std::string text = writes_notes ? notes_text(archive.container, notes, new_digest()) : "";
-  if (writes_notes && has_notes) stage_notes(text);
+  const Provenance& provenance = plan.provenance;
+  const bool writes_provenance =
+      provenance != archive.provenance || (provenance.describes_values() && !crc_changes_.empty());
+  const bool has_provenance = archive.container.find(kProvenanceEntry).has_value();
+  const std::string text = writes_provenance ? provenance_text(archive.container, provenance, new_digest()) : "";
+  if (writes_provenance && has_provenance) stage_provenance(text);
   stage_crcs();
-  if (writes_notes && !has_notes) stage_new_directory(text);
+  if (writes_provenance && !has_provenance) stage_new_directory(text);
 }
 
 WeightsDigest InPlaceUpdate::new_digest() const {
@@ -64,7 +65,7 @@ const Entry& InPlaceUpdate::changeable_entry(size_t index) const {
 
 void InPlaceUpdate::stage_storages(const Plan& plan, Job& job) {
   const auto locate = [&](const Storage& storage) {
-    return PatchSet::Place{0, data_offset(*zip_.file, changeable_entry(storage.entry)) + storage.offset};
+    return PatchSet::Position{0, data_offset(*zip_.file, changeable_entry(storage.entry)) + storage.offset};
   };
   for (const auto& [index, change] : patches_.stage(plan, locate, job)) {
     const Storage& storage = archive_.storages[index];
@@ -89,8 +90,8 @@ void InPlaceUpdate::patch_file(uint64_t offset, const std::string& content) {
   if (offset >= zip_.directory_offset) directory_patches_[offset - zip_.directory_offset] = content;
 }
 
-void InPlaceUpdate::stage_notes(const std::string& text) {
-  const size_t index = archive_.container.index.at(kNotesEntry);
+void InPlaceUpdate::stage_provenance(const std::string& text) {
+  const size_t index = archive_.container.index.at(kProvenanceEntry);
 
   if (text.size() != archive_.container.entries[index].bytes->size())
     refuse("the version is too long to record in place; write a new archive with -o");
@@ -106,14 +107,15 @@ void InPlaceUpdate::stage_crcs() {
 }
 
 // The new entry and a new directory go after the old end, so that undoing them is cutting them off.
-void InPlaceUpdate::stage_new_directory(const std::string& notes_text) {
+void InPlaceUpdate::stage_new_directory(const std::string& provenance_text) {
   std::string records = zip_.file->read_string(zip_.directory_offset, zip_.directory_size);
   for (const auto& [offset, content] : directory_patches_) records.replace(offset, content.size(), content);
   ZipLayout layout(frame_.old_size);
   layout.comment = zip_.comment;
-  const ZipLayout::Member& member = layout.add(archive_.container.zip_prefix + kNotesEntry, notes_text.size());
-  layout.set_crc(0, crc_of(as_bytes(notes_text)));
-  tail_ = ZipLayout::local_header(member) + notes_text +
+  const ZipLayout::Member& member =
+      layout.add(archive_.container.zip_prefix + kProvenanceEntry, provenance_text.size());
+  layout.set_crc(0, crc_of(as_bytes(provenance_text)));
+  tail_ = ZipLayout::local_header(member) + provenance_text +
           layout.directory(std::move(records), archive_.container.zip_entry_count);
   const uint64_t end_bytes = zip_format::kEndBytes + zip_.comment.size();
   tail_.replace(tail_.size() - end_bytes, sizeof(uint32_t), crc_field(zip_format::kSpoiledEndSignature));
@@ -132,7 +134,8 @@ uint64_t InPlaceUpdate::commit(Operation& operation) {
     try {
       set_end_signature(file_, frame_.new_end_offset, true);
     } catch (const Error&) {
-      set_end_signature(file_, frame_.new_end_offset, false);  // Or the rollback would take the update for finished.
+      // Without this, the rollback would take the update for finished.
+      set_end_signature(file_, frame_.new_end_offset, false);
       throw;
     }
   } catch (const std::exception& cause) {

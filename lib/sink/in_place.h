@@ -2,7 +2,7 @@
 
 #include "formats/journal/recovery.h"
 #include "formats/pt2/archive.h"
-#include "formats/pt2/notes.h"
+#include "formats/pt2/provenance.h"
 #include "lib/plan/plan.h"
 #include "lib/sink/patch_set.h"
 
@@ -24,9 +24,9 @@ class InPlaceUpdate {
   void patch_entry(size_t entry, uint64_t offset, const std::string& content);
   void patch_file(uint64_t offset, const std::string& content);
   WeightsDigest new_digest() const;
-  void stage_notes(const std::string& text);
+  void stage_provenance(const std::string& text);
   void stage_crcs();
-  void stage_new_directory(const std::string& notes_text);
+  void stage_new_directory(const std::string& provenance_text);
 
   const File& file_;
   const Archive& archive_;
@@ -34,7 +34,7 @@ class InPlaceUpdate {
   Path journal_path_;
   PatchSet patches_;
   JournalFrame frame_;
-  std::map<uint64_t, std::string> directory_patches_;  // By their offsets in the directory.
+  std::map<uint64_t, std::string> directory_patches_;  // The patches, by their offsets in the directory.
   std::map<size_t, uint32_t> crc_changes_;             // By entry: what to xor its CRC with.
   std::string tail_;                                   // Added after the old end.
 };

@@ -43,7 +43,7 @@ std::vector<TileTask> for_each_tile(std::vector<PartRun>& runs, Job& job, const 
   return tasks;
 }
 
-/// The same as `crc_concat`, without its cost for the many runs that have a single tile.
+/// Like `crc_concat`, without its cost for the many runs that have a single tile.
 uint32_t append_crc(uint32_t first, uint32_t second, uint64_t second_size) {
   return first == 0 ? second : crc_concat(first, second, second_size);
 }

@@ -8,7 +8,7 @@ namespace pt2kit {
 /// Some bytes of an output: a storage with its edits, or bytes that are copied.
 struct Part {
   std::shared_ptr<const StoragePlan> plan;
-  uint32_t crc = 0;  // Set by `write_runs`, unless the run's is known.
+  uint32_t crc = 0;  // `write_runs` sets the CRC, unless the run's CRC is known.
 };
 
 Part part_of(Bytes base, std::vector<ViewEdit> edits = {});
@@ -17,7 +17,8 @@ Part part_of(Bytes base, std::vector<ViewEdit> edits = {});
 struct PartRun {
   std::vector<Part> parts;
   uint64_t offset = 0;
-  /// Known beforehand if the bytes are unchanged. The kernel then copies them, and any damage stays detectable.
+  /// The CRC is known beforehand if the bytes are unchanged. The kernel then copies them, and any damage stays
+  /// detectable.
   std::optional<uint32_t> crc = {};
 
   uint64_t size() const;

@@ -37,10 +37,10 @@ std::map<size_t, uint32_t> PatchSet::stage(const Plan& plan, const Locate& locat
     size_t storage;
     const StoragePlan* content;
     StoragePlan::Tile tile;
-    Place place;
+    Position position;
     Bytes patches = {};
     uint64_t changed_bytes = 0;
-    uint32_t crc_change = 0;  // As if the storage ended with the tile.
+    uint32_t crc_change = 0;  // The change of the CRC, as if the storage ended with the tile.
   };
   const bool is_packed =
       std::ranges::all_of(plan.changes, [](const Change& change) { return change.form == Form::packed; });
@@ -49,11 +49,11 @@ std::map<size_t, uint32_t> PatchSet::stage(const Plan& plan, const Locate& locat
   for (auto& [index, edits] : plan.edits_by_storage()) {
     const Storage& storage = plan.source().storages[index];
     if (storage.bytes->size() == 0) continue;
-    const Place start = locate(storage);
+    const Position start = locate(storage);
     const StoragePlan& content = contents_.emplace_back(storage.bytes, std::move(edits));
     for (const StoragePlan::Tile& tile : content.changed_tiles(std::min<uint64_t>(tile_bytes_for(job), 512 << 10))) {
       tasks.push_back(
-          {.storage = index, .content = &content, .tile = tile, .place = {start.file, start.offset + tile.offset}});
+          {.storage = index, .content = &content, .tile = tile, .position = {start.file, start.offset + tile.offset}});
       most_bytes += tile.size + kPatchFrameBytes;
       job.expect(tile.size);
     }
@@ -68,8 +68,8 @@ std::map<size_t, uint32_t> PatchSet::stage(const Plan& plan, const Locate& locat
     task.content->produce(task.tile, after.data(), before.data());
     std::string batch;
     for (const SpanChange& change : changes_between(before.span(), after.span(), word_width(task.tile))) {
-      journal_.add(task.place.file, task.place.offset + change.offset, change.undo);
-      append_patch(batch, task.place.offset + change.offset, change.redo);
+      journal_.add(task.position.file, task.position.offset + change.offset, change.undo);
+      append_patch(batch, task.position.offset + change.offset, change.redo);
       task.changed_bytes += change.size;
     }
     job.advance(task.tile.size);
@@ -84,7 +84,7 @@ std::map<size_t, uint32_t> PatchSet::stage(const Plan& plan, const Locate& locat
   std::map<size_t, uint32_t> crc_changes;
   for (const Task& task : tasks) {
     if (task.changed_bytes == 0) continue;
-    batches_[task.place.file].push_back({task.place.offset, task.tile.size, task.patches, task.tile});
+    batches_[task.position.file].push_back({task.position.offset, task.tile.size, task.patches, task.tile});
     size_ += task.changed_bytes;
     crc_changes[task.storage] ^=
         crc_concat(task.crc_change, 0, task.content->size() - task.tile.offset - task.tile.size);
@@ -93,11 +93,11 @@ std::map<size_t, uint32_t> PatchSet::stage(const Plan& plan, const Locate& locat
   return crc_changes;
 }
 
-void PatchSet::add(Place place, std::string_view before, std::string_view after) {
-  journal_.add(place.file, place.offset, plain_patch(before));
+void PatchSet::add(Position position, std::string_view before, std::string_view after) {
+  journal_.add(position.file, position.offset, plain_patch(before));
   std::string batch;
-  append_patch(batch, place.offset, plain_patch(after));
-  batches_[place.file].push_back({place.offset, after.size(), memory_bytes("a patch", std::move(batch))});
+  append_patch(batch, position.offset, plain_patch(after));
+  batches_[position.file].push_back({position.offset, after.size(), memory_bytes("a patch", std::move(batch))});
   size_ += after.size();
 }
 

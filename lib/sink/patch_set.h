@@ -9,35 +9,36 @@
 
 namespace pt2kit {
 
-/// The writes of an update in place, held back until it commits. What undoes them goes to a journal at once. Both
-/// follow the number of values that change, and not the size of their tensors.
+/// The writes of an update in place, held back until it commits. The patches that undo them go to a journal at once.
+/// The size of both follows the number of values that change, and not the size of their tensors.
 class PatchSet {
  public:
   /// Where a storage begins, in one of some numbered files.
-  struct Place {
+  struct Position {
     uint32_t file = 0;
     uint64_t offset = 0;
   };
-  using Locate = std::function<Place(const Storage&)>;
+  using Locate = std::function<Position(const Storage&)>;
 
   explicit PatchSet(const Path& journal) : journal_(journal) {}
 
-  /// Runs the plan's edits. Returns, by storage, what to xor its CRC with.
+  /// Runs the plan's edits. Returns the value to xor each storage's CRC with.
   std::map<size_t, uint32_t> stage(const Plan& plan, const Locate& locate, Job& job);
   /// Replaces a few bytes.
-  void add(Place place, std::string_view before, std::string_view after);
+  void add(Position position, std::string_view before, std::string_view after);
 
   bool changes(uint32_t file) const { return batches_.contains(file); }
   uint64_t size() const { return size_; }
   JournalWriter& journal() { return journal_; }
-  /// This does not sync. It allocates little, since a rollback for want of memory would fail too.
+  /// Writes one file's patches, and does not sync. It allocates little, since a rollback for want of memory would fail
+  /// too.
   void write(uint32_t number, const File& file, Job& job) const;
 
  private:
   /// Some patches, each after its offset and its length. A dense tile of a packed delta has none: its values are made
   /// again as they are written, since keeping them would take more room than the delta does.
   struct Batch {
-    uint64_t offset = 0;  // Of the part of the file that they lie in.
+    uint64_t offset = 0;  // The offset of the part of the file that the patches lie in.
     uint64_t size = 0;
     Bytes patches = {};
     StoragePlan::Tile tile = {};

@@ -25,7 +25,7 @@ uint64_t write_safetensors(const OutputFile& file, std::span<const OutputTensor>
                          .outcome = tensor->outcome.get()};
     parts.push_back(part_of(zero_bytes(tensor->byte_count()), {whole}));
   }
-  metadata.emplace("format", "pt");  // transformers refuses a file without it.
+  metadata.emplace("format", "pt");  // transformers refuses a file without this key.
   parts.insert(parts.begin(), part_of(memory_bytes("header", safetensors_header(items, metadata))));
   file.reserve(runs[0].size());
   write_runs(runs, file, Checksums::none, job);

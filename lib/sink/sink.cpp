@@ -15,9 +15,9 @@ class NewFileSink final : public Sink {
   NewFileSink(const Archive& archive, Path path) : archive_(archive), path_(std::move(path)) {}
 
   void run(Operation& operation, Plan& plan) override {
-    ArchiveDraft draft(archive_.container, plan);
-    lay_out_weight_files(archive_.container, plan, draft);
-    plan.report.bytes_written += draft.write(operation.create(path_), operation.job());
+    PendingArchive pending(archive_.container, plan);
+    lay_out_weight_files(archive_.container, plan, pending);
+    plan.report.bytes_written += pending.write(operation.create(path_), operation.job());
   }
 
  private:
@@ -30,7 +30,7 @@ class NoFileSink final : public Sink {
   explicit NoFileSink(const Archive& archive) : archive_(archive) {}
 
   void run(Operation& operation, Plan& plan) override {
-    ArchiveDraft(archive_.container, plan).run_edits(operation.job());
+    PendingArchive(archive_.container, plan).run_edits(operation.job());
   }
 
  private:

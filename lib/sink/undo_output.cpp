@@ -8,21 +8,21 @@ namespace pt2kit {
 namespace {
 
 /// The weights that change. To make a modified version exact again, an undo must check all the others too.
-std::set<WeightId> weights_to_undo(const Plan& plan, const Notes& before) {
+std::set<WeightId> weights_to_undo(const Plan& plan, const Provenance& before) {
   const Target& target = plan.source();
   const bool changes_any = std::ranges::any_of(plan.changes, &Change::elements);
   std::set<WeightId> ids;
   for (const Change& change : plan.changes) {
     if (change.elements > 0 || !changes_any) ids.insert(change.id);
   }
-  if (!before.version || before.is_modified || !plan.notes.is_modified) return ids;
+  if (!before.version || before.is_modified || !plan.provenance.is_modified) return ids;
   for (const WeightId id : target.tensor_ids(plan.models)) {
-    if (!target.at(id).homes.empty() && !target.at(id).in_constants()) ids.insert(id);
+    if (!target.at(id).views.empty() && !target.at(id).in_constants()) ids.insert(id);
   }
   return ids;
 }
 
-Metadata undo_metadata(const Notes& base, const Notes& result) {
+Metadata undo_metadata(const Provenance& base, const Provenance& result) {
   Metadata metadata;
   if (base.version) metadata[kBaseVersionKey] = *base.version;
   if (base.version || result.version) metadata[kVersionKey] = result.version.value_or("");
@@ -37,16 +37,16 @@ Metadata undo_metadata(const Notes& base, const Notes& result) {
 
 }  // namespace
 
-void write_undo(Operation& operation, Plan& plan, const Notes& notes, const Path& path) {
+void write_undo(Operation& operation, Plan& plan, const Provenance& provenance, const Path& path) {
   const Target& target = plan.source();
   PlannedValues planned(plan);
   Packing packing;
-  for (const WeightId id : weights_to_undo(plan, notes)) {
-    const Tensor present = target.values_of(target.at(id).homes[0]);
+  for (const WeightId id : weights_to_undo(plan, provenance)) {
+    const Tensor present = target.values_of(target.at(id).views[0]);
     packing.add(target.label_of(id), {planned.of(id), present});
   }
-  const WrittenDelta undo =
-      write_packed(operation.create(path), std::move(packing), undo_metadata(plan.notes, notes), operation.job());
+  const WrittenDelta undo = write_packed(operation.create(path), std::move(packing),
+                                         undo_metadata(plan.provenance, provenance), operation.job());
   // A second run of the same line must not lose the undo of the first.
   const bool keeps_old = undo.tables.changed_words() == 0 && is_present(path);
   if (keeps_old) operation.discard_last_output();

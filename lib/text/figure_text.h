@@ -8,7 +8,7 @@ namespace pt2kit {
 // Figures and names as the terminal and the pages both show them.
 
 std::string bytes_text(uint64_t bytes);
-/// "1,234,567".
+/// A count with commas, such as "1,234,567".
 std::string count_text(uint64_t count);
 std::string percent_text(uint64_t part, uint64_t whole);
 

@@ -16,9 +16,10 @@ import pt2kit
 import servers
 import torch
 import zstandard
+from file_speed import COPY
 from safetensors.torch import load_file, save_file
-from timing import Figure, Figures, both, from_rest, pt2, seconds_of
-from workloads import State, require_bits, step_some, table_and_layers
+from timing import Figure, Figures, both, from_rest, output_of, pt2, seconds_of
+from workloads import State, make_gigabyte, require_bits, save_rows, step_some, table_and_layers
 
 STEPS = 5
 warnings.filterwarnings("ignore", "The given buffer is not writable")  # It is only read.
@@ -55,6 +56,14 @@ def ship_xor(state: State, kept: State, served: State) -> None:
             words_of(tensor).bitwise_xor_(torch.frombuffer(difference, dtype=torch.int16))
 
 
+def compare_copies(state: State, copy: State) -> None:
+    """Reads two equal copies in full, which is the least that finding a change can cost."""
+    if not all(
+        torch.equal(words_of(copy[name]).view(torch.int64), words_of(state[name]).view(torch.int64)) for name in state
+    ):
+        raise RuntimeError("the copies differ")
+
+
 def fresh(*paths: str) -> None:
     for path in paths:
         shutil.rmtree(path, ignore_errors=True)
@@ -76,20 +85,53 @@ def relay() -> Figures:
     rows = []
     for _ in range(STEPS):
         step_some(state)
-        peers = seconds_of(partial(ship_whole, state, plain)), seconds_of(partial(ship_xor, state, kept, patched))
-        rows.append(
-            (*peers, seconds_of(partial(publisher.publish, state)), seconds_of(partial(weights.pull, "channel")))
+        works = (
+            partial(ship_whole, state, plain),
+            partial(ship_xor, state, kept, patched),
+            partial(compare_copies, state, plain),
+            partial(publisher.publish, state),
+            partial(weights.pull, "channel"),
         )
+        rows.append([seconds_of(work) for work in works])
     for served in (patched, {name: torch.from_dlpack(tensor) for name, tensor in weights.items()}):
         require_bits(served, state, "the steps")
-    whole, xor, publishing, pulling = map(statistics.median, zip(*rows, strict=True))
+    whole, xor, comparing, publishing, pulling = map(statistics.median, zip(*rows, strict=True))
     ours, sent = publishing + pulling, pt2kit.inspect("channel")["versions"][-1]["delta_bytes"]
-    detail = f"{both(ours, whole)}; publishing takes {publishing * 1e3:.0f} ms"
-    yield Figure("a step: times faster than all the weights", whole / ours, detail, at_least=4)
+    for what, took, goal in (("publish", publishing, 2), ("pull", pulling, 1.25)):
+        yield Figure(f"a {what}: time over one comparison", took / comparing, both(took, comparing), at_most=goal)
+    yield Figure("a step: times faster than all the weights", whole / ours, both(ours, whole), at_least=4)
     yield Figure("a step: times fewer bytes", size / sent, f"{sent / 1e6:.2f} MB", at_least=150)
     yield Figure("a step: times faster than XOR and zstd", xor / ours, both(ours, xor))
     yield Figure("a step: times fewer bytes than XOR and zstd", os.path.getsize("xor") / sent)
     yield Figure("seconds to load the channel", seconds_of(partial(pt2kit.load, "channel"), 3))
+
+
+def small_changes() -> Figures:
+    make_gigabyte()
+    fresh("channel")
+    Path("replica.pt2").unlink(missing_ok=True)
+    output_of(f"{pt2('publish channel 1gb.pt2')} && {pt2('pull channel replica.pt2')}")
+    pairs = []
+    for _ in range(STEPS):
+        save_rows(2_000_000, "new-rows.st")
+        relay_rows = f"{pt2('publish channel --delta new-rows.st')} && {pt2('pull channel replica.pt2')}"
+        pairs.append((from_rest(relay_rows), from_rest(COPY)))
+    rows = load_file("new-rows.st")
+    table = torch.from_dlpack(pt2kit.load("replica.pt2")["0.weight"])
+    require_bits({"rows": table[rows["0.weight.rows"]]}, {"rows": rows["0.weight.values"].bfloat16()}, "the rows")
+    ours, copy = map(statistics.median, zip(*pairs, strict=True))
+    yield Figure("2,000 rows to a replica: time over cp + sync", ours / copy, both(ours, copy), at_most=0.15)
+
+    old = {f"layers.{i // 100}.experts.{i % 100}.weight": torch.randn(64) for i in range(100_000)}
+    changed = old["layers.7.experts.7.weight"].clone()
+    changed[3] += 1
+    new = old | {"layers.7.experts.7.weight": changed}
+    fresh("channel")
+    pt2kit.publish("channel", old)
+    pt2kit.make_delta(old, new, "one-value.st")
+    sizes = {"publish": pt2kit.publish("channel", new)["delta_bytes"], "make-delta": os.path.getsize("one-value.st")}
+    for command, size in sizes.items():
+        yield Figure(f"one value among 100,000 tensors: kB from {command}", size / 1e3, at_most=100)
 
 
 def seconds_until_served(version: str, replicas: list[str]) -> float:

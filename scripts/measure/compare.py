@@ -31,6 +31,7 @@ GROUPS = {
         gpu_model.gpu_model,
         training.training,
         channels.relay,
+        channels.small_changes,
         channels.followers,
         channels.history,
         quantized.fp8,

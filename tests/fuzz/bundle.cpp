@@ -10,7 +10,7 @@
 namespace pt2kit::test {
 
 std::string bundle_entry(std::string_view name, std::string_view content) {
-  return fmt::format("{}{}\n{}", kBundleMark, name, content);
+  return fmt::format("{}{}\n{}", kBundleMagic, name, content);
 }
 
 std::string bundle_of_zip(const std::string& zip) {
@@ -29,9 +29,9 @@ std::string bundle_of_zip(const std::string& zip) {
 
 std::vector<std::pair<std::string, std::string>> entries_of_bundle(std::string_view bundle) {
   std::vector<std::pair<std::string, std::string>> entries;
-  for (size_t start = bundle.find(kBundleMark); start != std::string_view::npos;) {
-    const size_t end = bundle.find(kBundleMark, start + kBundleMark.size());
-    const std::string_view entry = bundle.substr(start, end - start).substr(kBundleMark.size());
+  for (size_t start = bundle.find(kBundleMagic); start != std::string_view::npos;) {
+    const size_t end = bundle.find(kBundleMagic, start + kBundleMagic.size());
+    const std::string_view entry = bundle.substr(start, end - start).substr(kBundleMagic.size());
     const std::string_view name = entry.substr(0, entry.find('\n'));
     entries.emplace_back(name, entry.substr(std::min(name.size() + 1, entry.size())));
     start = end;

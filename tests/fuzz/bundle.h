@@ -10,7 +10,7 @@
 
 namespace pt2kit::test {
 
-inline constexpr std::string_view kBundleMark = "\n@@";
+inline constexpr std::string_view kBundleMagic = "\n@@";
 
 std::string bundle_entry(std::string_view name, std::string_view content);
 /// Pairs of a name and its content.

@@ -69,7 +69,13 @@ class Settings {
   Settings(const Settings&) = delete;
   Settings& operator=(const Settings&) = delete;
   ~Settings() {
-    for (const auto& [name, value] : before_) value ? setenv(name, value->c_str(), 1) : unsetenv(name);
+    for (const auto& [name, value] : before_) {
+      if (value) {
+        setenv(name, value->c_str(), 1);
+      } else {
+        unsetenv(name);
+      }
+    }
   }
 
  private:
@@ -103,11 +109,11 @@ bool fuzz_http(std::string_view input) {
     const std::string folder = input.starts_with('w')   ? server.url
                                : input.starts_with('h') ? "hf://a/b"
                                                         : "s3://bucket/a";
-    const Place place = find_place(folder + "/m.safetensors", transfers);
+    const StoreAddress address = find_address(folder + "/m.safetensors", transfers);
     if (input.starts_with('l')) {
-      place.store->list("a");
-      place.store->read(place.key, kLargestJobBytes);
-    } else if (const Bytes object = place.store->open(place.key, kLargestJobBytes)) {
+      address.store->list("a");
+      address.store->read(address.key, kLargestJobBytes);
+    } else if (const Bytes object = address.store->open(address.key, kLargestJobBytes)) {
       object->read_all(kLargestJobBytes);
     }
   });

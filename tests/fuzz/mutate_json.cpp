@@ -20,7 +20,7 @@ size_t end_of_value(std::string_view text, size_t start) {
   return text.size();
 }
 
-/// The place after some key or some opening bracket, or the end of the text.
+/// The position after some key or some opening bracket, or the end of the text.
 size_t some_value(Random& random, std::string_view text) {
   const std::string_view lead = random() % 4 == 0 ? "[" : "\":";
   const size_t found = text.find(lead, random() % (text.size() + 1));

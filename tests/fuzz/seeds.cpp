@@ -90,7 +90,7 @@ std::vector<std::string> archive_seeds() {
 std::vector<std::string> safetensors_seeds() {
   std::vector<std::string> seeds = read_fixtures({"v1/rows.safetensors", "v1/new.safetensors", "v1/shard.safetensors"});
   for (const std::string& file : std::vector(seeds)) {
-    seeds.push_back(file.substr(sizeof(uint64_t)).insert(load<uint64_t>(file.data()), kBundleMark));
+    seeds.push_back(file.substr(sizeof(uint64_t)).insert(load<uint64_t>(file.data()), kBundleMagic));
   }
   return seeds;
 }

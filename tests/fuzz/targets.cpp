@@ -101,8 +101,8 @@ void apply_to_fixture(const Path& delta) {
 /// The input is a file, or a header and its data on either side of the bundle mark, so that the header may grow.
 bool fuzz_safetensors(std::string_view input) {
   std::string file(input);
-  if (const size_t mark = file.find(kBundleMark); mark != std::string::npos)
-    file = packed<uint64_t>({mark}) + file.erase(mark, kBundleMark.size());
+  if (const size_t mark = file.find(kBundleMagic); mark != std::string::npos)
+    file = packed<uint64_t>({mark}) + file.erase(mark, kBundleMagic.size());
   const Path path = saved_as("in.safetensors", file);
   InspectReport report;
   const bool opened = read_as_source(path, report);

@@ -11,11 +11,12 @@ namespace {
 
 using Space = std::shared_ptr<MemorySpace>;
 
-Allocation upload(MemorySpace& space, const std::string& bytes, size_t piece = Lane::kLargestTile, bool verify = true) {
+Allocation upload(MemorySpace& space, const std::string& bytes, size_t piece = Stream::kLargestTile,
+                  bool verify = true) {
   Allocation memory = space.allocate(bytes.size());
   for (size_t at = 0; at < bytes.size(); at += piece) {
     const size_t size = std::min(piece, bytes.size() - at);
-    std::invoke(verify ? &Lane::write_verified : &Lane::write, space.lane(), memory.get() + at, size,
+    std::invoke(verify ? &Stream::write_verified : &Stream::write, space.stream(), memory.get() + at, size,
                 [&](std::byte* out) { std::memcpy(out, &bytes[at], size); });
   }
   space.finish();
@@ -32,8 +33,8 @@ void check_cast(MemorySpace& space, Random& random, DType from, DType to) {
   const size_t shift = bytes_of(pick(random, 0, 1), to);  // Off the 16-byte path.
   const Allocation out = space.allocate(expected.size() + shift);
   CastTally found;
-  space.lane()->write_cast(out.get() + shift, Tensor::view(from, memory_bytes("in", in), Layout::row_major({count})),
-                           {0, count}, to, [&](const CastTally& tally) { found.merge(tally); });
+  space.stream()->write_cast(out.get() + shift, Tensor::view(from, memory_bytes("in", in), Layout::row_major({count})),
+                             {0, count}, to, [&](const CastTally& tally) { found.merge(tally); });
   space.finish();
   CHECK(std::tie(found.nan, found.overflow, found.inexact, found.flushed, found.max_error) ==
         std::tie(wanted.nan, wanted.overflow, wanted.inexact, wanted.flushed, wanted.max_error));
@@ -73,9 +74,10 @@ void check_moves(MemorySpace& space, Random& random, int round) {
             .count = static_cast<uint32_t>(count),
             .word_bytes = static_cast<uint32_t>(size_of(dtype)),
             .base = live.get(),
-            .places = by_ids ? Places{0, reinterpret_cast<uint32_t*>(staged_ids.get()), run, skipped} : Places{ids[0]},
+            .positions =
+                by_ids ? Positions{0, reinterpret_cast<uint32_t*>(staged_ids.get()), run, skipped} : Positions{ids[0]},
             .view = strided_view(layout)};
-  space.lane()->move(move, Direction::gather);
+  space.stream()->move(move, Direction::gather);
   move.packed = staged.get();
   Staging staging(space, 0);
   const std::unique_ptr<Commit> commit = space.plan_commit({{move}}, staging);
@@ -128,7 +130,7 @@ void check_summaries(MemorySpace& space, const std::vector<Sample>& samples) {
   std::vector<Allocation> memory;
   std::vector<DeviceView> views;
   for (const auto& [dtype, layout, storage] : samples) {
-    std::byte* base = memory.emplace_back(upload(space, storage, Lane::kLargestTile, false)).get();
+    std::byte* base = memory.emplace_back(upload(space, storage, Stream::kLargestTile, false)).get();
     views.push_back({base + bytes_of(layout.offset, dtype), dtype, {layout.shape, layout.strides}});
   }
   size_t reported = 0;
@@ -202,7 +204,7 @@ TEST_SUITE("device") {
     on_each_device([](const Space& space) {
       Random random(17);
       const std::string bytes = random_bytes(random, 200'000);
-      const Allocation live = upload(*space, bytes, Lane::kLargestTile, false);
+      const Allocation live = upload(*space, bytes, Stream::kLargestTile, false);
       std::vector<uint32_t> sizes(330);
       std::iota(sizes.begin(), sizes.end(), 1);
       for (const uint32_t edge : {1024U, 2048U, 65'536U, 66'560U, 131'072U})
@@ -215,7 +217,7 @@ TEST_SUITE("device") {
               .values = live.get() + offset, .word_count = size, .base_hash = hash, .result_hash = hash};
           ChunkSteps wrong = right;
           wrong.base_hash = wrong.result_hash = hash ^ 1;
-          space->lane()->take_steps(DType::uint8, std::array{right, wrong}, [&foreign, size](const StepTally& tally) {
+          space->stream()->take_steps(DType::uint8, std::array{right, wrong}, [&foreign, size](const StepTally& tally) {
             CHECK_MESSAGE(tally.foreign_chunks == 1, size);
             foreign += tally.foreign_chunks;
           });
@@ -226,7 +228,7 @@ TEST_SUITE("device") {
     });
   }
 
-  TEST_CASE("many more writes than a lane has room to verify all arrive") {
+  TEST_CASE("many more writes than a stream has room to verify all arrive") {
     on_each_device([](const Space& space) {
       Random random(11);
       const std::string bytes = random_bytes(random, 100'003);
@@ -242,15 +244,15 @@ TEST_CASE("positions past 32 bits are not truncated") {
 
 TEST_CASE("the simulated device catches a missing wait") {
   Random random(12);
-  const std::string bytes = random_bytes(random, 3 * Lane::kLargestTile);
+  const std::string bytes = random_bytes(random, 3 * Stream::kLargestTile);
   const auto device = std::make_shared<SimulatedDevice>();
   const Space space = make_device_space(device, 1);
   device->skips_waits = true;
-  const Allocation memory = upload(*space, bytes, Lane::kLargestTile, false);
+  const Allocation memory = upload(*space, bytes, Stream::kLargestTile, false);
   device->wait_for_all();
   device->skips_waits = false;
-  // The first of the two lanes was filled again before its copy ran.
-  CHECK(bool(download(*space, memory.get(), 1000) == bytes.substr(2 * Lane::kLargestTile, 1000)));
+  // The first of the two streams was filled again before its copy ran.
+  CHECK(bool(download(*space, memory.get(), 1000) == bytes.substr(2 * Stream::kLargestTile, 1000)));
 }
 
 TEST_CASE("the checksum catches bytes that change on the way") {

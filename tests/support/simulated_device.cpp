@@ -4,7 +4,7 @@
 
 namespace pt2kit::test {
 
-std::unique_ptr<Stream> SimulatedDevice::make_stream(Priority /*priority*/) {
+std::unique_ptr<RawStream> SimulatedDevice::make_stream(Priority /*priority*/) {
   count_call();
   return std::make_unique<SimulatedStream>(*this);
 }

@@ -24,7 +24,7 @@ class SimulatedDevice final : public Accelerator, public std::enable_shared_from
   uint64_t pinnable_bytes() const override { return pinned_capacity - live_bytes(true); }
   Allocation allocate(size_t size) override { return allocate_as(size, false); }
   Allocation allocate_pinned(size_t size) override { return allocate_as(size, true); }
-  std::unique_ptr<Stream> make_stream(Priority priority) override;
+  std::unique_ptr<RawStream> make_stream(Priority priority) override;
   std::unique_ptr<Event> make_event() override;
   std::optional<uint64_t> capture_of(ReaderStream stream) const override { return stream_of(stream).capture; }
   bool is_per_thread(ReaderStream stream) const override { return stream == per_thread_stream; }

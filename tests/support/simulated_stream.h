@@ -28,7 +28,7 @@ class WorkQueue {
 };
 
 /// A pointer to one is its `ReaderStream`.
-class SimulatedStream final : public Stream {
+class SimulatedStream final : public RawStream {
  public:
   explicit SimulatedStream(SimulatedDevice& device);
   ~SimulatedStream() override;

@@ -14,7 +14,7 @@ inline TestTensor floats_named(const std::string& name, const Floats& values) {
   return {.name = name, .dtype = DType::float32, .shape = {std::ssize(values)}, .data = packed(values)};
 }
 
-/// Adds a float32 vector to the last model, with no home.
+/// Adds a float32 vector to the last model, with no view.
 inline Weight& add_placeholder(Target& target, const std::string& name, int64_t count) {
   if (target.models.empty()) target.models.push_back({.name = "model"});
   return target.models.back().weights.emplace_back(
@@ -28,8 +28,8 @@ inline Weight& add_weight(Target& target, const std::string& name, const Floats&
   Weight& weight = add_placeholder(target, name, std::ssize(values));
   weight.content = Weight::Content::values;
   weight.meta.device = weight.expected_device = {};
-  weight.homes.push_back({target.storages.size(), DType::float32, weight.meta.layout});
-  target.storages.push_back({memory_bytes(name, packed(values)), Storage::Place::whole_entry});
+  weight.views.push_back({target.storages.size(), DType::float32, weight.meta.layout});
+  target.storages.push_back({memory_bytes(name, packed(values)), Storage::Extent::whole_entry});
   return weight;
 }
 
@@ -41,7 +41,7 @@ inline void add_tied_name(Target& target, const std::string& name) {
 
 /// Runs the edits of the storage of a weight of the first model.
 inline Floats planned_floats(const Plan& plan, size_t weight) {
-  const size_t storage = plan.result().at({0, weight}).homes.at(0).storage;
+  const size_t storage = plan.result().at({0, weight}).views.at(0).storage;
   const StoragePlan content(plan.result().storages[storage].bytes, plan.edits_by_storage()[storage]);
   Floats values(content.size() / sizeof(float));
   for (const StoragePlan::Tile& tile : content.tiles(1 << 20))

@@ -11,7 +11,7 @@
 
 namespace pt2kit {
 
-/// pt2(1) says what each means.
+/// The kinds of error. pt2(1) says what each kind means.
 enum class ErrorKind : uint8_t {
   usage,
   not_found,
@@ -41,7 +41,8 @@ class PT2KIT_API Error : public std::runtime_error {
 
  private:
   ErrorKind kind_;
-  std::shared_ptr<const std::vector<std::string>> faults_;  // Shared, because copying an exception must not fail.
+  /// The list is shared, because copying an exception must not fail.
+  std::shared_ptr<const std::vector<std::string>> faults_;
 };
 
 /// Escapes control characters, direction overrides and invalid UTF-8, so that a name from a file is safe to print.

@@ -8,9 +8,9 @@ namespace pt2kit {
 
 /// How an operation may use the machine, and how its caller watches and stops it.
 struct Execution {
-  /// 0 means every core that the process may run on, or OMP_NUM_THREADS if that is fewer.
+  /// The number of threads. 0 means every core that the process may run on, or OMP_NUM_THREADS if that is fewer.
   unsigned threads = 0;
-  /// Called from any worker, one call at a time. The total may grow as work is found.
+  /// Any worker may call this function, one call at a time. The total may grow as work is found.
   std::function<void(uint64_t done_bytes, uint64_t total_bytes)> on_progress;
   /// When this turns true the operation cleans up and throws Error. A signal handler may set it.
   const std::atomic<bool>* cancel = nullptr;

@@ -14,7 +14,7 @@ std::map<std::string, uint64_t> find_elf_symbols(const ByteSource& library, cons
 /// The architecture that a library is for, as `uname -m` names it.
 std::string elf_machine(const ByteSource& library);
 
-/// Pairs of another library's name and a version of its symbols, such as "libc.so.6" and "GLIBC_2.34".
+/// The symbol versions that a library needs, as pairs such as "libc.so.6" and "GLIBC_2.34".
 std::set<std::pair<std::string, std::string>> elf_versions_needed(const ByteSource& library);
 std::set<std::string> elf_versions_defined(const ByteSource& library);
 

@@ -32,7 +32,7 @@ std::vector<std::string> expressions_in(std::string_view list) {
       item += c;
     }
   }
-  if (!items.empty() && items.back().empty()) items.pop_back();  // As in "{3L, }".
+  if (!items.empty() && items.back().empty()) items.pop_back();  // A list may end with a comma, as in "{3L, }".
   return items;
 }
 
@@ -73,7 +73,7 @@ class InputReader {
     return found == positions_.end() ? nullptr : &ports_[found->second];
   }
 
-  /// For "x_size[2]" or "x_stride[2]", item 2 of that list of x.
+  /// The item that a text such as "x_size[2]" or "x_stride[2]" names.
   template <typename Item>
   Item* item_named(std::string_view text, std::string_view marker, std::vector<Item> InputPort::* list) {
     InputPort* port = port_named(text.substr(0, text.find(marker)));
@@ -86,7 +86,7 @@ class InputReader {
 
   InputPort::Size* size_named(std::string_view text) { return item_named(text, "_size[", &InputPort::sizes); }
 
-  /// Each condition is that of a failure: "5 != x_size[1]", "x_size[0] > 64".
+  /// Reads a condition under which a check fails, such as "5 != x_size[1]" or "x_size[0] > 64".
   void read_condition(const std::vector<std::string_view>& words) {
     if (words.size() != 3) return;
     if (words[1] == "!=") {

@@ -8,10 +8,10 @@
 namespace pt2kit {
 
 struct WrapperConstant {
-  std::string name;  // The original one.
+  std::string name;  // The weight's original name.
   std::string type;  // "Parameter", "Buffer", "TensorConstant" and so on.
   TensorMeta meta;
-  uint64_t data_bytes = 0;  // With any padding.
+  uint64_t data_bytes = 0;  // The size includes any padding.
   bool folded = false;      // Computed from the others at load, and stored nowhere.
 };
 

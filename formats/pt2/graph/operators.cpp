@@ -23,29 +23,29 @@ Operator describe(std::string_view target) {
   const std::vector<std::string_view> parts = split(target, '.');
   if (parts.size() < 2) return {target};
   Operator described{.name = parts[1], .is_aten = parts[0] == "aten"};
-  const bool has_mark =
+  const bool has_underscore =
       described.name.ends_with('_') && (!described.name.starts_with("__") || described.name.starts_with("__i"));
-  if (has_mark) described.name.remove_suffix(1);
+  if (has_underscore) described.name.remove_suffix(1);
   if (described.is_aten) described.role = role_of(described.name);
   if (parts[0] == "higher_order") described.role = Role::wraps;
-  // Those such as detach_ and squeeze_ change a description, and no value.
-  described.is_in_place = has_mark && described.role != Role::views;
+  // Operators such as detach_ and squeeze_ change a description, and no value.
+  described.is_in_place = has_underscore && described.role != Role::views;
   return described;
 }
 
-bool has_any(std::span<const Argument> arguments, const std::vector<bool>& marks) {
+bool has_any(std::span<const Argument> arguments, const std::vector<bool>& flags) {
   return std::ranges::any_of(arguments, [&](const Argument& argument) {
-    return std::ranges::any_of(argument.values, [&](size_t value) { return marks[value]; });
+    return std::ranges::any_of(argument.values, [&](size_t value) { return flags[value]; });
   });
 }
 
-void mark_all(std::span<const Argument> arguments, std::vector<bool>& marks) {
+void set_all(std::span<const Argument> arguments, std::vector<bool>& flags) {
   for (const Argument& argument : arguments) {
-    for (const size_t value : argument.values) marks[value] = true;
+    for (const size_t value : argument.values) flags[value] = true;
   }
 }
 
-/// Its result is all that it does, and is tensors.
+/// Whether a node has no effect except for the tensors that it returns.
 bool is_pure(const Node& node, const Operator& op) {
   return op.is_aten && !op.is_in_place && !node.outputs.empty() &&
          std::ranges::none_of(node.outputs, [](const Argument& output) { return output.values.empty(); }) &&
@@ -64,11 +64,11 @@ std::vector<bool> live_values(const Program& program) {
   std::vector<bool> live(program.values.size());
   Operators operators;
   for (const Graph& graph : program.graphs) {
-    mark_all(graph.outputs, live);
+    set_all(graph.outputs, live);
     for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
       const Operator& op = operators.of(*node);
       if (op.role != Role::describes && (has_any(node->outputs, live) || !is_pure(*node, op)))
-        mark_all(node->inputs, live);
+        set_all(node->inputs, live);
     }
   }
   return live;
@@ -82,8 +82,8 @@ std::vector<bool> written_values(const Program& program) {
       const Operator& op = operators.of(*node);
       if (node->inputs.empty()) continue;
       if (op.is_in_place || (op.role == Role::views && has_any(node->outputs, written)))
-        mark_all(node->inputs.first(1), written);
-      if (node->inputs.back().name == "out") mark_all(node->inputs.last(1), written);
+        set_all(node->inputs.first(1), written);
+      if (node->inputs.back().name == "out") set_all(node->inputs.last(1), written);
       if (op.role != Role::wraps) continue;
       for (const auto& [outer, inner] : forwarded_values(program, *node))
         written[outer] = written[outer] || written[inner];

@@ -10,13 +10,13 @@ namespace pt2kit {
 
 /// What an operator does, as far as following a tensor through a graph needs to know.
 enum class Role : uint8_t {
-  describes,  // Looks at sizes or dtypes, and at no value.
+  describes,  // The operator looks at sizes or dtypes, and at no value.
   views,      // Its result may be the memory of its first input.
   copies,     // The same values, perhaps in another dtype.
   scales,
   shifts,
   multiplies_matrices,
-  wraps,  // Runs subgraphs or another operator.
+  wraps,  // The operator runs subgraphs or another operator.
   other,
 };
 
@@ -24,7 +24,7 @@ struct Operator {
   std::string_view name;  // "add" for "aten.add_.Tensor".
   Role role = Role::other;
   bool is_in_place = false;
-  bool is_aten = false;  // What any other does besides returning a result is unknown.
+  bool is_aten = false;  // An operator outside ATen may have unknown side effects.
 };
 
 /// Describes each operator of a program once.

@@ -22,23 +22,23 @@ struct ValueType {
 struct GraphValue {
   std::string_view name;
   const ValueType* type = nullptr;
-  uint64_t text_offset = 0;  // Of its record in the file.
+  uint64_t text_offset = 0;  // The offset of the value's record in the file.
 
   const Device& device() const { return type->device; }
 };
 
-/// An argument other than a single tensor or a graph, as it is written. Equal ones share one.
+/// An argument other than a single tensor or a graph, as it is written. Equal arguments share one literal.
 struct Literal {
-  std::string_view kind;  // Such as "as_ints".
+  std::string_view kind;  // The kind is the schema's key, such as "as_ints".
   std::string_view text;
-  std::optional<Device> device;  // If it is a device, or autocast's device type.
+  std::optional<Device> device;  // The device, if the literal is a device or autocast's device type.
 };
 
 struct Argument {
   std::string_view name;
-  std::span<const size_t> values;  // The tensors that it names, as indices of `Program::values`.
+  std::span<const size_t> values;  // The tensors that the argument names, as indices of `Program::values`.
   const Literal* literal = nullptr;
-  uint64_t text_offset = 0;  // Of the literal in the file.
+  uint64_t text_offset = 0;  // The offset of the literal in the file.
   std::optional<uint32_t> subgraph;
   bool is_keyword = false;
 
@@ -46,11 +46,11 @@ struct Argument {
 };
 
 struct Node {
-  std::string_view target;  // Without "torch.ops.".
-  std::string_view module;  // The path of the innermost module that it was traced in.
+  std::string_view target;  // The operator's name without "torch.ops.".
+  std::string_view module;  // The path of the innermost module that the node was traced in.
   std::span<const Argument> inputs;
   std::span<const Argument> outputs;
-  uint64_t text_offset = 0;  // In the file.
+  uint64_t text_offset = 0;  // The offset of the node in the file.
   uint64_t text_size = 0;
 };
 
@@ -68,7 +68,8 @@ struct GraphWeight {
   size_t value;
 };
 
-/// What we need of an exported program, `models/NAME.json`. The rest stays in the file, which `GraphRewrite` patches.
+/// The parts of an exported program, `models/NAME.json`, that pt2kit needs. The rest stays in the file, which
+/// `GraphRewrite` patches.
 struct Program {
   std::string name;
   std::deque<Graph> graphs;  // The main graph, then every subgraph.
@@ -76,15 +77,15 @@ struct Program {
   std::unordered_map<std::string_view, GraphWeight> weights;
   std::vector<Argument> user_inputs;
   std::vector<Argument> user_outputs;
-  std::set<std::string_view> mutated_buffers;  // Those whose new values are among its outputs.
+  std::set<std::string_view> mutated_buffers;  // The buffers whose new values are among the program's outputs.
   std::set<std::string_view> operators;        // Those of the nodes, and those that wrappers call.
   Json range_constraints;
-  std::string nesting;  // Of the inputs and outputs, as text to compare.
+  std::string nesting;  // The nesting of the inputs and outputs, as text to compare.
   std::string torch_version;
   int64_t schema_major = 0;
   int64_t schema_minor = 0;
 
-  // What the views and pointers above refer to.
+  // The memory that the views and pointers above refer to.
   std::pmr::monotonic_buffer_resource arena;
   std::deque<ValueType> types;
   std::deque<Literal> literals;
@@ -92,7 +93,7 @@ struct Program {
   TensorMeta meta_of(size_t value) const;
 };
 
-/// Reads it in one pass, and checks `crc` on the way.
+/// Reads a program in one pass, and checks `crc` on the way.
 std::shared_ptr<const Program> read_program(const ByteSource& bytes, std::optional<uint32_t> crc);
 
 /// The tensors that some arguments name, in order.

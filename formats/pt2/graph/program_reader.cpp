@@ -35,12 +35,12 @@ void read_schema_version(JsonStream& json, Program& program) {
   }
 }
 
-/// The names of one graph's tensors. A graph describes them after its nodes, so arguments first hold the numbers that
-/// names get here, and `resolve` then puts values in their place.
+/// The names of one graph's tensors. A graph describes its tensors after its nodes, so arguments first hold the numbers
+/// that names get here, and `resolve` then replaces the numbers with values.
 struct Scope {
   std::pmr::monotonic_buffer_resource memory;
   std::pmr::unordered_map<std::string_view, size_t> numbers{&memory};
-  // By number.
+  // The name of each number.
   std::vector<std::string_view> names;
   std::vector<size_t> values;
   size_t last_mentioned = 0;
@@ -95,7 +95,7 @@ class ProgramReader {
   }
   std::string_view keep(std::string_view text) { return {keep(std::span(text)).data(), text.size()}; }
 
-  /// For a text that many nodes repeat.
+  /// Returns one shared copy of a text that many nodes repeat.
   std::string_view share(std::string_view text) {
     const auto known = texts_.find(text);
     return known != texts_.end() ? *known : *texts_.insert(keep(text)).first;
@@ -191,11 +191,11 @@ class ProgramReader {
     program_.operators.insert(node.target);
     if (!node.inputs.empty() &&
         (node.target == "higher_order.wrap_with_autocast" || node.target.ends_with("._enter_autocast")))
-      mark_as_device_type(const_cast<Argument&>(node.inputs[0]));
+      set_device_type(const_cast<Argument&>(node.inputs[0]));
     return node;
   }
 
-  void mark_as_device_type(Argument& argument) {
+  void set_device_type(Argument& argument) {
     if (argument.literal == nullptr || argument.literal->kind != "as_string") fail_invalid("autocast names no device");
     Literal& own = program_.literals.emplace_back(*argument.literal);
     own.device = Device{to_text(parse_json(own.text, "autocast"))};
@@ -204,7 +204,10 @@ class ProgramReader {
 
   std::string_view read_module_path() {
     std::string_view path;
-    if (json_.peek() != '{') return json_.raw(), path;
+    if (json_.peek() != '{') {
+      json_.raw();
+      return path;
+    }
     json_.fields({}, {"nn_module_stack"}, [&](std::string_view /*key*/) {
       if (json_.peek() != '"') return void(json_.raw());
       path = share(innermost_module(json_.text()));
@@ -233,7 +236,13 @@ class ProgramReader {
   template <typename Take>
   void read_union(const Take& take) {
     bool is_empty = true;
-    json_.members([&](std::string_view kind) { std::exchange(is_empty, false) ? take(kind) : void(json_.raw()); });
+    json_.members([&](std::string_view kind) {
+      if (std::exchange(is_empty, false)) {
+        take(kind);
+      } else {
+        json_.raw();
+      }
+    });
     if (is_empty) fail_invalid("an argument is empty");
   }
 
@@ -336,7 +345,7 @@ class ProgramReader {
   Program& program_;
   std::vector<Argument> stack_;
   std::unordered_set<std::string_view> texts_;
-  // By the addresses of shared texts.
+  // The types are keyed by the addresses of their shared texts.
   std::unordered_map<const char*, const ValueType*> types_;
   std::map<std::pair<const char*, const char*>, const Literal*> literals_;
   std::set<std::string_view> wrapped_operators_;
@@ -362,7 +371,7 @@ std::shared_ptr<const Program> read_program(const ByteSource& bytes, std::option
       prefer_read_inputs(*program, reader.repeated_weights);
     });
   } catch (const Error& error) {
-    // The version comes after the graph, and a newer one would be the cause.
+    // The schema's version comes after the graph, and a newer version would explain the error.
     if (error.kind() != ErrorKind::invalid || program->schema_major != 0) throw;
     JsonStream::read(bytes, crc, [&](JsonStream& json) {
       json.fields({}, {"schema_version"}, [&](std::string_view /*key*/) { read_schema_version(json, *program); });

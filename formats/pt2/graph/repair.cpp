@@ -59,7 +59,7 @@ class Repairer {
   const Program& program_;
   GraphRewrite& rewrite_;
   Operators operators_;
-  // By value.
+  // The next lists have a flag for each value.
   std::vector<bool> written_;
   std::vector<bool> has_unsure_strides_;
   std::vector<bool> is_weight_;

@@ -7,7 +7,7 @@
 
 namespace pt2kit {
 
-/// Operators, each with one that gives the same values and asks less of its input.
+/// Pairs of an operator and a replacement that gives the same values and asks less of its input.
 inline constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kPortableOperators{
     {{"aten.view.default", "aten.reshape.default"},
      {"aten.view_as.default", "aten.reshape_as.default"},

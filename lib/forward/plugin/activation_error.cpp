@@ -9,7 +9,7 @@ namespace {
 
 constexpr double kLowestHalf = -65504;
 
-/// In a dtype that holds every value of the tensor's own.
+/// Flattens a tensor, in a dtype that holds every value of the tensor's own dtype.
 at::Tensor as_vector(const at::Tensor& tensor, c10::Device device) {
   at::Tensor real = tensor.is_quantized()             ? tensor.dequantize()
                     : tensor.layout() != at::kStrided ? tensor.to_dense()
@@ -43,7 +43,7 @@ double activation_error(const at::Tensor& found, const at::Tensor& reference) {
   const at::Tensor values = as_vector(found, found.device());
   const at::Tensor exact = as_vector(reference, found.device());
   if (values.numel() != exact.numel()) return std::numeric_limits<double>::infinity();
-  constexpr double kLeastSquares = 1e-20;  // Below it, float32 loses the squares of the errors.
+  constexpr double kLeastSquares = 1e-20;  // Below this sum, float32 loses the squares of the errors.
   const double norm = squared_norm(exact);
   const double squares = squared_norm(values.sub(exact));
   const bool may_be_masked =

@@ -77,7 +77,7 @@ at::Tensor borrow(const ForwardTensor& tensor, c10::Device device) {
       .make_tensor();
 }
 
-void note_gpu(ForwardModel& model, int32_t gpu) {
+void record_gpu(ForwardModel& model, int32_t gpu) {
   if (gpu >= 0 && std::ranges::find(model.gpus, device_of(gpu)) == model.gpus.end())
     model.gpus.push_back(device_of(gpu));
 }
@@ -113,7 +113,7 @@ ForwardModel* open_exported(const char* json, size_t size, ForwardTensors weight
   return guarded([&]() -> ForwardModel* {
     auto model =
         std::make_unique<Program>(Json::parse(std::string_view(json, size)).at("graph_module"), borrow_all(weights));
-    for (size_t i = 0; i < weights.count; ++i) note_gpu(*model, weights.items[i].gpu);
+    for (size_t i = 0; i < weights.count; ++i) record_gpu(*model, weights.items[i].gpu);
     return model.release();
   });
 }
@@ -121,7 +121,7 @@ ForwardModel* open_exported(const char* json, size_t size, ForwardTensors weight
 ForwardModel* open_compiled(const char* path, const char* name, int32_t gpu, int32_t runners) {
   return guarded([&] {
     auto model = open_package(path, name, gpu, runners);
-    note_gpu(*model, gpu);
+    record_gpu(*model, gpu);
     return model.release();
   });
 }
@@ -135,7 +135,7 @@ bool set_inputs(ForwardModel* model, ForwardTensors inputs) {
       model->inputs.push_back(
           at::empty_strided(host.sizes(), {input.strides, input.rank}, host.options().device(device_of(input.gpu)))
               .copy_(host));
-      note_gpu(*model, inputs.items[i].gpu);
+      record_gpu(*model, inputs.items[i].gpu);
     }
     return true;
   });
@@ -150,7 +150,7 @@ ForwardResult* result_of(const std::vector<c10::Device>& gpus, const Work& work)
     try {
       result->outputs = work();
     } catch (const std::exception&) {
-      synchronize(gpus);  // What was queued still reads the weights, and the lease is about to end.
+      synchronize(gpus);  // The queued work still reads the weights, and the lease is about to end.
       throw;
     }
     synchronize(gpus);

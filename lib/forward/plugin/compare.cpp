@@ -33,7 +33,7 @@ class Walk {
     find_stops();
   }
 
-  /// In the order that the run reaches them, inner calls ending before outer ones.
+  /// The stops in the order that the run reaches them, with inner calls ending before outer calls.
   const std::vector<Stop>& stops() const { return stops_; }
   StopKey key_of(const Stop& stop) const {
     return {path_of(stop.call), graph_.calls()[stop.call].ordinal, stop.is_entry};
@@ -41,12 +41,12 @@ class Walk {
   const std::string& path_of(size_t call) const { return graph_.calls()[call].path; }
   /// The innermost call that made a value. Nothing for an input or a weight.
   std::optional<size_t> maker_of(size_t slot) const { return makers_[slot]; }
-  /// The number of tensors that it has changed in place.
+  /// The number of tensors that the run has changed in place.
   size_t writes() const { return writes_; }
 
-  /// The stop's tensors. The run must not have passed it.
+  /// Runs to a stop, and returns its tensors. The run must not have passed the stop.
   Activations go_to(const Stop& stop) {
-    for (; run_.position() < stop.position; run_.step())
+    for (; run_.position() < stop.position; run_.advance())
       writes_ += graph_.instructions()[run_.position()].written.size();
     Activations found;
     for (const size_t slot : stop.slots) {
@@ -60,9 +60,9 @@ class Walk {
 
  private:
   /// A call's inputs and outputs are the values that cross its bounds.
-  void note_use(size_t slot, size_t user, std::vector<Stop>& entries, std::vector<Stop>& exits) const {
+  void record_use(size_t slot, size_t user, std::vector<Stop>& entries, std::vector<Stop>& exits) const {
     if (!makers_[slot]) return;
-    // A call comes after its parent, so the later of two is no ancestor of the other.
+    // A call comes after its parent, so the later of two calls is no ancestor of the other.
     for (size_t maker = makers_[slot].value_or(0); maker != user;) {
       const bool leaves = maker > user;
       size_t& call = leaves ? maker : user;
@@ -78,14 +78,14 @@ class Walk {
       entries.push_back({.position = SIZE_MAX, .is_entry = true, .call = call});
       exits.push_back({.call = call});
     }
-    const auto note_uses = [&](const std::vector<Operand>& operands, size_t user) {
+    const auto record_uses = [&](const std::vector<Operand>& operands, size_t user) {
       for_each_leaf(operands, [&](const Operand& operand) {
-        if (operand.kind == Operand::Kind::value) note_use(operand.slot, user, entries, exits);
+        if (operand.kind == Operand::Kind::value) record_use(operand.slot, user, entries, exits);
       });
     };
     for (size_t position = 0; position < graph_.instructions().size(); ++position) {
       const Instruction& instruction = graph_.instructions()[position];
-      note_uses(instruction.operands, instruction.call);
+      record_uses(instruction.operands, instruction.call);
       for (const auto& slot : instruction.results) {
         if (slot) makers_[*slot] = instruction.call;
       }
@@ -94,7 +94,7 @@ class Walk {
         exits[call].position = position + 1;
       }
     }
-    note_uses(graph_.outputs(), 0);
+    record_uses(graph_.outputs(), 0);
     stops_ = std::move(exits);
     stops_.insert(stops_.end(), entries.begin(), entries.end());
     std::erase_if(stops_, [](const Stop& stop) { return stop.slots.empty(); });
@@ -114,7 +114,8 @@ class Walk {
   size_t writes_ = 0;
 };
 
-/// Runs two programs in step. A tensor outlives its last use only if the two call their modules in different orders.
+/// Runs two programs side by side. A tensor outlives its last use only if the two call their modules in different
+/// orders.
 class Lockstep {
  public:
   using Report = std::function<void(const ForwardComparison&)>;
@@ -137,7 +138,11 @@ class Lockstep {
       if (common == common_.end()) continue;
       const Activations found = model_.go_to(stop);
       const Activations expected = take_from_reference(common->second);
-      stop.is_entry ? note_inputs(stop.call, found, expected) : report_outputs(stop.call, found, expected, report);
+      if (stop.is_entry) {
+        record_inputs(stop.call, found, expected);
+      } else {
+        report_outputs(stop.call, found, expected, report);
+      }
     }
   }
 
@@ -151,7 +156,8 @@ class Lockstep {
     for (; waiting_[next_]->position < waiting_[index]->position; ++next_) {
       if (is_taken_[next_]) continue;
       Activations& kept = passed_[next_] = reference_.go_to(*waiting_[next_]);
-      for (Activation& activation : kept) activation.tensor = activation.tensor.clone();  // It may be written to.
+      // The run may write to the tensor later.
+      for (Activation& activation : kept) activation.tensor = activation.tensor.clone();
     }
     return reference_.go_to(*waiting_[index]);
   }
@@ -170,8 +176,9 @@ class Lockstep {
     return a.tensor.sizes() == b.tensor.sizes() && is_integer(a) == is_integer(b);
   }
 
-  /// A module that is given a wrong input is not at fault. The one whose own operators made that input is.
-  void note_inputs(size_t call, const Activations& found, const Activations& expected) {
+  /// A module that is given a wrong input is not at fault. The fault lies with the module whose own operators made that
+  /// input.
+  void record_inputs(size_t call, const Activations& found, const Activations& expected) {
     if (has_diverged_ || !std::ranges::equal(found, expected, are_comparable)) return;
     for (size_t i = 0; i < found.size(); ++i) {
       if (!(error_of(found[i], expected[i]) <= tolerance_))

@@ -28,7 +28,7 @@ struct ForwardTensors {
 /// One call of a module in two models. The model itself is the module "".
 struct ForwardComparison {
   const char* module;
-  double error;  // The largest relative L2 error of its outputs.
+  double error;  // The largest relative L2 error of the call's outputs.
   /// If this is the first call past the tolerance, the module at fault. Otherwise null.
   const char* culprit;
 };
@@ -37,11 +37,11 @@ struct ForwardComparison {
 struct ForwardFault {
   size_t output;
   bool is_mask;  // The graph wrote this infinity on purpose.
-  // Empty if the output is itself an input or a weight.
+  // The node is empty if the output is itself an input or a weight.
   const char* node;
   const char* target;
   const char* module;
-  const char* source;  // The input or the weight that brought it in, if one did.
+  const char* source;  // The input or the weight that brought the value in, if any did.
 };
 
 struct ForwardModel;
@@ -60,7 +60,7 @@ struct ForwardApi {
 
   /// Copies row-major host tensors, each to the device that its `gpu` names and into the layout of its `strides`.
   bool (*set_inputs)(ForwardModel* model, ForwardTensors inputs);
-  /// Has finished on every device when it returns. Threads may call it at once.
+  /// Runs the model, and returns once every device has finished. Threads may call it at once.
   ForwardResult* (*run)(ForwardModel* model);
   /// Shows each output as a row-major host tensor.
   bool (*visit)(ForwardResult* result, void (*visitor)(void* context, const ForwardTensor* output), void* context);
@@ -70,17 +70,18 @@ struct ForwardApi {
                   void (*visitor)(void* context, const char* target, const char* module, double seconds),
                   void* context);
 
-  /// Runs both once, in step, and reports each call of a module that both make. The result is that of `model`.
+  /// Runs both models once, side by side, and reports each call of a module that both make. Returns the result of
+  /// `model`.
   ForwardResult* (*compare)(ForwardModel* model, ForwardModel* reference, double tolerance,
                             void (*visitor)(void* context, const ForwardComparison* call), void* context);
   /// Runs a program once, and reports each output that is not finite or ranks such values, earliest fault first.
   bool (*trace)(ForwardModel* model, void (*visitor)(void* context, const ForwardFault* fault), void* context);
 
-  /// For a package: copies weights into its inactive constant buffer, and makes that the active one.
+  /// These copy weights into a package's inactive constant buffer, and make that buffer the active one.
   bool (*stage_constants)(ForwardModel* model, ForwardTensors weights);
   bool (*swap_constants)(ForwardModel* model);
 
-  const char* torch_version;  // That of the headers, such as "2.14.1".
+  const char* torch_version;  // The version of PyTorch's headers, such as "2.14.1".
 };
 
 __attribute__((visibility("default"))) const ForwardApi* pt2kit_forward_api();

@@ -52,7 +52,7 @@ Graph::Graph(const Json& graph, const std::set<std::string>& weight_inputs, std:
   for (const std::string& name : weight_inputs) weight_slots_.insert(slot_of(name));
   add_nodes(graph, 0, missing);
   for (const Json& output : graph.at("outputs")) outputs_.push_back(operand_for(output, c10::AnyType::get()));
-  mark_last_uses();
+  find_last_uses();
 }
 
 void Graph::add_nodes(const Json& graph, size_t outer_call, std::set<std::string>& missing) {
@@ -61,7 +61,7 @@ void Graph::add_nodes(const Json& graph, size_t outer_call, std::set<std::string
     instruction.target = node.at("target");
     if (const std::string prefix = "torch.ops."; instruction.target.starts_with(prefix))
       instruction.target.erase(0, prefix.size());
-    // In older archives only its values have names.
+    // In older archives a node has no name, and only its values have names.
     instruction.node =
         node.value("name", Json()).is_string() ? node.at("name").get<std::string>() : name_in(node.at("outputs"));
     instruction.call = call_of(node, outer_call);
@@ -82,7 +82,7 @@ void Graph::add_nodes(const Json& graph, size_t outer_call, std::set<std::string
   }
 }
 
-// The subgraph's names are bound to the slots outside, so its modules are compared and traced like any others.
+// The subgraph's names are bound to the slots outside, so its modules are compared and traced like any other modules.
 void Graph::inline_subgraph(const Json& node, size_t setting_count, size_t outer_call, std::set<std::string>& missing) {
   const Json& arguments = node.at("inputs");
   const Json& subgraph = arguments.at(setting_count).at("arg").at("as_graph").at("graph");
@@ -134,22 +134,22 @@ void Graph::add_results(const Json& output, std::vector<std::optional<size_t>>& 
 }
 
 // An operand that is a value's last use moves it out of its slot, so it is freed as soon as that call returns.
-void Graph::mark_last_uses() {
+void Graph::find_last_uses() {
   std::vector<bool> used_later(slot_count_);
-  const std::function<void(std::vector<Operand>&)> mark = [&](std::vector<Operand>& operands) {
+  const std::function<void(std::vector<Operand>&)> visit_backwards = [&](std::vector<Operand>& operands) {
     for (auto operand = operands.rbegin(); operand != operands.rend(); ++operand) {
-      mark(operand->items);
+      visit_backwards(operand->items);
       if (operand->kind != Operand::Kind::value) continue;
       operand->is_last_use = !used_later[operand->slot];
       used_later[operand->slot] = true;
     }
   };
-  mark(outputs_);
+  visit_backwards(outputs_);
   for (auto instruction = instructions_.rbegin(); instruction != instructions_.rend(); ++instruction) {
     for (std::optional<size_t>& result : instruction->results) {
       if (result && !used_later[*result]) result.reset();
     }
-    mark(instruction->operands);
+    visit_backwards(instruction->operands);
   }
 }
 

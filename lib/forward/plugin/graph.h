@@ -13,7 +13,7 @@ using Json = nlohmann::json;
 /// How to get one argument of a call.
 struct Operand {
   enum class Kind : uint8_t { constant, value, list, dict };
-  /// What a number must become to suit the operator's schema.
+  /// The type that a number must become to suit the operator's schema.
   enum class Conversion : uint8_t { none, to_tensor, to_double };
 
   Kind kind = Kind::constant;
@@ -22,13 +22,13 @@ struct Operand {
   bool is_last_use = false;
   bool is_weight = false;
   Conversion conversion = Conversion::none;
-  std::vector<Operand> items = {};  // Of a dictionary, keys and values in turn.
+  std::vector<Operand> items = {};  // A dictionary's items are keys and values in turn.
   c10::TypePtr item_type = c10::AnyType::get();
 };
 
 void convert(c10::IValue& value, Operand::Conversion conversion);
 
-/// What holds for one run of a program, subgraphs included.
+/// The state of one run of a program, subgraphs included.
 struct RunContext {
   const NodeObserver* observer = nullptr;
   const std::vector<c10::Device>* gpus = nullptr;
@@ -38,21 +38,21 @@ struct RunContext {
 /// Turns a stack of arguments into a stack of results.
 using Action = std::function<void(Values&, const RunContext&)>;
 
-/// One call of a module. A graph's first is that of the model itself.
+/// One call of a module. A graph's first call is the call of the model itself.
 struct ModuleCall {
   std::string path;
-  size_t ordinal = 0;  // Among the calls of that module.
+  size_t ordinal = 0;  // The call's number among the calls of its module.
   size_t parent = 0;
 };
 
 struct Instruction {
   std::string target;
   std::string node;
-  size_t call = 0;  // The innermost that it was traced in.
+  size_t call = 0;  // The innermost call that the instruction was traced in.
   std::vector<Operand> operands;
   Action action;
   bool has_subgraph = false;
-  std::vector<size_t> written;  // The operands that it changes.
+  std::vector<size_t> written;  // The operands that the instruction changes.
   /// A slot for each result, with lists flattened. A result that nothing reads has none.
   std::vector<std::optional<size_t>> results;
 };
@@ -84,9 +84,9 @@ class Graph {
   Operand value_operand(const std::string& name, const c10::TypePtr& type);
   Operand list_operand(const Json& items, const std::string& item_kind, const c10::TypePtr& type);
   void add_results(const Json& output, std::vector<std::optional<size_t>>& results);
-  void mark_last_uses();
+  void find_last_uses();
 
-  std::unordered_map<std::string, size_t> slots_;  // Of the graph or subgraph that is being added.
+  std::unordered_map<std::string, size_t> slots_;  // The slots of the graph or subgraph that is being added.
   size_t slot_count_ = 0;
   std::set<size_t> weight_slots_;
   std::vector<std::optional<size_t>> inputs_;
@@ -100,25 +100,31 @@ class Graph {
 /// Calls `visit` on each operand that is no list or dictionary.
 template <typename Visit>
 void for_each_leaf(const std::vector<Operand>& operands, const Visit& visit) {
-  for (const Operand& operand : operands) operand.items.empty() ? visit(operand) : for_each_leaf(operand.items, visit);
+  for (const Operand& operand : operands) {
+    if (operand.items.empty()) {
+      visit(operand);
+    } else {
+      for_each_leaf(operand.items, visit);
+    }
+  }
 }
 
 /// Appends a value, or each of its items if it is a list or a tuple.
 void flatten_into(Values& out, c10::IValue value);
 
-/// "aten.add.Tensor" is the overload Tensor of aten::add.
+/// Finds an operator by a target such as "aten.add.Tensor", which is the overload Tensor of aten::add.
 std::optional<c10::OperatorHandle> find_operator(const std::string& target);
 
 /// Gives the instruction one operand for each parameter of the schema.
 void bind_arguments(Graph& graph, const c10::FunctionSchema& schema, const std::string& target, const Json& inputs,
                     Instruction& instruction);
 
-// Each fills in the operands and the action, and says whether it knew the target.
+// Each `bind` function fills in the operands and the action, and says whether it knew the target.
 bool bind_operator(Graph& graph, const std::string& target, const Json& inputs, Instruction& instruction);
 bool bind_scalar_function(Graph& graph, const Json& inputs, Instruction& instruction);
 bool bind_quantized(Graph& graph, const Json& inputs, Instruction& instruction);
 bool bind_higher_order(Graph& graph, const Json& inputs, Instruction& instruction, std::set<std::string>& missing);
-/// For the wrappers that call one operator: `with_effects` and both forms of `auto_functionalized`.
+/// Binds the wrappers that call one operator: `with_effects` and both forms of `auto_functionalized`.
 bool bind_wrapper(Graph& graph, const Json& inputs, Instruction& instruction, std::set<std::string>& missing);
 
 /// The action, as the node `wrap_with_autocast` with these constant operands would run it.

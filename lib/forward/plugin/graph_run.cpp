@@ -39,7 +39,8 @@ void for_each_tensor(c10::IValue& value, const Visit& visit) {
   }
 }
 
-/// Brings a call's tensors together: to the one that it writes, else to its weights, else to a GPU.
+/// Brings a call's tensors together on one device: that of the tensor that it writes, or else of its weights, or else a
+/// GPU.
 void gather_on_one_device(const Instruction& instruction, Values& stack) {
   std::optional<c10::Device> target;
   int best = -1;
@@ -75,7 +76,7 @@ void GraphRun::store(const std::vector<std::optional<size_t>>& places, Values& v
 
 void GraphRun::perform(const Instruction& instruction) {
   if (context_.spans_devices && !instruction.has_subgraph) {
-    // The devices that it would assert were those of the export.
+    // The devices that this node would assert were the devices of the export.
     if (instruction.target == "aten._assert_tensor_metadata.default") return stack_.clear();
     gather_on_one_device(instruction, stack_);
   }
@@ -87,7 +88,7 @@ void GraphRun::perform(const Instruction& instruction) {
                        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
 }
 
-void GraphRun::step() {
+void GraphRun::advance() {
   const Instruction& instruction = graph_.instructions()[position_++];
   for (const Operand& operand : instruction.operands) stack_.push_back(fetch(operand, slots_));
   try {
@@ -103,7 +104,7 @@ void GraphRun::step() {
 }
 
 Values GraphRun::finish() {
-  while (position_ < graph_.instructions().size()) step();
+  while (position_ < graph_.instructions().size()) advance();
   for (const Operand& output : graph_.outputs()) flatten_into(results_, fetch(output, slots_));
   return std::move(results_);
 }

@@ -11,8 +11,8 @@ class GraphRun {
 
   /// The number of instructions that have run.
   size_t position() const { return position_; }
-  void step();
-  /// None before the value is made, and after its last use.
+  void advance();
+  /// A slot holds None before its value is made, and after the value's last use.
   const c10::IValue& slot(size_t index) const { return slots_[index]; }
   /// Runs what is left, and returns the outputs with lists flattened.
   Values finish();

@@ -69,7 +69,7 @@ class AutocastScope {
   bool was_enabled_;
 };
 
-// In each of these the stack holds the node's arguments without its subgraphs.
+// In each of the next functions the stack holds the node's arguments without its subgraphs.
 
 Values run_cond(const Subgraphs& graphs, const Values& in, const RunContext& context) {
   return graphs.at(is_true(in.at(0)) ? 0 : 1)->run(flattened(in, 1), context);

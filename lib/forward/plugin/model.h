@@ -34,9 +34,9 @@ struct ForwardModel {
   virtual ~ForwardModel() = default;
 
   virtual pt2kit::plugin::Values run(const pt2kit::plugin::NodeObserver* observer) = 0;
-  /// How its outputs are nested, as JSON.
+  /// How the model's outputs are nested, as JSON.
   virtual std::string output_spec() = 0;
-  /// Null for a package, which cannot be run node by node.
+  /// Returns null for a package, which cannot be run node by node.
   virtual pt2kit::plugin::Program* as_program() { return nullptr; }
   virtual void stage_constants(const pt2kit::plugin::NamedValues& weights);
   virtual void swap_constants();

@@ -46,7 +46,7 @@ c10::IValue constant_of(const std::string& kind, const Json& body) {
   return c10::Device(body.at("type").get<std::string>() + (index.is_null() ? "" : ":" + index.dump()));
 }
 
-/// The kind of each item of a list. Empty where the items are unions that name their own.
+/// The kind of the items of each kind of list. It is empty where the items are unions that name their own kind.
 const std::map<std::string, std::string>& item_kinds() {
   static const std::map<std::string, std::string> kinds = {
       {"as_tensors", "as_tensor"}, {"as_ints", "as_int"},
@@ -63,7 +63,7 @@ const std::map<std::string, std::string>& item_kinds() {
 void convert(c10::IValue& value, Operand::Conversion conversion) {
   if (conversion == Operand::Conversion::to_double && (value.isInt() || value.isBool()))
     value = value.toScalar().toDouble();
-  // Marked as a wrapped number, so that it takes part in type promotion as a Python number does.
+  // The tensor is flagged as a wrapped number, so that it takes part in type promotion as a Python number does.
   if (conversion == Operand::Conversion::to_tensor && value.isScalar())
     value = at::native::wrapped_scalar_tensor(value.toScalar());
 }

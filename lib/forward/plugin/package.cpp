@@ -22,14 +22,15 @@ class Package final : public ForwardModel {
 
   std::string output_spec() override { return loader_.get_call_spec().at(1); }
 
-  // The package is given copies that we own, because one whose weights were packaged apart has no buffer of its own.
+  // The package is given copies that the plug-in owns, because a package whose weights were stored apart has no buffer
+  // of its own.
   void stage_constants(const NamedValues& weights) override {
     const c10::OptionalDeviceGuard current(gpu());
     give_thread_a_context();
     std::unordered_map<std::string, at::Tensor> copies;
     for (const std::string& name : loader_.get_constant_fqns()) {
       const auto found = weights.find(name);
-      if (found == weights.end()) continue;  // Folded from the others, or opaque.
+      if (found == weights.end()) continue;  // This constant is folded from other constants, or is opaque.
       const at::Tensor& weight = found->second.toTensor();
       copies[name] = at::empty_strided(weight.sizes(), weight.strides(), weight.options()).copy_(weight);
     }

@@ -42,7 +42,7 @@ void Program::add_input(const Json& spec, const Json& graph, const NamedValues& 
   sources_.push_back({kind, ""});
   bound_.emplace_back();
   if (kind == "user_input") return add_user_input(body.at("arg"), graph);
-  if (kind == "constant_input" || kind == "token") return;  // Its value is written into the nodes.
+  if (kind == "constant_input" || kind == "token") return;  // Such an input's value is written into the nodes.
   const std::string& name = sources_.back().name = body.at(kind + "_name");
   const c10::IValue& weight = bound_.back() = weights.contains(name) ? weights.at(name) : parts_of(name, weights);
   position_of_[name] = bound_.size() - 1;

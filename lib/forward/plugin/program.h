@@ -7,9 +7,9 @@ namespace pt2kit::plugin {
 /// An exported program: its signature bound to weights and inputs.
 class Program final : public ForwardModel {
  public:
-  /// What the graph takes at one position.
+  /// The input that the graph takes at one position.
   struct Source {
-    std::string kind;  // As the signature says: "parameter", "user_input" and so on.
+    std::string kind;  // The kind as the signature gives it: "parameter", "user_input" and so on.
     std::string name;
   };
 
@@ -21,7 +21,7 @@ class Program final : public ForwardModel {
 
   const Graph& graph() const { return *graph_; }
   const std::vector<Source>& sources() const { return sources_; }
-  /// One for each source.
+  /// A value for each source.
   Values arguments() const;
   GraphRun begin(const NodeObserver* observer = nullptr) const;
   /// Writes back what the graph mutates, and returns the user's outputs.

@@ -10,7 +10,7 @@
 namespace pt2kit::plugin {
 namespace {
 
-/// Which kinds of value that is not finite a tensor holds.
+/// The kinds of value that are not finite in a tensor.
 struct Specials {
   bool nan = false;
   bool positive = false;
@@ -46,17 +46,19 @@ bool ranks_values(const std::string& target) {
 
 /// Where some values that are not finite began.
 struct Origin {
-  /// In the order in which they are blamed. A mask that was added to another gives only negative infinity.
+  /// The kinds are in the order in which they are blamed. A mask that was added to another mask gives only negative
+  /// infinity.
   enum class Kind : uint8_t { fault, negative_overflow, mask };
 
   Kind kind = Kind::fault;
-  std::optional<size_t> position = {};  // Of the instruction that made them, or that first read their source.
+  // The position of the instruction that made the values, or that first read their source.
+  std::optional<size_t> position = {};
   std::string source = {};
 
   auto rank() const { return std::pair(kind, position.value_or(SIZE_MAX)); }
 };
 
-/// Follows such values from each node to the next, so that those which never reach an output are not blamed.
+/// Follows NaNs and infinities from each node to the next, so that values which never reach an output are not blamed.
 class Tracer {
  public:
   explicit Tracer(const Program& program) : graph_(program.graph()), run_(program.begin()) {
@@ -65,11 +67,11 @@ class Tracer {
       const Specials found = holds_floats(arguments[i]) ? specials_in(arguments[i].toTensor()) : Specials();
       if (!found.any()) continue;
       const auto& [kind, name] = program.sources()[i];
-      mark(arguments[i].toTensor(),
-           {.kind = kind != "parameter" && found.only_negative() ? Origin::Kind::mask : Origin::Kind::fault,
-            .source = (kind == "user_input" ? "the input " : "the weight ") + name});
+      taint(arguments[i].toTensor(),
+            {.kind = kind != "parameter" && found.only_negative() ? Origin::Kind::mask : Origin::Kind::fault,
+             .source = (kind == "user_input" ? "the input " : "the weight ") + name});
     }
-    while (run_.position() < graph_.instructions().size()) step();
+    while (run_.position() < graph_.instructions().size()) advance();
     outputs_ = tensors_among(program.finish(run_));
   }
 
@@ -89,25 +91,26 @@ class Tracer {
   }
 
  private:
-  /// By storage, so that a write through a view marks its base. The weak reference keeps the address from reuse.
-  struct Mark {
+  /// A taint belongs to a storage, so that a write through a view taints its base. The weak reference keeps the address
+  /// from reuse.
+  struct Taint {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     Origin origin;
   };
 
-  void mark(const at::Tensor& tensor, Origin origin) {
-    marks_.insert_or_assign(tensor.storage().unsafeGetStorageImpl(),
-                            Mark{tensor.storage().getWeakStorageImpl(), std::move(origin)});
+  void taint(const at::Tensor& tensor, Origin origin) {
+    taints_.insert_or_assign(tensor.storage().unsafeGetStorageImpl(),
+                             Taint{tensor.storage().getWeakStorageImpl(), std::move(origin)});
   }
 
   std::optional<Origin> origin_of(const c10::IValue& value) const {
     if (!holds_floats(value)) return std::nullopt;
-    const auto found = marks_.find(value.toTensor().storage().unsafeGetStorageImpl());
-    return found != marks_.end() && specials_in(value.toTensor()).any() ? std::optional(found->second.origin)
-                                                                        : std::nullopt;
+    const auto found = taints_.find(value.toTensor().storage().unsafeGetStorageImpl());
+    return found != taints_.end() && specials_in(value.toTensor()).any() ? std::optional(found->second.origin)
+                                                                         : std::nullopt;
   }
 
-  /// The origin that is most to blame among those of the operands.
+  /// The origin that is most to blame among the origins of the operands.
   std::optional<Origin> inherited_by(const Instruction& instruction) const {
     std::optional<Origin> worst;
     for_each_leaf(instruction.operands, [&](const Operand& operand) {
@@ -127,7 +130,7 @@ class Tracer {
             .position = position};
   }
 
-  void step() {
+  void advance() {
     const size_t position = run_.position();
     const Instruction& instruction = graph_.instructions()[position];
     const std::optional<Origin> inherited = inherited_by(instruction);
@@ -138,24 +141,24 @@ class Tracer {
       for_each_leaf({instruction.operands[index]}, [&](const Operand& operand) {
         if (operand.kind == Operand::Kind::value) made.push_back(run_.slot(operand.slot));
       });
-    run_.step();
+    run_.advance();
     for (const auto& slot : instruction.results) {
       if (slot) made.push_back(run_.slot(*slot));
     }
-    // What lies in new memory is nobody's fault.
+    // The content of new memory is nobody's fault.
     const bool is_uninitialized =
         instruction.target.starts_with("aten.empty") || instruction.target.starts_with("aten.new_empty");
     for (const c10::IValue& value : made) {
       if (!holds_floats(value)) continue;
       if (is_uninitialized) value.toTensor().zero_();
       if (const Specials found = specials_in(value.toTensor()); found.any())
-        mark(value.toTensor(), origin_for(found, position, inherited));
+        taint(value.toTensor(), origin_for(found, position, inherited));
     }
   }
 
   const Graph& graph_;
   GraphRun run_;
-  std::map<const c10::StorageImpl*, Mark> marks_;
+  std::map<const c10::StorageImpl*, Taint> taints_;
   std::optional<Origin> ranked_;  // The first fault that became an index.
   std::vector<at::Tensor> outputs_;
 };

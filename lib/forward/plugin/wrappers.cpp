@@ -14,7 +14,7 @@ std::string called_operator(const Json& argument) {
   return argument.at("arg").at("as_operator").get<std::string>().substr(std::string_view("torch.ops.").size());
 }
 
-/// An operator that returns nothing still fills one place among its wrapper's results.
+/// An operator that returns nothing still fills one position among its wrapper's results.
 void call_for_results(const Action& call, Values& stack, const RunContext& context) {
   call(stack, context);
   if (stack.empty()) stack.emplace_back();
@@ -30,7 +30,8 @@ bool bind_effects(Graph& graph, const std::string& target, const Json& arguments
   return true;
 }
 
-/// `auto_functionalized(operator, ...)` calls an operator on copies of what it would change, and returns those too.
+/// `auto_functionalized(operator, ...)` calls an operator on copies of what it would change, and returns those copies
+/// too.
 bool bind_on_copies(Graph& graph, const std::string& target, const Json& arguments, Instruction& instruction) {
   if (!bind_operator(graph, target, arguments, instruction)) return false;
   instruction.action = [call = instruction.action, written = instruction.written](Values& stack,
@@ -43,7 +44,7 @@ bool bind_on_copies(Graph& graph, const std::string& target, const Json& argumen
   return true;
 }
 
-/// Views are described by their place in the storage, so the copy keeps all that lies before and between.
+/// Views are described by their offset in the storage, so the copy keeps all that lies before and between its elements.
 at::Tensor copy_with_layout(const at::Tensor& base) {
   int64_t extent = base.storage_offset() + 1;
   for (int64_t axis = 0; axis < base.dim(); ++axis) extent += (base.size(axis) - 1) * base.stride(axis);
@@ -61,7 +62,7 @@ std::vector<int64_t> integers_of(const c10::IValue& list) {
 c10::IValue view_of(const Keywords& keywords, const std::string& prefix, const Values& bases) {
   const auto has = [&](const char* key) { return keywords.contains(prefix + key); };
   const auto get = [&](const char* key) { return keywords.at(prefix + key); };
-  if (has("_dtype"))  // The argument of an out= variant, whose values are never read.
+  if (has("_dtype"))  // This is the argument of an out= variant, whose values are never read.
     return at::empty_strided(integers_of(get("_size")), integers_of(get("_stride")),
                              at::TensorOptions(get("_dtype").toScalarType()).device(get("_device").toDevice()));
   if (get("_base_index").isNone()) return {};
@@ -84,8 +85,8 @@ c10::IValue written_argument(const Keywords& keywords, const c10::Argument& para
   return list;
 }
 
-/// `auto_functionalized_v2(operator, ...)` gives what the operator changes as views of `_all_bases`. It calls it on
-/// views of copies, and returns those copies too.
+/// `auto_functionalized_v2(operator, ...)` gives what the operator changes as views of `_all_bases`. It calls the
+/// operator on views of copies, and returns those copies too.
 bool bind_on_copied_bases(Graph& graph, const std::string& target, const Json& arguments, Instruction& instruction) {
   const auto handle = find_operator(target);
   if (!handle) return false;
@@ -94,7 +95,11 @@ bool bind_on_copied_bases(Graph& graph, const std::string& target, const Json& a
   std::vector<const Json*> others;
   for (const Json& argument : arguments) {
     const std::string name = argument.at("name");
-    handle->schema().argumentIndexWithName(name) ? plain.push_back(argument) : others.push_back(&argument);
+    if (handle->schema().argumentIndexWithName(name)) {
+      plain.push_back(argument);
+    } else {
+      others.push_back(&argument);
+    }
   }
   for (const c10::Argument& parameter : parameters) {
     if (parameter.alias_info() != nullptr && parameter.alias_info()->isWrite())

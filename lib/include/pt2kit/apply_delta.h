@@ -10,22 +10,23 @@ struct DeltaOptions : ValueRules {
   std::string model;
   NameRules names;
   bool ignore_unknown = false;
-  /// Recorded as the version of the result, whatever the deltas name.
+  /// The version to record for the result, whatever the deltas name.
   std::string version = {};
   /// Takes each delta, which must be packed, from its result to its base.
   bool reverse = false;
-  /// Where to write the packed delta that undoes these.
+  /// Where to write the packed delta that undoes the given deltas.
   std::filesystem::path save_undo = {};
-  /// For a resident model on the CPU, and deltas that are all `LentTensors` there: the commit reads the tensors itself,
-  /// so nothing is staged. They must then stay valid and unchanged until it is done. It has no effect otherwise.
+  /// Makes the commit read the tensors itself, so that nothing is staged. This applies only to a resident model on the
+  /// CPU, with deltas that are all `LentTensors` on the CPU. The tensors must then stay valid and unchanged until the
+  /// commit is done.
   bool no_staging = false;
-  /// Refuses a tensor if the norm of its change, over the norm of its old values, is larger.
+  /// Refuses a tensor if the norm of its change, divided by the norm of its old values, exceeds this limit.
   std::optional<double> max_change = {};
 };
 
 using DeltaPaths = std::vector<std::filesystem::path>;
 
-// In these, `archive` may also be a safetensors file, or a folder of them.
+// In the next functions, `archive` may also be a safetensors file, or a folder of safetensors files.
 
 /// Writes the archive with the deltas applied in order, all or none. `output` may be `archive`.
 PT2KIT_API ChangeReport apply_delta(const std::filesystem::path& archive, const DeltaPaths& deltas,

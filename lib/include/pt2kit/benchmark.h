@@ -7,25 +7,25 @@ namespace pt2kit {
 struct ForwardOptions {
   /// Libraries that register custom operators. Loading one runs its code.
   std::vector<std::filesystem::path> libraries;
-  unsigned batch_size = 0;  // 0 keeps the inputs as they are.
+  unsigned batch_size = 0;  // A batch size of 0 keeps the inputs as they are.
   unsigned concurrency = 1;
   bool profile = false;
   std::filesystem::path save_outputs;
   std::filesystem::path expect_outputs;
   double atol = 1e-5;
   double rtol = 1e-4;
-  /// Times the first answer too, in forked processes. This one must have one thread, and not have used libtorch or a
-  /// GPU.
+  /// Times the first answer too, in forked processes. The calling process must have one thread, and must not have used
+  /// libtorch or a GPU.
   bool first_answer = false;
 };
 
 enum class Verdict : uint8_t { pass, inconclusive, regression };
 
 struct GateOptions {
-  /// An earlier `pt2 benchmark --json`.
+  /// The output of an earlier `pt2 benchmark --json`.
   std::filesystem::path baseline;
   double max_regression_percent = 10;
-  /// Empty means every phase that both runs have.
+  /// The phases to compare. An empty list means every phase that both runs have.
   std::vector<std::string> phases;
   /// Compares even with a baseline from other hardware or another workload.
   bool ignore_mismatch = false;
@@ -33,13 +33,13 @@ struct GateOptions {
 
 struct PhaseVerdict {
   std::string name;
-  double baseline_seconds = 0;  // Medians.
+  double baseline_seconds = 0;  // Both times are medians.
   double seconds = 0;
   Verdict verdict = Verdict::pass;
 };
 
 struct GateReport {
-  Verdict verdict = Verdict::pass;  // The worst of the phases.
+  Verdict verdict = Verdict::pass;  // The worst verdict of any phase.
   std::vector<PhaseVerdict> phases;
 };
 
@@ -57,10 +57,10 @@ struct BenchmarkOptions {
 
 struct Phase {
   std::string name;
-  std::vector<double> seconds;  // One for each repetition.
+  std::vector<double> seconds;  // The time of each repetition.
   uint64_t bytes = 0;           // That one repetition moves.
   uint64_t peak_memory_bytes = 0;
-  std::string ceiling = {};  // The name of the ceiling that bounds it, if one does.
+  std::string ceiling = {};  // The name of the ceiling that bounds the phase, if any does.
 
   PT2KIT_API double median() const;
 };
@@ -68,7 +68,7 @@ struct Phase {
 struct ProfileRow {
   std::string name;
   uint64_t calls = 0;
-  double seconds = 0;  // In one run.
+  double seconds = 0;  // The time in one run.
 };
 
 struct ForwardReport {
@@ -82,7 +82,7 @@ struct ForwardReport {
   /// Answers given around a swap that were checked, and found to come from wholly old or wholly new weights.
   uint64_t old_answers = 0;
   uint64_t new_answers = 0;
-  /// NaNs, outputs that differ from those expected, and answers of mixed weights.
+  /// The failures are NaNs, outputs that differ from the expected outputs, and answers of mixed weights.
   std::vector<std::string> failures;
 };
 
@@ -91,16 +91,16 @@ struct Machine {
   unsigned cores = 0;
   double megahertz = 0;
   uint64_t memory_bytes = 0;
-  std::vector<std::string> gpus;  // Those that were used.
+  std::vector<std::string> gpus;  // The GPUs that were used.
 };
 
 struct BenchmarkReport {
   Machine machine;
-  /// Two runs can be compared when both of these are equal.
+  /// Two runs can be compared when their hardware and their workload are equal.
   std::string hardware;
   std::string workload;
   std::vector<Phase> phases;
-  std::vector<Phase> ceilings;  // What the machine does with no work of ours, in the same run.
+  std::vector<Phase> ceilings;  // What the machine does without pt2kit's work, measured in the same run.
   std::optional<ForwardReport> forward;
   std::optional<GateReport> gate;
   std::vector<std::string> warnings;
@@ -110,8 +110,8 @@ struct BenchmarkReport {
 PT2KIT_API BenchmarkReport benchmark(const std::filesystem::path& archive, const BenchmarkOptions& options = {},
                                      const Execution& execution = {});
 
-/// The C++ runtime that the plug-in's libtorch needs, if that is newer than the one in this process. The process must
-/// then be started with it in LD_PRELOAD. Empty otherwise.
+/// The C++ runtime that the plug-in's libtorch needs, if that is newer than the runtime in this process. The process
+/// must then be started with the path in LD_PRELOAD. Otherwise the path is empty.
 PT2KIT_API std::filesystem::path runtime_to_preload();
 
 }  // namespace pt2kit

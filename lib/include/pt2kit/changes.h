@@ -15,12 +15,12 @@ struct NameRules {
   std::vector<std::pair<std::string, std::string>> rename;
   /// Pairs of an ECMAScript pattern and its replacement, applied in order after `rename`.
   std::vector<std::pair<std::string, std::string>> rename_regex;
-  /// A JSON file of rules that rename, stack, concatenate and transpose, applied before all others.
+  /// A JSON file of rules that rename, stack, concatenate and transpose. It is applied before all other rules.
   std::filesystem::path map;
-  /// Globs. With `only`, every other tensor is skipped.
+  /// Globs that choose tensors. If `only` is given, every other tensor is skipped.
   std::vector<std::string> only;
   std::vector<std::string> exclude;
-  /// Pairs of the archive's names that are one tensor. Only what writes into an archive takes them.
+  /// Pairs of the archive's names that are one tensor. Only commands that write into an archive take ties.
   std::vector<std::pair<std::string, std::string>> ties;
   /// Where the state dict lies in a `torch.save` file that holds several.
   std::string key;
@@ -36,8 +36,8 @@ struct ValueRules {
   bool strict = false;
   /// The names of the checks to lift. A refusal gives the name, and pt2-checks(7) lists them.
   std::vector<std::string> allow = {};
-  /// Whose arithmetic quantizes floats: "transformers", "compressed-tensors", "vllm" or "torchao". Empty takes the
-  /// library that the target names.
+  /// The library whose arithmetic quantizes floats: "transformers", "compressed-tensors", "vllm" or "torchao". If it is
+  /// empty, the library that the target names is used.
   std::string recipe = {};
 };
 
@@ -46,7 +46,7 @@ struct TensorChange {
   std::string model;
   std::string name;
   std::string source;       // The file.
-  std::string source_name;  // The tensor's name there.
+  std::string source_name;  // The tensor's name in the source.
   std::string form;         // "whole", "rows", "elements", "packed" or "lora".
   std::string from;         // The dtype in the source.
   std::string to;
@@ -55,11 +55,11 @@ struct TensorChange {
   uint64_t flushed_to_zero = 0;
   uint64_t saturated = 0;
   uint64_t nan = 0;
-  uint64_t erased = 0;  // Of a LoRA's changes, those that rounding undid.
-  // For a quantized weight:
+  uint64_t erased = 0;  // The number of a LoRA's changes that rounding undid.
+  // The next members describe a quantized weight.
   std::string scheme = {};
   std::string recipe = {};    // Empty if its codes were copied.
-  double relative_error = 0;  // The norm of the errors over that of the floats.
+  double relative_error = 0;  // The norm of the errors, divided by the norm of the floats.
   /// The share of the changed values that kept their codes, if the floats that they replace are known.
   std::optional<double> erased_share = {};
 };
@@ -67,7 +67,7 @@ struct TensorChange {
 struct ChangeReport {
   std::vector<TensorChange> changes;
   std::vector<std::string> unused;     // In a source, and matched by nothing.
-  std::vector<std::string> unchanged;  // In the archive, and left as they were.
+  std::vector<std::string> unchanged;  // The archive's tensors that were left as they were.
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
   uint64_t bytes_written = 0;

@@ -9,14 +9,15 @@ struct DiffOptions {
   std::string model;
   /// Renaming applies to the new side, and selection to both.
   NameRules names;
-  /// With either, values are equal when |new - old| <= atol + rtol * |old|. With neither, bits are compared.
+  /// If either tolerance is given, values are equal when |new - old| <= atol + rtol * |old|. Otherwise bits are
+  /// compared.
   std::optional<double> atol;
   std::optional<double> rtol;
   /// "change" or "relative_error", "max_error" and "changed_elements" put the largest first; "name" sorts by name.
   std::string sort = {};
   /// Where to write a page of the result.
   std::filesystem::path html = {};
-  /// As in `ValueRules`.
+  /// The checks to lift, as in `ValueRules`.
   std::vector<std::string> allow = {};
 };
 
@@ -29,7 +30,7 @@ struct TensorDifference {
   std::string new_dtype;
   std::vector<int64_t> old_shape;
   std::vector<int64_t> new_shape;
-  // For "changed" and "retyped".
+  // The next members are set for "changed" and "retyped".
   uint64_t elements = 0;
   uint64_t changed_elements = 0;
   uint64_t rows = 0;
@@ -39,7 +40,7 @@ struct TensorDifference {
 };
 
 struct DiffReport {
-  std::vector<TensorDifference> tensors;  // Those that differ.
+  std::vector<TensorDifference> tensors;  // The tensors that differ.
   uint64_t equal_tensors = 0;
   /// Differences of models, signatures and graphs, when both sides are archives.
   std::vector<std::string> graph;

@@ -10,7 +10,7 @@ namespace pt2kit {
 
 struct ExternalizeOptions : ValueRules {
   std::string model;
-  /// A tensor moves if it has this many bytes or matches a glob. With neither, the size is 16 MiB.
+  /// A tensor moves if it has this many bytes or matches a glob. If neither is given, the size is 16 MiB.
   std::optional<uint64_t> min_bytes;
   std::vector<std::string> match;
   /// A safetensors file to move the tensors to, instead of the archive's xl folder.

@@ -9,7 +9,7 @@ namespace pt2kit {
 
 struct ExtractOptions : ValueRules {
   std::string model;
-  /// Selection goes by the names in the source, and renaming gives those in the output.
+  /// Selection goes by the names in the source, and renaming gives the names in the output.
   NameRules names;
   /// Casts floating tensors of one or more dimensions. Empty keeps every dtype.
   std::string dtype;

@@ -18,12 +18,12 @@ using Number = std::variant<double, int64_t, uint64_t>;
 
 /// A complex tensor counts as its real and imaginary parts.
 struct TensorStats {
-  // As torch.amin, amax, mean and std give them: NaN propagates.
+  // These figures are as torch.amin, amax, mean and std give them: NaN propagates.
   Number min;
   Number max;
   double mean = 0;
   double deviation = 0;
-  // Over the finite values alone. NaN where there are too few.
+  // These figures cover the finite values alone. A figure is NaN if there are too few values.
   Number finite_min;
   Number finite_max;
   double finite_mean = 0;
@@ -47,11 +47,12 @@ struct TensorInfo {
   uint64_t bytes = 0;
   bool placeholder = false;
   bool xl = false;                   // A placeholder whose values are among the xl weights.
-  std::vector<std::string> entries;  // That hold its values.
+  std::vector<std::string> entries;  // The entries that hold the tensor's values.
   std::string shares_storage_with;   // The first tensor over the same storage, if that is another.
   std::string note;                  // Such as why its values cannot be read.
   std::optional<TensorStats> stats;
-  /// Of a quantized weight: its scheme in words, and the stored tensors that it is made of. `stats` are of its values.
+  /// A quantized weight has its scheme in words, and the stored tensors that it is made of. Its `stats` describe its
+  /// decoded values.
   std::string scheme = {};
   std::vector<std::string> parts = {};
 };
@@ -62,11 +63,11 @@ struct PortInfo {
   std::string dtype;               // Empty unless it is a tensor whose type is known.
   std::vector<std::string> shape;  // Numbers and expressions in symbols.
   std::string device;
-  std::string value;  // Of one that is no tensor.
+  std::string value;  // The value of a port that is no tensor.
 };
 
 struct GraphInfo {
-  std::string name;  // Empty for the main graph.
+  std::string name;  // The main graph has an empty name.
   std::vector<std::string> lines;
 };
 
@@ -74,19 +75,19 @@ struct CompiledInfo {
   std::string device;
   std::string target;  // The instruction set or GPU architecture.
   std::string loader;
-  std::vector<std::string> weight_homes;  // Of "library", "appended", "blob" and "pickles".
+  std::vector<std::string> weight_homes;  // Each is "library", "appended", "blob" or "pickles".
 };
 
 struct ModelInfo {
   std::string name;
   std::string torch_version;
   std::string schema_version;
-  std::vector<std::string> devices;  // All that the graph uses.
+  std::vector<std::string> devices;  // All the devices that the graph uses.
   std::vector<PortInfo> inputs;
   std::vector<PortInfo> outputs;
   std::vector<std::string> symbols;
   std::string sample_inputs;  // "saved", "no data", "stand-ins", "none" or "unreadable".
-  uint64_t weight_bytes = 0;  // Of all tensors, whatever the filters, with shared storage counted once.
+  uint64_t weight_bytes = 0;  // The size of all tensors, whatever the filters, with shared storage counted once.
   uint64_t node_count = 0;
   std::map<std::string, uint64_t> operators;
   std::vector<GraphInfo> graphs;
@@ -99,15 +100,16 @@ struct DeltaTensorInfo {
   std::string name;
   std::string form;  // "whole", "rows", "elements", "lora" or "xor"; if packed, also "unchanged", "sparse" or "dense".
   std::string dtype;
-  std::vector<int64_t> shape;  // Of the values that it carries; in a packed delta, of the tensor.
-  uint64_t elements = 0;       // That it sets.
+  /// The shape of the values that the delta carries. A packed delta gives the tensor's shape.
+  std::vector<int64_t> shape;
+  uint64_t elements = 0;  // That it sets.
   uint64_t bytes = 0;
 };
 
 struct DeltaInfo {
   std::string base_version;
   std::string version;
-  std::string base_hash;  // Of a packed delta.
+  std::string base_hash;  // Only a packed delta has hashes.
   std::string result_hash;
   std::vector<DeltaTensorInfo> tensors;
 };
@@ -115,24 +117,24 @@ struct DeltaInfo {
 /// One version of a channel.
 struct VersionInfo {
   std::string version;
-  uint64_t number = 0;  // Of its entry, from 1.
+  uint64_t number = 0;  // The number of the version's entry, from 1.
   std::string time;     // When it was published, as "2026-01-31T12:00:00.000Z".
   uint64_t delta_bytes = 0;
-  uint64_t snapshot_bytes = 0;  // 0 unless it has one.
+  uint64_t snapshot_bytes = 0;  // The size is 0 unless the version has a snapshot.
 };
 
 struct InspectReport {
   std::string kind;    // "archive", "checkpoint", "delta", "packed delta" or "lora".
-  std::string layout;  // Of an archive: "2.9+", "2.8" or "2.7-".
+  std::string layout;  // An archive's layout: "2.9+", "2.8" or "2.7-".
   uint64_t bytes = 0;
   std::optional<std::string> version;
-  std::vector<ModelInfo> models;  // A checkpoint or a delta has one, with no name and only tensors.
+  std::vector<ModelInfo> models;  // A checkpoint or a delta has one model, with no name and only tensors.
   std::optional<DeltaInfo> delta;
   std::vector<std::string> other_entries;  // Extra files, and xl files of a layout that we do not know.
   std::vector<std::string> warnings;
   /// Whether the weights have changed in a way that `version` does not name.
   bool modified = false;
-  /// Of a channel, oldest first. The rest of the report then describes the newest.
+  /// A channel's versions, oldest first. The rest of the report then describes the newest version.
   std::vector<VersionInfo> versions = {};
 };
 
@@ -141,7 +143,7 @@ struct InspectOptions {
   std::vector<std::string> only;
   std::vector<std::string> exclude;
   std::string key;
-  bool stats = false;  // The only option that reads weights.
+  bool stats = false;  // This is the only option that reads weights.
   bool graph = false;
   /// Where to write a page of the result.
   std::filesystem::path html = {};

@@ -12,16 +12,17 @@ namespace pt2kit {
 /// A tensor in the caller's memory.
 struct TensorView {
   std::string name;
-  /// As PyTorch names it, such as "bfloat16". "object" stands for a value of a state dict that is no tensor.
+  /// The dtype as PyTorch names it, such as "bfloat16". "object" stands for a value of a state dict that is no tensor.
   std::string dtype;
   std::vector<int64_t> shape;
-  const void* data = nullptr;         // The first element.
-  std::vector<int64_t> strides = {};  // In elements, and not negative. Empty means row-major.
-  std::string device = "cpu";         // Or "cuda:N", and all work that writes it must have finished.
+  const void* data = nullptr;  // The first element.
+  /// The strides count elements, and must not be negative. Empty strides mean row-major.
+  std::vector<int64_t> strides = {};
+  std::string device = "cpu";  // Or "cuda:N", and all work that writes it must have finished.
 };
 
-/// Lends tensors to pt2kit, with no copy. While this lives, its path goes wherever a source or a delta does. The memory
-/// must stay valid and unchanged during each call that is given the path.
+/// Lends tensors to pt2kit, with no copy. While this object lives, its path can be given wherever a source or a delta
+/// is taken. The memory must stay valid and unchanged during each call that is given the path.
 class PT2KIT_API LentTensors {
  public:
   explicit LentTensors(const std::vector<TensorView>& tensors);

@@ -8,7 +8,8 @@ namespace pt2kit {
 struct MakeDeltaOptions : ValueRules {
   std::string model;
   NameRules names;
-  /// An archive or a checkpoint whose dtypes both sides are cast to. Without it, the new side is cast to the old one's.
+  /// An archive or a checkpoint whose dtypes both sides are cast to. Without it, the new side is cast to the old side's
+  /// dtypes.
   std::filesystem::path like;
   std::string base_version;
   std::string version;
@@ -17,7 +18,7 @@ struct MakeDeltaOptions : ValueRules {
 struct MakeDeltaReport {
   DeltaInfo delta;
   uint64_t bytes_written = 0;
-  uint64_t weight_bytes = 0;  // Of the tensors that it covers.
+  uint64_t weight_bytes = 0;  // The size of the tensors that the delta covers.
   std::vector<std::string> warnings;
   /// What quantizing did to the new side.
   std::vector<TensorChange> quantized = {};

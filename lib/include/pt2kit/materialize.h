@@ -10,7 +10,7 @@ namespace pt2kit {
 /// and any tensor of the archive that is left as it was.
 struct MaterializeOptions : ValueRules {
   std::string model;
-  /// Of several sources the later wins.
+  /// The sources of the weights. If several have a tensor, the later source wins.
   std::vector<std::filesystem::path> weights;
   NameRules names;
   /// "cpu", "cuda" or "cuda:N". Empty leaves tensors where the graph expects them.
@@ -22,7 +22,7 @@ struct MaterializeOptions : ValueRules {
   std::filesystem::path inputs;
   /// Globs for placeholders that become zeros unless a source fills them.
   std::vector<std::string> zeros = {};
-  /// Recorded as the version of the result.
+  /// The version to record for the result.
   std::string version = {};
 };
 

@@ -25,7 +25,8 @@ typedef struct pt2kit_lease pt2kit_lease;
 typedef struct pt2kit_loan pt2kit_loan;
 typedef struct pt2kit_publisher pt2kit_publisher;
 
-/* Named as the command's flag is, such as {"device", "cuda:1"} or {"place", "emb=cpu"}. A switch takes NULL. */
+/* An option is named as the command's flag is, such as {"device", "cuda:1"} or {"place", "emb=cpu"}. A switch takes
+ * NULL. */
 typedef struct pt2kit_option {
   const char* name;
   const char* value;
@@ -33,7 +34,7 @@ typedef struct pt2kit_option {
 
 /* The calling thread's last failure. */
 const char* pt2kit_last_error(void);
-/* Its kind, such as "not_found" or "wrong_base". pt2(1) lists them. */
+/* The kind of that failure, such as "not_found" or "wrong_base". pt2(1) lists them. */
 const char* pt2kit_last_error_kind(void);
 /* The warnings of the calling thread's last load, attach, prepare or pull, one a line. */
 const char* pt2kit_last_warnings(void);
@@ -82,7 +83,7 @@ pt2kit_model* pt2kit_attach(const char* source, const pt2kit_slice* slices, size
 char* pt2kit_model_verify(pt2kit_model* model);
 /* Tensors and leases outlive this call. */
 void pt2kit_model_free(pt2kit_model* model);
-/* NULL if none is recorded. Valid until the calling thread asks again. */
+/* The version, or NULL if none is recorded. The text is valid until the calling thread asks again. */
 const char* pt2kit_model_version(const pt2kit_model* model);
 /* 1 if the weights have changed in a way that the version does not name, else 0. */
 int pt2kit_model_modified(const pt2kit_model* model);
@@ -91,7 +92,7 @@ size_t pt2kit_tensor_count(const pt2kit_model* model);
 const char* pt2kit_tensor_name(const pt2kit_model* model, size_t index);
 /* The live weight, with no copy. It keeps its memory alive until its deleter is called. An empty one has no data. */
 struct DLManagedTensorVersioned* pt2kit_tensor(const pt2kit_model* model, const char* name);
-/* The same, for consumers from before DLPack 1.0. */
+/* As pt2kit_tensor, for consumers from before DLPack 1.0. */
 struct DLManagedTensor* pt2kit_tensor_unversioned(const pt2kit_model* model, const char* name);
 /* The tensor's DLPack device type and index. */
 int pt2kit_tensor_device(const pt2kit_model* model, const char* name, int32_t* type, int32_t* index);
@@ -100,7 +101,7 @@ int pt2kit_tensor_shard(const pt2kit_model* model, const char* name, int64_t* fi
 
 /* No commit runs while a lease is held. Its holder must not take another, prepare or commit. */
 pt2kit_lease* pt2kit_lease_take(const pt2kit_model* model);
-/* The same, but it fails as "conflict" instead of waiting for a commit. */
+/* As pt2kit_lease_take, but it fails as "conflict" instead of waiting for a commit. */
 pt2kit_lease* pt2kit_lease_try(const pt2kit_model* model);
 /* Makes the next commit wait for all that a cudaStream_t holds when the lease is freed. Freeing it does not wait. `gpu`
  * is the stream's device, or -1 if the model is on just one. GPU work on other streams must finish under the lease. */
@@ -117,9 +118,9 @@ void pt2kit_delta_free(pt2kit_delta* delta);
 /* Prepares the way to a channel's newest version, or to the option "at", as one delta. */
 pt2kit_delta* pt2kit_prepare_pull(const pt2kit_model* model, const char* channel, const pt2kit_option* options,
                                   size_t option_count);
-/* Prepares that and commits it. Returns 1, or 0 if the weights were that version already. */
+/* Prepares a pull and commits it. Returns 1, or 0 if the weights were that version already. */
 int pt2kit_pull(pt2kit_model* model, const char* channel, const pt2kit_option* options, size_t option_count);
-/* Frees the memory that GPUs keep for the next delta. */
+/* Frees the memory that is kept for the next delta. */
 int pt2kit_release_staging(pt2kit_model* model);
 
 #pragma GCC visibility pop

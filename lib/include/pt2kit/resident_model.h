@@ -17,31 +17,35 @@ struct LoadOptions : MaterializeOptions {
   bool verify = true;
 };
 
-/// The caller's own memory for a weight, or for a box of one. The memory must outlive the model that it is attached to.
+/// The caller's own memory for a weight, or for a box of a weight. The memory must outlive the model that it is
+/// attached to.
 struct Slice {
   std::string name;   // As the source has it. Several slices may have the same name.
-  std::string dtype;  // As PyTorch names it. It must be the weight's own.
+  std::string dtype;  // The dtype as PyTorch names it. It must be the weight's own dtype.
   std::vector<int64_t> shape;
   void* data = nullptr;  // The first element.
   /// Where the box begins in the weight, along each dimension. Empty if the slice is the whole weight.
   std::vector<int64_t> origin = {};
-  std::vector<int64_t> strides = {};  // In elements, and not negative. Empty means row-major.
-  std::string device = "cpu";         // Or "cuda:N". All work that uses the memory must have finished.
+  /// The strides count elements, and must not be negative. Empty strides mean row-major.
+  std::vector<int64_t> strides = {};
+  std::string device = "cpu";  // Or "cuda:N". All work that uses the memory must have finished.
 };
 
-/// A weight in memory. Its address never changes, and ties and views share theirs.
+/// A weight in memory. Its address never changes, and tied weights and views share their memory.
 struct ResidentTensor {
-  std::string name;  // "MODEL:NAME" if several loaded models hold it.
+  std::string name;  // The name is "MODEL:NAME" if several loaded models hold it.
   std::string dtype;
   std::string device;
   std::vector<int64_t> shape;    // A slice or a sharded table has the shape of the part that is held.
-  std::vector<int64_t> strides;  // In elements.
-  /// The first element. A copy of this keeps the memory alive after the model is gone, unless it is the caller's.
+  std::vector<int64_t> strides;  // The strides count elements.
+  /// The first element. A copy of this pointer keeps the memory alive after the model is gone, unless the memory is the
+  /// caller's.
   std::shared_ptr<void> data;
   bool sharded = false;
   int64_t first_row = 0;
   int64_t total_rows = 0;
-  std::vector<int64_t> origin = {};  // Where that part begins in the weight. Empty if the weight is whole.
+  /// Where the tensor begins in the weight. The origin is empty if the tensor is the whole weight.
+  std::vector<int64_t> origin = {};
 };
 
 class ResidentState;
@@ -55,7 +59,7 @@ class PT2KIT_API PreparedDelta {
   ~PreparedDelta();
 
   const ChangeReport& report() const;
-  /// The version that the weights have once it is committed.
+  /// The version that the weights have once the delta is committed.
   std::optional<std::string> version() const;
 
  private:
@@ -64,17 +68,17 @@ class PT2KIT_API PreparedDelta {
   std::unique_ptr<StagedDelta> staged_;
 };
 
-/// While any copy of a lease lives, no commit runs. GPU work that reads the weights must be on a stream that it covers,
-/// or have finished when it is let go. Its holder must not take a second one, prepare, commit or ask for statistics: a
-/// waiting commit would then wait for ever.
+/// While any copy of a lease lives, no commit runs. GPU work that reads the weights must be on a stream that the lease
+/// covers, or must have finished when the lease is released. The holder must not take a second lease, prepare, commit
+/// or ask for statistics: a waiting commit would then wait for ever.
 using Lease = std::shared_ptr<void>;
 
 /// An archive's weights, loaded once and updated while they serve. Every method may be called from any thread, and
 /// copies refer to the same weights.
 class PT2KIT_API ResidentModel {
  public:
-  /// Checks first that the weights fit. It keeps no file open, and of `execution` only the number of threads. A bare
-  /// "cuda" is the calling thread's current device.
+  /// Loads the weights, after checking that they fit. The model keeps no file open, and keeps only the number of
+  /// threads from `execution`. A bare "cuda" is the calling thread's current device.
   explicit ResidentModel(const std::filesystem::path& archive, const LoadOptions& options = {},
                          const Execution& execution = {});
 
@@ -84,7 +88,7 @@ class PT2KIT_API ResidentModel {
   static ResidentModel attach(const std::filesystem::path& source, const std::vector<Slice>& slices,
                               const LoadOptions& options = {}, const Execution& execution = {});
 
-  /// An attached model has one tensor for each slice, and `tensor` gives the first of a name.
+  /// An attached model has one tensor for each slice, and `tensor` gives the first slice of a name.
   const std::vector<ResidentTensor>& tensors() const;
   const ResidentTensor& tensor(const std::string& name) const;
   const ChangeReport& load_report() const;
@@ -95,29 +99,31 @@ class PT2KIT_API ResidentModel {
 
   /// Leases and commits are served in the order that they ask, so neither starves.
   Lease lease() const;
-  /// Null if it would have to wait for a commit.
+  /// Takes a lease, or returns null if that would mean waiting for a commit.
   Lease try_lease() const;
-  /// A lease that holds `lease`, and covers a `cudaStream_t` too: the next commit waits for all that the stream holds
-  /// when it is let go. Letting it go does not wait. `gpu` is the stream's device, or -1 if the model is on just one.
+  /// Returns a lease that holds `lease`, and covers a `cudaStream_t` too: the next commit waits for all the work that
+  /// the stream holds when the lease is released. Releasing the lease does not wait. `gpu` is the stream's device, or
+  /// -1 if the model is on just one GPU.
   [[nodiscard]] Lease cover(Lease lease, void* stream, int gpu = -1) const;
 
-  /// The slow step, which may fail and changes nothing.
+  /// Reads, casts and checks the deltas. This is the slow part of an update. It may fail, and changes nothing.
   PreparedDelta prepare(const DeltaPaths& deltas, const DeltaOptions& options = {}) const;
-  /// The pause that readers see. It refuses a delta that was prepared before the last commit, or is committed already.
-  /// If a GPU fails halfway the error says so, and from then on the model refuses leases, tensors and updates.
+  /// Makes a prepared delta live. This is the pause that readers see. A delta that was prepared before the last commit,
+  /// or is committed already, is refused. If a GPU fails halfway the error says so, and from then on the model refuses
+  /// leases, tensors and updates.
   void commit(PreparedDelta& delta);
   /// Prepares the way to a channel's newest version, or to `at`, as one delta however far that is. Weights that did not
   /// come from the channel are replaced whole.
   PreparedDelta prepare_pull(const std::filesystem::path& channel, const std::string& at = {},
                              const DeltaOptions& options = {}) const;
-  /// Prepares that and commits it. Nothing if the weights were that version already.
+  /// Prepares a pull and commits it. Returns nothing if the weights were that version already.
   std::optional<ChangeReport> pull(const std::filesystem::path& channel, const std::string& at = {},
                                    const DeltaOptions& options = {});
 
-  /// Frees the memory that GPUs keep for the next delta, apart from what prepared deltas now hold.
+  /// Frees the memory that is kept for the next delta, apart from what prepared deltas now hold.
   void release_staging();
 
-  /// Statistics of each of `tensors()`, computed where it lies. Nothing for an empty one.
+  /// The statistics of each of `tensors()`, computed where the tensor lies. An empty tensor has none.
   std::vector<std::optional<TensorStats>> stats() const;
 
   /// Reads the live values, and reports a fault for each weight that another program has changed. After a fault the

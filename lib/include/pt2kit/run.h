@@ -8,7 +8,7 @@ struct RunOptions {
   LoadOptions load;
   DeltaPaths deltas;
   DeltaOptions delta;
-  /// Its `rtol` also bounds each module's error. What concerns timing does not apply.
+  /// `forward.rtol` also bounds each module's error. The options for timing do not apply.
   ForwardOptions forward;
   /// An archive to compare with, module by module.
   std::filesystem::path against;
@@ -30,21 +30,22 @@ struct FirstFault {
   std::string node;
   std::string operator_name;
   std::string module;
-  std::string source;  // The input or the weight that held it already, if one did.
+  std::string source;  // The input or the weight that held the value already, if any did.
 };
 
 struct ModuleError {
   std::string name;
-  /// The norm of an output's difference over that of the other model's: the largest of all its outputs and calls.
+  /// The norm of an output's difference, divided by the norm of the other model's output. This is the largest such
+  /// error among the module's outputs and calls.
   double relative_error = 0;
   uint64_t calls = 0;
 };
 
 struct RunReport {
   std::vector<RunOutput> outputs;
-  double seconds = 0;  // Of the forward pass, or of both and their comparison.
+  double seconds = 0;  // The time of the forward pass, or of both passes and their comparison.
   std::optional<FirstFault> first_fault;
-  /// In the order that they first return, so the model itself is last.
+  /// The modules in the order that they first return, so the model itself is last.
   std::vector<ModuleError> modules;
   std::optional<std::string> first_divergence;
   std::vector<std::string> failures;

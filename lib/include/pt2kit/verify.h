@@ -24,7 +24,7 @@ struct VerifyOptions {
 };
 
 struct Finding {
-  bool is_fault = true;  // Otherwise a warning.
+  bool is_fault = true;  // A finding that is no fault is a warning.
   std::string subject;   // The tensors, the entry or the model.
   std::string problem;
   std::string remedy;
@@ -33,7 +33,7 @@ struct Finding {
 struct PickleImport {
   std::string entry;
   std::string name;
-  bool is_plain = false;  // Needed for plain tensors.
+  bool is_plain = false;  // Whether plain tensors need this import.
 };
 
 struct VerifyReport {

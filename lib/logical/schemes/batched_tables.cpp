@@ -14,7 +14,7 @@ using Item = StoredModel::Item;
 /// FBGEMM's `EmbeddingLocation`, for tables that lie in the second buffer.
 constexpr int64_t kManaged = 1;
 constexpr int64_t kManagedAndCached = 2;
-/// Tables are padded to a multiple of it.
+/// Tables are padded to a multiple of this size.
 constexpr int64_t kTableAlignment = 128;
 
 struct BatchedTable {
@@ -26,7 +26,7 @@ struct BatchedTable {
 
   bool operator==(const BatchedTable&) const = default;
   bool is_managed() const { return placement == kManaged || placement == kManagedAndCached; }
-  /// 0 for FP8 and any newer type.
+  /// The bits of a code. This is 0 for FP8 and any newer type.
   int64_t bits() const { return type >= 0 && type <= 4 ? 32 >> type : 0; }
 };
 
@@ -78,7 +78,7 @@ class BatchedLookup {
                : RowScheme{.columns = table.columns, .bits = table.bits(), .alignment = alignment_};
   }
 
-  /// FBGEMM lists them by feature, and several features may read one table.
+  /// FBGEMM lists the tables by feature, and several features may read one table.
   void read_tables(const Item* row_counts) {
     constexpr int64_t kMostFeatures = 1 << 20;
     const auto integers = [](const Item* item) {
@@ -111,7 +111,7 @@ class BatchedLookup {
       std::ranges::sort(tables_, {}, [](const BatchedTable& table) { return std::pair(table.offset, table.rows); });
   }
 
-  /// Each must begin where the last ends. That would not hold if we had the size of a row wrong.
+  /// Each table must begin where the last one ends. That would not hold if the size of a row were wrong.
   bool do_tables_fit() const {
     std::array<int64_t, 2> ends{};
     for (const BatchedTable& table : tables_) {
@@ -195,12 +195,12 @@ class BatchedLookup {
 }  // namespace
 
 void find_batched_tables(const StoredModel& model, std::vector<QuantizedWeight>& found) {
-  std::map<std::string_view, size_t> numbers;  // By module.
+  std::map<std::string_view, size_t> numbers;  // The number of tables so far in each module.
   std::set<const Item*> done;
   const Item* row_counts = nullptr;
   bool is_pruned = false;
   for (const Node* node : model.nodes()) {
-    // These come before the lookup that they belong to.
+    // The row counts come before the lookup that they belong to.
     if (const Item* counts = model.behind(*node, "rows_per_table")) row_counts = counts;
     is_pruned |= node->target.starts_with("fbgemm.pruned_");
     if (!node->target.starts_with("fbgemm.int_nbit_split_embedding_")) continue;

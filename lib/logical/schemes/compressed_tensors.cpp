@@ -15,7 +15,7 @@ struct GroupLayout {
   auto operator<=>(const GroupLayout&) const = default;
 };
 
-/// What the `weights` of one of the `config_groups` would make of these codes.
+/// The layout that the `weights` of one of the `config_groups` would give these codes.
 std::optional<GroupLayout> layout_by(const Json& rules, const StoredModel::Item& codes) {
   const auto rule = [&](std::string_view key) -> const Json& { return member_or_null(rules, key); };
   if (!rules.is_object() || rule("dynamic") == true ||

@@ -49,7 +49,7 @@ std::vector<Dequantized> trace_dequantized(const StoredModel& model) {
   return all;
 }
 
-/// The float tensor of its consumer's module that has its shape. Null unless just one could be meant.
+/// The float tensor in the consumer's module that has the weight's shape. Null unless just one tensor could be meant.
 const Item* leftover_of(const StoredModel& model, const Dequantized& weight) {
   const std::string_view module = weight.consumer->module;
   std::vector<const Item*> fitting = model.starting_with(name_in(module, ""));
@@ -63,7 +63,7 @@ const Item* leftover_of(const StoredModel& model, const Dequantized& weight) {
 /// PT2E also folds what a layer does to its weight, such as a factor or a transpose. The codes are then of other
 /// floats.
 void check_made_from_leftover(const QuantizedWeight& weight, const std::vector<double>& scales) {
-  constexpr double kMostSteps = 3;  // Each adapter that was merged may have added half of one.
+  constexpr double kMostSteps = 3;  // Each adapter that was merged may have added half the distance between two codes.
   const QuantizedPart* leftover = weight.part(QuantizedPart::Role::floats);
   if (leftover == nullptr || !weight.values) return;
   const double tolerance = kMostSteps * std::ranges::max(scales);
@@ -80,7 +80,7 @@ void study_observer(const QuantizedWeight& weight, BlockScheme& scheme) {
   constexpr float kUsualLeast = 0x1p-12F;
   const Codes stored = weight.stored_codes();
   const std::vector<double> zeros = numbers_of(stored.zero_points.value_or(Tensor()));
-  // For uint8 that is rounded down if the range was given, and up if it is the dtype's.
+  // For uint8 the middle is rounded down if the range was given, and up if the range is the dtype's.
   const float below = std::floor((scheme.low + scheme.high) / 2);
   const float middle = scheme.codes == DType::int8 ? 0 : !zeros.empty() && zeros[0] == below ? below : below + 1;
   scheme.fixed_zero = std::ranges::count(zeros, middle) == std::ssize(zeros) ? std::optional(middle) : std::nullopt;

@@ -128,7 +128,7 @@ void add_activation_scales(const StoredModel& model, QuantizedWeight& weight) {
        {"input_scale", "input_zero_point", "activation_scale", "output_scale", "output_zero_point"}) {
     if (const StoredModel::Item* item = model.find(name_in(module, leaf))) weight.accessories.push_back(item->index);
   }
-  // Those of the attention's cache.
+  // These are the scales of the attention's cache.
   for (const char* leaf : {"k_scale", "v_scale", "q_scale", "kv_scale"}) {
     for (const std::string_view owner : {module, parent_module(module)}) {
       if (const StoredModel::Item* item = model.find(name_in(owner, leaf))) weight.accessories.push_back(item->index);

@@ -11,7 +11,7 @@ namespace pt2kit {
 class StoredModel {
  public:
   struct Item {
-    size_t index;  // In the set.
+    size_t index;  // The item's index in the set.
     const NamedTensor* stored;
     std::string name;
 
@@ -21,23 +21,23 @@ class StoredModel {
     QuantizedPart as(QuantizedPart::Role role) const { return {role, index, stored->name, stored->tensor}; }
   };
 
-  /// `set` must outlive it.
+  /// `set` must outlive this object.
   StoredModel(const TensorSet& set, const std::string& model);
 
   const std::vector<Item>& items() const { return items_; }
-  /// These give null if there is none.
+  /// The next lookups return null if they find nothing.
   const Item* find(std::string_view name) const;
   /// The weight that a node takes as this argument.
   const Item* behind(const Node& node, std::string_view argument) const;
-  /// Those whose names begin with `prefix`.
+  /// The items whose names begin with `prefix`.
   std::vector<const Item*> starting_with(std::string_view prefix) const;
 
   const SchemeClues& clues() const { return clues_; }
   /// The `quantization_config`, or null.
   const Json& config() const { return config_; }
-  /// The library that it names, or "".
+  /// The library that the config names, or "".
   std::string method() const;
-  /// Those of every graph, in order.
+  /// The nodes of every graph, in order.
   const std::vector<const Node*>& nodes() const { return nodes_; }
 
  private:
@@ -49,14 +49,14 @@ class StoredModel {
   std::vector<const Node*> nodes_;
 };
 
-/// Null if the node has none of this name.
+/// A node's argument of this name, or null.
 const Argument* argument_of(const Node& node, std::string_view name);
-/// Null unless it is written in the graph.
+/// An argument's value if it is written in the graph, or null.
 Json literal_of(const Node& node, std::string_view name);
 
-/// "module.leaf", or "leaf" at the root.
+/// The full name "module.leaf", or "leaf" at the root.
 std::string name_in(std::string_view module, std::string_view leaf);
-/// A block of the last two dimensions. A size of 0 stands for the whole of one.
+/// A block of the last two dimensions. A size of 0 stands for a whole dimension.
 Shape block_in(const Shape& shape, int64_t rows, int64_t columns);
 /// Whether there is one scale for each block, in the same order.
 bool fits_blocks(const Shape& scales, const Shape& shape, const Shape& block);
@@ -68,10 +68,10 @@ QuantizedWeight block_weight(std::string name, std::string_view family, const St
 /// A weight that we can name, and neither read nor write as floats. The first part holds its codes.
 QuantizedWeight unknown_weight(std::string name, std::string scheme,
                                const std::vector<const StoredModel::Item*>& parts);
-/// Notes the scales of its module's activations, as transformers checkpoints name them.
+/// Lists the scales of the activations of a weight's module, as transformers checkpoints name them.
 void add_activation_scales(const StoredModel& model, QuantizedWeight& weight);
 
-// Each scheme adds the weights that it recognizes. A weight whose codes an earlier one has is dropped.
+// Each scheme adds the weights that it recognizes. A weight is dropped if an earlier weight has its codes.
 void find_torchao(const StoredModel& model, std::vector<QuantizedWeight>& found);
 void find_pt2e(const StoredModel& model, std::vector<QuantizedWeight>& found);
 void find_batched_tables(const StoredModel& model, std::vector<QuantizedWeight>& found);
@@ -80,7 +80,7 @@ void find_compressed_tensors(const StoredModel& model, std::vector<QuantizedWeig
 void find_block_fp8(const StoredModel& model, std::vector<QuantizedWeight>& found);
 void find_unknown_schemes(const StoredModel& model, std::vector<QuantizedWeight>& found);
 
-// These two are for a weight that `block_weight` made.
+// The next two functions take a weight that `block_weight` made.
 inline BlockScheme& block_scheme_of(QuantizedWeight& weight) { return static_cast<BlockCodec&>(*weight.codec).scheme; }
 inline void add_study(QuantizedWeight& weight, const std::function<void(const QuantizedWeight&, BlockScheme&)>& study) {
   weight.studies.emplace_back(

@@ -12,7 +12,7 @@ namespace {
 
 using Item = StoredModel::Item;
 
-/// Nothing unless each dimension of the scales divides the codes'.
+/// The block that each scale covers. Nothing unless each dimension of the scales divides that of the codes.
 std::optional<Shape> block_between(const Item& codes, const Item& scales) {
   if (codes.shape().size() < 2 || codes.count() == 0 || scales.count() == 0) return std::nullopt;
   if (scales.count() == 1) return codes.shape();
@@ -77,7 +77,7 @@ void find_subclass(const StoredModel& model, const std::string& name, const Json
   if (codes == nullptr || !type.is_string()) return;
   const Json& data = member_or_null(description, "_data");
   const Json& dtype = member_or_null(member_or_null(data, "dtype"), "_data");
-  // With a scale for its inputs, it holds the weights divided by that.
+  // A tensor with a scale for its inputs holds the weights divided by that scale.
   const bool is_plain = is_word_of("Int8Tensor Float8Tensor", to_text(type)) && attribute("act_pre_scale") == nullptr;
   std::optional<QuantizedWeight> weight =
       !is_plain ? std::nullopt
@@ -96,7 +96,7 @@ void find_subclass(const StoredModel& model, const std::string& name, const Json
   found.push_back(std::move(*weight));
 }
 
-/// By module, the dtype of the last floats that it makes. A layer answers in its weight's dtype.
+/// The dtype of the last floats that each module makes. A layer answers in its weight's dtype.
 std::map<std::string_view, DType> result_dtypes(const StoredModel& model) {
   std::map<std::string_view, size_t> last;
   for (const Node* node : model.nodes()) {

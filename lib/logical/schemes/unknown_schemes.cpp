@@ -13,7 +13,7 @@ struct Signature {
   std::string_view codes;
   std::string_view scales;
   std::string_view weight;
-  std::string_view scheme;  // Empty if only a config can name it.
+  std::string_view scheme;  // The scheme is empty if only a config can name it.
 };
 
 constexpr std::array kSignatures{

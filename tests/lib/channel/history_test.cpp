@@ -27,7 +27,11 @@ struct History : Workbench {
       // One that keeps no copy, and makes the other's stale.
       Publisher other(channel, {.keep_copy = false});
       Publisher& chosen = random() % 3 == 0 ? other : publisher;
-      random() % 2 == 0 ? chosen.publish(next) : chosen.publish_delta({delta});
+      if (random() % 2 == 0) {
+        chosen.publish(next);
+      } else {
+        chosen.publish_delta({delta});
+      }
     }
     versions.push_back(next);
   }

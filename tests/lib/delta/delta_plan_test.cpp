@@ -39,9 +39,9 @@ TEST_CASE_FIXTURE(Patching, "a later delta overrides an earlier one, and --tie p
 }
 
 TEST_CASE_FIXTURE(Patching, "versions must follow one another") {
-  target.notes.version = "1";
+  target.provenance.version = "1";
   add({floats_named("a", {0, 0, 0})}, {{kBaseVersionKey, "1"}, {kVersionKey, "2"}});
-  CHECK(plan().notes.version == "2");
+  CHECK(plan().provenance.version == "2");
   add({floats_named("a", {0, 0, 0})}, {{kBaseVersionKey, "3"}, {kVersionKey, "4"}});
   CHECK_FAILS_AS(plan(), wrong_base, "is for version 3, but the weights are at version 2");
 }

@@ -62,11 +62,11 @@ TEST_CASE_FIXTURE(Filling, "a source that contradicts a tie is refused once its 
 TEST_CASE_FIXTURE(Filling, "an xl storage is adopted as it is, and keeps the version") {
   add_weight(target, "a", {5}).content = Weight::Content::placeholder;
   target.storages[0].is_xl = true;
-  target.notes.version = "3";
+  target.provenance.version = "3";
   const Plan adopted = plan({});
   CHECK(adopted.changes.empty());
-  CHECK(adopted.notes.version == "3");
-  CHECK_FALSE(plan({{floats_named("a", {1})}}).notes.version);
+  CHECK(adopted.provenance.version == "3");
+  CHECK_FALSE(plan({{floats_named("a", {1})}}).provenance.version);
 }
 
 TEST_CASE_FIXTURE(Filling, "what cannot be filled is refused by name") {

@@ -132,9 +132,9 @@ TEST_SUITE("threads") {
     CHECK(*static_cast<const int32_t*>(model.tensor("b").data.get()) == 20);
   }
 
-  TEST_CASE("overlapping views are staged with more threads than there are lanes") {
+  TEST_CASE("overlapping views are staged with more threads than there are streams") {
     const TemporaryFolder folder;
-    constexpr int64_t kBytes = 5 * Lane::kLargestTile;
+    constexpr int64_t kBytes = 5 * Stream::kLargestTile;
     write_archive(folder / "a.pt2",
                   {{"a", DType::uint8, {{2}, {kBytes - 1}}, 0}, {"b", DType::uint8, {{1}, {1}, 5}, 0}},
                   {std::string(kBytes, 'x')});
@@ -147,7 +147,7 @@ TEST_SUITE("threads") {
     CHECK(model.weights.target.storages[0].bytes->read_string(0, 7) == "Axxxxbx");
   }
 
-  TEST_CASE("many threads share the lanes") {
+  TEST_CASE("many threads share the streams") {
     Workbench bench;
     ResidentState model(bench.archive, {}, {6, {}, nullptr},
                         always(make_device_space(std::make_shared<SimulatedDevice>(), 1)));

@@ -57,7 +57,7 @@ class CallersMemory {
   };
 
   void write(const Part& part, const std::string& bytes) {
-    space_->lane()->upload(part.memory.get(), as_bytes(bytes));
+    space_->stream()->upload(part.memory.get(), as_bytes(bytes));
     space_->finish();
   }
 
@@ -177,11 +177,11 @@ TEST_SUITE("device") {
       REQUIRE(report.findings.size() == 1);
       CHECK(report.findings[0].subject == "w.weight");
       CHECK(report.bytes_checked == 140);
-      CHECK(model.notes().is_modified);
+      CHECK(model.provenance().is_modified);
       model.commit(*model.prepare_pull(channel, {}, {}));
       CHECK(memory.holds(values_in(channel, "w.weight")));
       CHECK(model.verify().passed());
-      CHECK_FALSE(model.notes().is_modified);
+      CHECK_FALSE(model.provenance().is_modified);
     });
   }
 }

@@ -6,7 +6,7 @@ from typing import Any
 from ._commands import inspect
 from ._leased_calls import Bond, lease_module, lease_package, lease_program
 from ._native import Error
-from ._places import Place, byte_span, places_in, same_view_of, storage_of, with_parts
+from ._slots import Slot, byte_span, same_view_of, slots_in, storage_of, with_parts
 from ._weights import Weights
 
 # Old checkpoints store these buffers, and transformers now computes them.
@@ -20,36 +20,36 @@ def _refuse(faults: list[str], any_match: bool, advice: str = "") -> None:
 
 
 class _ModuleBinding:
-    """Finds the live tensor for each place of a module or an exported program, and what does not fit."""
+    """Finds the live tensor for each slot of a module or an exported program, and what does not fit."""
 
     def __init__(self, model: Any, weights: Weights) -> None:
         import torch
 
         self.model = model
         self.live = {name: torch.from_dlpack(tensor) for name, tensor in weights.items()}
-        self.places = with_parts(places_in(model), weights)
+        self.slots = with_parts(slots_in(model), weights)
         self.stored = self._stored_names()
         self.new = {name: self.live[stored] for name, stored in self.stored.items()}
         self.faults = self._misfits() + self._follow_views() + self._offloaded_modules()
 
     def _stored_names(self) -> dict[str, str]:
-        """The name in the weights for each of the model's names that has one: its own, or that of a tie."""
-        names = {name: name for name in self.places if name in self.live}
+        """Maps the model's names to names in the weights: the same name, or the name of a tie."""
+        names = {name: name for name in self.slots if name in self.live}
         # transformers also loads a base model's checkpoint into a model with a head, and the reverse.
         if prefix := getattr(self.model, "base_model_prefix", ""):
-            for name in self.places.keys() - names.keys():
+            for name in self.slots.keys() - names.keys():
                 other = name.removeprefix(f"{prefix}.") if hasattr(self.model, prefix) else f"{prefix}.{name}"
-                if other in self.live and other not in self.places and self.places[name].is_saved:
+                if other in self.live and other not in self.slots and self.slots[name].is_saved:
                     names[name] = other
-        by_tensor = {id(self.places[name].tensor): stored for name, stored in names.items()}
-        tied = {name: by_tensor.get(id(place.tensor)) for name, place in self.places.items()}
+        by_tensor = {id(self.slots[name].tensor): stored for name, stored in names.items()}
+        tied = {name: by_tensor.get(id(slot.tensor)) for name, slot in self.slots.items()}
         return {name: stored for name, stored in tied.items() if stored is not None} | names
 
     def _misfits(self) -> list[str]:
         """A 16-bit model takes the few tensors that the weights keep in float32, such as a router's bias."""
         import torch
 
-        pairs = {name: (self.places[name].tensor, new) for name, new in self.new.items()}
+        pairs = {name: (self.slots[name].tensor, new) for name, new in self.new.items()}
         halves = (torch.float16, torch.bfloat16)
         kept = {name for name, (old, new) in pairs.items() if old.dtype in halves and new.dtype == torch.float32}
         if 2 * sum(self.new[name].numel() for name in kept) >= sum(new.numel() for new in self.new.values()):
@@ -61,16 +61,16 @@ class _ModuleBinding:
         ]
 
     def _follow_views(self) -> list[str]:
-        """A tensor that the weights lack may be a view of one that they have. It must view the live one from now on."""
+        """A tensor that the weights lack may be a view of a tensor that they have, and must then view the live one."""
         bases: dict[int | None, list[str]] = {}
         for name in self.stored:
-            bases.setdefault(storage_of(self.places[name].tensor), []).append(name)
+            bases.setdefault(storage_of(self.slots[name].tensor), []).append(name)
         bases.pop(None, None)
         faults = []
         for name in self.lacking():
-            view = self.places[name].tensor
+            view = self.slots[name].tensor
             for base in bases.get(storage_of(view), ()):
-                old = self.places[base].tensor
+                old = self.slots[base].tensor
                 inner, outer = byte_span(view), byte_span(old)
                 if max(inner.start, outer.start) >= min(inner.stop, outer.stop):
                     continue
@@ -95,8 +95,8 @@ class _ModuleBinding:
                 )
         return faults
 
-    def lacking(self) -> dict[str, Place]:
-        return {name: place for name, place in self.places.items() if name not in self.new}
+    def lacking(self) -> dict[str, Slot]:
+        return {name: slot for name, slot in self.slots.items() if name not in self.new}
 
     def _is_ignored(self, name: str) -> bool:
         """Whether transformers would pass over a stored tensor: an old buffer, or the head of a model that has none."""
@@ -114,10 +114,10 @@ class _ModuleBinding:
     def leftovers(self) -> list[str]:
         """The faults of a binding that is meant to be whole."""
         faults = []
-        for name, place in self.lacking().items():
-            if place.is_saved:
+        for name, slot in self.lacking().items():
+            if slot.is_saved:
                 faults.append(f"{name}: the weights have no such tensor")
-            elif place.tensor.is_meta and place.tensor.numel() > 0:
+            elif slot.tensor.is_meta and slot.tensor.numel() > 0:
                 faults.append(
                     f"{name}: it is on the meta device, and no checkpoint has it; create it on a real device first"
                 )
@@ -133,17 +133,17 @@ class _ModuleBinding:
         import torch
 
         parameters: dict[tuple[int, int], Any] = {}  # Ties stay one object.
-        for place, old, new in [(self.places[name], self.places[name].tensor, new) for name, new in self.new.items()]:
+        for slot, old, new in [(self.slots[name], self.slots[name].tensor, new) for name, new in self.new.items()]:
             if isinstance(old, torch.nn.Parameter):
                 new = parameters.setdefault((id(old), new.data_ptr()), torch.nn.Parameter(new, requires_grad=False))
-            place.table[place.key] = new
+            slot.table[slot.key] = new
         return list(parameters.values())
 
 
 def _bind_module(model: Any, weights: Weights, strict: bool) -> Bond:
-    model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
+    model = getattr(model, "_orig_mod", model)  # The model that torch.compile wrapped.
     binding = _ModuleBinding(model, weights)
-    is_renamed = hasattr(model, "save_pretrained") and any(place.is_saved for place in binding.lacking().values())
+    is_renamed = hasattr(model, "save_pretrained") and any(slot.is_saved for slot in binding.lacking().values())
     renamed = "\nsave_pretrained renames or splits some weights, unless it is given save_original_format=False."
     _refuse(binding.faults + (binding.leftovers() if strict else []), bool(binding.new), renamed if is_renamed else "")
     parameters = binding.replace()
@@ -189,7 +189,7 @@ def _bind_package(package: Any, weights: Weights, strict: bool) -> Bond:
         )
     _refuse(faults, bool(tensors))
     package.load_constants(tensors, check_full_update=False, user_managed=True)
-    # The package keeps only their addresses.
+    # The package keeps only the addresses of the tensors.
     package._pt2kit_tensors = getattr(package, "_pt2kit_tensors", {}) | tensors
     return Bond(weights._leases)
 

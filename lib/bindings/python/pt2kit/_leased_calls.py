@@ -22,10 +22,10 @@ def _is_capturing() -> bool:
 
 
 class Bond:
-    """A model's link to one set of weights. It keeps neither alive."""
+    """A model's link to one set of weights. The link keeps neither alive."""
 
     def __init__(self, leases: Leases, parameter: Any = None) -> None:
-        """`parameter` is one of the model's that lies in the weights."""
+        """`parameter` is any parameter of the model that lies in the weights."""
         self.leases = weakref.ref(leases)
         self._parameter = None if parameter is None else weakref.ref(parameter)
         self._address = 0 if parameter is None else parameter.data_ptr()
@@ -67,7 +67,7 @@ def _needs_no_lease(bonds: list[Bond]) -> bool:
 
 
 class _LeasedMethod:
-    """Stands in for a method of one object. A copy or a pickle of the object, which has its own tensors, has the plain one."""
+    """Stands in for a method of one object. A copy or a pickle has its own tensors, and gets the plain method."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
         import torch

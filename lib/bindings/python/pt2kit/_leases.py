@@ -33,10 +33,10 @@ class _Hold:
         self._handle: Handle | None = None
         self._streams: dict[tuple[int, int], Any] = {}  # Kept, since a stream must live until the lease ends.
         self._process = os.getpid()
-        self.turn: Future[None] | None = None  # If another thread waits for it.
+        self.turn: Future[None] | None = None  # Set if another thread waits for the hold.
 
     def join(self, user: object) -> bool:
-        """False if it has ended, or is a parent process's."""
+        """Returns False if the hold has ended, or belongs to a parent process."""
         if self._process != os.getpid():
             return False
         with self._lock:
@@ -63,9 +63,9 @@ class _Hold:
         self._handle = Handle(core.lease_take(model.capsule))
 
     def take_on_a_thread(self, model: Handle) -> None:
-        """Not on the loop's executor, whose threads the present holders may need before they can leave."""
+        """Waits on a new thread, since the present holders may need the loop's executor before they can leave."""
         turn = self.turn = Future()
-        turn.set_running_or_notify_cancel()  # So that one task's cancellation is not every task's.
+        turn.set_running_or_notify_cancel()  # Cancelling one task must not cancel every task.
 
         def wait() -> None:
             try:
@@ -73,7 +73,7 @@ class _Hold:
             except Exception as error:
                 turn.set_exception(error)
                 return
-            self.leave(None)  # All may have given up meanwhile.
+            self.leave(None)  # All the tasks may have given up meanwhile.
             turn.set_result(None)
 
         threading.Thread(target=wait, name="pt2kit lease", daemon=True).start()
@@ -93,7 +93,7 @@ class _ThreadLeases(threading.local):
 
 
 class Leases:
-    """What the leases of one model know of each other."""
+    """The state that the leases of one model share."""
 
     def __init__(self, model: Handle, gpus: list[int]) -> None:
         self.model, self.gpus = model, gpus
@@ -105,7 +105,7 @@ class Leases:
     def begun_on_this_thread(self) -> "weakref.WeakSet[Lease]":
         return self._thread.begun
 
-    def note_open_hold(self) -> None:
+    def record_open_hold(self) -> None:
         holds = (lease._hold for lease in self._thread.begun if lease._hold is not None)
         self._thread.hold = next((weakref.ref(hold) for hold in holds if hold._handle is not None), None)
 
@@ -260,7 +260,7 @@ class Lease:
         if self._hold is not None:
             self._hold.cover(current_streams(self._leases.gpus) if self._streams is None else self._streams)
         _enclosing.set(tuple(map(weakref.ref, {*self._enclosing_leases(), self})))
-        self._leases.note_open_hold()
+        self._leases.record_open_hold()
         self._invite_calls()
 
     def _end(self) -> None:
@@ -268,7 +268,7 @@ class Lease:
         self._leases.blocks.pop(id(self), None)
         if hold is not None:
             hold.leave(self)
-            self._leases.note_open_hold()
+            self._leases.record_open_hold()
 
 
 class CallLease(Lease):

@@ -57,14 +57,14 @@ def exported(name: str, tensor: Any) -> object:
         try:
             try:
                 return tensor.__dlpack__(max_version=(1, 1))
-            except TypeError:  # From before DLPack 1.0.
+            except TypeError:  # The tensor's library is older than DLPack 1.0.
                 return tensor.__dlpack__()
         except (BufferError, RuntimeError) as error:
             raise Error(f"{name} cannot be shared: {error}", kind="invalid") from error
 
 
 class Loans:
-    """Gives each source a path. Those of state dicts hold for as long as this lives."""
+    """Gives each source a path. The path of a state dict is valid for as long as this object lives."""
 
     def __init__(self) -> None:
         self._kept: list[object] = []
@@ -75,7 +75,7 @@ class Loans:
         return self._lend(source) if isinstance(source, Mapping) else source
 
     def paths(self, sources: Any) -> list[StrPath]:
-        """Of one source, or of any nesting of lists of them."""
+        """The paths of one source, or of any nesting of lists of sources."""
         if (
             isinstance(sources, str | bytes | Mapping)
             or hasattr(sources, "state_dict")

@@ -36,7 +36,7 @@ core.set_up(_raise_error, _is_main_thread)
 
 
 class Handle:
-    """A native object, which is freed with the last reference to this. `kept` lives as long."""
+    """Owns a native object, and frees it with the last reference. `kept` lives as long."""
 
     def __init__(self, capsule: object, kept: object = None) -> None:
         self.capsule, self._kept = capsule, kept

@@ -1,4 +1,4 @@
-"""Lets the ranks of a process group tell each other how a step went."""
+"""Lets the ranks of a process group tell each other how an update went."""
 
 import datetime
 import json
@@ -16,7 +16,7 @@ class Votes:
     def __init__(self, group: Any, timeout: float) -> None:
         rank, store = group.rank(), group.get_group_store()
         try:
-            # Not by `new_group`: that counts groups, and the processes outside this one would be left with another count.
+            # `new_group` would not do: it counts groups, and the processes outside this group would keep another count.
             own_store = dist.PrefixStore(f"pt2kit/votes/{store.add(f'pt2kit/loads/{rank}', 1)}", store)
             self._gloo = dist.ProcessGroupGloo(own_store, rank, group.size(), datetime.timedelta(seconds=timeout))
         except RuntimeError as error:

@@ -55,17 +55,17 @@ class PreparedDelta:
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._loans: Loans | None = None  # If the commit will read them.
+        self._loans: Loans | None = None  # Set if the commit will read the caller's tensors.
 
     @property
     def version(self) -> str | None:
-        """The version that the weights have once it is committed."""
+        """The version that the weights have once the delta is committed."""
         version: str | None = core.delta_version(self._handle.capsule)
         return version
 
 
 class Weights(Mapping[str, Tensor]):
-    """Made by `load` or `attach`. Any thread may use it."""
+    """Live weights, made by `load` or `attach`. Any thread may use them."""
 
     def __init__(self, model: Handle, source: Source, more_devices: Iterable[tuple[int, int]] = ()) -> None:
         self._model = model
@@ -87,7 +87,7 @@ class Weights(Mapping[str, Tensor]):
 
     @property
     def version(self) -> str | None:
-        """From the last delta that named one."""
+        """The version from the last delta that named one."""
         version: str | None = core.model_version(self._model.capsule)
         return version
 
@@ -105,7 +105,7 @@ class Weights(Mapping[str, Tensor]):
         return Lease(self._leases, streams)
 
     def prepare(self, *deltas: Source, **options: OptionValue) -> PreparedDelta:
-        """The slow step, which changes nothing. The options are the flags of `pt2 apply-delta`."""
+        """Reads and checks deltas, and changes nothing. The options are the flags of `pt2 apply-delta`."""
         self._leases.refuse_if_held()
         loans = Loans()
         paths, flags = [c_text(path, "a delta") for path in loans.paths(deltas)], option_list(options)
@@ -126,7 +126,7 @@ class Weights(Mapping[str, Tensor]):
         self.commit(self.prepare(*deltas, **{"no_staging": True, **options}))
 
     def prepare_pull(self, channel: StrPath, at: str | int | None = None, **options: OptionValue) -> PreparedDelta:
-        """The slow step of `pull`, which changes nothing."""
+        """The slow part of `pull`, which changes nothing."""
         handle = Handle(self._call_with_channel(core.prepare_pull, channel, {"at": at, **options}))
         pass_on_warnings()
         return PreparedDelta(handle)
@@ -152,7 +152,7 @@ class Weights(Mapping[str, Tensor]):
         return report
 
     def release_staging(self) -> None:
-        """Frees the memory that GPUs keep for the next delta."""
+        """Frees the memory that is kept for the next delta."""
         core.release_staging(self._model.capsule)
 
 

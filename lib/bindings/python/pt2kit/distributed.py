@@ -93,7 +93,7 @@ class ShardedWeights:
         results, failure = [], None
         try:
             results.append(work())
-        except Exception as error:  # Whatever it is, the other ranks must hear of it rather than wait.
+        except Exception as error:  # The other ranks must hear of any error rather than wait.
             kind = "out_of_memory" if isinstance(error, MemoryError) else getattr(error, "kind", "usage")
             failure = [kind, str(error)]
         failures = [(rank, *found) for rank, found in enumerate(self._votes.gather(failure)) if found]

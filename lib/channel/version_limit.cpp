@@ -1,4 +1,4 @@
-#include "lib/channel/step_limit.h"
+#include "lib/channel/version_limit.h"
 
 #include <algorithm>
 
@@ -13,7 +13,7 @@
 namespace pt2kit {
 namespace {
 
-void plan_step(Plan& plan, const std::shared_ptr<const PackedDelta>& delta) {
+void plan_version_change(Plan& plan, const std::shared_ptr<const PackedDelta>& delta) {
   for (const auto& [id, tensor] : weights_named_by(*delta, plan.source()))
     plan.changes.push_back({.id = id,
                             .edit = std::make_shared<PackedEdit>(delta, *tensor),
@@ -29,8 +29,8 @@ void judge_change(Plan& plan, Job& job) {
   limit.judge(job);
 }
 
-bool judge_each_step(Operation& operation, const std::shared_ptr<Channel>& channel, uint64_t present,
-                     const LogEntry& goal, double limit) {
+bool judge_each_version(Operation& operation, const std::shared_ptr<Channel>& channel, uint64_t present,
+                        const LogEntry& goal, double limit) {
   if (goal.number == present + 1 && !goal.reverts_to) return false;
   std::vector<LogEntry> way{goal};
   while (way.back().number > present) {
@@ -42,18 +42,18 @@ bool judge_each_step(Operation& operation, const std::shared_ptr<Channel>& chann
 
   std::optional<WeightCopy> copy;
   for (size_t i = 1; i < way.size(); ++i) {
-    const std::shared_ptr<const PackedDelta> step =
+    const std::shared_ptr<const PackedDelta> delta =
         fetch_deltas(*channel, channel->entries(way[i - 1].number, way[i].number), operation.job());
-    if (step->changed_words() == 0) continue;
+    if (delta->changed_words() == 0) continue;
     if (!copy) copy.emplace(open_model(operation, locate(operation, channel, way[i - 1])).weights(), operation.job());
     {
       Plan plan(copy->target(), copy->target().select_models({}));
       plan.max_change = limit;
-      plan_step(plan, step);
+      plan_version_change(plan, delta);
       in_context(fmt::format("the step to version {}", printable(way[i].version)),
                  [&] { judge_change(plan, operation.job()); });
     }
-    copy->advance(step, operation.job());
+    copy->advance(delta, operation.job());
     copy->record(*channel, way[i]);
   }
   return true;

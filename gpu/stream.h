@@ -11,32 +11,33 @@
 namespace pt2kit {
 
 /// Work on a memory space that runs in order: at once on the host, and later on a GPU. One thread at a time has a
-/// lane. What it writes has arrived for other lanes, and its reports are made, once the space has finished.
-class Lane {
+/// stream. Once the space has finished, other streams see the stream's writes, and its reports have been made.
+class Stream {
  public:
-  /// Fills a host buffer with the bytes to be written. It may read the space, but not take another lane.
+  /// Fills a host buffer with the bytes to be written. It may read the space, but not take another stream.
   using Producer = std::function<void(std::byte*)>;
-  /// Called from any thread. It may fail.
+  /// Receives a result. It may be called from any thread, and may fail.
   template <typename Tally>
   using Report = std::function<void(const Tally&)>;
 
   /// The most bytes that one piece of work changes.
   static constexpr size_t kLargestTile = size_t{4} << 20;
-  /// The most that `write` and `lend` take. It leaves room to align the parts of a tile's input.
+  /// The most bytes that `write` and `lend` take. This leaves room to align the parts of a tile's input.
   static constexpr size_t kLargestWrite = kLargestTile + 16 * 1024;
 
-  Lane() = default;
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
-  virtual ~Lane() = default;
+  Stream() = default;
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  virtual ~Stream() = default;
 
-  /// Room for a tile, which is the holder's until the lane is given back.
+  /// Room for a tile, which belongs to the holder until the stream is given back.
   virtual std::byte* scratch() = 0;
   /// Puts an input into the space. It lasts until the next `lend` or `write_cast`.
   virtual std::byte* lend(size_t size, const Producer& produce) = 0;
 
   virtual void write(std::byte* to, size_t size, const Producer& produce) = 0;
-  /// The same, and fails in the end unless what arrived has the hash of what was sent.
+  /// Like `write`, but the operation fails in the end unless the bytes that arrived have the hash of the bytes that
+  /// were sent.
   virtual void write_verified(std::byte* to, size_t size, const Producer& produce) = 0;
   /// Writes a range of `source` as `dtype`.
   virtual void write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
@@ -44,7 +45,7 @@ class Lane {
   virtual void move(const Move& move, Direction direction) = 0;
   /// Checks the hashes of one tile's chunks, and takes their steps.
   virtual void take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) = 0;
-  /// Replaces the packed words of `steps` with the words that those steps lead to. A place's position in the view plus
+  /// Replaces the packed words of `steps` with the words that those steps lead to. A word's position in the view plus
   /// `position_shift` is its position in the tensor.
   virtual void step_words(DType word, const Move& steps, int64_t position_shift, const Report<StepTally>& report) = 0;
   virtual void checksum(const Move& move, Summed summed, const Report<MemoryChecksum>& report) = 0;
@@ -52,7 +53,7 @@ class Lane {
   virtual void measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
                        const Report<Distance>& report) = 0;
 
-  // These two wait for the lane's earlier work.
+  // `read` and `wait` wait for the stream's earlier work.
   virtual void read(const std::byte* from, ByteSpan out) = 0;
   virtual void wait() = 0;
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import Scorer, archive, assert_weights, checkpoint, refuse, run, run_json
+from harness import ROOT, Scorer, archive, assert_weights, checkpoint, refuse, run, run_json
 from torch import nn
 
 
@@ -29,7 +29,7 @@ def test_lookups_and_collective_deltas_under_torchrun():
         run(f"publish channel {step}")
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
     subprocess.run(
-        [*launch, Path(__file__).with_name("sharded_ranks.py")],
+        [*launch, ROOT / "tests/interop/sharded_ranks.py"],
         check=True,
         timeout=300,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},

@@ -100,7 +100,7 @@ def test_each_command(column, kind):
             return program_of(path).module()(TOKENS).shape == (3, 12)
         model.table.weight.data = new
         assert zipfile.ZipFile(path).testzip() is None
-        for from_disk in {home == "pickles" for home in kind.split(",")}:
+        for from_disk in {location == "pickles" for location in kind.split(",")}:
             torch.testing.assert_close(
                 load_pt2(path, load_weights_from_disk=from_disk).aoti_runners["model"](TOKENS), model(TOKENS)
             )

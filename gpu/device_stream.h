@@ -3,19 +3,19 @@
 #include <vector>
 
 #include "gpu/accelerator.h"
-#include "gpu/lane.h"
+#include "gpu/stream.h"
 
 namespace pt2kit {
 
 /// A stream with pinned memory of its own. It waits only when that memory, or its room for results, is used up.
-class DeviceLane final : public Lane {
+class DeviceStream final : public Stream {
  public:
   static constexpr size_t kResultBytes = 16 * 1024;
   static constexpr size_t kPinnedBytes = kLargestWrite + kResultBytes;
   static constexpr size_t kDeviceBytes = kLargestTile + kLargestWrite + kResultBytes;
 
-  /// The memory, of the sizes above, must outlive it.
-  DeviceLane(Accelerator& accelerator, std::byte* pinned, std::byte* device);
+  /// The memory must have the sizes above, and must outlive the stream.
+  DeviceStream(Accelerator& accelerator, std::byte* pinned, std::byte* device);
 
   std::byte* scratch() override { return device_; }
   std::byte* lend(size_t size, const Producer& produce) override;
@@ -33,17 +33,17 @@ class DeviceLane final : public Lane {
   void read(const std::byte* from, ByteSpan out) override;
   void wait() override;
 
-  /// Reads at most a tile into pinned memory, where it stays until the lane's next work.
+  /// Reads at most a tile into pinned memory, where it stays until the stream's next work.
   const std::byte* fetch(const std::byte* from, size_t size);
-  /// For work that the lane has no method for.
-  Stream& stream();
+  /// The driver's stream, for work that this class has no method for.
+  RawStream& raw();
   /// Waits as far as it can, and drops the reports.
   void abandon() noexcept;
 
  private:
   std::byte* take_pinned(size_t size);
   std::byte* device_results() const { return device_ + kLargestTile + kLargestWrite; }
-  /// Launches `make_kernel(address)`, for the address of a zeroed `Result` that is reported once the lane has waited.
+  /// Launches `make_kernel(address)`, for the address of a zeroed `Result` that is reported once the stream has waited.
   template <typename Result, typename MakeKernel>
   void launch_for(const MakeKernel& make_kernel, uint32_t blocks, const Report<Result>& report);
 
@@ -54,7 +54,7 @@ class DeviceLane final : public Lane {
   size_t results_used_ = 0;
   bool has_work_ = false;
   std::vector<std::function<void()>> reports_;
-  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<RawStream> raw_;
 };
 
 }  // namespace pt2kit

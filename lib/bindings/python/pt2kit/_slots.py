@@ -6,61 +6,61 @@ from typing import Any
 
 
 @dataclass
-class Place:
+class Slot:
     """One entry of a module's parameters, buffers or attributes, or of a list or dictionary among those."""
 
     table: Any
     key: Any
-    is_saved: bool  # Whether a checkpoint of the model has it.
+    is_saved: bool  # Whether a checkpoint of the model has the tensor.
 
     @property
     def tensor(self) -> Any:
         return self.table[self.key]
 
 
-def _places_of_module(module: Any) -> Iterator[tuple[str, Place]]:
+def _slots_of_module(module: Any) -> Iterator[tuple[str, Slot]]:
     for table in (module._parameters, module._buffers):
-        yield from ((key, Place(table, key, key not in module._non_persistent_buffers_set)) for key in table)
+        yield from ((key, Slot(table, key, key not in module._non_persistent_buffers_set)) for key in table)
     for key, value in vars(module).items():
-        yield key, Place(vars(module), key, False)
+        yield key, Slot(vars(module), key, False)
         if isinstance(value, list | dict) and value is not module._parameters and value is not module._buffers:
             inner_keys = range(len(value)) if isinstance(value, list) else value
-            yield from ((f"{key}[{inner}]", Place(value, inner, False)) for inner in inner_keys)
+            yield from ((f"{key}[{inner}]", Slot(value, inner, False)) for inner in inner_keys)
 
 
-def places_in(model: Any) -> dict[str, Place]:
-    """Every place that holds a tensor, by its name in a state dict."""
+def slots_in(model: Any) -> dict[str, Slot]:
+    """Every slot that holds a tensor, by its name in a state dict."""
     import torch
 
     if isinstance(model, torch.export.ExportedProgram):
         unsaved = set(model.graph_signature.non_persistent_buffers)
         tables = (model.state_dict, model.constants)
-        places = {name: Place(table, name, name not in unsaved) for table in tables for name in table}
+        slots = {name: Slot(table, name, name not in unsaved) for table in tables for name in table}
     else:
-        places = {
-            f"{path}.{key}".lstrip("."): place
+        slots = {
+            f"{path}.{key}".lstrip("."): slot
             for path, module in model.named_modules(remove_duplicate=False)
-            for key, place in _places_of_module(module)
+            for key, slot in _slots_of_module(module)
         }
-    return {name: place for name, place in places.items() if torch.is_tensor(place.tensor)}
+    return {name: slot for name, slot in slots.items() if torch.is_tensor(slot.tensor)}
 
 
-def with_parts(places: dict[str, Place], stored: Container[str]) -> dict[str, Place]:
+def with_parts(slots: dict[str, Slot], stored: Container[str]) -> dict[str, Slot]:
     """Takes apart each of torchao's tensors that the weights hold in parts."""
     parts = {}
-    for name, place in places.items():
+    for name, slot in slots.items():
         module, dot, leaf = name.rpartition(".")
         prefix = f"{module}{dot}_{leaf}_"
-        if f"{prefix}qdata" in stored and hasattr(place.tensor, "__tensor_flatten__"):
-            for key in place.tensor.__tensor_flatten__()[0]:
-                parts[prefix + key] = Place(vars(place.tensor), key, place.is_saved)
+        if f"{prefix}qdata" in stored and hasattr(slot.tensor, "__tensor_flatten__"):
+            for key in slot.tensor.__tensor_flatten__()[0]:
+                parts[prefix + key] = Slot(vars(slot.tensor), key, slot.is_saved)
         else:
-            parts[name] = place
+            parts[name] = slot
     return parts
 
 
 def storage_of(tensor: Any) -> int | None:
-    """Equal for the views of one storage, on the meta device too. None for a tensor that has no plain storage."""
+    """An id that the views of one storage share, on the meta device too. None if there is no plain storage."""
     import torch
 
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided

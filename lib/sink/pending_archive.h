@@ -4,14 +4,14 @@
 
 namespace pt2kit {
 
-/// The entries of a new archive. It starts as the old one, with the plan's storages edited where they lie, and with the
-/// plan's other entries and notes.
-class ArchiveDraft {
+/// The entries of a new archive. It starts as the old archive, with the plan's storages edited where they lie, and with
+/// the plan's other entries and provenance.
+class PendingArchive {
  public:
-  ArchiveDraft(const Container& container, Plan& plan);
+  PendingArchive(const Container& container, Plan& plan);
 
   bool has(const std::string& name) const { return index_.contains(name); }
-  /// Replaces an entry in its place, or adds one at the end.
+  /// Replaces an entry where it is, or adds an entry at the end.
   void put(const std::string& name, std::string content);
   void put(const std::string& name, const std::vector<Bytes>& parts);
   /// Makes an entry of one of the plan's storages, edits and all.
@@ -21,7 +21,7 @@ class ArchiveDraft {
 
   /// Writes the zip and returns its size.
   uint64_t write(const OutputFile& file, Job& job);
-  /// Runs the edits in place of `write`.
+  /// Runs the edits without writing anything.
   void run_edits(Job& job);
 
   std::string top;
@@ -32,7 +32,7 @@ class ArchiveDraft {
   const Container& container_;
   const Plan& plan_;
   StorageEdits edits_;
-  std::vector<std::pair<std::string, std::optional<EntryContent>>> entries_;  // A removed one has no content.
+  std::vector<std::pair<std::string, std::optional<EntryContent>>> entries_;  // A removed entry has no content.
   std::unordered_map<std::string, size_t> index_;
 };
 

@@ -1,4 +1,4 @@
-#include "gpu/device_lane.h"
+#include "gpu/device_stream.h"
 
 #include <utility>
 
@@ -8,40 +8,40 @@
 
 namespace pt2kit {
 
-DeviceLane::DeviceLane(Accelerator& accelerator, std::byte* pinned, std::byte* device)
-    : accelerator_(accelerator), pinned_(pinned), device_(device), stream_(accelerator.make_stream(Priority::lowest)) {}
+DeviceStream::DeviceStream(Accelerator& accelerator, std::byte* pinned, std::byte* device)
+    : accelerator_(accelerator), pinned_(pinned), device_(device), raw_(accelerator.make_stream(Priority::lowest)) {}
 
-Stream& DeviceLane::stream() {
+RawStream& DeviceStream::raw() {
   has_work_ = true;
-  return *stream_;
+  return *raw_;
 }
 
-std::byte* DeviceLane::take_pinned(size_t size) {
-  if (size > kLargestWrite) fail_device("a transfer of {} bytes does not fit a lane", size);
+std::byte* DeviceStream::take_pinned(size_t size) {
+  if (size > kLargestWrite) fail_device("a transfer of {} bytes does not fit a stream", size);
   if (size > kLargestWrite - pinned_used_) wait();
   has_work_ = true;
   return pinned_ + std::exchange(pinned_used_, pinned_used_ + round_up(size, kAllocationAlignment));
 }
 
 template <typename Result, typename MakeKernel>
-void DeviceLane::launch_for(const MakeKernel& make_kernel, uint32_t blocks, const Report<Result>& report) {
+void DeviceStream::launch_for(const MakeKernel& make_kernel, uint32_t blocks, const Report<Result>& report) {
   if (sizeof(Result) > kResultBytes - results_used_) wait();
-  if (results_used_ == 0) stream().zero(device_results(), kResultBytes);
+  if (results_used_ == 0) raw().zero(device_results(), kResultBytes);
   const size_t offset = std::exchange(results_used_, results_used_ + sizeof(Result));
-  stream().launch(make_kernel(reinterpret_cast<Result*>(device_results() + offset)), blocks);
+  raw().launch(make_kernel(reinterpret_cast<Result*>(device_results() + offset)), blocks);
   reports_.emplace_back([report, result = pinned_ + kLargestWrite + offset] { report(load<Result>(result)); });
 }
 
-void DeviceLane::wait() {
+void DeviceStream::wait() {
   if (!has_work_) return;
-  if (results_used_ > 0) stream_->copy(pinned_ + kLargestWrite, device_results(), results_used_);
-  stream_->wait();
+  if (results_used_ > 0) raw_->copy(pinned_ + kLargestWrite, device_results(), results_used_);
+  raw_->wait();
   has_work_ = false;
   pinned_used_ = results_used_ = 0;
   for (const auto& report : std::exchange(reports_, {})) report();
 }
 
-void DeviceLane::abandon() noexcept {
+void DeviceStream::abandon() noexcept {
   reports_.clear();
   results_used_ = 0;
   try {
@@ -50,20 +50,20 @@ void DeviceLane::abandon() noexcept {
   }
 }
 
-void DeviceLane::write(std::byte* to, size_t size, const Producer& produce) {
+void DeviceStream::write(std::byte* to, size_t size, const Producer& produce) {
   if (size == 0) return;
   std::byte* pinned = take_pinned(size);
   produce(pinned);
-  stream_->copy(to, pinned, size);
+  raw_->copy(to, pinned, size);
 }
 
 // The stream's order keeps this copy behind the kernels that read the last input.
-std::byte* DeviceLane::lend(size_t size, const Producer& produce) {
+std::byte* DeviceStream::lend(size_t size, const Producer& produce) {
   write(device_ + kLargestTile, size, produce);
   return device_ + kLargestTile;
 }
 
-void DeviceLane::write_verified(std::byte* to, size_t size, const Producer& produce) {
+void DeviceStream::write_verified(std::byte* to, size_t size, const Producer& produce) {
   using Hashes = std::array<uint64_t, divide_up<size_t>(kLargestWrite, HashKernel::kPieceBytes)>;
   if (size == 0) return;
   const std::vector<Range> pieces = cut({0, static_cast<int64_t>(size)}, HashKernel::kPieceBytes);
@@ -85,8 +85,8 @@ void DeviceLane::write_verified(std::byte* to, size_t size, const Producer& prod
   });
 }
 
-void DeviceLane::write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
-                            const Report<CastTally>& report) {
+void DeviceStream::write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
+                              const Report<CastTally>& report) {
   const bool casts_on_device = has_cast_kernel(source.dtype, dtype);
   const DType sent = casts_on_device ? source.dtype : dtype;
   for (const Range part : cut(range, static_cast<int64_t>(kLargestTile / size_of(sent)))) {
@@ -106,11 +106,11 @@ void DeviceLane::write_cast(std::byte* to, const Tensor& source, Range range, DT
   }
 }
 
-void DeviceLane::move(const Move& move, Direction direction) {
-  if (move.count > 0) stream().launch(MoveKernel{move, direction}, accelerator_.blocks_for(move.work()));
+void DeviceStream::move(const Move& move, Direction direction) {
+  if (move.count > 0) raw().launch(MoveKernel{move, direction}, accelerator_.blocks_for(move.work()));
 }
 
-void DeviceLane::take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) {
+void DeviceStream::take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) {
   static_assert(StepsKernel::kMostChunks * kChunkElements >= kLargestTile);
   const auto step = [&](StepTally* tally) {
     StepsKernel kernel{.chunks = {}, .format = info(word).format, .tally = tally, .secret = hash_secret()};
@@ -120,25 +120,25 @@ void DeviceLane::take_steps(DType word, std::span<const ChunkSteps> chunks, cons
   launch_for(step, static_cast<uint32_t>(chunks.size()), report);
 }
 
-void DeviceLane::step_words(DType word, const Move& steps, int64_t position_shift, const Report<StepTally>& report) {
+void DeviceStream::step_words(DType word, const Move& steps, int64_t position_shift, const Report<StepTally>& report) {
   const auto step = [&](StepTally* tally) {
     return ListedStepsKernel{steps, position_shift, info(word).format, tally};
   };
   launch_for(step, accelerator_.blocks_for(steps.count), report);
 }
 
-void DeviceLane::checksum(const Move& move, Summed summed, const Report<MemoryChecksum>& report) {
+void DeviceStream::checksum(const Move& move, Summed summed, const Report<MemoryChecksum>& report) {
   const auto sum = [&](MemoryChecksum* total) { return ChecksumKernel{move, summed, total}; };
   launch_for(sum, accelerator_.blocks_for(move.count / Move::kInFlight), report);
 }
 
-void DeviceLane::merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) {
+void DeviceStream::merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) {
   const auto add = [&](MergeTally* tally) { return LowRankKernel{merge, info(dtype).format, tally}; };
   launch_for(add, accelerator_.blocks_for(static_cast<uint64_t>(add(nullptr).work())), report);
 }
 
-void DeviceLane::measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
-                         const Report<Distance>& report) {
+void DeviceStream::measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
+                           const Report<Distance>& report) {
   const auto sum = [&](Distance* total) {
     return DistanceKernel{
         .before = before, .after = after, .count = count, .format = info(word).format, .total = total};
@@ -146,14 +146,14 @@ void DeviceLane::measure(DType word, const std::byte* before, const std::byte* a
   launch_for(sum, accelerator_.blocks_for(count / kAccessBytes), report);
 }
 
-const std::byte* DeviceLane::fetch(const std::byte* from, size_t size) {
+const std::byte* DeviceStream::fetch(const std::byte* from, size_t size) {
   std::byte* pinned = take_pinned(size);
-  stream_->copy(pinned, from, size);
+  raw_->copy(pinned, from, size);
   wait();
   return pinned;
 }
 
-void DeviceLane::read(const std::byte* from, ByteSpan out) {
+void DeviceStream::read(const std::byte* from, ByteSpan out) {
   for (const Range part : cut({0, std::ssize(out)}, kLargestTile)) {
     const auto size = static_cast<size_t>(part.count);
     std::memcpy(out.data() + part.first, fetch(from + part.first, size), size);

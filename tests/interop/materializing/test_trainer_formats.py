@@ -14,13 +14,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
 import zstandard
-from harness import Bag, archive, assert_weights, checkpoint, flip_bit_in, refuse, run, run_json
+from harness import ROOT, Bag, archive, assert_weights, checkpoint, flip_bit_in, refuse, run, run_json
 
 
 def test_a_checkpoint_from_three_ranks_of_torchrun():
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
     subprocess.run(
-        [*launch, Path(__file__).with_name("saving_ranks.py")],
+        [*launch, ROOT / "tests/interop/saving_ranks.py"],
         check=True,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
     )

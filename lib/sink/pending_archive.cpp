@@ -1,7 +1,7 @@
-#include "lib/sink/archive_draft.h"
+#include "lib/sink/pending_archive.h"
 
 #include "formats/io/crc.h"
-#include "formats/pt2/notes.h"
+#include "formats/pt2/provenance.h"
 #include "formats/support/text.h"
 #include "formats/zip/zip_writer.h"
 
@@ -20,12 +20,12 @@ void warn_of_dropped(const std::vector<std::string>& dropped, ChangeReport& repo
 
 }  // namespace
 
-ArchiveDraft::ArchiveDraft(const Container& container, Plan& plan)
+PendingArchive::PendingArchive(const Container& container, Plan& plan)
     : top(container.top), container_(container), plan_(plan), edits_(plan.edits_by_storage()) {
-  std::map<size_t, std::vector<size_t>> edited;  // By entry.
+  std::map<size_t, std::vector<size_t>> edited;  // The edited storages of each entry.
   for (const auto& [index, unused] : edits_) {
     const Storage& storage = plan.result().storages[index];
-    if (storage.place != Storage::Place::nowhere && storage.bytes->size() > 0) edited[storage.entry].push_back(index);
+    if (storage.extent != Storage::Extent::nowhere && storage.bytes->size() > 0) edited[storage.entry].push_back(index);
   }
   for (size_t i = 0; i < container.entries.size(); ++i) {
     const Entry& entry = container.entries[i];
@@ -36,23 +36,23 @@ ArchiveDraft::ArchiveDraft(const Container& container, Plan& plan)
   warn_of_dropped(container.dropped, plan.report);
 }
 
-void ArchiveDraft::put_content(const std::string& name, EntryContent content) {
+void PendingArchive::put_content(const std::string& name, EntryContent content) {
   const auto [found, is_new] = index_.emplace(name, entries_.size());
   if (is_new) entries_.emplace_back(name, std::nullopt);
   entries_[found->second].second = std::move(content);
 }
 
-void ArchiveDraft::put(const std::string& name, std::string content) {
+void PendingArchive::put(const std::string& name, std::string content) {
   put_content(name, copy_of(memory_bytes(name, std::move(content)), std::nullopt));
 }
 
-void ArchiveDraft::put(const std::string& name, const std::vector<Bytes>& parts) {
+void PendingArchive::put(const std::string& name, const std::vector<Bytes>& parts) {
   EntryContent content;
   for (const Bytes& part : parts) content.run.parts.push_back(part_of(part));
   put_content(name, std::move(content));
 }
 
-void ArchiveDraft::put_storage(const std::string& name, size_t index) {
+void PendingArchive::put_storage(const std::string& name, size_t index) {
   const Storage& storage = plan_.result().storages[index];
   if (const auto edits = edits_.find(index); edits != edits_.end())
     return put_content(name, {{.parts = {part_of(storage.bytes, edits->second)}}});
@@ -61,7 +61,7 @@ void ArchiveDraft::put_storage(const std::string& name, size_t index) {
               copy_of(storage.bytes, storage.is_whole_entry() ? container_.entries[storage.entry].crc : std::nullopt));
 }
 
-void ArchiveDraft::rename(const std::string& from, const std::string& to) {
+void PendingArchive::rename(const std::string& from, const std::string& to) {
   auto node = index_.extract(from);
   if (node.empty()) return;
   remove(to);
@@ -69,13 +69,13 @@ void ArchiveDraft::rename(const std::string& from, const std::string& to) {
   index_.insert(std::move(node));
 }
 
-void ArchiveDraft::remove(const std::string& name) {
+void PendingArchive::remove(const std::string& name) {
   if (const auto node = index_.extract(name)) entries_[node.mapped()].second.reset();
 }
 
-uint64_t ArchiveDraft::write(const OutputFile& file, Job& job) {
-  const bool writes_notes = plan_.notes.describes_values() || plan_.notes != plan_.source().notes;
-  if (writes_notes) put(kNotesEntry, notes_text(container_, plan_.notes, {}));
+uint64_t PendingArchive::write(const OutputFile& file, Job& job) {
+  const bool writes_provenance = plan_.provenance.describes_values() || plan_.provenance != plan_.source().provenance;
+  if (writes_provenance) put(kProvenanceEntry, provenance_text(container_, plan_.provenance, {}));
   ZipLayout layout;
   if (container_.zip) layout.comment = container_.zip->comment;
   std::vector<std::string_view> names;
@@ -91,15 +91,15 @@ uint64_t ArchiveDraft::write(const OutputFile& file, Job& job) {
   const uint64_t size = layout.directory_offset() + layout.directory().size();
   file.reserve(size);
   write_runs(runs, file, Checksums::crc32, job);
-  // The notes and the headers come last, since they hold the CRCs.
+  // The provenance and the headers come last, since they hold the CRCs.
   WeightsDigest digest;
   for (size_t i = 0; i < runs.size(); ++i) {
     mend_nested_crcs(*nested_crcs[i], runs[i], file);
     digest.add(names[i], runs[i].crc.value_or(0));
   }
   for (size_t i = 0; i < runs.size(); ++i) {
-    if (writes_notes && names[i] == kNotesEntry) {
-      const std::string text = notes_text(container_, plan_.notes, digest);
+    if (writes_provenance && names[i] == kProvenanceEntry) {
+      const std::string text = provenance_text(container_, plan_.provenance, digest);
       file.write(runs[i].offset, as_bytes(text));
       runs[i].crc = crc_of(as_bytes(text));
     }
@@ -110,7 +110,7 @@ uint64_t ArchiveDraft::write(const OutputFile& file, Job& job) {
   return size;
 }
 
-void ArchiveDraft::run_edits(Job& job) {
+void PendingArchive::run_edits(Job& job) {
   std::vector<PartRun> runs;
   for (auto& [name, content] : entries_) {
     if (content) runs.push_back(std::move(content->run));

@@ -1,4 +1,4 @@
-#include "gpu/host_lane.h"
+#include "gpu/host_stream.h"
 
 #include "formats/numeric/cast.h"
 #include "gpu/kernels/steps.h"
@@ -7,13 +7,14 @@ namespace pt2kit {
 
 namespace {
 
-/// Each word is a miss in the cache, so the later ones are asked for early.
+/// Each listed word is a miss in the cache, so the word this far ahead is prefetched.
+constexpr uint32_t kAhead = 48;
+
 void move_listed_words(const Move& move, Direction direction) {
-  constexpr uint32_t kAhead = 32;
   with_word(move.word_bytes, [&]<typename Word>(Word) {
     Word* const packed = reinterpret_cast<Word*>(move.packed);
-    Word* const first = reinterpret_cast<Word*>(move.base) + move.places.origin;
-    const uint32_t* const ids = move.places.ids;
+    Word* const first = reinterpret_cast<Word*>(move.base) + move.positions.origin;
+    const uint32_t* const ids = move.positions.ids;
     for (uint32_t i = 0, count = move.count; i < count; ++i) {
       __builtin_prefetch(first + ids[std::min(i + kAhead, count - 1)]);
       if (direction == Direction::scatter) {
@@ -25,8 +26,8 @@ void move_listed_words(const Move& move, Direction direction) {
   });
 }
 
-/// Packed words whose places lie an equal distance apart.
-struct PlaceRun {
+/// Packed words whose positions lie an equal distance apart.
+struct PositionRun {
   uint32_t first = 0;
   uint32_t count = 0;
   std::byte* address = nullptr;
@@ -35,24 +36,26 @@ struct PlaceRun {
 
 template <typename Visit>
 void for_each_run(const Move& move, const Visit& visit) {
-  const Places& places = move.places;
+  const Positions& positions = move.positions;
   const StridedView& view = move.view;
   for (uint32_t at = 0; at < move.count;) {
     int64_t count = move.count - at;
-    if (places.ids != nullptr) count = std::min(count, places.run_length - (places.skipped + at) % places.run_length);
+    if (positions.ids != nullptr)
+      count = std::min(count, positions.run_length - (positions.skipped + at) % positions.run_length);
     if (view.axes != 0)
-      count = std::min(count, view.sizes[view.axes - 1] - places.position_of(at) % view.sizes[view.axes - 1]);
+      count = std::min(count, view.sizes[view.axes - 1] - positions.position_of(at) % view.sizes[view.axes - 1]);
     const int64_t stride = view.axes == 0 ? 1 : view.strides[view.axes - 1];
-    visit(PlaceRun{at, static_cast<uint32_t>(count), move.address_of(at), stride * move.word_bytes});
+    visit(PositionRun{at, static_cast<uint32_t>(count), move.address_of(at), stride * move.word_bytes});
     at += static_cast<uint32_t>(count);
   }
 }
 
-void move_run(const Move& move, Direction direction, const PlaceRun& run) {
+void move_run(const Move& move, Direction direction, const PositionRun& run) {
   with_word(move.word_bytes, [&]<typename Word>(Word) {
     std::byte* const packed = move.packed + run.first * sizeof(Word);
-    const auto copy = [direction](std::byte* own, std::byte* place, size_t size) {
-      std::memcpy(direction == Direction::scatter ? place : own, direction == Direction::scatter ? own : place, size);
+    const auto copy = [direction](std::byte* own, std::byte* position, size_t size) {
+      std::memcpy(direction == Direction::scatter ? position : own, direction == Direction::scatter ? own : position,
+                  size);
     };
     if (run.stride_bytes == sizeof(Word)) return copy(packed, run.address, run.count * sizeof(Word));
     for (uint32_t i = 0; i < run.count; ++i)
@@ -62,15 +65,18 @@ void move_run(const Move& move, Direction direction, const PlaceRun& run) {
 
 uint64_t checksum_of_listed_words(const ChecksumKernel kernel) {
   return with_word(kernel.move.word_bytes, [&]<typename Word>(Word) {
-    const std::byte* const first = kernel.move.base + kernel.move.places.origin * int64_t{sizeof(Word)};
+    const std::byte* const first = kernel.move.base + kernel.move.positions.origin * int64_t{sizeof(Word)};
     uint64_t sum = 0;
-    for (uint32_t i = 0; i < kernel.move.count; ++i)
-      sum += kernel.term<Word>(i, first + kernel.move.places.ids[i] * sizeof(Word));
+    const uint32_t* const ids = kernel.move.positions.ids;
+    for (uint32_t i = 0, count = kernel.move.count; i < count; ++i) {
+      __builtin_prefetch(first + ids[std::min(i + kAhead, count - 1)] * sizeof(Word));
+      sum += kernel.term<Word>(i, first + ids[i] * sizeof(Word));
+    }
     return sum;
   });
 }
 
-uint64_t checksum_of_run(const ChecksumKernel& kernel, const PlaceRun& run) {
+uint64_t checksum_of_run(const ChecksumKernel& kernel, const PositionRun& run) {
   const Move& move = kernel.move;
   if (run.stride_bytes != move.word_bytes) {
     return with_word(move.word_bytes, [&]<typename Word>(Word) {
@@ -88,41 +94,41 @@ uint64_t checksum_of_run(const ChecksumKernel& kernel, const PlaceRun& run) {
 
 }  // namespace
 
-std::byte* HostLane::scratch() { return scratch_ ? scratch_->data() : scratch_.emplace(kLargestTile).data(); }
+std::byte* HostStream::scratch() { return scratch_ ? scratch_->data() : scratch_.emplace(kLargestTile).data(); }
 
-std::byte* HostLane::lend(size_t size, const Producer& produce) {
+std::byte* HostStream::lend(size_t size, const Producer& produce) {
   std::byte* input = lent_.emplace(size).data();
   produce(input);
   return input;
 }
 
-void HostLane::write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
-                          const Report<CastTally>& report) {
+void HostStream::write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
+                            const Report<CastTally>& report) {
   CastTally tally;
   read_as(source, range, dtype, to, tally);
   report(tally);
 }
 
-void HostLane::move(const Move& move, Direction direction) {
+void HostStream::move(const Move& move, Direction direction) {
   if (move.is_list_of_words() && move.view.axes == 0) return move_listed_words(move, direction);
-  for_each_run(move, [&](const PlaceRun& run) { move_run(move, direction, run); });
+  for_each_run(move, [&](const PositionRun& run) { move_run(move, direction, run); });
 }
 
-void HostLane::take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) {
+void HostStream::take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) {
   StepTally tally;
   for (const ChunkSteps& chunk : chunks) pt2kit::take_steps(word, chunk, tally);
   report(tally);
 }
 
-void HostLane::step_words(DType word, const Move& steps, int64_t position_shift, const Report<StepTally>& report) {
+void HostStream::step_words(DType word, const Move& steps, int64_t position_shift, const Report<StepTally>& report) {
   StepTally tally;
   if (steps.view.axes == 0) {
     turn_steps_into_words(word,
-                          {.values = steps.base + bytes_of(steps.places.origin, word),
-                           .positions = steps.places.ids,
+                          {.values = steps.base + bytes_of(steps.positions.origin, word),
+                           .positions = steps.positions.ids,
                            .steps = steps.packed,
                            .count = steps.count,
-                           .first_position = steps.places.origin + position_shift},
+                           .first_position = steps.positions.origin + position_shift},
                           tally);
   } else {
     ListedStepsKernel{steps, position_shift, info(word).format, nullptr}.step_words({0, 1}, tally);
@@ -130,22 +136,22 @@ void HostLane::step_words(DType word, const Move& steps, int64_t position_shift,
   report(tally);
 }
 
-void HostLane::checksum(const Move& move, Summed summed, const Report<MemoryChecksum>& report) {
+void HostStream::checksum(const Move& move, Summed summed, const Report<MemoryChecksum>& report) {
   const ChecksumKernel kernel{move, summed, nullptr};
   if (move.is_list_of_words() && move.view.axes == 0) return report({checksum_of_listed_words(kernel)});
   MemoryChecksum total;
-  for_each_run(move, [&](const PlaceRun& run) { total.sum += checksum_of_run(kernel, run); });
+  for_each_run(move, [&](const PositionRun& run) { total.sum += checksum_of_run(kernel, run); });
   report(total);
 }
 
-void HostLane::merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) {
+void HostStream::merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) {
   MergeTally tally;
   merge_low_rank(dtype, merge, nullptr, tally);
   report(tally);
 }
 
-void HostLane::measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
-                       const Report<Distance>& report) {
+void HostStream::measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
+                         const Report<Distance>& report) {
   report(distance_between(word, before, after, count));
 }
 

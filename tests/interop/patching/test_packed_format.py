@@ -15,6 +15,7 @@ import xxhash
 import zstandard
 from harness import (
     FIXTURES,
+    archive,
     assert_same_state,
     assert_weights,
     bytes_read_by,
@@ -153,6 +154,13 @@ def test_a_channel_of_version_1_deltas_takes_version_2_deltas_and_every_reader_c
         assert_weights("replica.pt2", states[version])
         assert live.pull("channel", version) and torch.equal(columns, states[version]["table.weight"][:, 5:])
     run("verify channel")
+
+
+def test_publishing_rows_reads_little_of_an_archive():
+    archive(torch.nn.Embedding(65536, 128), args=(torch.tensor([1]),))
+    pt2kit.publish("channel", "in.pt2")
+    delta = {"weight.rows": torch.tensor([7, 60_000]), "weight.values": torch.ones(2, 128)}
+    assert bytes_read_by(pt2kit.publish, "channel", delta=delta) < Path("in.pt2").stat().st_size / 10
 
 
 class TestRowsOfALargeTable:

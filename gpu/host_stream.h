@@ -1,12 +1,12 @@
 #pragma once
 
 #include "formats/io/buffer.h"
-#include "gpu/lane.h"
+#include "gpu/stream.h"
 
 namespace pt2kit {
 
 /// Does each piece of work at once, in the calling thread.
-class HostLane final : public Lane {
+class HostStream final : public Stream {
  public:
   std::byte* scratch() override;
   std::byte* lend(size_t size, const Producer& produce) override;
