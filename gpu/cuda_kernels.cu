@@ -13,9 +13,9 @@ struct CudaBlock {
     __device__ __forceinline__ T& operator[](uint32_t /*thread*/) { return own; }
   };
 
-  template <typename Step>
-  __device__ __forceinline__ void each(const Step& step) const {
-    step(threadIdx.x);
+  template <typename Phase>
+  __device__ __forceinline__ void each(const Phase& phase) const {
+    phase(threadIdx.x);
     __syncthreads();
   }
 };

@@ -6,8 +6,8 @@ struct SquareLanes {
   hn::Vec<Floats> old;
 
   HWY_INLINE void add(WordVector before, WordVector after) {
-    const auto step = hn::Sub(as_floats(after), as_floats(before));
-    change = hn::MulAdd(step, step, change);
+    const auto moved = hn::Sub(as_floats(after), as_floats(before));
+    change = hn::MulAdd(moved, moved, change);
     old = hn::MulAdd(as_floats(before), as_floats(before), old);
   }
 };
@@ -16,7 +16,7 @@ struct SquareLanes {
 template <bool kHasHalves>
 HWY_INLINE SquareSums sum_squares_of(const std::byte* before, const std::byte* after, size_t size) {
   constexpr size_t kAhead = 4096;  // The processor's own prefetch stops at each page.
-  const size_t step = hn::Lanes(Words()) * sizeof(uint32_t);
+  const size_t stride = hn::Lanes(Words()) * sizeof(uint32_t);
   SquareLanes first{hn::Zero(Floats()), hn::Zero(Floats())};
   SquareLanes second = first;
   WordVector differences = hn::Zero(Words());
@@ -31,9 +31,9 @@ HWY_INLINE SquareSums sum_squares_of(const std::byte* before, const std::byte* a
     second.add(hn::And(old, words(0xFFFF0000)), hn::And(next, words(0xFFFF0000)));
   };
   size_t done = 0;
-  for (; done + 2 * step <= size; done += 2 * step) {
+  for (; done + 2 * stride <= size; done += 2 * stride) {
     add(done, first);
-    add(done + step, second);
+    add(done + stride, second);
   }
   return {.bytes_done = done,
           .change = hn::GetLane(hn::SumOfLanes(Floats(), hn::Add(first.change, second.change))),

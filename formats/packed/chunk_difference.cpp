@@ -38,9 +38,10 @@ void ChunkDifference::add_words(Range words, const std::byte* before, const std:
   const size_t found = kernels.find_differences(sizeof(T), before, after, size, positions);
   // The terms of unchanged words cancel, and summing all words by vectors is faster than summing many one by one.
   const bool is_dense = found > size / 4;
-  uint64_t change = is_dense ? kernels.sum_tensor_terms(sizeof(T), after, size, first) -
-                                   kernels.sum_tensor_terms(sizeof(T), before, size, first)
-                             : 0;
+  const Buffer result(is_dense && updated == nullptr ? size * sizeof(T) : 0);
+  if (result.size() > 0) updated = static_cast<std::byte*>(std::memcpy(result.data(), before, result.size()));
+  uint64_t change = is_dense ? 0 - kernels.sum_tensor_terms(sizeof(T), before, size, first) : 0;
+  // Each step and its term come from one read of the new word, so the delta is sound even if `after` changes meanwhile.
   for (size_t i = 0; i < found; ++i) {
     const size_t at = positions[i];
     const T old_word = load<T>(before + at * sizeof(T));
@@ -50,6 +51,7 @@ void ChunkDifference::add_words(Range words, const std::byte* before, const std:
     if (!is_dense) change += tensor_checksum_term(first + at, new_word) - tensor_checksum_term(first + at, old_word);
     if (updated != nullptr) std::memcpy(updated + at * sizeof(T), &new_word, sizeof(T));
   }
+  if (is_dense) change += kernels.sum_tensor_terms(sizeof(T), updated, size, first);
   count_ += found;
   checksum_change_ += change;
 }

@@ -27,7 +27,7 @@ void widen_codes(DType dtype, const std::byte* codes, float* out, size_t count) 
   }
 }
 
-void read_steps(const Tensor& codes, Range range, float* out) {
+void read_levels(const Tensor& codes, Range range, float* out) {
   const Buffer bytes(static_cast<size_t>(range.count));
   codes.read(range, bytes.data());
   widen_codes(codes.dtype, bytes.data(), out, bytes.size());
@@ -141,7 +141,7 @@ class BlockEncoder {
     const VectorKernels& kernels = vector_kernels();
     const auto count = static_cast<size_t>(range.count);
     const Buffer buffer(count * sizeof(float));
-    auto* steps = buffer.as<float>();
+    auto* levels = buffer.as<float>();
     const auto for_each_block = [&](const auto& visit) {
       grid_.for_each_run(range, [&](int64_t at, size_t size, int64_t scale) {
         visit(at, size, params[static_cast<size_t>(scale - first_scale)]);
@@ -152,14 +152,14 @@ class BlockEncoder {
         std::ranges::all_of(params, is_ordinary)) {
       for_each_block([&](int64_t at, size_t size, const BlockParams& block) {
         kernels.encode_e4m3(stage_of(scheme_, block, 0), rounded(block.scale, scheme_.scales), values + at, out + at,
-                            steps + at, size);
+                            levels + at, size);
       });
-      return figures.add(kernels.deviation(values, steps, count));
+      return figures.add(kernels.deviation(values, levels, count));
     }
-    for (size_t step = 0; step < stage_count(scheme_); ++step) {
-      if (step > 0) round_all(steps, count, scheme_.working);
+    for (size_t stage = 0; stage < stage_count(scheme_); ++stage) {
+      if (stage > 0) round_all(levels, count, scheme_.working);
       for_each_block([&](int64_t at, size_t size, const BlockParams& block) {
-        kernels.map_values(stage_of(scheme_, block, step), (step == 0 ? values : steps) + at, steps + at, size);
+        kernels.map_values(stage_of(scheme_, block, stage), (stage == 0 ? values : levels) + at, levels + at, size);
       });
     }
     for_each_block([&](int64_t at, size_t size, const BlockParams& block) {
@@ -167,35 +167,35 @@ class BlockEncoder {
       figures.unsound += block.is_sound ? 0 : size;
       // torchao divides a block of zeros by zero, and keeps the NaN.
       for (size_t i = at; i < at + size; ++i)
-        steps[i] = !block.is_sound ? 0 : values[i] == 0 ? -std::nanf("") : std::copysign(scheme_.high, values[i]);
+        levels[i] = !block.is_sound ? 0 : values[i] == 0 ? -std::nanf("") : std::copysign(scheme_.high, values[i]);
     });
     CastTally ignored;
     if (is_floating(scheme_.codes)) {
       cast(DType::float32, buffer.data(), scheme_.codes, out, count, ignored);
     } else {
-      kernels.narrow_codes(steps, out, count);
+      kernels.narrow_codes(levels, out, count);
     }
 
-    if (is_floating(scheme_.codes)) widen_codes(scheme_.codes, out, steps, count);
-    if (floats_.previous) count_erased(*floats_.previous, range, values, steps, figures);
+    if (is_floating(scheme_.codes)) widen_codes(scheme_.codes, out, levels, count);
+    if (floats_.previous) count_erased(*floats_.previous, range, values, levels, figures);
     for_each_block([&](int64_t at, size_t size, const BlockParams& block) {
-      kernels.map_values({.shift = -block.zero_point, .factor = rounded(block.scale, scheme_.scales)}, steps + at,
-                         steps + at, size);
+      kernels.map_values({.shift = -block.zero_point, .factor = rounded(block.scale, scheme_.scales)}, levels + at,
+                         levels + at, size);
     });
-    figures.add(kernels.deviation(values, steps, count));
+    figures.add(kernels.deviation(values, levels, count));
   }
 
-  void count_erased(const Unquantized::Previous& previous, Range range, const float* values, const float* steps,
+  void count_erased(const Unquantized::Previous& previous, Range range, const float* values, const float* levels,
                     EncodeTally::Figures& figures) const {
     const Buffer old_values(bytes_of(range.count, DType::float32));
-    const Buffer old_steps(old_values.size());
+    const Buffer old_levels(old_values.size());
     // A change that the first rounding undoes is erased too.
     const Buffer exact(scheme_.input == DType::float32 ? 0 : old_values.size());
     if (exact.size() > 0) read_floats(floats_.values, range, exact.as<float>());
     read_floats(previous.values, range, old_values.as<float>());
-    read_steps(previous.codes, range, old_steps.as<float>());
-    figures.count_erased(old_values.as<float>(), exact.size() > 0 ? exact.as<float>() : values, old_steps.as<float>(),
-                         steps, static_cast<size_t>(range.count));
+    read_levels(previous.codes, range, old_levels.as<float>());
+    figures.count_erased(old_values.as<float>(), exact.size() > 0 ? exact.as<float>() : values, old_levels.as<float>(),
+                         levels, static_cast<size_t>(range.count));
   }
 
   BlockScheme scheme_;
@@ -225,7 +225,7 @@ void decode_piece(const BlockGrid& grid, const BlockParts& parts, Range range, f
   std::vector<float> zeros(factors.size());
   read_floats(parts.scales, scales, factors.data());
   if (parts.zero_points) read_floats(*parts.zero_points, scales, zeros.data());
-  read_steps(parts.codes, range, out);
+  read_levels(parts.codes, range, out);
   // The kernel's clamp would lose a NaN.
   const bool is_ordinary = vector_kernels().extremes(out, static_cast<size_t>(range.count)).is_finite &&
                            vector_kernels().extremes(factors.data(), factors.size()).is_finite;

@@ -10,12 +10,12 @@ void EncodeTally::Figures::add(const Deviation& other) {
            error.squares_of_exact + other.squares_of_exact};
 }
 
-void EncodeTally::Figures::count_erased(const float* old_values, const float* values, const float* old_steps,
-                                        const float* steps, size_t count) {
+void EncodeTally::Figures::count_erased(const float* old_values, const float* values, const float* old_levels,
+                                        const float* levels, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     const uint64_t differs = old_values[i] != values[i] ? 1 : 0;
     changed += differs;
-    erased += differs & (old_steps[i] == steps[i] ? 1 : 0);
+    erased += differs & (old_levels[i] == levels[i] ? 1 : 0);
   }
 }
 

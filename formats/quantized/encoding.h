@@ -21,7 +21,7 @@ class EncodeTally {
 
     void add(const Deviation& other);
     /// Each argument points to `count` floats.
-    void count_erased(const float* old_values, const float* values, const float* old_steps, const float* steps,
+    void count_erased(const float* old_values, const float* values, const float* old_levels, const float* levels,
                       size_t count);
   };
 

@@ -38,18 +38,18 @@ class RowPacker {
     const RowParams params = choose(extremes, factor);
     if (!std::isfinite(params.scale) || !std::isfinite(params.bias)) return false;
     cast(DType::float32, reinterpret_cast<const std::byte*>(&params), dtype_, row + params_at_, 2, tally);
-    const Buffer steps(columns_ * sizeof(float));
+    const Buffer levels(columns_ * sizeof(float));
     vector_kernels().map_values({.shift = -params.bias, .factor = factor, .rounds = true, .low = 0, .high = largest()},
-                                values, steps.as<float>(), columns_);
+                                values, levels.as<float>(), columns_);
     std::byte* codes = row + codes_at_;
-    if (scheme_.bits == 8) vector_kernels().narrow_codes(steps.as<float>(), codes, columns_);
+    if (scheme_.bits == 8) vector_kernels().narrow_codes(levels.as<float>(), codes, columns_);
     for (size_t i = 0, bit = 0; scheme_.bits < 8 && i < columns_; ++i, bit += static_cast<size_t>(scheme_.bits))
-      codes[bit / 8] |= static_cast<std::byte>(static_cast<unsigned>(steps.as<float>()[i]) << (bit % 8));
+      codes[bit / 8] |= static_cast<std::byte>(static_cast<unsigned>(levels.as<float>()[i]) << (bit % 8));
     return true;
   }
 
   /// Reads a row's codes as numbers, or its floats.
-  void read_steps(const std::byte* row, float* out) const {
+  void read_levels(const std::byte* row, float* out) const {
     CastTally ignored;
     if (scheme_.bits > 8)
       return cast(dtype_, row, DType::float32, reinterpret_cast<std::byte*>(out), columns_, ignored);
@@ -60,15 +60,15 @@ class RowPacker {
   }
 
   /// Turns a row's codes into values.
-  void scale(const std::byte* row, float* steps) const {
+  void scale(const std::byte* row, float* levels) const {
     if (scheme_.bits > 8) return;
     RowParams params;
     CastTally ignored;
     cast(dtype_, row + params_at_, DType::float32, reinterpret_cast<std::byte*>(&params), 2, ignored);
     // A code times a float16 is exact in float32, so that sum is rounded once too.
     if (dtype_ == DType::float16 && std::isfinite(params.scale + params.bias))
-      return vector_kernels().map_values({.factor = params.scale, .before = params.bias}, steps, steps, columns_);
-    for (float& value : std::span(steps, columns_))
+      return vector_kernels().map_values({.factor = params.scale, .before = params.bias}, levels, levels, columns_);
+    for (float& value : std::span(levels, columns_))
       value = static_cast<float>(double{value} * params.scale + params.bias);
   }
 
@@ -115,7 +115,7 @@ void encode_batch(const RowScheme& scheme, const Unquantized& floats, Range rows
   const Buffer decoded(values.size());
   const Buffer old_values(floats.previous ? values.size() : 0);
   const Buffer old_rows(floats.previous ? out.size() : 0);
-  const Buffer old_steps(bytes_of(scheme.columns, DType::float32));
+  const Buffer old_levels(bytes_of(scheme.columns, DType::float32));
   read_rounded(floats.values, elements, DType::float32, values.as<float>());
   if (floats.previous) {
     read_rounded(floats.previous->values, elements, DType::float32, old_values.as<float>());
@@ -124,16 +124,16 @@ void encode_batch(const RowScheme& scheme, const Unquantized& floats, Range rows
   std::memset(out.data(), 0, out.size());
   EncodeTally::Figures figures;
   for (int64_t at = 0, byte = 0; at < elements.count; at += scheme.columns, byte += scheme.row_bytes()) {
-    float* steps = decoded.as<float>() + at;
+    float* levels = decoded.as<float>() + at;
     if (!packer.encode(values.as<float>() + at, out.data() + byte))
       figures.unsound += static_cast<uint64_t>(scheme.columns);
-    packer.read_steps(out.data() + byte, steps);
+    packer.read_levels(out.data() + byte, levels);
     if (floats.previous) {
-      packer.read_steps(old_rows.data() + byte, old_steps.as<float>());
-      figures.count_erased(old_values.as<float>() + at, values.as<float>() + at, old_steps.as<float>(), steps,
+      packer.read_levels(old_rows.data() + byte, old_levels.as<float>());
+      figures.count_erased(old_values.as<float>() + at, values.as<float>() + at, old_levels.as<float>(), levels,
                            static_cast<size_t>(scheme.columns));
     }
-    packer.scale(out.data() + byte, steps);
+    packer.scale(out.data() + byte, levels);
   }
   figures.add(vector_kernels().deviation(values.as<float>(), decoded.as<float>(), static_cast<size_t>(elements.count)));
   floats.tally->add(figures);
@@ -144,7 +144,7 @@ void decode_batch(const RowScheme& scheme, const Tensor& table, Range rows, cons
   const Buffer bytes(static_cast<size_t>(rows.count * scheme.row_bytes()));
   table.read({rows.first * scheme.row_bytes(), rows.count * scheme.row_bytes()}, bytes.data());
   for (int64_t row = 0; row < rows.count; ++row) {
-    packer.read_steps(bytes.data() + row * scheme.row_bytes(), out.as<float>() + row * scheme.columns);
+    packer.read_levels(bytes.data() + row * scheme.row_bytes(), out.as<float>() + row * scheme.columns);
     packer.scale(bytes.data() + row * scheme.row_bytes(), out.as<float>() + row * scheme.columns);
   }
 }

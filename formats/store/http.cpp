@@ -187,7 +187,7 @@ class Exchange {
     if (spool_) {
       spool_->write(size_, as_bytes(data));
     } else {
-      void(body_ += data);
+      body_ += data;
     }
     size_ += data.size();
   }

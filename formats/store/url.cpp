@@ -56,7 +56,9 @@ std::optional<Url> Url::find(std::string_view text) {
 
 Url Url::parse(std::string_view text) {
   std::optional<Url> url = find(text);
-  if (!url) fail_usage("a URL is malformed or names no server; a password in it must be written with percent escapes");
+  // libcurl would take the path of "http:///models/x" for a server, and an unset variable leaves such a URL.
+  if (!url || text.substr(url->scheme.size()).starts_with(":///"))
+    fail_usage("a URL is malformed or names no server; a password in it must be written with percent escapes");
   return std::move(*url);
 }
 

@@ -3,11 +3,11 @@
 // What every kernel is made of. A kernel is plain data with a type `Shared` and a method `run(block, shared)`, which
 // CUDA and the tests' simulated device both call for each block. The block gives:
 //
-//   index, count     its position in the grid
-//   each(step)       calls `step(thread)` for all its threads, in any order, and then waits for them all
-//   PerThread<T>     a `T` for each thread that lasts from one step to the next
+//   index, count     its index in the grid, and the number of blocks
+//   each(phase)      calls `phase(thread)` for all its threads, in any order, and then waits for them all
+//   PerThread<T>     a `T` for each thread that lasts from one phase to the next
 //
-// Code outside a step must only read, and go the same way in all threads. Shared memory starts with any content.
+// Code outside a phase must only read, and go the same way in all threads. Shared memory starts with any content.
 
 #include <cstddef>
 #include <type_traits>

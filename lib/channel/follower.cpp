@@ -96,7 +96,7 @@ void Follower::plan_version(Plan& plan, const std::function<bool(DeltaPlanner&)>
   const bool is_exact = add(planner);
   planner.finish(fmt::format("cannot pull {} into {}", channel_->name(), plan.source().name));
 
-  // The planner marks the weights as modified only if part of the version was left out.
+  // The planner calls the weights modified only if part of the version was left out.
   if (!plan.provenance.is_modified) plan.provenance.channel_entry = channel_->entry_id_of(goal_);
   plan.provenance.is_modified |= !is_exact;
   plan.provenance.adapters = goal_.adapters;

@@ -190,7 +190,7 @@ ChangeLimit::ChangeLimit(Plan& plan) : plan_(plan) {
   const QuantizedIndex& quantized = plan.logical().quantized();
   for (Change& change : plan.changes) {
     const Weight& weight = plan.source().at(change.id);
-    // A batch norm's count of steps may well double, and no answer depends on it.
+    // A batch norm's count of batches may well double, and no answer depends on it.
     if (is_encoded(quantized, change.id) || weight.views.empty() || leaf_name(weight.name) == "num_batches_tracked")
       continue;
     std::shared_ptr<ChangeMeter>& meter = meters_[change.id];

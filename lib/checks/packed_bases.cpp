@@ -28,11 +28,11 @@ void judge_tensors(Plan& plan, const DeltaChanges& changes, Faults& faults) {
       add_wrong_base(plan.result().label_of(change->id),
                      fmt::format("its values are not the base that {} was made from", change->source), faults);
     } else if (tally.unchecked_chunks > 0 && !change->is_base_vouched_for) {
-      faults.add(
-          {Check::unknown_base,
-           fmt::format("{}: only a slice of it is held, so {} cannot show that it is the base",
-                       plan.result().label_of(change->id), change->source),
-           "Give the weights and the delta versions, with --new-version and --base-version, or follow a channel."});
+      faults.add({Check::unknown_base,
+                  fmt::format("{}: only a slice of it is held, so {} cannot show that it is the base",
+                              plan.result().label_of(change->id), change->source),
+                  "Follow a channel. Or make the delta with --base-version set to the version of the weights, which "
+                  "must not be modified."});
     }
   }
   if (total.result_chunks > 0 && total.base_chunks == 0 && total.foreign_chunks == 0)

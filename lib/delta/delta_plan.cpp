@@ -69,10 +69,8 @@ void DeltaPlanner::add_changes(const MatchedSource& source) {
       can_change &= std::ranges::all_of(entry->parts, [&](WeightId part) { return has_values(part, source); });
     if (can_change) planner_.add(source, match, pass_);
   }
-  const auto base = source.file.metadata_value(kBaseVersionKey);
   for (Change& change : std::span(plan_.changes).subspan(first))
-    change.is_base_vouched_for =
-        source.file.is_from_channel || (base && base == plan_.provenance.version && !plan_.provenance.is_modified);
+    change.is_base_vouched_for = does_version_show_base(source.file, plan_);
   quantizer().follow_copies(first);
   ++pass_;
 

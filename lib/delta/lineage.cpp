@@ -11,6 +11,13 @@ bool covers_whole_model(const Matcher& matcher, const MatchedSource& source) {
          matcher.left_out(std::array{&source}, Matcher::Given::in_full).empty();
 }
 
+// A delta that was copied out of a channel cannot go by its base's name, since every channel has a version "1".
+bool does_version_show_base(const DeltaFile& delta, const Plan& plan) {
+  if (delta.is_from_channel) return true;
+  const auto base = delta.metadata_value(kBaseVersionKey);
+  return delta.checks_whole_base() && base && base == plan.provenance.version && !plan.provenance.is_modified;
+}
+
 void check_version_follows(const DeltaFile& delta, const Plan& plan) {
   const std::optional<std::string>& version = plan.provenance.version;
   const auto base = delta.metadata_value(kBaseVersionKey);

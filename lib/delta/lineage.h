@@ -10,6 +10,9 @@ namespace pt2kit {
 /// Whether a source replaces or checks every weight, so that the earlier values no longer matter.
 bool covers_whole_model(const Matcher& matcher, const MatchedSource& source);
 
+/// Whether the recorded version shows that the weights are a delta's base, where the delta's own checks cannot.
+bool does_version_show_base(const DeltaFile& delta, const Plan& plan);
+
 /// Refuses a delta for another version than the recorded one.
 void check_version_follows(const DeltaFile& delta, const Plan& plan);
 

@@ -1,3 +1,4 @@
+#include "formats/io/buffer.h"
 #include "lib/describe/checks.h"
 
 #include <algorithm>
@@ -15,6 +16,20 @@ void find_non_finite(const Target& target, const std::vector<size_t>& models, bo
       add_finding(report, !are_allowed, tensor.met.label, fmt::format("{} {}", tensor.met.holds, forbidden),
                   "replace it with 'pt2 apply-delta'");
   }
+}
+
+void check_patched_weights(const Target& version, const Job& job) {
+  std::vector<std::pair<const StorageView*, Range>> chunks;
+  for (const WeightId id : version.tensor_ids(version.select_models({}))) {
+    for (const StorageView& view : version.at(id).views) {
+      if (!version.storages[view.storage].is_patched) continue;
+      for (const Range chunk : cut({0, view.layout.count()}, kChunkElements)) chunks.emplace_back(&view, chunk);
+    }
+  }
+  job.for_each(chunks.size(), [&](size_t index) {
+    const auto& [view, chunk] = chunks[index];
+    version.values_of(*view).read(chunk, Buffer(bytes_of(chunk.count, view->dtype)).data());
+  });
 }
 
 void report_damage(const std::vector<std::string>& damaged, const Target* target, VerifyReport& report) {

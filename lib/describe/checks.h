@@ -27,6 +27,8 @@ void check_container(const Container& container, VerifyReport& report);
 void find_non_finite(const Target& target, const std::vector<size_t>& models, bool are_allowed, Job& job,
                      VerifyReport& report);
 
+/// Fails unless a channel's deltas fit the weights that they patch. Only a read of whole chunks shows that.
+void check_patched_weights(const Target& version, const Job& job);
 /// Names the tensors in each damaged entry, if the archive could be read.
 void report_damage(const std::vector<std::string>& damaged, const Target* target, VerifyReport& report);
 

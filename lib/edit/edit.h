@@ -74,7 +74,8 @@ class Edit {
   /// finished. Unless an edit knows a shorter way, its values are made on the host.
   virtual void apply_to(StagedTile& staged, Range range, Outcome& outcome) const;
 
-  /// Like `apply_to`, for a staged tile that holds only some of `range`, as a slice of columns does.
+  /// Like `apply_to`, for a staged tile that holds only some of `range`, as a slice of columns does. `PackedEdit` also
+  /// uses it for a range that cuts a chunk.
   virtual void apply_to_partial(StagedTile& staged, Range range, Outcome& outcome) const {
     Edit::apply_to(staged, range, outcome);
   }

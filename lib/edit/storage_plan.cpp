@@ -56,7 +56,7 @@ Distance distance_from(const ByteSource& base, const StoragePlan::Tile& tile, co
 StoragePlan::StoragePlan(Bytes base, std::vector<ViewEdit> edits)
     : base_(std::move(base)), views_(group_by_view(std::move(edits))) {
   if (may_overlap(views_)) as_bytes_ = ViewEdits{DType::uint8, Layout::row_major({static_cast<int64_t>(size())}), {}};
-  staged_ = as_bytes_ || !std::all_of(views_.begin(), views_.end(), put_in_storage_order);
+  uses_copy_ = as_bytes_ || !std::all_of(views_.begin(), views_.end(), put_in_storage_order);
 }
 
 std::vector<StoragePlan::Tile> StoragePlan::tiles(uint64_t tile_bytes) const {
@@ -66,7 +66,7 @@ std::vector<StoragePlan::Tile> StoragePlan::tiles(uint64_t tile_bytes) const {
     for (; at < end; at += out.back().size) out.push_back({at, std::min(tile_bytes, end - at)});
   };
   for (const ViewEdits& view : views_) {
-    if (staged_) break;
+    if (uses_copy_) break;
     copy_up_to(view.begin_byte());
     for (const Range range : cut({0, view.layout.count()}, tile_elements(tile_bytes, view.dtype)))
       out.push_back(tile_of(view, range));
@@ -77,7 +77,7 @@ std::vector<StoragePlan::Tile> StoragePlan::tiles(uint64_t tile_bytes) const {
 }
 
 std::vector<StoragePlan::Tile> StoragePlan::changed_tiles(uint64_t tile_bytes) const {
-  if (staged_) return tiles(tile_bytes);
+  if (uses_copy_) return tiles(tile_bytes);
   std::vector<Tile> out;
   for (const ViewEdits& view : views_) {
     const auto gap = static_cast<int64_t>(kPageBytes / size_of(view.dtype));
@@ -101,7 +101,8 @@ std::vector<StoragePlan::Part> StoragePlan::changed_parts(uint64_t tile_bytes) c
 
 const ViewEdits* StoragePlan::edits_of(DType dtype, const Layout& layout) const {
   const auto view = std::ranges::lower_bound(views_, bytes_of(layout.offset, dtype), {}, &ViewEdits::begin_byte);
-  return !staged_ && view != views_.end() && view->dtype == dtype && view->layout.same_view(layout) ? &*view : nullptr;
+  return !uses_copy_ && view != views_.end() && view->dtype == dtype && view->layout.same_view(layout) ? &*view
+                                                                                                       : nullptr;
 }
 
 bool StoragePlan::overwrites_all() const {
@@ -118,9 +119,9 @@ void StoragePlan::produce(const Part& part, StagedTile& staged) const {
 }
 
 void StoragePlan::produce(const Tile& tile, std::byte* out, const std::byte* present) const {
-  if (staged_) {
+  if (uses_copy_) {
     std::unique_lock lock(mutex_);
-    if (!copy_) copy_ = stage_edits(base_, views_);
+    if (!copy_) copy_ = edit_in_copy(base_, views_);
     const Bytes copy = copy_;
     produced_bytes_ += tile.size;
     if (produced_bytes_ == size()) copy_.reset();

@@ -30,10 +30,10 @@ class StoragePlan {
   /// Tiles that cover just what the edits may change.
   std::vector<Tile> changed_tiles(uint64_t tile_bytes) const;
   std::vector<Part> changed_parts(uint64_t tile_bytes) const;
-  bool is_verbatim(const Tile& tile) const { return tile.view == nullptr && !staged_; }
+  bool is_verbatim(const Tile& tile) const { return tile.view == nullptr && !uses_copy_; }
 
   /// Whether each tile is made from its own bytes alone, and not from a temporary copy of the storage.
-  bool is_made_by_tiles() const { return !staged_; }
+  bool is_made_by_tiles() const { return !uses_copy_; }
   /// The edits of exactly this view, if there are any and the storage is made by tiles.
   const ViewEdits* edits_of(DType dtype, const Layout& layout) const;
   /// Whether the edits give every byte of the storage a value without reading any.
@@ -52,7 +52,7 @@ class StoragePlan {
   /// A view of all the storage's bytes. If the edited views may overlap, parts are cut from this view instead.
   std::optional<ViewEdits> as_bytes_;
   /// Views that overlap or have gaps are applied to a temporary copy, which lives until its last tile is taken.
-  bool staged_ = false;
+  bool uses_copy_ = false;
   mutable std::mutex mutex_;
   mutable Bytes copy_;
   mutable uint64_t produced_bytes_ = 0;

@@ -14,7 +14,7 @@ namespace pt2kit {
 namespace {
 
 // The ranges are long, because a transposed view costs a call for each run of neighbours.
-constexpr int64_t kStagedElements = 4 * kChunkElements;
+constexpr int64_t kCopiedElements = 4 * kChunkElements;
 
 std::shared_ptr<WritableBytes> scratch_copy(const ByteSource& from) {
   auto copy = scratch_bytes(from.name(), from.size());
@@ -28,9 +28,9 @@ std::shared_ptr<WritableBytes> scratch_copy(const ByteSource& from) {
 }
 
 /// Every edit of a pass sees the storage as the pass found it, and writes only the elements that it changes.
-void stage_edit(const ViewEdit& edit, const Bytes& before, const std::shared_ptr<WritableBytes>& after) {
+void apply_in_copy(const ViewEdit& edit, const Bytes& before, const std::shared_ptr<WritableBytes>& after) {
   const uint64_t width = size_of(edit.dtype);
-  for (const Range range : cut({0, edit.layout.count()}, kStagedElements)) {
+  for (const Range range : cut({0, edit.layout.count()}, kCopiedElements)) {
     const Buffer values(bytes_of(range.count, edit.dtype));
     if (!edit.edit->overwrites_all()) Tensor::view(edit.dtype, before, edit.layout).read(range, values.data());
     const bool merges = before != after && !edit.edit->overwrites_all();
@@ -49,8 +49,8 @@ void stage_edit(const ViewEdit& edit, const Bytes& before, const std::shared_ptr
   }
 }
 
-void check_staged(const ViewEdit& edit, const Bytes& before, const Bytes& after) {
-  for (const Range range : cut({0, edit.layout.count()}, kStagedElements)) {
+void check_in_copy(const ViewEdit& edit, const Bytes& before, const Bytes& after) {
+  for (const Range range : cut({0, edit.layout.count()}, kCopiedElements)) {
     const Buffer values(bytes_of(range.count, edit.dtype));
     const Buffer old(edit.edit->is_repeatable() ? 0 : values.size());
     Tensor::view(edit.dtype, after, edit.layout).read(range, values.data());
@@ -59,8 +59,8 @@ void check_staged(const ViewEdit& edit, const Bytes& before, const Bytes& after)
   }
 }
 
-void measure_staged(const ViewEdits& view, const Bytes& before, const Bytes& after) {
-  for (const Range range : cut({0, view.layout.count()}, kStagedElements)) {
+void measure_in_copy(const ViewEdits& view, const Bytes& before, const Bytes& after) {
+  for (const Range range : cut({0, view.layout.count()}, kCopiedElements)) {
     const Buffer old(bytes_of(range.count, view.dtype));
     const Buffer values(old.size());
     Tensor::view(view.dtype, before, view.layout).read(range, old.data());
@@ -207,7 +207,7 @@ bool may_overlap(const std::vector<ViewEdits>& views) {
   return false;
 }
 
-Bytes stage_edits(const Bytes& base, const std::vector<ViewEdits>& views) {
+Bytes edit_in_copy(const Bytes& base, const std::vector<ViewEdits>& views) {
   std::map<size_t, std::vector<const ViewEdit*>> passes;
   for (const ViewEdits& view : views) {
     for (const ViewEdit& edit : view.edits) passes[edit.pass].push_back(&edit);
@@ -216,12 +216,12 @@ Bytes stage_edits(const Bytes& base, const std::vector<ViewEdits>& views) {
   for (const auto& [pass, edits] : passes) {
     const bool may_disagree = edits.size() > 1 || edits[0]->layout.may_overlap_itself();
     const Bytes before = may_disagree ? scratch_copy(*storage) : storage;
-    for (const ViewEdit* edit : edits) stage_edit(*edit, before, storage);
+    for (const ViewEdit* edit : edits) apply_in_copy(*edit, before, storage);
     if (!may_disagree) continue;
-    for (const ViewEdit* edit : edits) check_staged(*edit, before, storage);
+    for (const ViewEdit* edit : edits) check_in_copy(*edit, before, storage);
   }
   for (const ViewEdits& view : views) {
-    if (view.meter() != nullptr) measure_staged(view, base, storage);
+    if (view.meter() != nullptr) measure_in_copy(view, base, storage);
   }
   return storage;
 }

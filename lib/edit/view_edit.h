@@ -58,6 +58,6 @@ std::vector<ViewEdits> group_by_view(std::vector<ViewEdit> edits);
 bool may_overlap(const std::vector<ViewEdits>& views);
 
 /// Applies edits to views of any layout in a temporary copy of the storage. It is the slow way that always works.
-Bytes stage_edits(const Bytes& base, const std::vector<ViewEdits>& views);
+Bytes edit_in_copy(const Bytes& base, const std::vector<ViewEdits>& views);
 
 }  // namespace pt2kit

@@ -289,7 +289,7 @@ std::vector<WeightId> Matcher::left_out(std::span<const MatchedSource* const> so
     const QuantizedIndex::Entry* holder = quantized.holder_of(id);
     const bool holds_tables = holder != nullptr && holder->weight->parts[0].window;
     if (weight.byte_count() > 0 && !weight.in_constants() && !holds_tables && !logical_.is_idle_counter(id) &&
-        !quantized.is_accessory(id) && !is_reached(id))
+        !quantized.is_accessory(id) && !target_.holds_nothing_of(id) && !is_reached(id))
       ids.push_back(id);
   }
   // Each table of a buffer is a weight of its own.

@@ -58,6 +58,7 @@ void verify_archive(Operation& operation, Location& location, const VerifyOption
         as_finding(path, report, [&] { check_host(*archive, archive->models[index], host, report); });
     }
     list_code(*archive, models, options.strict, report);
+    as_finding(path, report, [&] { check_patched_weights(*archive, operation.job()); });
     as_finding(path, report, [&] { find_non_finite(*archive, models, options.allow_nan, operation.job(), report); });
   }
   as_finding(path, report,
@@ -88,6 +89,7 @@ void verify_checkpoint(Operation& operation, Location& location, const VerifyOpt
                   "its values are not checked");
   }
   list_code(operation.inputs(), options.strict, report);
+  as_finding(path, report, [&] { check_patched_weights(checkpoint, operation.job()); });
   as_finding(path, report, [&] { find_non_finite(checkpoint, models, options.allow_nan, operation.job(), report); });
   as_finding(path, report,
              [&] { report_damage(operation.audit()->find_damage(operation.job()), &checkpoint, report); });

@@ -85,7 +85,9 @@ class Packer {
   void compare_piece(const Packing::Subject& subject, Range piece, ChunkDifference& difference,
                      PackedChunk& record) const {
     const size_t size = bytes_of(piece.count, subject.before.dtype);
-    const std::byte* const new_memory = subject.edits != nullptr ? subject.edits->values_in_memory() : nullptr;
+    // A hash would be a second read of the caller's memory, which must agree with the first.
+    const bool reads_once = packing_.check == BaseCheck::changes && subject.edits != nullptr;
+    const std::byte* const new_memory = reads_once ? subject.edits->values_in_memory() : nullptr;
     const PieceValues before(subject.before, subject.before.memory(), piece);
     const PieceValues after(subject.after, new_memory, piece);
     if (packing_.check == BaseCheck::hashes) {

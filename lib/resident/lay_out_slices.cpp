@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "formats/support/disjoint_sets.h"
+#include "formats/support/text.h"
 #include "gpu/memory_bytes.h"
+#include "lib/match/ties.h"
 #include "lib/plan/planned_values.h"
 #include "lib/resident/lay_out.h"
 #include "lib/resident/memory_overlap.h"
@@ -43,7 +45,8 @@ void check_fits(const Slice& slice, const Weight& weight) {
   const StorageView& view = weight.views[0];
   const Shape& whole = view.layout.shape;
   if (slice.dtype != name_of(view.dtype))
-    refuse("it is {}, and the memory for it is {}", name_of(view.dtype), slice.dtype);
+    refuse("it is {}, and the memory for it is {}; publish or extract the source with --dtype to change that",
+           name_of(view.dtype), slice.dtype);
   if (layout_of(slice).count() > 0 && slice.data == nullptr) refuse("the slice has no memory");
   if (reinterpret_cast<uintptr_t>(slice.data) % size_of(component_of(view.dtype)) != 0)
     refuse("the memory for it is not aligned to its dtype");
@@ -51,12 +54,50 @@ void check_fits(const Slice& slice, const Weight& weight) {
     refuse("it has the shape {}, and the memory for it has {}; give a part of it as a slice with an origin",
            shape_text(whole), shape_text(slice.shape));
   const Shape origin = origin_of(slice);
-  bool fits = origin.size() == whole.size() && slice.shape.size() == whole.size();
+  if (origin.size() != whole.size() || slice.shape.size() != whole.size())
+    refuse("it has the shape {}, so a slice of it and its origin need {} axes", shape_text(whole), whole.size());
+  bool fits = true;
   for (size_t axis = 0; fits && axis < whole.size(); ++axis)
     fits = origin[axis] >= 0 && origin[axis] <= whole[axis] - slice.shape[axis];
   if (!fits)
     refuse("a slice of the shape {} at {} does not lie inside its shape {}", shape_text(slice.shape),
            shape_text(origin), shape_text(whole));
+}
+
+/// The embedding that a checkpoint's config ties to an output layer which it does not store.
+std::optional<WeightId> embedding_of_absent_head(const Plan& plan) {
+  const NameRules no_rules;
+  const NameMatcher names(plan.logical().quantized(), plan.models, no_rules);
+  const std::optional<TiedHead> tie = find_ties(plan.logical(), plan.models, names, no_rules).configured;
+  return tie && !tie->head ? std::optional(tie->embedding) : std::nullopt;
+}
+
+/// A checkpoint stores a tie under one name. This adds a weight for each other name that the slices use, if the name is
+/// given the memory of a stored name, or is the head that the config ties.
+void add_tied_names(Plan& plan, const std::vector<Slice>& slices) {
+  if (!plan.source().is_checkpoint) return;
+  std::vector<Weight>& weights = plan.reshape().models[0].weights;
+  std::unordered_map<std::string, size_t> by_name;
+  for (size_t i = 0; i < weights.size(); ++i) by_name.emplace(weights[i].name, i);
+  std::unordered_map<std::string, size_t> by_memory;
+  for (const Slice& slice : slices) {
+    if (by_name.contains(slice.name))
+      by_memory.emplace(in_context(printable(slice.name), [&] { return memory_key_of(slice); }),
+                        by_name.at(slice.name));
+  }
+  for (const Slice& slice : slices) {
+    if (by_name.contains(slice.name)) continue;
+    std::optional<WeightId> stored;
+    if (const auto same = by_memory.find(memory_key_of(slice)); same != by_memory.end()) {
+      stored = WeightId{0, same->second};
+    } else if (is_named_as_head(slice.name) && leaf_name(slice.name) == "weight") {
+      stored = embedding_of_absent_head(plan);
+    }
+    if (!stored) continue;
+    by_name.emplace(slice.name, weights.size());
+    weights.emplace_back(Weight(weights[stored->weight])).name = slice.name;
+    plan.provenance.tied_to_channel.insert(slice.name);
+  }
 }
 
 class SliceLayout {
@@ -77,21 +118,13 @@ class SliceLayout {
   }
 
   void match_names(const std::vector<Slice>& slices) {
-    std::set<std::string> known_memory;
     for (const Slice& slice : slices) {
-      const auto index = index_by_name_.find(slice.name);
-      if (index == index_by_name_.end()) continue;
       try {
-        add(slice, index->second);
-        known_memory.insert(memory_key_of(slice));
+        if (!index_by_name_.contains(slice.name)) refuse("the source has no tensor of this name");
+        add(slice, index_by_name_.at(slice.name));
       } catch (const Error& error) {
         faults_.add_error(slice.name, error);
       }
-    }
-    // A checkpoint stores a tie under one name. Another name for the same memory is kept current with the stored name.
-    for (const Slice& slice : slices) {
-      if (!index_by_name_.contains(slice.name) && !known_memory.contains(memory_key_of(slice)))
-        faults_.add("{}: the source has no tensor of this name", slice.name);
     }
     refuse_if_any();
   }
@@ -232,6 +265,7 @@ class SliceLayout {
 void lay_out_slices(Plan& plan, const std::vector<Slice>& slices, LiveWeights& live, const SpaceOpener& open,
                     unsigned threads) {
   if (slices.empty()) fail_usage("no slice was given");
+  add_tied_names(plan, slices);
   SliceLayout layout(plan, live);
   layout.match_names(slices);
   layout.join_ties();

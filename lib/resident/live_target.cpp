@@ -9,7 +9,10 @@ namespace pt2kit {
 namespace {
 
 [[noreturn]] void refuse_reading(const std::string& name) {
-  refuse("{}: this needs values that lie outside the slices which are held here", name);
+  refuse(
+      "{}: values outside the slices are needed, as they are for save_undo and an XOR delta, and for max_change or a "
+      "partial change of a quantized weight. Publish the change to a channel, and pull it",
+      name);
 }
 
 /// A storage that reads a tensor's elements from its slices.

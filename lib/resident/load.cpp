@@ -5,6 +5,7 @@
 #include "lib/fill/placement.h"
 #include "lib/resident/lay_out.h"
 #include "lib/resident/lay_out_slices.h"
+#include "lib/resident/lent_overlap.h"
 #include "lib/resident/live_target.h"
 #include "lib/resident/load_sink.h"
 
@@ -66,6 +67,7 @@ LiveWeights attach_weights(Operation& operation, const Target& target, const std
   Plan plan(target, live.models);
   plan_values(operation, plan, live);
   lay_out_slices(plan, slices, live, open, operation.job().threads());
+  check_apart_from_loans(operation, slices, options.weights.empty());
   fill_memory(operation, plan, live);
   return live;
 }

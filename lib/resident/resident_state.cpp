@@ -13,20 +13,16 @@ namespace pt2kit {
 
 namespace {
 
-LiveWeights load_archive(const Path& path, const LoadOptions& options, const Execution& execution,
-                         const SpaceOpener& open) {
+/// Opens a source and calls `load(operation, target)`.
+template <typename Load>
+LiveWeights load_from(const Path& path, const LoadOptions& options, const Execution& execution, const Load& load) {
   Operation operation(execution, on_damage_for(options));
   operation.follow(options, options.names.exclude);
-  return load_weights(operation, open_target(operation, locate(operation, path), {}, options.names.key).weights(),
-                      options, open);
-}
-
-LiveWeights attach_source(const Path& path, const std::vector<Slice>& slices, const LoadOptions& options,
-                          const Execution& execution, const SpaceOpener& open) {
-  Operation operation(execution, on_damage_for(options));
-  operation.follow(options, options.names.exclude);
-  return attach_weights(operation, open_target(operation, locate(operation, path), {}, options.names.key).weights(),
-                        slices, options, open);
+  Location& location = locate(operation, path);
+  LiveWeights live = load(operation, open_target(operation, location, {}, options.names.key).weights());
+  // Later messages must not name the version that the weights began with.
+  if (location.named.channel) live.target.name = "the model from " + location.named.channel->name();
+  return live;
 }
 
 }  // namespace
@@ -39,11 +35,19 @@ ResidentState::ResidentState(LiveWeights loaded, unsigned threads)
 
 ResidentState::ResidentState(const Path& path, const LoadOptions& options, const Execution& execution,
                              const SpaceOpener& open)
-    : ResidentState(load_archive(path, options, execution, open), execution.threads) {}
+    : ResidentState(load_from(path, options, execution,
+                              [&](Operation& operation, const Target& target) {
+                                return load_weights(operation, target, options, open);
+                              }),
+                    execution.threads) {}
 
 ResidentState::ResidentState(const Path& path, const std::vector<Slice>& slices, const LoadOptions& options,
                              const Execution& execution, const SpaceOpener& open)
-    : ResidentState(attach_source(path, slices, options, execution, open), execution.threads) {}
+    : ResidentState(load_from(path, options, execution,
+                              [&](Operation& operation, const Target& target) {
+                                return attach_weights(operation, target, slices, options, open);
+                              }),
+                    execution.threads) {}
 
 Plan ResidentState::begin_plan(const DeltaOptions& options) const {
   Plan plan(weights.target, options.model.empty() ? weights.models : weights.target.select_models(options.model));
@@ -219,6 +223,7 @@ VerifyReport ResidentState::verify() {
   VerifyReport report = verify_memory(weights, expected_, Job({.threads = job_.threads()}, thread_interrupt()));
   if (report.passed()) return report;
   ++generation_;
+  for (auto& [storage, expected] : expected_) expected.chunk_hashes.clear();
   const std::lock_guard provenance_lock(provenance_mutex_);
   provenance_.channel_entry.clear();
   provenance_.is_modified = provenance_.version.has_value();

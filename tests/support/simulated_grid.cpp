@@ -16,12 +16,12 @@ struct SimulatedBlock {
   template <typename T>
   using PerThread = std::array<T, kBlockThreads>;
 
-  template <typename Step>
-  void each(const Step& step) const {
+  template <typename Phase>
+  void each(const Phase& phase) const {
     // An odd stride reaches every thread once.
     const auto start = static_cast<uint32_t>(random());
     const auto stride = static_cast<uint32_t>(random()) | 1;
-    for (uint32_t i = 0; i < kBlockThreads; ++i) step((start + i * stride) % kBlockThreads);
+    for (uint32_t i = 0; i < kBlockThreads; ++i) phase((start + i * stride) % kBlockThreads);
   }
 };
 

@@ -12,10 +12,11 @@ namespace {
 
 using Options = std::vector<pt2kit_option>;
 
-// The package gives these two functions to `set_up`. The GIL guards all three variables.
+// The package gives these two functions to `set_up`. The GIL guards them.
 PyObject* raise_error = nullptr;
 PyObject* is_main_thread = nullptr;
-int main_thread_depth = 0;
+// The depth belongs to a thread, because a fork makes the forking thread the main one.
+thread_local int main_thread_depth = 0;
 
 PyObject* none() { return Py_BuildValue(""); }
 

@@ -19,8 +19,8 @@ c10::ScalarType float_type(const c10::IValue& chosen) { return chosen.isNone() ?
 
 // Multiplying by the inverse, and not dividing, is what gives PyTorch's codes.
 c10::IValue quantize_tensor(const Values& in) {
-  const at::Tensor steps = in[0].toTensor().to(at::kFloat).mul(1 / in[1].toDouble()).round();
-  return steps.add(in[2].toInt()).clamp(in[3].toInt(), in[4].toInt()).to(in[5].toScalarType());
+  const at::Tensor levels = in[0].toTensor().to(at::kFloat).mul(1 / in[1].toDouble()).round();
+  return levels.add(in[2].toInt()).clamp(in[3].toInt(), in[4].toInt()).to(in[5].toScalarType());
 }
 
 c10::IValue dequantize_tensor(const Values& in) {
@@ -29,14 +29,14 @@ c10::IValue dequantize_tensor(const Values& in) {
 
 c10::IValue quantize_channels(const Values& in) {
   const at::Tensor values = in[0].toTensor().to(at::kFloat);
-  const at::Tensor steps = values.mul(along(in[1], values, in[3]).reciprocal()).round();
-  return steps.add(along(in[2], values, in[3])).clamp(in[4].toInt(), in[5].toInt()).to(in[6].toScalarType());
+  const at::Tensor levels = values.mul(along(in[1], values, in[3]).reciprocal()).round();
+  return levels.add(along(in[2], values, in[3])).clamp(in[4].toInt(), in[5].toInt()).to(in[6].toScalarType());
 }
 
 c10::IValue dequantize_channels(const Values& in) {
   const at::Tensor& codes = in[0].toTensor();
-  const at::Tensor steps = in[2].isNone() ? codes : codes.sub(along(in[2], codes, in[3]));
-  return steps.mul(along(in[1], codes, in[3])).to(float_type(in[7]));
+  const at::Tensor levels = in[2].isNone() ? codes : codes.sub(along(in[2], codes, in[3]));
+  return levels.mul(along(in[1], codes, in[3])).to(float_type(in[7]));
 }
 
 c10::IValue part_of_subclass(const Values& in) { return in[0].toGenericDict().at(in[1]); }

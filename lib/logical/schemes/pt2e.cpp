@@ -63,10 +63,10 @@ const Item* leftover_of(const StoredModel& model, const Dequantized& weight) {
 /// PT2E also folds what a layer does to its weight, such as a factor or a transpose. The codes are then of other
 /// floats.
 void check_made_from_leftover(const QuantizedWeight& weight, const std::vector<double>& scales) {
-  constexpr double kMostSteps = 3;  // Each adapter that was merged may have added half the distance between two codes.
+  constexpr double kMostLevels = 3;  // Each adapter that was merged may have added half the distance between two codes.
   const QuantizedPart* leftover = weight.part(QuantizedPart::Role::floats);
   if (leftover == nullptr || !weight.values) return;
-  const double tolerance = kMostSteps * std::ranges::max(scales);
+  const double tolerance = kMostLevels * std::ranges::max(scales);
   const auto is_near = [&](double exact, double decoded) { return std::abs(exact - decoded) <= tolerance; };
   const std::vector<double> floats = numbers_of(leftover->values, kChunkElements);
   if (!std::ranges::equal(floats, numbers_of(*weight.values, std::ssize(floats)), is_near))

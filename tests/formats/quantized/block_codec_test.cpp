@@ -21,8 +21,8 @@ std::vector<int8_t> obvious_codes(const std::vector<float>& values, const Shape&
   for (size_t i = 0; i < values.size(); ++i) peaks[block_of(i)] = std::max(peaks[block_of(i)], std::abs(values[i]));
   std::vector<int8_t> codes(values.size());
   for (size_t i = 0; i < values.size(); ++i) {
-    const float step = std::nearbyint(values[i] * (1 / (peaks[block_of(i)] / 127.5F)));
-    codes[i] = static_cast<int8_t>(std::clamp(step, -128.0F, 127.0F));
+    const float stage = std::nearbyint(values[i] * (1 / (peaks[block_of(i)] / 127.5F)));
+    codes[i] = static_cast<int8_t>(std::clamp(stage, -128.0F, 127.0F));
   }
   return codes;
 }

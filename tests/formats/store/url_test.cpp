@@ -41,6 +41,10 @@ TEST_CASE("a request is signed as the example in Amazon's documentation is") {
                  "Signature=34b48302e7b5fa45bde8084f4b7868a86f0a534bc59db6670ed5711ef69dc6f7");
 }
 
+TEST_CASE("a URL with an empty server is refused, and its path is not taken for one") {
+  CHECK_FAILS_AS(Url::parse("http:///models/x"), usage, "names no server");
+}
+
 TEST_CASE("a location is shown without its secrets") {
   CHECK(shown_location("https://me:p%40ss@host:8443/a/b@v?token=1#part") == "https://host:8443/a/b@v");
   CHECK(shown_location("http://me:secret@host?sig=/x") == "http://host");

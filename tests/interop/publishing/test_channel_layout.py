@@ -126,6 +126,17 @@ def test_no_damaged_cut_missing_or_swapped_file_reaches_a_replica():
     assert not list(Path().glob(".*"))
 
 
+def test_verify_finds_a_sound_delta_that_does_not_fit_the_version_before():
+    history(2, size=300_000)
+    Path("channel").rename("other")
+    history(2, size=300_000)
+    entry, foreign = (record(f"{channel}/log/0000000002.json") for channel in ("channel", "other"))
+    Path("other/objects", foreign["delta"]["object"]).rename(checked_object(entry["delta"]))
+    entry["delta"] |= {key: foreign["delta"][key] for key in ("size", "sha256")}
+    write_record("channel/log/0000000002.json", entry)
+    assert "it does not fit" in run("verify channel", 1).stdout
+
+
 def rewrite_manifest(change):
     entry = record("channel/log/0000000001.json")
     path = checked_object(entry["snapshot"])

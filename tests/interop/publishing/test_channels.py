@@ -7,6 +7,7 @@ import resource
 import shlex
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import pt2kit
@@ -305,6 +306,28 @@ def test_a_server_with_an_archive_follows_a_channel_of_state_dicts(served_dtype,
         served_dtype == torch.float32
     )
     assert versions_of("channel") == ["a", "b", "c"]
+
+
+def test_a_trainer_that_writes_during_a_publish_cannot_break_the_channel():
+    """The version then holds values of different moments, but every reader gets the same ones."""
+    weight, is_done = torch.zeros(4 << 20), threading.Event()
+
+    def train():
+        while not is_done.is_set():
+            weight.add_(1)
+
+    publisher = pt2kit.Publisher("channel")
+    publisher.publish({"w": weight})
+    trainer = threading.Thread(target=train)
+    trainer.start()
+    try:
+        for _ in range(10):
+            publisher.publish({"w": weight})
+    finally:
+        is_done.set()
+        trainer.join()
+    for entry in pt2kit.inspect("channel")["versions"]:
+        assert pt2kit.load(f"channel@{entry['version']}").version == entry["version"]
 
 
 def test_live_weights_that_were_changed_come_back_to_the_channel():

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import weakref
+from pathlib import Path
 
 import numpy
 import pt2kit
@@ -132,8 +133,77 @@ def test_the_weights_keep_the_callers_memory_alive():
     del memory
     gc.collect()
     assert watch() is not None and live.verify()["passed"]
+    shared = numpy.from_dlpack(live["w"])
     del live
+    assert watch() is not None and shared.tolist() == [1] * 8
+    del shared
     assert watch() is None
+
+
+def test_a_part_of_a_weight_does_not_pass_for_the_whole():
+    layer, other = torch.nn.Linear(8, 4, bias=False), torch.empty(4, 8)
+    live = pt2kit.attach({"weight": torch.randn(8, 8)}, {"weight": [Slice(other, (0, 0)), Slice(layer.weight, (4, 0))]})
+    with pytest.raises(BufferError, match="2 slices"):
+        pt2kit.bind(layer, live)
+    rows = pt2kit.load({"weight": torch.randn(8, 8)}, shard="0/2", shard_tables="weight")
+    for part in (live, rows):
+        with pytest.raises(pt2kit.Error, match="only a part of it"):
+            pt2kit.publish("channel", part)
+
+
+def test_a_tied_name_that_the_source_lacks_stays_a_name_of_the_weights():
+    table = torch.empty(8, 4)
+    live = pt2kit.attach({"emb": torch.zeros(8, 4)}, {"emb": table, "head": table})
+    live.apply_delta({"head": torch.ones(8, 4)})
+    assert list(live) == ["emb", "head"] and torch.equal(table, torch.ones(8, 4))
+    pt2kit.publish("untied", {"emb": torch.randn(8, 4), "head": torch.randn(8, 4)})
+    with pytest.raises(pt2kit.Error, match="different values"):
+        live.pull("untied", ignore_unknown=True)
+
+
+def test_a_last_pipeline_stage_attaches_a_tied_head_alone():
+    model = tiny_llama(tie_word_embeddings=True)
+    model.save_pretrained("saved")
+    run("publish channel saved")
+    head = torch.empty_like(model.lm_head.weight)
+    live = pt2kit.attach("channel", {"lm_head.weight": head})
+    model.load_state_dict(nudged(model.state_dict()))
+    pt2kit.publish("channel", model.state_dict())
+    assert live.pull("channel") and torch.equal(head, model.lm_head.weight) and not live.modified
+
+
+def test_weights_that_are_not_held_are_not_demanded_of_another_channel():
+    held = torch.empty(4)
+    live = pt2kit.attach({"a.weight": torch.zeros(4), "b.weight": torch.zeros(4)}, {"a.weight": held})
+    pt2kit.publish("channel", {"a.weight": torch.ones(4)})
+    assert live.pull("channel") and torch.equal(held, torch.ones(4))
+
+
+def test_memory_that_overlaps_its_source_is_refused_unless_it_is_that_source():
+    own = torch.randn(600, 600)
+    before = own.clone()
+    for view in (own.T, Slice(own[:, :300], (0, 300))):
+        with pytest.raises(pt2kit.Error, match="overlaps a tensor of the source"):
+            pt2kit.attach({"w": own}, {"w": view})
+    live = pt2kit.attach({"w": own}, {"w": Slice(own[:, 300:], (0, 300))})
+    assert torch.equal(own, before) and live.verify()["passed"]
+
+
+def test_a_slice_takes_no_packed_delta_whose_base_it_cannot_know():
+    old, other, columns = torch.randn(8, 8), torch.randn(8, 8), torch.empty(8, 4)
+    pt2kit.publish("channel", {"w": old})
+    for state in (other, other + 1):
+        pt2kit.publish("other", {"w": state})
+    live = pt2kit.attach("channel", {"w": Slice(columns, (0, 4))})
+    with pytest.raises(pt2kit.Error, match="unknown-base"):
+        live.apply_delta(next(Path("other/objects").glob("*.safetensors")))
+    assert torch.equal(columns, old[:, 4:])
+
+    pt2kit.make_delta({"w": old}, {"w": old + 1}, "delta")
+    columns.zero_()
+    assert not live.verify()["passed"]
+    with pytest.raises(pt2kit.Error, match="unknown-base"):
+        live.apply_delta("delta")
 
 
 @pytest.mark.parametrize(("attached", "is_seen_first"), itertools.product([False, True], repeat=2))

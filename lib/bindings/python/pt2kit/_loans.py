@@ -48,15 +48,19 @@ def _on_device_of(tensor: Any) -> AbstractContextManager[object]:
     return current
 
 
-def exported(name: str, tensor: Any) -> object:
-    """A DLPack capsule of the tensor's own memory, which keeps that memory alive."""
+def shareable(name: str, tensor: Any) -> Any:
+    """The same memory in a form that DLPack takes."""
     torch: Any = sys.modules.get("torch")
-    if torch is not None and isinstance(tensor, torch.Tensor):
-        tensor = _plain(name, tensor)
+    return _plain(name, tensor) if torch is not None and isinstance(tensor, torch.Tensor) else tensor
+
+
+def exported(name: str, tensor: Any, versioned: bool = True) -> object:
+    """A DLPack capsule of the tensor's own memory, which keeps that memory alive."""
+    tensor = shareable(name, tensor)
     with _on_device_of(tensor):
         try:
             try:
-                return tensor.__dlpack__(max_version=(1, 1))
+                return tensor.__dlpack__(max_version=(1, 1) if versioned else None)
             except TypeError:  # The tensor's library is older than DLPack 1.0.
                 return tensor.__dlpack__()
         except (BufferError, RuntimeError) as error:
@@ -93,6 +97,8 @@ class Loans:
                 raise Error(
                     f"{name} is a {type(tensor).__name__}; pass a flat mapping of names to tensors", kind="usage"
                 )
+            if not getattr(tensor, "is_whole", True):
+                raise Error(f"{name}: only a part of it is held here, so it cannot be a source", kind="refused")
             if hasattr(tensor, "__dlpack__"):
                 named.append((c_text(name, "a tensor's name"), exported(name, tensor)))
             elif tensor is not None and not (isinstance(tensor, Sized) and len(tensor) == 0):

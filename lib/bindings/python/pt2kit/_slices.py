@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._loans import Loans, Source, Sources, exported
+from ._loans import Loans, Source, Sources, exported, shareable
 from ._native import Error, Handle, OptionValue, c_text, core, option_list, pass_on_warnings
-from ._weights import Weights
+from ._weights import Attached, Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,8 @@ def _native_slice(name: str, given: Any) -> tuple[bytes, object, list[int]]:
         raise TypeError(f"{name}: pass a tensor, a Slice or a list of slices, and not a {type(view).__name__}")
     if hasattr(view, "is_conj") and (view.is_conj() or view.is_neg()):
         raise Error(f"{name}: its memory holds the conjugates or negatives of its values", kind="refused")
+    if isinstance(given, Slice) and not hasattr(given.origin, "__iter__"):
+        raise TypeError(f"{name}: the origin must be a tuple, with one number for each axis")
     origin = [operator.index(number) for number in given.origin] if isinstance(given, Slice) else []
     if isinstance(given, Slice) and len(origin) != len(view.shape):
         raise Error(f"{name}: the origin {origin} needs one number for each of {len(view.shape)} axes", kind="usage")
@@ -36,6 +38,9 @@ def attach(source: Source, slices: Mapping[str, Any], weights: Sources = (), **o
     Each of the source's names maps to a tensor, a `Slice`, or a list of slices. A name that is not given costs nothing.
     The options are those of `load`, apart from the ones that place weights.
     """
+    for name, parts in slices.items():
+        if isinstance(parts, list | tuple) and not parts:
+            raise Error(f"{name}: its list of slices is empty; leave the name out", kind="usage")
     given = [
         (name, part)
         for name, parts in slices.items()
@@ -46,5 +51,8 @@ def attach(source: Source, slices: Mapping[str, Any], weights: Sources = (), **o
     flags = option_list({"weights": loans.paths(weights), **options})
     model = Handle(core.attach(c_text(loans.path(source), "the source"), native, flags), kept=native)
     pass_on_warnings()
-    views = (part.view if isinstance(part, Slice) else part for _, part in given)
-    return Weights(model, source, (view.__dlpack_device__() for view in views))
+    attached: dict[bytes, list[Attached]] = {}
+    for name, part in given:
+        view = shareable(name, part.view if isinstance(part, Slice) else part)
+        attached.setdefault(c_text(name, "a name"), []).append(Attached(view, isinstance(part, Slice)))
+    return Weights(model, source, attached)

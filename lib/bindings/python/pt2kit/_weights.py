@@ -2,29 +2,38 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ._leases import Lease, Leases
-from ._loans import Loans, Source, Sources
+from ._loans import Loans, Source, Sources, exported
 from ._native import Handle, OptionValue, StrPath, c_text, core, option_list, pass_on_warnings
 
 _DLPACK_CPU = 1
 _DLPACK_GPUS = (2, 13)  # CUDA's device memory, and its managed memory.
 
 
+class Attached(NamedTuple):
+    """The caller's own memory for a weight."""
+
+    view: Any
+    is_slice: bool
+
+
 class Tensor:
-    """A live weight. Pass it to `torch.from_dlpack` or its like; what that returns keeps the memory alive.
+    """A live weight. Pass it to `torch.from_dlpack` or its like; what that returns keeps the memory alive."""
 
-    The memory of an attached weight is the caller's, and lives only as long as the caller's tensor or the `Weights` do.
-    """
+    def __init__(self, model: Handle, name: bytes, attached: Sequence[Attached] = ()) -> None:
+        self._model, self._name, self._attached = model, name, attached
 
-    def __init__(self, model: Handle, name: bytes) -> None:
-        self._model, self._name = model, name
+    @property
+    def is_whole(self) -> bool:
+        """False for a rank's rows of a table, and for a weight that was attached as a `Slice`."""
+        return self.shard is None and not any(part.is_slice for part in self._attached)
 
     @property
     def shard(self) -> tuple[int, int] | None:
-        """This rank's first row and the table's number of rows, or None if the tensor is whole."""
+        """This rank's first row and the table's number of rows, or None if the tensor is no sharded table."""
         shard: tuple[int, int] | None = core.tensor_shard(self._model.capsule, self._name)
         return shard
 
@@ -47,7 +56,12 @@ class Tensor:
         if stream not in (None, -1) and (device[0] == _DLPACK_CPU or not isinstance(stream, int) or stream <= 0):
             raise BufferError(f"{stream!r} is not a DLPack stream for this device")
         versioned = max_version is not None and max_version[0] >= 1
-        return core.tensor(self._model.capsule, self._name, versioned)
+        capsule = core.tensor(self._model.capsule, self._name, versioned)  # This fails if the model is broken.
+        name = os.fsdecode(self._name)
+        if len(self._attached) > 1:
+            raise BufferError(f"{name} is attached as {len(self._attached)} slices, which are not one tensor")
+        # Only the caller's own tensor can keep its memory alive.
+        return exported(name, self._attached[0].view, versioned) if self._attached else capsule
 
 
 class PreparedDelta:
@@ -67,13 +81,19 @@ class PreparedDelta:
 class Weights(Mapping[str, Tensor]):
     """Live weights, made by `load` or `attach`. Any thread may use them."""
 
-    def __init__(self, model: Handle, source: Source, more_devices: Iterable[tuple[int, int]] = ()) -> None:
+    def __init__(
+        self, model: Handle, source: Source, attached: Mapping[bytes, Sequence[Attached]] | None = None
+    ) -> None:
         self._model = model
         path = None if isinstance(source, Mapping) else os.fsdecode(source)
         self._path = path if path is None or "://" in path else os.path.abspath(path)
         names = (core.tensor_name(model.capsule, i) for i in range(core.tensor_count(model.capsule)))
-        self._tensors = {name.decode(errors="surrogateescape"): Tensor(model, name) for name in names}
-        devices = {tensor.__dlpack_device__() for tensor in self._tensors.values()} | set(more_devices)
+        attached = attached or {}
+        self._tensors = {
+            name.decode(errors="surrogateescape"): Tensor(model, name, attached.get(name, ())) for name in names
+        }
+        views = (part.view for parts in attached.values() for part in parts)
+        devices = {tensor.__dlpack_device__() for tensor in (*self._tensors.values(), *views)}
         self._leases = Leases(model, sorted({index for kind, index in devices if kind in _DLPACK_GPUS}))
 
     def __getitem__(self, name: str) -> Tensor:
