@@ -27,6 +27,7 @@ class Event {
   /// Moves the point to after all that the stream now holds. It does not wait.
   virtual void record(ReaderStream stream) = 0;
   virtual bool has_passed() const = 0;
+  virtual void wait() const = 0;
 };
 
 /// One of the driver's streams: a queue of work that runs in order, later. One thread at a time may use it.
@@ -59,6 +60,8 @@ class Accelerator {
   virtual ~Accelerator() = default;
 
   virtual std::string description() const = 0;
+  /// The GPU's index. Two objects of one index can read each other's memory.
+  virtual int number() const = 0;
   /// Enough blocks to fill the device.
   virtual uint32_t resident_blocks() const = 0;
   virtual uint64_t free_bytes() const = 0;

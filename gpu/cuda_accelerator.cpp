@@ -33,6 +33,10 @@ class CudaEvent final : public Event {
     return status == cudaSuccess;
   }
 
+  void wait() const override {
+    context_.run("wait for a reader's work", [&] { return cudaEventSynchronize(event_); });
+  }
+
  private:
   CudaContext context_;
   cudaEvent_t event_ = nullptr;
@@ -79,7 +83,7 @@ class CudaStream final : public RawStream {
 
 class CudaAccelerator final : public Accelerator {
  public:
-  explicit CudaAccelerator(int index) : context_(index) {
+  explicit CudaAccelerator(int index) : index_(index), context_(index) {
     context_.run("describe the device", [&] { return cudaGetDeviceProperties(&properties_, index); });
     if (std::pair(properties_.major, properties_.minor) < std::pair(7, 5)) {
       fail_device("cuda:{} ({}) has compute capability {}.{}, and pt2kit needs 7.5 or later", index, properties_.name,
@@ -94,6 +98,7 @@ class CudaAccelerator final : public Accelerator {
   }
 
   std::string description() const override { return properties_.name; }
+  int number() const override { return index_; }
   uint32_t resident_blocks() const override {
     return static_cast<uint32_t>(properties_.multiProcessorCount * properties_.maxThreadsPerMultiProcessor) /
            kBlockThreads;
@@ -152,6 +157,7 @@ class CudaAccelerator final : public Accelerator {
             [context = context_, free](std::byte* address) { context.release([&] { return free(address); }); }};
   }
 
+  int index_;
   CudaContext context_;
   cudaDeviceProp properties_{};
 };

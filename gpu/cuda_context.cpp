@@ -8,8 +8,9 @@ namespace {
 template <typename Function>
 void find_in_driver(const char* name, Function*& function, int index) {
   void* address = nullptr;
-#if CUDART_VERSION >= 13000
-  const cudaError_t status = cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr);
+#if CUDART_VERSION >= 12050
+  // A driver refuses a version that is newer than its own, so this asks for the one that introduced both functions.
+  const cudaError_t status = cudaGetDriverEntryPointByVersion(name, &address, 4000, cudaEnableDefault, nullptr);
 #else
   const cudaError_t status = cudaGetDriverEntryPoint(name, &address, cudaEnableDefault, nullptr);
 #endif

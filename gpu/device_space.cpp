@@ -1,4 +1,5 @@
 #include "formats/support/fail.h"
+#include "gpu/device_reader.h"
 #include "gpu/device_stats.h"
 #include "gpu/memory_space.h"
 #include "gpu/queued_reads.h"
@@ -48,8 +49,8 @@ class DeviceSpace final : public MemorySpace {
       : accelerator_(std::move(accelerator)),
         reads_(std::make_shared<QueuedReads>(accelerator_)),
         staging_(*accelerator_),
-        workers_(*accelerator_, streams_for(threads)),
-        direct_(*accelerator_, 1),
+        workers_(*accelerator_, streams_for(threads), Stream::kLargestWrite),
+        reader_(std::make_shared<DeviceReader>(accelerator_, 1)),
         commit_stream_(accelerator_->make_stream(Priority::highest)) {}
 
   std::string description() const override { return accelerator_->description(); }
@@ -60,19 +61,17 @@ class DeviceSpace final : public MemorySpace {
   void finish() override { workers_.finish(); }
   void abandon() noexcept override { workers_.abandon(); }
 
-  void read(const std::byte* from, ByteSpan out) override {
-    directly([&](DeviceStream& stream) { stream.read(from, out); });
-  }
+  void read(const std::byte* from, ByteSpan out) override { reader_->read(from, out); }
 
   void copy(std::byte* to, const std::byte* from, size_t size, const Job& /*job*/) override {
-    directly([&](DeviceStream& stream) {
+    reader_->with_stream([&](DeviceStream& stream) {
       stream.raw().copy(to, from, size);
       stream.wait();
     });
   }
 
   void summarize(std::span<const DeviceView> views, const Job& /*job*/, const SummaryReport& report) override {
-    directly([&](DeviceStream& stream) {
+    reader_->with_stream([&](DeviceStream& stream) {
       for (size_t done = 0; done < views.size(); done += kSummariesAtOnce) {
         summarize_on_device(stream, views.subspan(done, std::min(kSummariesAtOnce, views.size() - done)),
                             [&](size_t index, const Summary& summary) { report(done + index, summary); });
@@ -105,26 +104,15 @@ class DeviceSpace final : public MemorySpace {
   }
 
   QueuedReads* queued_reads() override { return reads_.get(); }
+  std::shared_ptr<DeviceReader> reader() override { return reader_; }
 
  private:
-  /// Runs work and waits for it. The work has a stream of its own, so that a worker may ask for it while holding
-  /// another stream.
-  template <typename Work>
-  void directly(const Work& work) {
-    const std::shared_ptr<DeviceStream> stream = direct_.borrow();
-    try {
-      work(*stream);
-    } catch (...) {
-      stream->abandon();
-      throw;
-    }
-  }
-
   std::shared_ptr<Accelerator> accelerator_;
   std::shared_ptr<QueuedReads> reads_;
   StagingPool staging_;
   StreamRing workers_;
-  StreamRing direct_;
+  /// The reader has a stream of its own, so that a worker may use it while holding another stream.
+  std::shared_ptr<DeviceReader> reader_;
   std::unique_ptr<RawStream> commit_stream_;
 };
 

@@ -121,6 +121,7 @@ class HostSpace final : public MemorySpace {
     return std::make_unique<HostCommit>(std::move(writes));
   }
   QueuedReads* queued_reads() override { return nullptr; }
+  std::shared_ptr<DeviceReader> reader() override { return nullptr; }
 
  private:
   std::mutex mutex_;

@@ -1,6 +1,7 @@
 #include "gpu/host_stream.h"
 
 #include "formats/numeric/cast.h"
+#include "formats/packed/chunk_difference.h"
 #include "gpu/kernels/steps.h"
 
 namespace pt2kit {
@@ -13,14 +14,15 @@ constexpr uint32_t kAhead = 48;
 void move_listed_words(const Move& move, Direction direction) {
   with_word(move.word_bytes, [&]<typename Word>(Word) {
     Word* const packed = reinterpret_cast<Word*>(move.packed);
-    Word* const first = reinterpret_cast<Word*>(move.base) + move.positions.origin;
+    Word* const first = reinterpret_cast<Word*>(move.base);
+    const int64_t origin = move.positions.origin;
     const uint32_t* const ids = move.positions.ids;
     for (uint32_t i = 0, count = move.count; i < count; ++i) {
-      __builtin_prefetch(first + ids[std::min(i + kAhead, count - 1)]);
+      __builtin_prefetch(first + (origin + ids[std::min(i + kAhead, count - 1)]));
       if (direction == Direction::scatter) {
-        first[ids[i]] = packed[i];
+        first[origin + ids[i]] = packed[i];
       } else {
-        packed[i] = first[ids[i]];
+        packed[i] = first[origin + ids[i]];
       }
     }
   });
@@ -116,7 +118,18 @@ void HostStream::move(const Move& move, Direction direction) {
 
 void HostStream::take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) {
   StepTally tally;
-  for (const ChunkSteps& chunk : chunks) pt2kit::take_steps(word, chunk, tally);
+  for (ChunkSteps chunk : chunks) {
+    const Buffer copy(chunk.step_count > 0 ? bytes_of(chunk.word_count, word) : 0);
+    if (copy.size() > 0) chunk.values = static_cast<std::byte*>(std::memcpy(copy.data(), chunk.values, copy.size()));
+    pt2kit::take_steps(word, chunk, tally);
+    const Positions listed{.origin = -int64_t{chunk.first_position}, .ids = chunk.positions};
+    move({.packed = chunk.words,
+          .count = chunk.step_count,
+          .word_bytes = static_cast<uint32_t>(size_of(word)),
+          .base = chunk.values,
+          .positions = chunk.positions != nullptr ? listed : Positions()},
+         Direction::gather);
+  }
   report(tally);
 }
 
@@ -150,9 +163,26 @@ void HostStream::merge(DType dtype, const LowRankMerge& merge, const Report<Merg
   report(tally);
 }
 
-void HostStream::measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
-                         const Report<Distance>& report) {
-  report(distance_between(word, before, after, count));
+void HostStream::measure(DType word, const Move& move, const Report<Distance>& report) {
+  const bool is_in_order = move.positions.ids == nullptr && move.view.axes == 0;
+  const Buffer gathered(is_in_order ? 0 : move.bytes());
+  Move old = move;
+  old.packed = is_in_order ? move.address_of(0) : gathered.data();
+  if (!is_in_order) HostStream::move(old, Direction::gather);
+  report(distance_between(word, old.packed, move.packed != nullptr ? move.packed : old.packed, move.count));
+}
+
+std::vector<ComparedChunk> HostStream::compare(DType dtype, const std::byte* before, const std::byte* after,
+                                               int64_t count, std::byte* /*room*/) {
+  std::vector<ComparedChunk> chunks;
+  for (const Range chunk : cut({0, count}, kChunkElements)) {
+    const size_t offset = bytes_of(chunk.first, dtype);
+    const size_t size = bytes_of(chunk.count, dtype);
+    ChunkDifference difference(dtype, chunk);
+    difference.add(chunk, before + offset, after + offset);
+    chunks.push_back({hash_of({before + offset, size}), hash_of({after + offset, size}), difference.listed()});
+  }
+  return chunks;
 }
 
 }  // namespace pt2kit

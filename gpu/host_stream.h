@@ -19,8 +19,9 @@ class HostStream final : public Stream {
   void step_words(DType word, const Move& steps, int64_t position_shift, const Report<StepTally>& report) override;
   void checksum(const Move& move, Summed summed, const Report<MemoryChecksum>& report) override;
   void merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) override;
-  void measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
-               const Report<Distance>& report) override;
+  void measure(DType word, const Move& move, const Report<Distance>& report) override;
+  std::vector<ComparedChunk> compare(DType dtype, const std::byte* before, const std::byte* after, int64_t count,
+                                     std::byte* room) override;
   void read(const std::byte* from, ByteSpan out) override { std::memcpy(out.data(), from, out.size()); }
   void wait() override {}
 

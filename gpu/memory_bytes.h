@@ -1,13 +1,22 @@
 #pragma once
 
 #include "formats/io/bytes.h"
+#include "gpu/device_reader.h"
 #include "gpu/memory_space.h"
 
 namespace pt2kit {
 
-/// `size` bytes of a memory space, from `memory` on, as a source.
-Bytes bytes_in_space(std::string name, std::shared_ptr<MemorySpace> space, std::shared_ptr<const std::byte> memory,
-                     uint64_t size);
+/// `size` bytes from `memory` on, as a source. `reader` is that of their GPU, or null if they are the host's.
+Bytes bytes_in_memory(std::string name, std::shared_ptr<DeviceReader> reader, std::shared_ptr<const std::byte> memory,
+                      uint64_t size);
+
+/// A tensor that kernels can read where it lies.
+struct GpuTensor {
+  DeviceReader* reader;
+  DeviceView view;
+};
+
+std::optional<GpuTensor> gpu_tensor_of(const Tensor& tensor);
 
 /// Memory that somebody else keeps alive.
 template <typename Byte>

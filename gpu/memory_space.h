@@ -10,6 +10,7 @@
 namespace pt2kit {
 
 class Accelerator;
+class DeviceReader;
 class QueuedReads;
 
 /// The scatters from staging into live weights, grouped by tile. Two scatters of one tile may write the same value to
@@ -69,6 +70,8 @@ class MemorySpace {
   virtual std::unique_ptr<Commit> plan_commit(Writes writes, Staging& staging) = 0;
   /// The readers' queued work, or null for the host.
   virtual QueuedReads* queued_reads() = 0;
+  /// The reader of a GPU's memory, or null for the host.
+  virtual std::shared_ptr<DeviceReader> reader() = 0;
   bool is_host() { return queued_reads() == nullptr; }
 };
 

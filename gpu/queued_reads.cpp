@@ -60,6 +60,15 @@ QueuedReads::Events QueuedReads::take_event() {
   return one;
 }
 
+void QueuedReads::wait() noexcept {
+  const std::lock_guard lock(mutex_);
+  try {
+    if (has_unrecorded_work_) accelerator_->wait_for_all();
+    for (const std::unique_ptr<Event>& event : pending_) event->wait();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a GPU that has failed runs no more work.
+  }
+}
+
 void QueuedReads::put_before(RawStream& stream) {
   const std::lock_guard lock(mutex_);
   if (has_unrecorded_work_) accelerator_->wait_for_all();

@@ -17,6 +17,8 @@ class QueuedReads : public std::enable_shared_from_this<QueuedReads> {
   std::shared_ptr<void> watch(ReaderStream stream);
   /// Holds back the stream's later work until the readers' work so far has run.
   void put_before(RawStream& stream);
+  /// Waits, as far as the GPU still answers, until the readers' work so far has run.
+  void wait() noexcept;
 
  private:
   class Watch;

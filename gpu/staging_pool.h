@@ -14,7 +14,8 @@ class StagingPool {
 
   explicit StagingPool(Accelerator& accelerator) : accelerator_(accelerator) {}
 
-  /// A block of `least` bytes or more, which is idle again once the caller's copy is gone.
+  /// A block of `least` bytes or more, which is idle again once the caller's copy is gone. It is pinned host memory
+  /// only if the GPU has no room now.
   StagingBlock take(uint64_t least, uint64_t wanted);
   /// If `full` made the pool grow, grows it a little more, since the next delta will not be of quite the same size.
   void keep_spare(const Staging& full);
@@ -22,6 +23,8 @@ class StagingPool {
 
  private:
   uint64_t device_room() const;
+  const StagingBlock* find_idle(bool is_spilled, uint64_t least) const;
+  bool try_to_grow(uint64_t size);
 
   Accelerator& accelerator_;
   std::mutex mutex_;

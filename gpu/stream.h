@@ -4,11 +4,19 @@
 
 #include "formats/numeric/distance.h"
 #include "formats/numeric/low_rank.h"
+#include "formats/packed/chunk_codec.h"
 #include "formats/packed/steps.h"
 #include "formats/tensor/tensor.h"
 #include "gpu/kernels/checksum.h"
 
 namespace pt2kit {
+
+/// How two versions of one chunk differ.
+struct ComparedChunk {
+  uint64_t before_hash = 0;
+  uint64_t after_hash = 0;
+  DecodedChunk changes = {};  // Every change is listed with its position.
+};
 
 /// Work on a memory space that runs in order: at once on the host, and later on a GPU. One thread at a time has a
 /// stream. Once the space has finished, other streams see the stream's writes, and its reports have been made.
@@ -32,7 +40,7 @@ class Stream {
 
   /// Room for a tile, which belongs to the holder until the stream is given back.
   virtual std::byte* scratch() = 0;
-  /// Puts an input into the space. It lasts until the next `lend` or `write_cast`.
+  /// Puts an input into the space. It serves the work that is given before the next `lend` or write.
   virtual std::byte* lend(size_t size, const Producer& produce) = 0;
 
   virtual void write(std::byte* to, size_t size, const Producer& produce) = 0;
@@ -43,17 +51,22 @@ class Stream {
   virtual void write_cast(std::byte* to, const Tensor& source, Range range, DType dtype,
                           const Report<CastTally>& report) = 0;
   virtual void move(const Move& move, Direction direction) = 0;
-  /// Checks the hashes of one tile's chunks, and takes their steps.
+  /// Checks the hashes of one tile's chunks, and writes the words that their steps lead to. A chunk that is not the
+  /// base gets its present words.
   virtual void take_steps(DType word, std::span<const ChunkSteps> chunks, const Report<StepTally>& report) = 0;
   /// Replaces the packed words of `steps` with the words that those steps lead to. A word's position in the view plus
   /// `position_shift` is its position in the tensor.
   virtual void step_words(DType word, const Move& steps, int64_t position_shift, const Report<StepTally>& report) = 0;
   virtual void checksum(const Move& move, Summed summed, const Report<MemoryChecksum>& report) = 0;
   virtual void merge(DType dtype, const LowRankMerge& merge, const Report<MergeTally>& report) = 0;
-  virtual void measure(DType word, const std::byte* before, const std::byte* after, uint32_t count,
-                       const Report<Distance>& report) = 0;
+  /// Measures from the words at a move's positions to its packed words. With no packed words, nothing moves.
+  virtual void measure(DType word, const Move& move, const Report<Distance>& report) = 0;
 
-  // `read` and `wait` wait for the stream's earlier work.
+  // The next methods wait for the stream's earlier work.
+  /// Compares two versions of a tile of `count` elements, chunk by chunk. `room` is working memory of the tile's size,
+  /// rounded up to 4 bytes.
+  virtual std::vector<ComparedChunk> compare(DType dtype, const std::byte* before, const std::byte* after,
+                                             int64_t count, std::byte* room) = 0;
   virtual void read(const std::byte* from, ByteSpan out) = 0;
   virtual void wait() = 0;
 

@@ -4,11 +4,11 @@
 
 namespace pt2kit {
 
-StreamRing::StreamRing(Accelerator& accelerator, size_t streams)
-    : pinned_(accelerator.allocate_pinned(streams * DeviceStream::kPinnedBytes)),
+StreamRing::StreamRing(Accelerator& accelerator, size_t streams, size_t transfer_bytes)
+    : pinned_(accelerator.allocate_pinned(streams * DeviceStream::pinned_bytes(transfer_bytes))),
       device_(accelerator.allocate(streams * DeviceStream::kDeviceBytes)) {
   for (size_t i = 0; i < streams; ++i) {
-    idle_.push_back(&streams_.emplace_back(accelerator, pinned_.get() + i * DeviceStream::kPinnedBytes,
+    idle_.push_back(&streams_.emplace_back(accelerator, pinned_.get() + i * DeviceStream::pinned_bytes(transfer_bytes),
                                            device_.get() + i * DeviceStream::kDeviceBytes));
   }
 }
@@ -20,6 +20,7 @@ std::shared_ptr<DeviceStream> StreamRing::take(const DeviceStream* wanted) {
   DeviceStream* stream = *find();
   idle_.erase(find());
   lock.unlock();
+  stream->begin_independent_work();
   return {stream, [this](DeviceStream* returned) {
             const std::lock_guard returning(mutex_);
             idle_.push_back(returned);

@@ -11,7 +11,8 @@ namespace pt2kit {
 /// Streams that threads borrow in turn, so that some are filled while the work of others is still running.
 class StreamRing {
  public:
-  StreamRing(Accelerator& accelerator, size_t streams);
+  /// `transfer_bytes` is the size of each stream's pinned buffer.
+  StreamRing(Accelerator& accelerator, size_t streams, size_t transfer_bytes);
 
   /// Borrows the stream that has been idle longest. It goes back with the last copy of the pointer.
   std::shared_ptr<DeviceStream> borrow() { return take(nullptr); }

@@ -23,6 +23,8 @@ struct FileExtent {
   uint64_t offset = 0;
 };
 
+class DeviceBytes;
+
 /// Bytes addressed by offset. Any number of threads may read at once.
 class ByteSource {
  public:
@@ -46,6 +48,8 @@ class ByteSource {
   virtual std::optional<FileExtent> extent() const { return std::nullopt; }
   /// The address of the bytes, if they lie in the host's memory and can be used with no copy. Otherwise null.
   virtual const std::byte* memory() const { return nullptr; }
+  /// These bytes, if they lie in a GPU's memory. Otherwise null.
+  virtual const DeviceBytes* on_device() const { return nullptr; }
   /// The source that these bytes are a slice of, and where they begin in it.
   virtual std::pair<const ByteSource*, uint64_t> origin() const { return {this, 0}; }
 

@@ -4,6 +4,7 @@
 
 #include "formats/io/buffer.h"
 #include "formats/numeric/vector_kernels.h"
+#include "formats/tensor/device_bytes.h"
 
 namespace pt2kit {
 namespace {
@@ -45,8 +46,11 @@ NonFinite count_non_finite(DType dtype, const std::byte* values, size_t count) {
 }
 
 void read_as(const Tensor& tensor, Range range, DType to, std::byte* out, CastTally& tally) {
-  // A strided read costs a call for each run of neighbours, so it wants longer blocks than the cache would choose.
-  const int64_t block = tensor.is_row_major() ? 1 << 16 : 1 << 20;
+  const DeviceBytes* const device = tensor.device_bytes();
+  if (device != nullptr && device->read_view(tensor.dtype, tensor.pieces[0].layout, range, to, out, &tally)) return;
+  // A strided read costs a call for each run of neighbours, and a read from a GPU costs a wait. Both want longer blocks
+  // than the cache would choose.
+  const int64_t block = tensor.is_row_major() && device == nullptr ? 1 << 16 : 1 << 20;
   const Buffer raw(tensor.dtype == to ? 0 : static_cast<size_t>(std::min(block, range.count)) * size_of(tensor.dtype));
   for (int64_t done = 0; done < range.count; done += block) {
     const Range part{range.first + done, std::min(block, range.count - done)};

@@ -56,6 +56,11 @@ void ChunkDifference::add_words(Range words, const std::byte* before, const std:
   checksum_change_ += change;
 }
 
+DecodedChunk ChunkDifference::listed() const {
+  return {{positions_.as<uint32_t>(), positions_.as<uint32_t>() + count_},
+          {steps_.data(), steps_.data() + count_ * size_of(component_of(dtype_))}};
+}
+
 CodedChunk ChunkDifference::encode(int64_t row_length) const {
   return encode_chunk(dtype_, {{positions_.as<uint32_t>(), count_}, steps_.data()}, chunk_, row_length);
 }

@@ -20,6 +20,8 @@ class ChunkDifference {
   /// How far the changes move the tensor's checksum.
   uint64_t checksum_change() const { return checksum_change_; }
   CodedChunk encode(int64_t row_length) const;
+  /// Every change with its position.
+  DecodedChunk listed() const;
 
  private:
   template <typename T>

@@ -20,7 +20,7 @@ PT2KIT_HOST_DEVICE T in_order(T word, bool floating) {
 
 /// The distance from one word to another, zigzag-coded so that a short distance in either direction is a small number.
 template <typename T>
-T step_between(T before, T after, bool floating) {
+PT2KIT_HOST_DEVICE T step_between(T before, T after, bool floating) {
   const auto distance = static_cast<T>(in_order(after, floating) - in_order(before, floating));
   return static_cast<T>(static_cast<T>(distance << 1) ^ spread_sign(distance));
 }
@@ -43,6 +43,8 @@ struct ChunkSteps {
   uint64_t result_hash = 0;
   /// If this is not 0, the chunk has no hashes of its own. Its hash times this factor is added to the tally's digest.
   uint64_t digest_factor = 0;
+  /// A stream leaves the values as they are, and writes a word for each step here. This may be the steps' own memory.
+  std::byte* words = nullptr;
 
   PT2KIT_HOST_DEVICE size_t word_of(size_t step) const {
     return positions != nullptr ? positions[step] - first_position : step;

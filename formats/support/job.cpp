@@ -32,11 +32,25 @@ bool prepare_to_throw() {
   return has_memory && thrown >= 0;
 }
 
-/// OMP_NUM_THREADS may be a list, whose first number is for the outermost level.
+/// The first number of a variable that may hold a list, or 0.
+unsigned number_in(const char* variable) {
+  const char* list = secure_getenv(variable);
+  const int64_t number = parse_integer(split(list != nullptr ? list : "", ',').front()).value_or(0);
+  return static_cast<unsigned>(std::clamp<int64_t>(number, 0, INT32_MAX));
+}
+
+/// One rank's share of the cores. torchrun leaves all cores to each rank, and MPI may have bound a rank to its share.
+unsigned share_of_cores() {
+  if (const unsigned ranks = number_in("LOCAL_WORLD_SIZE"); ranks > 0) return std::max(usable_cores() / ranks, 1U);
+  const unsigned ranks = std::max({number_in("OMPI_COMM_WORLD_LOCAL_SIZE"), number_in("MPI_LOCALNRANKS"), 1U});
+  return std::clamp(std::thread::hardware_concurrency() / ranks, 1U, usable_cores());
+}
+
+/// torchrun sets OMP_NUM_THREADS to 1 for every user who has not set it, so that value says nothing there.
 unsigned default_threads() {
-  const char* list = secure_getenv("OMP_NUM_THREADS");
-  const int64_t asked = parse_integer(split(list != nullptr ? list : "", ',').front()).value_or(0);
-  return asked > 0 ? static_cast<unsigned>(std::min<int64_t>(asked, usable_cores())) : usable_cores();
+  const unsigned asked = number_in("OMP_NUM_THREADS");
+  const bool is_torchruns = asked == 1 && number_in("LOCAL_WORLD_SIZE") > 1;
+  return asked > 0 && !is_torchruns ? std::min(asked, usable_cores()) : share_of_cores();
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "formats/io/buffer.h"
 #include "formats/support/fail.h"
+#include "formats/tensor/device_bytes.h"
 
 namespace pt2kit {
 namespace {
@@ -217,6 +218,8 @@ Tensor Tensor::rows(Range range) const {
 
 void Tensor::read(Range range, std::byte* out) const {
   if (range.count == 0) return;
+  const DeviceBytes* const device = device_bytes();
+  if (device != nullptr && device->read_view(dtype, pieces[0].layout, range, dtype, out, nullptr)) return;
   const uint64_t element_bytes = size_of(dtype);
   if (is_row_major()) {
     return pieces[0].bytes->read(static_cast<uint64_t>(pieces[0].layout.offset + range.first) * element_bytes,

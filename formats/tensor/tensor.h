@@ -48,6 +48,8 @@ struct Tensor {
   std::string read_string(Range range) const;
   /// The address of the first element, if the tensor is row-major and lies in the host's memory. Otherwise null.
   const std::byte* memory() const;
+  /// The bytes that hold all of the tensor, if they lie in a GPU's memory. Otherwise null.
+  const DeviceBytes* device_bytes() const { return pieces.size() == 1 ? pieces[0].bytes->on_device() : nullptr; }
 };
 
 /// The mirror of `Tensor::read`. It rewrites the gaps between elements too, so one thread at a time may call it.

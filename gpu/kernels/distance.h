@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/numeric/distance.h"
-#include "gpu/kernels/block.h"
+#include "gpu/kernels/move.h"
 
 namespace pt2kit {
 
@@ -10,13 +10,12 @@ PT2KIT_HOST_DEVICE void atomic_merge(Distance* total, const Distance& part) {
   atomic_add(&total->squared_old, part.squared_old);
 }
 
-/// Does what `distance_between` does, for words of one format.
+/// Does what `distance_between` does, from the words at a move's positions to its packed words. A move with no packed
+/// words measures only the present values.
 struct DistanceKernel {
   using Shared = Distance;
 
-  const std::byte* before;
-  const std::byte* after;
-  uint32_t count;
+  Move move;
   NumberFormat format;
   Distance* total;
 
@@ -25,8 +24,11 @@ struct DistanceKernel {
     run_with_tally(block, shared, total, [&](ThreadPosition thread, Distance& own) {
       with_word(format.bytes, [&](auto word) {
         using Word = decltype(word);
-        for (uint32_t i = thread.index; i < count; i += thread.count)
-          own.add(reinterpret_cast<const Word*>(before)[i], reinterpret_cast<const Word*>(after)[i], format);
+        PT2KIT_DO_NOT_UNROLL
+        for (uint32_t i = thread.index; i < move.count; i += thread.count) {
+          const Word before = *reinterpret_cast<const Word*>(move.address_of(i));
+          own.add(before, move.packed != nullptr ? reinterpret_cast<const Word*>(move.packed)[i] : before, format);
+        }
       });
     });
   }

@@ -2,7 +2,7 @@
 
 // 64-bit XXH3 with no seed, computed by one block. It is `hash_of`, for bytes that stay on the device.
 
-#include "gpu/kernels/block.h"
+#include "gpu/kernels/patched_bytes.h"
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array is not usable in device code.
 namespace pt2kit {
@@ -31,7 +31,7 @@ class BlockHasher {
 
   /// Hashes at least one byte. Every thread gets the result, and must run `each` before the next call.
   template <typename Block>
-  PT2KIT_HOST_DEVICE uint64_t hash(const Block& block, const std::byte* data, uint32_t size) {
+  PT2KIT_HOST_DEVICE uint64_t hash(const Block& block, const PatchedBytes& data, uint32_t size) {
     const uint32_t pages = size > kLongestShort ? (size - 1) / kPageBytes + 1 : 0;
     for (uint32_t first = 0; first < pages; first += kPagesAtOnce) {
       block.each([&](uint32_t thread) {
@@ -74,15 +74,8 @@ class BlockHasher {
     }
   }
 
-  /// A GPU faults on a load that is not aligned.
-  PT2KIT_HOST_DEVICE static uint64_t read(const std::byte* data, uint32_t bytes = 8) {
-    uint64_t word = 0;
-    for (uint32_t i = 0; i < bytes; ++i) word |= static_cast<uint64_t>(data[i]) << (8 * i);
-    return word;
-  }
-
   PT2KIT_HOST_DEVICE uint64_t key(uint32_t offset, uint32_t bytes = 8) const {
-    return read(reinterpret_cast<const std::byte*>(secret_) + offset, bytes);
+    return read_unaligned(reinterpret_cast<const std::byte*>(secret_) + offset, bytes);
   }
 
   PT2KIT_HOST_DEVICE static uint64_t folded_product(uint64_t a, uint64_t b) {
@@ -102,7 +95,7 @@ class BlockHasher {
   }
   PT2KIT_HOST_DEVICE static uint64_t halves_product(uint64_t word) { return (word & 0xffffffff) * (word >> 32); }
 
-  PT2KIT_HOST_DEVICE void sum_page(const std::byte* data, uint32_t size, uint32_t page, uint32_t pair) {
+  PT2KIT_HOST_DEVICE void sum_page(const PatchedBytes& data, uint32_t size, uint32_t page, uint32_t pair) {
     uint64_t even = 0;
     uint64_t odd = 0;
     const auto add = [&](uint64_t even_word, uint64_t odd_word, uint64_t even_key, uint64_t odd_key) {
@@ -110,23 +103,25 @@ class BlockHasher {
       odd += even_word + halves_product(odd_word ^ odd_key);
     };
     const uint32_t lane = 2 * pair;
-    const std::byte* first = data + page * kPageBytes + lane * 8;
+    const uint32_t first = page * kPageBytes + lane * 8;
     const uint32_t stripes = (size - 1 - page * kPageBytes) / kStripeBytes;
-    if (stripes >= kPageStripes && is_aligned(data)) {
+    if (stripes >= kPageStripes && data.count == 0 && is_aligned(data.data)) {
       PT2KIT_UNROLL
       for (uint32_t i = 0; i < kPageStripes; ++i) {
-        const auto words = *reinterpret_cast<const Group<uint64_t>*>(first + i * kStripeBytes);
+        const auto words = *reinterpret_cast<const Group<uint64_t>*>(data.data + first + i * kStripeBytes);
         add(words.at(0), words.at(1), secret_[i + lane], secret_[i + lane + 1]);
       }
     } else {
+      uint32_t next = data.seek(first);
       PT2KIT_DO_NOT_UNROLL
-      for (uint32_t i = 0; i < stripes && i < kPageStripes; ++i)
-        add(read(first + i * kStripeBytes), read(first + i * kStripeBytes + 8), secret_[i + lane],
-            secret_[i + lane + 1]);
+      for (uint32_t i = 0; i < stripes && i < kPageStripes; ++i) {
+        const uint64_t even_word = data.read_on(first + i * kStripeBytes, next);
+        add(even_word, data.read_on(first + i * kStripeBytes + 8, next), secret_[i + lane], secret_[i + lane + 1]);
+      }
     }
     if (stripes < kPageStripes) {  // The last stripe ends with the input, and may overlap the one before it.
-      const std::byte* last = data + size - kStripeBytes + lane * 8;
-      add(read(last), read(last + 8), key(121 + lane * 8), key(129 + lane * 8));
+      const uint32_t last = size - kStripeBytes + lane * 8;
+      add(data.read(last), data.read(last + 8), key(121 + lane * 8), key(129 + lane * 8));
     }
     sums_[page % kPagesAtOnce][lane] = even;
     sums_[page % kPagesAtOnce][lane + 1] = odd;
@@ -142,52 +137,52 @@ class BlockHasher {
     accumulators_[lane] = total;
   }
 
-  /// Mixes 16 bytes with the secret from an offset.
-  PT2KIT_HOST_DEVICE uint64_t mixed(const std::byte* data, uint32_t offset) const {
-    return folded_product(read(data) ^ key(offset), read(data + 8) ^ key(offset + 8));
+  /// Mixes the 16 bytes at `at` with the secret from `offset`.
+  PT2KIT_HOST_DEVICE uint64_t mixed(const PatchedBytes& data, uint32_t at, uint32_t offset) const {
+    return folded_product(data.read(at) ^ key(offset), data.read(at + 8) ^ key(offset + 8));
   }
 
   PT2KIT_HOST_DEVICE uint64_t finish_long(uint32_t size) const {
     uint64_t total = size * kPrime1;
     PT2KIT_DO_NOT_UNROLL
     for (uint32_t at = 0; at < kStripeBytes; at += 16)
-      total += mixed(reinterpret_cast<const std::byte*>(accumulators_) + at, 11 + at);
+      total += folded_product(accumulators_[at / 8] ^ key(11 + at), accumulators_[at / 8 + 1] ^ key(19 + at));
     return avalanche(total);
   }
 
   /// Hashes 17 to 240 bytes.
-  PT2KIT_HOST_DEVICE uint64_t hash_short(const std::byte* data, uint32_t size) const {
+  PT2KIT_HOST_DEVICE uint64_t hash_short(const PatchedBytes& data, uint32_t size) const {
     uint64_t total = size * kPrime1;
     if (size <= 128) {
       PT2KIT_DO_NOT_UNROLL
       for (uint32_t at = 0; 2 * at < size; at += 16)
-        total += mixed(data + at, 2 * at) + mixed(data + size - 16 - at, 2 * at + 16);
+        total += mixed(data, at, 2 * at) + mixed(data, size - 16 - at, 2 * at + 16);
       return avalanche(total);
     }
     PT2KIT_DO_NOT_UNROLL
     for (uint32_t at = 0; at + 16 <= size; at += 16) {
-      total += mixed(data + at, at < 128 ? at : at - 125);
+      total += mixed(data, at, at < 128 ? at : at - 125);
       if (at + 16 == 128) total = avalanche(total);
     }
-    return avalanche(total + mixed(data + size - 16, 119));
+    return avalanche(total + mixed(data, size - 16, 119));
   }
 
   /// Hashes 1 to 16 bytes.
-  PT2KIT_HOST_DEVICE uint64_t hash_tiny(const std::byte* data, uint32_t size) const {
+  PT2KIT_HOST_DEVICE uint64_t hash_tiny(const PatchedBytes& data, uint32_t size) const {
     if (size > 8) {
-      const uint64_t head = read(data) ^ key(24) ^ key(32);
-      const uint64_t tail = read(data + size - 8) ^ key(40) ^ key(48);
+      const uint64_t head = data.read(0) ^ key(24) ^ key(32);
+      const uint64_t tail = data.read(size - 8) ^ key(40) ^ key(48);
       uint64_t reversed = 0;
       for (uint32_t i = 0; i < 8; ++i) reversed = reversed << 8 | (head >> (8 * i) & 0xff);
       return avalanche(size + reversed + tail + folded_product(head, tail));
     }
     if (size >= 4) {
       constexpr uint64_t kFactor = 0x9fb21c651e98df25;
-      const uint64_t word = (read(data, 4) << 32 | read(data + size - 4, 4)) ^ key(8) ^ key(16);
+      const uint64_t word = (data.read(0, 4) << 32 | data.read(size - 4, 4)) ^ key(8) ^ key(16);
       const uint64_t spread = (word ^ rotated(word, 49) ^ rotated(word, 24)) * kFactor;
       return fold_down((spread ^ ((spread >> 35) + size)) * kFactor, 28);
     }
-    const uint64_t word = read(data + size / 2, 1) << 24 | read(data, 1) << 16 | size << 8 | read(data + size - 1, 1);
+    const uint64_t word = data.read(size / 2, 1) << 24 | data.read(0, 1) << 16 | size << 8 | data.read(size - 1, 1);
     return fold_down(fold_down(fold_down(word ^ key(0, 4) ^ key(4, 4), 33) * kPrime2, 29) * kPrime3, 32);
   }
 
@@ -211,7 +206,7 @@ struct HashKernel {
   PT2KIT_HOST_DEVICE void run(const Block& block, Shared& hasher) const {
     const uint32_t first = block.index * kPieceBytes;
     hasher.start(block, secret);
-    const uint64_t hash = hasher.hash(block, data + first, size - first < kPieceBytes ? size - first : kPieceBytes);
+    const uint64_t hash = hasher.hash(block, {data + first}, size - first < kPieceBytes ? size - first : kPieceBytes);
     block.each([&](uint32_t thread) {
       if (thread == 0) hashes[block.index] = hash;
     });

@@ -20,13 +20,13 @@ bool has_cast_kernel(DType from, DType to) {
   return from != to && std::ranges::count(kDeviceCastDTypes, from) + std::ranges::count(kDeviceCastDTypes, to) == 2;
 }
 
-Kernel cast_kernel(DType from, DType to, const CastArguments& arguments) {
+GpuTask cast_kernel(DType from, DType to, const CastArguments& arguments) {
   return [&]<size_t... kPairs>(std::index_sequence<kPairs...>) {
-    Kernel kernel;
-    const auto offer = [&]<DType kFrom, DType kTo>(const CastKernel<kFrom, kTo>& body) {
+    GpuTask kernel;
+    const auto consider = [&]<DType kFrom, DType kTo>(const CastKernel<kFrom, kTo>& body) {
       if (kFrom == from && kTo == to) kernel = body;
     };
-    (offer(CastKernel<cast_source(kPairs), cast_target(kPairs)>{arguments}), ...);
+    (consider(CastKernel<cast_source(kPairs), cast_target(kPairs)>{arguments}), ...);
     return kernel;
   }(std::make_index_sequence<kCastKernels>());
 }
@@ -34,10 +34,10 @@ Kernel cast_kernel(DType from, DType to, const CastArguments& arguments) {
 Kernel stats_kernel(DType dtype, const StatsArguments& arguments) {
   return [&]<size_t... kTypes>(std::index_sequence<kTypes...>) {
     Kernel kernel;
-    const auto offer = [&]<DType kDType>(const StatsKernel<kDType>& body) {
+    const auto consider = [&]<DType kDType>(const StatsKernel<kDType>& body) {
       if (kDType == dtype) kernel = body;
     };
-    (offer(StatsKernel<static_cast<DType>(kTypes)>{arguments}), ...);
+    (consider(StatsKernel<static_cast<DType>(kTypes)>{arguments}), ...);
     return kernel;
   }(std::make_index_sequence<kStatsKernels>());
 }

@@ -7,7 +7,8 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array is not usable in device code.
 namespace pt2kit {
 
-/// Each block does to one chunk what `take_steps` does.
+/// Each block makes the checks of `take_steps` for one chunk, and writes the chunk's new words apart from its values. A
+/// chunk that is not the base gets its present words.
 struct StepsKernel {
   static constexpr uint32_t kMostChunks = 16;
 
@@ -34,10 +35,10 @@ struct StepsKernel {
 
   template <typename Block>
   PT2KIT_HOST_DEVICE void run(const Block& block, Shared& shared) const {
-    const ChunkSteps chunk = chunks[block.index];
+    const ChunkSteps& chunk = chunks[block.index];
     const uint32_t size = chunk.word_count * format.bytes;
     shared.hasher.start(block, secret);
-    const uint64_t found = shared.hasher.hash(block, chunk.values, size);
+    const uint64_t found = shared.hasher.hash(block, {chunk.values}, size);
     block.each([&](uint32_t thread) {
       if (thread != 0) return;
       shared.before = shared.after = {};
@@ -45,11 +46,15 @@ struct StepsKernel {
       if (found != chunk.base_hash && chunk.digest_factor == 0)
         atomic_add(found == chunk.result_hash ? &tally->result_chunks : &tally->foreign_chunks, uint64_t{1});
     });
-    if (found != chunk.base_hash || !chunk.changes_values()) return;
+    const bool is_base = found == chunk.base_hash;
     block.each([&](uint32_t thread) {
-      with_word(format.bytes, [&](auto word) { step_words<decltype(word)>(chunk, thread, shared); });
+      with_word(format.bytes, [&](auto word) { make_words<decltype(word)>(chunk, is_base, thread, shared); });
     });
-    const uint64_t result = shared.hasher.hash(block, chunk.values, size);
+    if (!is_base || !chunk.changes_values()) return;
+    const bool is_full = chunk.positions == nullptr && chunk.step_count > 0;
+    const PatchedBytes stepped{is_full ? chunk.words : chunk.values, chunk.positions,      chunk.words,
+                               is_full ? 0 : chunk.step_count,       chunk.first_position, format.bytes};
+    const uint64_t result = shared.hasher.hash(block, stepped, size);
     block.each([&](uint32_t thread) {
       if (thread != 0) return;
       atomic_add(&tally->base_chunks, uint64_t{1});
@@ -65,13 +70,12 @@ struct StepsKernel {
   }
 
   template <typename T>
-  PT2KIT_HOST_DEVICE void step_words(const ChunkSteps& chunk, uint32_t thread, Shared& shared) const {
+  PT2KIT_HOST_DEVICE void make_words(const ChunkSteps& chunk, bool is_base, uint32_t thread, Shared& shared) const {
     PT2KIT_DO_NOT_UNROLL
     for (uint32_t i = thread; i < chunk.step_count; i += kBlockThreads) {
-      T* position = reinterpret_cast<T*>(chunk.values) + chunk.word_of(i);
-      const T before = *position;
-      const T after = after_step(before, reinterpret_cast<const T*>(chunk.steps)[i], is_float_format(format));
-      *position = after;
+      const T before = reinterpret_cast<const T*>(chunk.values)[chunk.word_of(i)];
+      const T step = is_base ? reinterpret_cast<const T*>(chunk.steps)[i] : T{0};
+      const T after = reinterpret_cast<T*>(chunk.words)[i] = after_step(before, step, is_float_format(format));
       shared.before.count(to_double(before, format));
       shared.after.count(to_double(after, format));
     }

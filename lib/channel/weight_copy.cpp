@@ -46,7 +46,7 @@ WeightCopy::WeightCopy(const Target& version, Job& job) : target_(version) {
   for (uint64_t start = 0; Storage& storage : target_.storages) {
     const uint64_t size = storage.bytes->size();
     contents.try_emplace(contents.size(), storage.bytes);
-    storage = {bytes_in_space("the publisher's copy", host, {memory, memory.get() + start}, size)};
+    storage = {bytes_in_memory("the publisher's copy", host->reader(), {memory, memory.get() + start}, size)};
     start += round_up(size, kCopyAlignment);
   }
   write_into_copy(target_, contents, true, job);

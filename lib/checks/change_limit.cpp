@@ -36,7 +36,10 @@ struct Movement {
                : std::sqrt(distance.squared_change / std::max(distance.squared_old, least_squares));
   }
 
+  bool needs_old_values(double limit) const { return !is_exact && !(ratio() <= limit); }
+
   std::string name;
+  std::optional<WeightId> stored;  // The weight whose stored values `before` is. Decoded values have none.
   Distance distance;
   Tensor before;
   std::vector<Range> judged;
@@ -72,7 +75,7 @@ double sum_of_squares(const Tensor& tensor, const std::vector<Range>& ranges) {
 /// A sparse delta meets few of the old values. More old values are read only until the change is shown to be within the
 /// limit.
 void count_old_values(Movement& movement, double limit, const Job& job) {
-  if (movement.is_exact || movement.ratio() <= limit) return;
+  if (!movement.needs_old_values(limit)) return;
   const std::vector<std::vector<Range>> chunks = in_chunks(movement.judged);
   double squares = 0;
   size_t done = 0;
@@ -84,6 +87,22 @@ void count_old_values(Movement& movement, double limit, const Job& job) {
     done += batch.size();
   }
   movement.is_exact = done == chunks.size();
+}
+
+/// A GPU sums all the old values sooner than some of them could be read back.
+void count_old_values_on_gpus(std::vector<Movement>& movements, double limit, const Plan& plan) {
+  std::vector<Movement*> asking;
+  std::vector<OldSquares> questions;
+  for (Movement& movement : movements) {
+    if (!movement.stored || !movement.needs_old_values(limit)) continue;
+    asking.push_back(&movement);
+    questions.push_back({*movement.stored, movement.judged});
+  }
+  plan.sum_old_squares(questions);
+  for (size_t i = 0; i < questions.size(); ++i) {
+    asking[i]->is_exact = questions[i].sum.has_value();
+    asking[i]->distance.squared_old = questions[i].sum.value_or(asking[i]->distance.squared_old);
+  }
 }
 
 /// Measures a tensor that no sink makes by itself, by running the edits again.
@@ -152,8 +171,10 @@ std::vector<Movement> movements_in(const Plan& plan, const QuantizedIndex& quant
   std::vector<Movement> movements;
   const auto rows = named_rows(plan);
   for (const auto& [id, meter] : meters)
-    movements.emplace_back(target.label_of(id), meter->total(), target.values_of(target.at(id).views[0]),
-                           target.held_ranges(id), rows.at(id));
+    movements
+        .emplace_back(target.label_of(id), meter->total(), target.values_of(target.at(id).views[0]),
+                      target.held_ranges(id), rows.at(id))
+        .stored = id;
   const std::set<WeightId> overlapped = overlapped_weights(plan);
   PlannedValues planned(plan);
   for (const WeightId id : overlapped) {
@@ -205,6 +226,7 @@ void ChangeLimit::judge(const Job& job) const {
   const Target& target = plan_.source();
   Faults faults;
   std::vector<Movement> movements = movements_in(plan_, plan_.logical().quantized(), meters_, job, faults);
+  if (plan_.sum_old_squares) count_old_values_on_gpus(movements, limit, plan_);
   for (Movement& movement : movements) count_old_values(movement, limit, job);
   std::ranges::stable_sort(movements, std::greater<>(), [](const Movement& movement) {
     return std::isnan(movement.ratio()) ? INFINITY : movement.ratio();

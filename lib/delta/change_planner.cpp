@@ -69,6 +69,7 @@ void ChangePlanner::add_or_fail(const SourceEdits& edits, const Match& match, si
                                                            .source_name = item.name,
                                                            .from = item.dtype,
                                                            .elements = item.elements});
+  change.outcome->add(change.edit->tally_before_runs());
   if (item.form == Form::lora && !item.pair->base)
     plan_.adapter_sums.push_back({match.id, pass, edits.exact_sum_for(*item.pair, match.id), change.outcome.get()});
 }

@@ -54,6 +54,7 @@ class Outcome {
 };
 
 class StagedTile;
+struct ValueReader;
 
 /// The hashes of the chunks that a slice holds only in part, by the chunk's index. A hash that is unknown is absent.
 using ChunkHashes = std::map<int64_t, uint64_t>;
@@ -87,8 +88,10 @@ class Edit {
   virtual bool wants_whole_chunks() const { return true; }
   /// Whether the edit never looks at the present values, which then need not be read.
   virtual bool overwrites_all() const { return false; }
-  /// The address of all the new values, if they lie in the host's memory already, row-major and in the tensor's dtype.
-  virtual const std::byte* values_in_memory() const { return nullptr; }
+  /// The edit's new values, if it does nothing but replace the whole tensor with them. Otherwise null.
+  virtual const ValueReader* replacement() const { return nullptr; }
+  /// What the edit met while it was made, which its runs do not count again.
+  virtual EditTally tally_before_runs() const { return {}; }
   /// Whether applying the edit a second time changes nothing.
   virtual bool is_repeatable() const { return true; }
   /// The sorted ranges that the edit may change, joined across gaps of up to `gap` elements. An empty optional means

@@ -17,9 +17,7 @@ class ReplaceEdit final : public Edit {
   // Short ranges would multiply the reads of a file or a GPU.
   bool wants_whole_chunks() const override { return values_.source.memory() == nullptr; }
   bool overwrites_all() const override { return true; }
-  const std::byte* values_in_memory() const override {
-    return values_.source.dtype == values_.dtype ? values_.source.memory() : nullptr;
-  }
+  const ValueReader* replacement() const override { return &values_; }
 
   bool same_as(const Edit& other) const override {
     const auto* replace = dynamic_cast<const ReplaceEdit*>(&other);

@@ -27,6 +27,18 @@ ScatterEdit::ScatterEdit(const Tensor& ids, int64_t id_limit, int64_t run_length
     refuse("the id {} is out of range: expected 0 to {}", ids_.front() < 0 ? ids_.front() : ids_.back(), id_limit - 1);
   }
   if (const auto twice = std::ranges::adjacent_find(ids_); twice != ids_.end()) refuse("the id {} repeats", *twice);
+  if (values_.source.device_bytes() != nullptr) bring_values_to_host();
+}
+
+// Each read from a GPU costs a wait, and the edit reads its values run by run.
+void ScatterEdit::bring_values_to_host() {
+  std::string values(bytes_of(values_.source.count(), values_.dtype), '\0');
+  values_.read({0, values_.source.count()}, as_writable(values).data(), tally_before_runs_);
+  // Every run counts the NaNs and infinities of the values that it writes.
+  CastTally& cast = tally_before_runs_.cast;
+  cast.nan = cast.infinite = cast.positive_infinite = 0;
+  values_.source = Tensor::view(values_.dtype, memory_bytes(values_.source.pieces[0].bytes->name(), std::move(values)),
+                                Layout::row_major(values_.source.shape));
 }
 
 std::span<const int64_t> ScatterEdit::ids_within(Range range) const {

@@ -15,8 +15,10 @@ class ScatterEdit final : public Edit {
   void apply_to_partial(StagedTile& staged, Range range, Outcome& outcome) const override;
   bool wants_whole_chunks() const override { return false; }
   std::optional<std::vector<Range>> touched(int64_t gap) const override;
+  EditTally tally_before_runs() const override { return tally_before_runs_; }
 
  private:
+  void bring_values_to_host();
   /// The sorted ids whose runs overlap `range`.
   std::span<const int64_t> ids_within(Range range) const;
   /// The values that fall in `range`, as a range for `read_sorted`. At least one value must fall there.
@@ -28,6 +30,7 @@ class ScatterEdit final : public Edit {
   std::vector<int64_t> positions_;  // The position of each sorted id in the delta. Empty if the delta was sorted.
   int64_t run_length_;
   ValueReader values_;
+  EditTally tally_before_runs_;
 };
 
 }  // namespace pt2kit

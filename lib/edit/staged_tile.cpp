@@ -106,14 +106,18 @@ std::byte* StagedTile::send_steps(const StepBlock& block) {
 
 void StagedTile::take_checked_steps(std::span<const TileChunk> chunks, const Stream::Report<StepTally>& report) {
   const StepBlock block(component_of(dtype_), chunks);
-  // Once the steps take half of the tile's size, lists save little room, and scattering them takes longer than copying
-  // the tile.
+  // Once the steps of several edits take half of the tile's size, lists save little room, and scattering them takes
+  // longer than copying the tile.
   step_list_bytes_ += block.size();
-  if (step_list_bytes_ > tile_bytes() / 2) is_whole_ = true;
+  if (step_list_bytes_ > tile_bytes() / 2 && !has_one_edit_) is_whole_ = true;
   expect_lists();
-  const bool only_checks_live = block.size() == 0 && values_ == nullptr && live_.view.axes == 0;
-  std::byte* tile = only_checks_live ? live_.address_of(0) : values();
-  stream_->take_steps(component_of(dtype_), block.chunks_at(send_steps(block), tile), report);
+  // A row-major tile is checked where it lies, and needs no copy.
+  std::byte* const tile = values_ == nullptr && !is_whole_ && live_.view.axes == 0 ? live_.address_of(0) : values();
+  std::byte* const steps = send_steps(block);
+  stream_->take_steps(component_of(dtype_), block.chunks_at(steps, tile), report);
+  if (values_ == nullptr) return;
+  for (const StepBlock::Run& run : block.runs_at(steps))
+    stream_->move(in_values({run.steps, run.count, run.positions}), Direction::scatter);
 }
 
 void StagedTile::take_steps(std::span<const TileChunk> chunks, const Stream::Report<StepTally>& report) {
@@ -178,17 +182,23 @@ void StagedTile::begin(size_t edit_count, ChangeMeter* meter) {
   values();
 }
 
-// The lists have their new values by now, so the scratch memory is free for the old values.
 void StagedTile::measure_lists() {
   int64_t position = range_.first;
   for (const List& list : lists_) {
-    const Move old = in_live({stream_->scratch(), list.count, list.positions});
-    const bool is_in_order = is_whole_ && live_.view.axes == 0;
-    if (!is_in_order) stream_->move(old, Direction::gather);
-    stream_->measure(component_of(dtype_), is_in_order ? old.address_of(0) : old.packed, list.packed, old.count,
+    stream_->measure(component_of(dtype_), in_live(list),
                      [meter = meter_, box = box_, at = position++, elements = list.count / components_](
                          const Distance& distance) { meter->add(at, {distance, elements}, box); });
   }
+}
+
+std::vector<ComparedChunk> StagedTile::compare_with_live() {
+  const std::byte* present = live_.address_of(0);
+  if (live_.view.axes != 0) {
+    const Move in_order = in_live(whole(set_.staging_.reserve(tile_bytes())));
+    stream_->move(in_order, Direction::gather);
+    present = in_order.packed;
+  }
+  return stream_->compare(dtype_, values(), present, held_.count, set_.staging_.reserve(tile_bytes()));
 }
 
 void StagedTile::update_checksum() {

@@ -77,6 +77,8 @@ class StagedTile {
   /// this before any edit.
   void begin(size_t edit_count, ChangeMeter* meter);
 
+  /// The steps from the tile's values back to the live ones. Call it instead of `finish`, for a tile of whole chunks.
+  std::vector<ComparedChunk> compare_with_live();
   /// Adds the tile's writes to the set.
   void finish();
 

@@ -45,7 +45,7 @@ std::vector<StepBlock::Run> StepBlock::runs_at(std::byte* block) const {
   return runs;
 }
 
-std::vector<ChunkSteps> StepBlock::chunks_at(const std::byte* block, std::byte* tile) const {
+std::vector<ChunkSteps> StepBlock::chunks_at(std::byte* block, std::byte* tile) const {
   std::vector<ChunkSteps> all;
   for (const Entry& entry : chunks_) {
     all.push_back({.values = tile + bytes_of(entry.chunk.words.first, word_),
@@ -58,7 +58,8 @@ std::vector<ChunkSteps> StepBlock::chunks_at(const std::byte* block, std::byte* 
                    .step_count = static_cast<uint32_t>(entry.chunk.decoded.steps.size() / size_of(word_)),
                    .base_hash = entry.chunk.base_hash,
                    .result_hash = entry.chunk.result_hash,
-                   .digest_factor = entry.chunk.digest_factor});
+                   .digest_factor = entry.chunk.digest_factor,
+                   .words = block + entry.steps_offset});
   }
   return all;
 }

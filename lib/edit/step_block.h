@@ -37,7 +37,7 @@ class StepBlock {
 
   // The next two methods take the address that the block was written to.
   std::vector<Run> runs_at(std::byte* block) const;
-  std::vector<ChunkSteps> chunks_at(const std::byte* block, std::byte* tile) const;
+  std::vector<ChunkSteps> chunks_at(std::byte* block, std::byte* tile) const;
 
  private:
   struct Entry {

@@ -6,7 +6,6 @@
 
 #include "formats/io/buffer.h"
 #include "formats/io/file.h"
-#include "formats/numeric/cast.h"
 #include "formats/tensor/tensor.h"
 #include "lib/edit/staged_tile.h"
 
@@ -133,15 +132,13 @@ void ViewEdits::apply(Range range, std::byte* values) const {
   }
 }
 
-const std::byte* ViewEdits::values_in_memory() const {
-  return edits.size() == 1 && meter() == nullptr ? edits[0].edit->values_in_memory() : nullptr;
-}
+const ValueReader* ViewEdits::replacement() const { return edits.size() == 1 ? edits[0].edit->replacement() : nullptr; }
 
-void ViewEdits::count_in_memory(Range range) const {
-  if (edits[0].outcome == nullptr || !edits[0].counted) return;
-  EditTally tally;
-  tally_copied(dtype, values_in_memory() + bytes_of(range.first, dtype), static_cast<size_t>(range.count), tally.cast);
-  edits[0].outcome->add(tally);
+void ViewEdits::account_for(Range range, const std::byte* before, const std::byte* after,
+                            const CastTally& tally) const {
+  if (edits[0].outcome != nullptr && edits[0].counted) edits[0].outcome->add({.cast = tally});
+  if (ChangeMeter* own = meter())
+    own->add(range.first, {distance_between(dtype, before, after, static_cast<size_t>(range.count)), range.count});
 }
 
 bool ViewEdits::has_values_to_compare() const {

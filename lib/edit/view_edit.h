@@ -38,10 +38,10 @@ struct ViewEdits {
   bool has_values_to_compare() const;
   void apply(Range range, std::byte* values) const;
   void apply_to(StagedTile& staged, Range range) const;
-  /// The address of the view's new values, if they can be used where they lie. Otherwise null. A caller who uses them
-  /// there calls `count_in_memory` instead of `apply`.
-  const std::byte* values_in_memory() const;
-  void count_in_memory(Range range) const;
+  /// The view's new values, if one edit replaces them all. Otherwise null.
+  const ValueReader* replacement() const;
+  /// Counts and measures a range as `apply` would, for a caller who has read the replacement itself.
+  void account_for(Range range, const std::byte* before, const std::byte* after, const CastTally& tally) const;
   /// The sorted ranges that any edit may change. No range reaches across a multiple of `longest`.
   std::vector<Range> touched(int64_t gap, int64_t longest) const;
 };

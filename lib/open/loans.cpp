@@ -49,8 +49,8 @@ class Lender {
     // Tied names share their bytes, which is how a tie is known.
     Bytes& bytes = bytes_[{address, size}];
     if (!bytes || size == 0)
-      bytes = bytes_in_space(loan_.set.name, space_of(view.device), borrowed(static_cast<const std::byte*>(view.data)),
-                             size);
+      bytes = bytes_in_memory(loan_.set.name, reader_of(view.device),
+                              borrowed(static_cast<const std::byte*>(view.data)), size);
     loan_.spans.emplace_back(address, address + size);
     loan_.set.tensors.push_back({view.name, Tensor::view(*dtype, bytes, layout)});
   }
@@ -58,17 +58,15 @@ class Lender {
   Loan finish() { return std::move(loan_); }
 
  private:
-  const std::shared_ptr<MemorySpace>& space_of(const std::string& device) {
-    std::shared_ptr<MemorySpace>& space = spaces_[device];
-    if (!space) space = open_space(parse_target_device(with_current_gpu(device)), 1);
-    loan_.is_on_host &= space->is_host();
-    return space;
+  std::shared_ptr<DeviceReader> reader_of(const std::string& name) {
+    const Device device = parse_target_device(with_current_gpu(name));
+    loan_.is_on_host &= device.is_cpu();
+    return device.is_cpu() ? nullptr : lasting_reader(device.ordinal());
   }
 
   Loan loan_;
   std::set<std::string> names_;
   std::map<std::pair<uintptr_t, uint64_t>, Bytes> bytes_;
-  std::map<std::string, std::shared_ptr<MemorySpace>> spaces_;
 };
 
 }  // namespace
@@ -102,7 +100,7 @@ LentTensors::LentTensors(const std::vector<TensorView>& tensors) {
 LentTensors::~LentTensors() {
   std::unique_lock lock(loans().mutex);
   const auto loan = loans().by_path.extract(path_.native());
-  lock.unlock();  // Closing a GPU takes a while.
+  lock.unlock();  // Freeing a large set takes a while.
 }
 
 }  // namespace pt2kit

@@ -2,32 +2,11 @@
 
 #include <mutex>
 
-#include "formats/packed/chunk_difference.h"
 #include "formats/packed/packed_file.h"
+#include "lib/pack/pack_task.h"
 
 namespace pt2kit {
 namespace {
-
-/// The comparison of one chunk.
-struct PackTask {
-  size_t tensor;
-  std::vector<Range> pieces;  // The ranges of the chunk that may change.
-  PackedChunk record = {};
-  CodedChunk coded = {};
-  bool is_finished = false;
-};
-
-/// A range of a tensor's values. They are used where they lie if the tensor's `memory` is known, and read otherwise.
-struct PieceValues {
-  PieceValues(const Tensor& tensor, const std::byte* memory, Range range)
-      : buffer(memory == nullptr ? bytes_of(range.count, tensor.dtype) : 0),
-        data(memory == nullptr ? buffer.data() : memory + bytes_of(range.first, tensor.dtype)) {
-    if (memory == nullptr) tensor.read(range, buffer.data());
-  }
-
-  Buffer buffer;
-  const std::byte* data;
-};
 
 /// Codes chunks in batches on all threads, and writes them in order, so that the file does not depend on the threads.
 class Packer {
@@ -43,16 +22,14 @@ class Packer {
       const int64_t chunk = first->first / kChunkElements;
       const auto end =
           std::find_if(first, pieces.end(), [&](Range piece) { return piece.first / kChunkElements != chunk; });
-      batch_.push_back({.tensor = index, .pieces = {first, end}, .record = {chunk}});
-      batch_bytes_ += bytes_of(count_in(batch_.back().pieces), dtype);
-      if (batch_bytes_ >= kBatchBytes) run_batch();
+      add({.tensor = index, .pieces = {first, end}, .record = {chunk}});
       first = end;
     }
   }
 
   void run_batch() {
     job_.for_each(batch_.size(), [&](size_t i) {
-      compare(batch_[i]);
+      batch_[i].run();
       write_after(batch_[i]);
     });
     job_.advance(std::exchange(batch_bytes_, 0));
@@ -73,34 +50,20 @@ class Packer {
                                   subject.before.memory() != nullptr ? kPieceElements : kChunkElements);
   }
 
-  void compare(PackTask& task) const {
-    const PackedTensor& tensor = packing_.tensors[task.tensor];
-    ChunkDifference difference(tensor.dtype, tensor.range_of(task.record.index));
-    for (const Range piece : task.pieces) compare_piece(packing_.subjects[task.tensor], piece, difference, task.record);
-    task.coded = difference.encode(row_length_of(tensor.shape));
-    task.record.changed = task.coded.changed;
-    if (packing_.check == BaseCheck::changes) task.record.checksum_change = difference.checksum_change();
+  void add(ChunkTask chunk) {
+    const uint64_t bytes = bytes_of(count_in(chunk.pieces), packing_.tensors[chunk.tensor].dtype);
+    if (batch_.empty() || !batch_.back().try_add(chunk)) {
+      if (batch_bytes_ >= kBatchBytes) run_batch();
+      batch_.emplace_back(packing_, std::move(chunk));
+    }
+    batch_bytes_ += bytes;
   }
 
-  void compare_piece(const Packing::Subject& subject, Range piece, ChunkDifference& difference,
-                     PackedChunk& record) const {
-    const size_t size = bytes_of(piece.count, subject.before.dtype);
-    // A hash would be a second read of the caller's memory, which must agree with the first.
-    const bool reads_once = packing_.check == BaseCheck::changes && subject.edits != nullptr;
-    const std::byte* const new_memory = reads_once ? subject.edits->values_in_memory() : nullptr;
-    const PieceValues before(subject.before, subject.before.memory(), piece);
-    const PieceValues after(subject.after, new_memory, piece);
-    if (packing_.check == BaseCheck::hashes) {
-      record.base_hash = hash_of({before.data, size});
-      record.result_hash = hash_of({after.data, size});
-    }
-    if (packing_.updates_before) {
-      difference.add_and_update(piece, const_cast<std::byte*>(before.data), after.data);
-    } else {
-      difference.add(piece, before.data, after.data);
-    }
-    // The comparison has brought the new values into the cache.
-    if (new_memory != nullptr) subject.edits->count_in_memory(piece);
+  void write(ChunkTask& chunk) {
+    const CodedChunk coded = std::move(chunk.coded);
+    if (coded.changed > 0) chunk.record.payloads.push_back(writer_.add_payload(coded));
+    if (coded.changed > 0 || packing_.check == BaseCheck::hashes)
+      packing_.tensors[chunk.tensor].chunks.push_back(std::move(chunk.record));
   }
 
   /// Writes the finished tasks that no unfinished task comes before.
@@ -108,11 +71,7 @@ class Packer {
     const std::lock_guard lock(writing_);
     finished.is_finished = true;
     for (; written_ < batch_.size() && batch_[written_].is_finished; ++written_) {
-      PackTask& task = batch_[written_];
-      const CodedChunk coded = std::move(task.coded);
-      if (coded.changed > 0) task.record.payloads.push_back(writer_.add_payload(coded));
-      if (coded.changed > 0 || packing_.check == BaseCheck::hashes)
-        packing_.tensors[task.tensor].chunks.push_back(std::move(task.record));
+      for (ChunkTask& chunk : batch_[written_].chunks) write(chunk);
     }
   }
 

@@ -3,9 +3,13 @@
 #include <unordered_map>
 
 #include "formats/packed/packed_delta.h"
+#include "gpu/stream.h"
 #include "lib/plan/plan.h"
 
 namespace pt2kit {
+
+/// Compares the chunks of a range, which is at most `Stream::kLargestTile` bytes. Any thread may call it.
+using TileComparer = std::function<std::vector<ComparedChunk>(Range)>;
 
 /// The tensors of a packed delta that is being made.
 struct Packing {
@@ -17,6 +21,8 @@ struct Packing {
     bool is_cache = false;
     /// The edits that make `after` from `before`, if no others do. They say which ranges need be compared.
     const ViewEdits* edits = nullptr;
+    /// If this is set, it compares the two sides where they lie, and neither tensor is read.
+    TileComparer comparer = {};
   };
 
   /// Adds a tensor. A name that is tied to an earlier name on both sides is only listed with that earlier name.

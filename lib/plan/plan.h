@@ -51,6 +51,13 @@ struct TargetFolder {
   std::function<Bytes(const std::string&)> open;
 };
 
+/// A question for the sum of the squares of some of a weight's present values.
+struct OldSquares {
+  WeightId id;
+  std::span<const Range> ranges;
+  std::optional<double> sum = {};
+};
+
 /// All that a command does to some models of a target, checked as far as possible without reading a weight. Planners
 /// add to a plan, a sink runs it, and `judge` then looks at what the edits met.
 class Plan {
@@ -82,6 +89,8 @@ class Plan {
   /// If the change spans several versions and exceeds `max_change`, this function judges the versions one by one
   /// instead. It returns false if it cannot.
   std::function<bool()> judge_versions;
+  /// Answers the questions for weights that lie on a GPU, without reading them back. It is unset for files.
+  std::function<void(std::span<OldSquares>)> sum_old_squares;
   Provenance provenance;
   /// Whether the caller names the result's version. The deltas' versions then only show whether the deltas follow each
   /// other.

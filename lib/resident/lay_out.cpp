@@ -1,5 +1,8 @@
 #include "lib/resident/lay_out.h"
 
+#include <unistd.h>
+
+#include "gpu/queued_reads.h"
 #include "lib/extract/sharding.h"
 #include "lib/fill/placement.h"
 
@@ -93,6 +96,20 @@ void for_each_holder(LiveWeights& live, const Visit& visit) {
   }
 }
 
+/// Makes a block wait, before it is freed, for the work that leases have covered. CUDA's own freeing need not wait.
+Allocation outliving_readers(const Allocation& block, const Spaces& spaces) {
+  std::vector<std::shared_ptr<QueuedReads>> reads;
+  for (const auto& [device, space] : spaces) {
+    if (!space->is_host()) reads.push_back(space->queued_reads()->shared_from_this());
+  }
+  const pid_t owner = getpid();
+  return {block.get(), [block, reads, owner](std::byte* /*memory*/) {
+            // A forked child has none of its parent's work.
+            if (getpid() != owner) return;
+            for (const auto& queued : reads) queued->wait();
+          }};
+}
+
 /// Takes one block on each device, since few large allocations are fast and do not fragment.
 void allocate(const Target& target, LiveWeights& live) {
   std::vector<uint64_t> offsets;
@@ -108,7 +125,8 @@ void allocate(const Target& target, LiveWeights& live) {
     }
   }
   std::map<std::string, Allocation> blocks;
-  for (const auto& [device, total] : live.bytes_by_device) blocks[device] = live.spaces.at(device)->allocate(total);
+  for (const auto& [device, total] : live.bytes_by_device)
+    blocks[device] = outliving_readers(live.spaces.at(device)->allocate(total), live.spaces);
   auto offset = offsets.begin();
   for_each_holder(live, [&](auto& holder, uint64_t /*size*/) {
     const Allocation& block = blocks.at(holder.device);

@@ -24,7 +24,7 @@ Storage sliced_storage(const std::string& name, const StorageView& view, const S
     boxes.push_back(slice.box);
     const uint64_t size = bytes_of(slice.view.layout.extent(), view.dtype);
     contents.push_back(
-        Tensor::view(view.dtype, bytes_in_space(name, slice.space, slice.memory, size), slice.view.layout));
+        Tensor::view(view.dtype, bytes_in_memory(name, slice.space->reader(), slice.memory, size), slice.view.layout));
   }
   const auto read = [name, boxes, contents](Range range, std::byte* out) {
     std::vector<Range> held;
@@ -56,7 +56,7 @@ Target live_target(Target loaded, const LiveWeights& live) {
     loaded.storages[index] =
         whole == live.storages.end()
             ? absent_storage(loaded.name, size)
-            : Storage{bytes_in_space(loaded.name, whole->second.space, whole->second.memory, size)};
+            : Storage{bytes_in_memory(loaded.name, whole->second.space->reader(), whole->second.memory, size)};
   }
   for (const auto& [index, tensor] : live.sliced) {
     const StorageView& stored = loaded.at(tensor.ids[0]).views[0];

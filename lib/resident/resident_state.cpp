@@ -5,9 +5,10 @@
 #include "lib/delta/delta_plan.h"
 #include "lib/open/open_target.h"
 #include "lib/resident/direct_sink.h"
+#include "lib/resident/live_squares.h"
+#include "lib/resident/live_undo.h"
 #include "lib/resident/staging_sink.h"
 #include "lib/resident/verify_memory.h"
-#include "lib/sink/undo_output.h"
 
 namespace pt2kit {
 
@@ -53,6 +54,7 @@ Plan ResidentState::begin_plan(const DeltaOptions& options) const {
   Plan plan(weights.target, options.model.empty() ? weights.models : weights.target.select_models(options.model));
   plan.provenance = provenance();
   plan.provenance.channel_entry.clear();
+  plan.sum_old_squares = [this](std::span<OldSquares> questions) { sum_live_squares(weights, questions); };
   std::erase_if(plan.bystanders, [&](size_t model) { return std::ranges::count(weights.models, model) == 0; });
   if (!std::ranges::includes(weights.models, plan.models)) fail_not_found("the model {} was not loaded", options.model);
   return plan;
@@ -107,7 +109,7 @@ std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, co
 std::unique_ptr<StagedDelta> ResidentState::stage(Operation& operation, Plan& plan, const DeltaOptions& options,
                                                   bool is_direct) {
   operation.limit_readers(weights.readers);
-  if (!options.save_undo.empty()) write_undo(operation, plan, provenance(), options.save_undo);
+  if (!options.save_undo.empty()) write_live_undo(operation, plan, weights, provenance(), options.save_undo);
   auto staged = std::make_unique<StagedDelta>(
       StagedDelta{.owner = identity_, .generation = generation_, .provenance = plan.provenance});
   if (is_direct) {

@@ -37,13 +37,16 @@ Metadata undo_metadata(const Provenance& base, const Provenance& result) {
 
 }  // namespace
 
-void write_undo(Operation& operation, Plan& plan, const Provenance& provenance, const Path& path) {
+void write_undo(Operation& operation, Plan& plan, const Provenance& provenance, const Path& path,
+                const std::function<TileComparer(WeightId)>& comparer_for) {
   const Target& target = plan.source();
   PlannedValues planned(plan);
   Packing packing;
   for (const WeightId id : weights_to_undo(plan, provenance)) {
     const Tensor present = target.values_of(target.at(id).views[0]);
-    packing.add(target.label_of(id), {planned.of(id), present});
+    packing.add(
+        target.label_of(id),
+        {.before = planned.of(id), .after = present, .comparer = comparer_for ? comparer_for(id) : TileComparer()});
   }
   const WrittenDelta undo = write_packed(operation.create(path), std::move(packing),
                                          undo_metadata(plan.provenance, provenance), operation.job());

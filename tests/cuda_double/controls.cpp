@@ -12,6 +12,10 @@ extern "C" PT2KIT_API uint64_t pt2kit_double_count(const char* name) {
   for (const auto& gpu : machine.gpus) {
     totals["uploaded"] += gpu->counts.uploaded;
     totals["downloaded"] += gpu->counts.downloaded;
+    totals["spilled"] += gpu->counts.spilled;
+    totals["urgent_launches"] += gpu->counts.urgent_launches;
+    totals["stalls"] += gpu->counts.stalls;
+    totals["streams"] += gpu->counts.streams;
     totals["copies"] += gpu->counts.copies;
     totals["launches"] += gpu->counts.launches;
     totals["waits"] += gpu->counts.waits;
@@ -26,6 +30,10 @@ extern "C" PT2KIT_API void pt2kit_double_fail_next(const char* function) {
   const std::lock_guard lock(machine.mutex);
   machine.failing_function = function;
   machine.calls_until_failure = 0;
+}
+
+extern "C" PT2KIT_API void pt2kit_double_refuse_allocations(bool refuses) {
+  for (const auto& gpu : cuda_machine().gpus) gpu->refuses_allocations = refuses;
 }
 
 /// The C interface has no statistics. This writes the mean of each tensor, of which none may be empty.

@@ -65,6 +65,7 @@ cudaError_t call(std::string_view function, const Work& work) {
     work();
     return cudaSuccess;
   } catch (const std::exception& error) {
+    if (current_error().kind() == ErrorKind::out_of_memory) return cudaErrorMemoryAllocation;
     fmt::print(stderr, "{}: {}\n", function, error.what());
     return cudaErrorInvalidValue;
   }
@@ -97,11 +98,11 @@ bool load_kernel(const void* entry) {
 template <size_t... kIndices>
 Kernel kernel_at(const void* entry, const void* body, std::index_sequence<kIndices...> /*all*/) {
   Kernel kernel;
-  const auto offer = [&]<size_t kIndex>() {
+  const auto consider = [&]<size_t kIndex>() {
     if (kernel_entries()[kIndex] == entry)
       kernel = *static_cast<const std::variant_alternative_t<kIndex, Kernel>*>(body);
   };
-  (offer.template operator()<kIndices>(), ...);
+  (consider.template operator()<kIndices>(), ...);
   return kernel;
 }
 
@@ -149,16 +150,22 @@ const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorUnknown ? "an injected failure" : "invalid argument";
 }
 
-#if CUDART_VERSION >= 13000
-cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned /*version*/,
+// The double's driver is the oldest that pt2kit supports, and refuses a newer version than its own.
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned version,
                                              unsigned long long /*flags*/,
                                              cudaDriverEntryPointQueryResult* /*status*/) {
-#else
-cudaError_t cudaGetDriverEntryPoint(const char* name, void** address, unsigned long long /*flags*/,
-                                    cudaDriverEntryPointQueryResult* /*status*/) {
-#endif
-  return call(__func__, [&] { *address = driver_function(name); });
+  return call(__func__, [&] {
+    if (version > 12000) fail_invalid("the driver is older than version {}", version);
+    *address = driver_function(name);
+  });
 }
+
+#if CUDART_VERSION < 12050
+cudaError_t cudaGetDriverEntryPoint(const char* name, void** address, unsigned long long flags,
+                                    cudaDriverEntryPointQueryResult* status) {
+  return cudaGetDriverEntryPointByVersion(name, address, 12000, flags, status);
+}
+#endif
 
 cudaError_t cudaGetDeviceCount(int* count) {
   return call(__func__, [&] { *count = CudaMachine::kGpus; });
@@ -209,8 +216,13 @@ cudaError_t cudaFreeHost(void* address) {
   return call_then_report(__func__, [&] { let_go(address); });
 }
 
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned /*flags*/, int /*priority*/) {
-  return call(__func__, [&] { *stream = reinterpret_cast<cudaStream_t>(new SimulatedStream(current_gpu())); });
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
+  return call(__func__, [&] {
+    auto* const made = new SimulatedStream(current_gpu());
+    made->is_blocking = (flags & cudaStreamNonBlocking) == 0;
+    made->is_urgent = priority < 0;
+    *stream = reinterpret_cast<cudaStream_t>(made);
+  });
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
@@ -252,6 +264,10 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return call(__func__, [&] { reinterpret_cast<SimulatedEvent*>(event)->record(&stream_of(stream)); });
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return call_then_report(__func__, [&] { reinterpret_cast<SimulatedEvent*>(event)->wait(); });
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {

@@ -4,9 +4,11 @@
 
 namespace pt2kit::test {
 
-std::unique_ptr<RawStream> SimulatedDevice::make_stream(Priority /*priority*/) {
+std::unique_ptr<RawStream> SimulatedDevice::make_stream(Priority priority) {
   count_call();
-  return std::make_unique<SimulatedStream>(*this);
+  auto stream = std::make_unique<SimulatedStream>(*this);
+  stream->is_urgent = priority == Priority::highest;
+  return stream;
 }
 
 std::unique_ptr<Event> SimulatedDevice::make_event() {
@@ -19,6 +21,7 @@ void SimulatedDevice::wait_for_all() {
   const auto queues = queues_;
   lock.unlock();
   ++counts.waits;
+  ++counts.stalls;
   for (const auto& queue : queues) queue->run_until(queue->added());
   count_call();
 }
@@ -26,7 +29,8 @@ void SimulatedDevice::wait_for_all() {
 Allocation SimulatedDevice::allocate_as(size_t size, bool pinned) {
   constexpr std::align_val_t kAlignment{kAllocationAlignment};
   count_call();
-  if (size > (pinned ? pinnable_bytes() : free_bytes())) fail_device("the simulated device is out of memory");
+  if (size > (pinned ? pinnable_bytes() : free_bytes()) || (refuses_allocations && !pinned))
+    fail_out_of_memory("the simulated device is out of memory");
   auto* memory = static_cast<std::byte*>(::operator new(size, kAlignment));
   std::memset(memory, 0xcd, size);
   ++counts.allocations;
@@ -63,6 +67,14 @@ bool SimulatedDevice::is_pinned(const std::byte* address, size_t size) const {
   if (block == blocks_.end() || address + size > block->first + block->second.size)
     fail_device("a copy reaches outside device and pinned memory");
   return block->second.is_pinned;
+}
+
+bool SimulatedDevice::holds_pinned(const std::byte* address) const {
+  const std::lock_guard lock(mutex_);
+  const auto after = blocks_.upper_bound(address);
+  if (after == blocks_.begin()) return false;
+  const auto& [begin, block] = *std::prev(after);
+  return block.is_pinned && address < begin + block.size;
 }
 
 const SimulatedStream& SimulatedDevice::stream_of(ReaderStream stream) const {

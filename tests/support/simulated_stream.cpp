@@ -17,11 +17,22 @@ void WorkQueue::run_until(uint64_t count) {
   for (; done_ < count; ++done_, waiting_.pop_front()) waiting_.front()();
 }
 
-SimulatedStream::SimulatedStream(SimulatedDevice& owner) : device(owner) { device.add_queue(queue); }
+SimulatedStream::SimulatedStream(SimulatedDevice& owner) : device(owner) {
+  device.add_queue(queue);
+  ++device.counts.streams;
+}
 
 SimulatedStream::~SimulatedStream() {
   queue->run_until(queue->added());
   device.remove_queue(queue);
+}
+
+void SimulatedStream::add(std::function<void()> work) {
+  if (is_blocking) {
+    ++device.counts.stalls;
+    queue->add([other = device.stream_of(nullptr).queue] { other->run_until(other->added()); });
+  }
+  queue->add(std::move(work));
 }
 
 void SimulatedStream::copy(std::byte* to, const std::byte* from, size_t size) {
@@ -30,15 +41,16 @@ void SimulatedStream::copy(std::byte* to, const std::byte* from, size_t size) {
   const bool from_host = device.is_pinned(from, size);
   ++device.counts.copies;
   if (to_host != from_host) (to_host ? device.counts.downloaded : device.counts.uploaded) += size;
-  queue->add([=] { std::memcpy(to, from, size); });
-  if (device.corrupts_uploads && from_host && size > 0) queue->add([=] { to[size / 2] ^= std::byte{1}; });
+  if (to_host && from_host) device.counts.spilled += size;
+  add([=] { std::memcpy(to, from, size); });
+  if (device.corrupts_uploads && from_host && size > 0) add([=] { to[size / 2] ^= std::byte{1}; });
 }
 
 void SimulatedStream::zero(std::byte* memory, size_t size) {
   device.count_call();
   if (device.is_pinned(memory, size)) fail_device("pinned memory is cleared as if it were the device's");
   ++device.counts.copies;
-  queue->add([=] { std::memset(memory, 0, size); });
+  add([=] { std::memset(memory, 0, size); });
 }
 
 void SimulatedStream::launch(const Kernel& kernel, uint32_t blocks) {
@@ -46,12 +58,19 @@ void SimulatedStream::launch(const Kernel& kernel, uint32_t blocks) {
   if (blocks == 0) fail_device("a launch of no blocks");
   ++device.counts.launches;
   device.counts.uploaded += std::visit([](const auto& body) { return sizeof(body); }, kernel);
-  queue->add([kernel, blocks] { run_grid(kernel, blocks); });
+  device.counts.urgent_launches += is_urgent ? 1 : 0;
+  add([&owner = device, kernel, blocks] {
+    const auto* commit = std::get_if<CommitKernel>(&kernel);
+    for (uint32_t i = 0; commit != nullptr && i < blocks / commit->blocks_each; ++i) {
+      if (owner.holds_pinned(commit->table[i].packed)) owner.counts.uploaded += commit->table[i].bytes();
+    }
+    run_grid(kernel, blocks);
+  });
 }
 
 void SimulatedStream::follow(const Event& event) {
   device.count_call();
-  queue->add(static_cast<const SimulatedEvent&>(event).arrival());
+  add(static_cast<const SimulatedEvent&>(event).arrival());
 }
 
 void SimulatedStream::wait() {
@@ -76,6 +95,12 @@ void SimulatedEvent::record(ReaderStream handle) {
 bool SimulatedEvent::has_passed() const {
   device_.count_call();
   return queue_->done() >= point_;
+}
+
+void SimulatedEvent::wait() const {
+  ++device_.counts.waits;
+  queue_->run_until(point_);
+  device_.count_call();
 }
 
 std::function<void()> SimulatedEvent::arrival() const {

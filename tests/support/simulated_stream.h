@@ -42,6 +42,12 @@ class SimulatedStream final : public RawStream {
   SimulatedDevice& device;
   const std::shared_ptr<WorkQueue> queue = std::make_shared<WorkQueue>();
   std::optional<uint64_t> capture;
+  bool is_urgent = false;
+  /// Whether the stream's work waits for the default stream's, as that of a CUDA stream with no flags does.
+  bool is_blocking = false;
+
+ private:
+  void add(std::function<void()> work);
 };
 
 class SimulatedEvent final : public Event {
@@ -51,6 +57,7 @@ class SimulatedEvent final : public Event {
 
   void record(ReaderStream stream) override;
   bool has_passed() const override;
+  void wait() const override;
   /// Runs the work up to the present point.
   std::function<void()> arrival() const;
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 #include <torch/csrc/api/include/torch/version.h>
@@ -158,8 +159,21 @@ ForwardResult* result_of(const std::vector<c10::Device>& gpus, const Work& work)
   });
 }
 
+/// The calling thread's own stream on a GPU. On the default stream, callers would wait for each other's kernels.
+c10::Stream stream_of_thread(c10::Device gpu) {
+  thread_local std::unordered_map<c10::Device, c10::Stream> streams;
+  if (!streams.contains(gpu))
+    streams.emplace(gpu, c10::impl::VirtualGuardImpl(gpu.type()).getStreamFromGlobalPool(gpu));
+  return streams.at(gpu);
+}
+
 ForwardResult* run(ForwardModel* model) {
-  return result_of(model->gpus, [&] { return model->run(nullptr); });
+  return guarded([&] {
+    std::vector<c10::Stream> streams;
+    for (const c10::Device gpu : model->gpus) streams.push_back(stream_of_thread(gpu));
+    const c10::MultiStreamGuard own(streams);
+    return result_of(model->gpus, [&] { return model->run(nullptr); });
+  });
 }
 
 ForwardResult* compare(ForwardModel* model, ForwardModel* reference, double tolerance,
