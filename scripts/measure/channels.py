@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -64,6 +65,12 @@ def compare_copies(state: State, copy: State) -> None:
         raise RuntimeError("the copies differ")
 
 
+def seconds_from_idle(work: Callable[[], object]) -> float:
+    """PyTorch's OpenMP threads spin for 0.2 s after their last work, and would take the cores from the next."""
+    time.sleep(0.25)
+    return seconds_of(work)
+
+
 def fresh(*paths: str) -> None:
     for path in paths:
         shutil.rmtree(path, ignore_errors=True)
@@ -92,7 +99,7 @@ def relay() -> Figures:
             partial(publisher.publish, state),
             partial(weights.pull, "channel"),
         )
-        rows.append([seconds_of(work) for work in works])
+        rows.append([seconds_from_idle(work) for work in works])
     for served in (patched, {name: torch.from_dlpack(tensor) for name, tensor in weights.items()}):
         require_bits(served, state, "the steps")
     whole, xor, comparing, publishing, pulling = map(statistics.median, zip(*rows, strict=True))

@@ -4,13 +4,16 @@ import ctypes
 import importlib.util
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
-COUNTS = ("uploaded", "downloaded", "copies", "launches", "waits", "allocations", "frees", "lazy_loads")
+COUNTS = "uploaded downloaded spilled copies launches urgent_launches waits stalls allocations frees streams lazy_loads"
+DLPACK_CPU, DLPACK_CUDA = 1, 2
 
 
 def _import_beside_the_real_package() -> Any:
@@ -25,40 +28,69 @@ def _import_beside_the_real_package() -> Any:
 pt2kit = _import_beside_the_real_package()
 runtime = ctypes.CDLL(pt2kit._native.core.__file__)  # Its symbols include those of the library that it links.
 runtime.pt2kit_double_count.restype = ctypes.c_uint64
-runtime.pt2kit_tensor_unversioned.restype = ctypes.c_void_p
-runtime.pt2kit_tensor_unversioned.argtypes = [ctypes.c_void_p, ctypes.c_char_p]
-
-
-def _model_of(weights: Any) -> ctypes.c_void_p:
-    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    return ctypes.c_void_p(pointer_in(weights._model.capsule, b"pt2kit.model"))
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_from_dlpack = torch.from_dlpack
 
 
 def counts_of(work: Callable[[], object]) -> dict[str, int]:
-    before = {name: runtime.pt2kit_double_count(name.encode()) for name in COUNTS}
+    before = {name: runtime.pt2kit_double_count(name.encode()) for name in COUNTS.split()}
     work()
-    return {name: runtime.pt2kit_double_count(name.encode()) - before[name] for name in COUNTS}
+    return {name: runtime.pt2kit_double_count(name.encode()) - before[name] for name in COUNTS.split()}
 
 
-def address_of(weights: Any, name: str) -> int | None:
-    """A DLPack tensor begins with its data's address, and its deleter is its last field."""
-    fields = ctypes.cast(
-        runtime.pt2kit_tensor_unversioned(_model_of(weights), name.encode()), ctypes.POINTER(ctypes.c_void_p)
-    )
-    address: int | None = fields[0]
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(fields[7])(fields)
-    return address
+def _labelled(capsule: Any, device_type: int, index: int) -> Any:
+    """The double keeps device memory on the host, so a tensor changes sides by its label, which follows its address."""
+    (ctypes.c_int32 * 2).from_address(_pointer_in(capsule, b"dltensor") + 8)[:] = device_type, index
+    return capsule
 
 
-def live(weights: Any, name: str, like: torch.Tensor) -> torch.Tensor:
-    """A row-major weight with no copy, since the double keeps device memory on the host. `weights` must outlive it."""
-    memory = (ctypes.c_char * like.nbytes).from_address(address_of(weights, name) or 0)
-    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
+def on_host(tensor: Any) -> torch.Tensor:
+    """A PyTorch tensor over the memory of a tensor on the double."""
+    return _from_dlpack(_labelled(tensor.__dlpack__(), DLPACK_CPU, 0))
+
+
+def live(weights: Any) -> dict[str, torch.Tensor]:
+    return {name: on_host(tensor) for name, tensor in weights.items()}
+
+
+def bind(model: Any, weights: Any) -> None:
+    """Binds a model that runs on the CPU, and so reads the double's memory as a model on a GPU would read its own."""
+    with mock.patch.object(torch, "from_dlpack", on_host):
+        pt2kit.bind(model, weights)
+
+
+class GpuTensor:
+    """A copy of a tensor, with the same strides, in memory from cudaMalloc. PyTorch reaches that memory as `host`."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        address, size = ctypes.c_void_p(), tensor.untyped_storage().nbytes()
+        if runtime.cudaMalloc(ctypes.byref(address), ctypes.c_size_t(size)) != 0:
+            raise MemoryError(f"the double has no room for {size} bytes")
+        memory = (ctypes.c_char * size).from_address(address.value or 0)
+        weakref.finalize(memory, runtime.cudaFree, address)
+        self.host = torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
+        self.host.copy_(tensor.detach())
+        self.shape = tensor.shape
+
+    def __dlpack__(self, max_version: object = None) -> Any:
+        return _labelled(self.host.__dlpack__(), DLPACK_CUDA, 0)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CUDA, 0
+
+
+def on_gpu(state: dict[str, torch.Tensor]) -> dict[str, GpuTensor]:
+    """Copies tensors to the double's first GPU, and keeps their ties."""
+    copies: dict[int, GpuTensor] = {}
+    for tensor in state.values():
+        if tensor.data_ptr() not in copies:
+            copies[tensor.data_ptr()] = GpuTensor(tensor)
+    return {name: copies[tensor.data_ptr()] for name, tensor in state.items()}
 
 
 def means(weights: Any) -> dict[str, float]:
     found = (ctypes.c_double * len(weights))()
-    runtime.pt2kit_double_means(_model_of(weights), found)
+    runtime.pt2kit_double_means(ctypes.c_void_p(_pointer_in(weights._model.capsule, b"pt2kit.model")), found)
     return dict(zip(weights, found, strict=True))

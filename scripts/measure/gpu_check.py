@@ -11,13 +11,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import gpu_channels
 import gpu_forward
 import gpu_serving
 import gpu_speed
 import torch
 from timing import TABLE_HEADER, Figure, Figures, output_of, seconds_of
 
-TOTAL_SECONDS = 570
 MISSED_STATUS = 3
 
 
@@ -32,34 +32,47 @@ def suite(device: str) -> Figures:
 
 
 def sanitized(device: str, check: str) -> Figures:
-    # The machine's own matches its driver, and the bundle's may not.
-    folders = os.pathsep.join([os.environ["PATH"], "/usr/local/cuda/bin", f"{os.environ['PT2KIT_BUNDLE']}/sanitizer"])
-    tool = shlex.quote(shutil.which("compute-sanitizer", path=folders) or "compute-sanitizer")
     if device != "cuda":
-        yield Figure(f"{check} checks nothing here", float("nan"), output_of(f"{tool} --version").splitlines()[-1])
+        yield Figure(check, float("nan"), "not rehearsed: compute-sanitizer needs a GPU")
         return
+    folders = os.pathsep.join([os.environ["PATH"], "/usr/local/cuda/bin"])
+    tool = shlex.quote(shutil.which("compute-sanitizer", path=folders) or "compute-sanitizer")
     start = time.perf_counter()
     line = f"{tool} --error-exitcode 1 --tool {check} {suite_line()} --subcase=cuda"
     result = subprocess.run(line, shell=True, check=False, stdout=subprocess.PIPE, text=True)
-    # Its own status does not always show that the suite crashed.
+    print(result.stdout)
+    # The sanitizer's status does not always show that the suite crashed.
     if result.returncode != 0 or "Status: SUCCESS" not in result.stdout:
-        raise RuntimeError(result.stdout[:4000])
+        raise RuntimeError(f"{check} found a fault, or the suite failed under it")
     yield Figure(f"{check} passed: seconds", time.perf_counter() - start, tool)
 
 
-# With the most seconds that each may take. What matters most comes first.
-STEPS: dict[str, tuple[Callable[[str], Figures], int]] = {
-    "suite": (suite, 60),
-    "deltas": (gpu_serving.deltas, 45),
-    "leases": (gpu_serving.leases, 30),
-    "graph": (gpu_serving.graph, 30),
-    "nccl": (gpu_serving.nccl, 45),
-    "speed": (gpu_speed.speed, 120),
-    "memcheck": (lambda device: sanitized(device, "memcheck --leak-check full"), 90),
-    "forward": (gpu_forward.exported, 90),
-    "package": (gpu_forward.package, 150),
-    "racecheck": (lambda device: sanitized(device, "racecheck"), 120),
+# Each step has the most seconds that it may take, and those of one run add up to less than ten minutes.
+RUNS: dict[str, dict[str, tuple[Callable[[str], Figures], int]]] = {
+    "first": {
+        "suite": (suite, 60),
+        "deltas": (gpu_serving.deltas, 40),
+        "channel": (gpu_channels.channel, 40),
+        "slices": (gpu_channels.slices, 30),
+        "spill": (gpu_serving.spill, 30),
+        "leases": (gpu_serving.leases, 30),
+        "graph": (gpu_serving.graph, 30),
+        "nccl": (gpu_serving.nccl, 45),
+        "speed": (gpu_speed.speed, 140),
+        "publishing": (gpu_channels.publishing, 50),
+        "latency": (gpu_speed.latency, 75),
+    },
+    "second": {
+        "plugin": (gpu_forward.plugin, 90),
+        "run": (gpu_forward.run, 40),
+        "forward": (gpu_forward.exported, 70),
+        "package": (gpu_forward.package, 150),
+        "memcheck": (lambda device: sanitized(device, "memcheck --leak-check full"), 110),
+        "racecheck": (lambda device: sanitized(device, "racecheck"), 110),
+    },
 }
+STEPS = RUNS["first"] | RUNS["second"]
+NEED_THE_PLUGIN = {"run", "forward", "package"}
 
 
 def run_step(name: str, device: str) -> int:
@@ -70,12 +83,13 @@ def run_step(name: str, device: str) -> int:
     return MISSED_STATUS if missed else 0
 
 
-def outcome_of(name: str, device: str, seconds: float) -> str:
-    if seconds <= 0:
-        return "NOT RUN, for lack of time"
-    with subprocess.Popen(
-        [sys.executable, "-W", "ignore", __file__, "step", device, name], start_new_session=True
-    ) as step:
+def outcome_of(name: str, device: str, log: Path) -> str:
+    if name in NEED_THE_PLUGIN and not Path("plugin.so").exists():
+        log.write_text("The plug-in did not compile: see plugin.log.\n")
+        return "NOT RUN"
+    seconds = STEPS[name][1] * (1 if device == "cuda" else 5)  # Few cores take longer over a rehearsal.
+    line = [sys.executable, "-W", "ignore", __file__, "step", device, name]
+    with log.open("w") as out, subprocess.Popen(line, stdout=out, stderr=out, start_new_session=True) as step:
         try:
             return {0: "passed", MISSED_STATUS: "MISSED a goal"}.get(step.wait(seconds), "FAILED")
         except subprocess.TimeoutExpired:
@@ -85,30 +99,33 @@ def outcome_of(name: str, device: str, seconds: float) -> str:
                 os.killpg(step.pid, signal.SIGKILL)
 
 
-def main(device: str, names: list[str]) -> int:
-    if not STEPS.keys() >= set(names):
-        print(f"the steps are: {' '.join(STEPS)}", file=sys.stderr)
+def main(device: str, folder: Path, asked: list[str]) -> int:
+    names = [name for word in asked for name in RUNS.get(word, [word])]
+    if not names or not STEPS.keys() >= set(names):
+        print(f"name a run ({' or '.join(RUNS)}) or some steps: {' '.join(STEPS)}", file=sys.stderr)
         return 2
-    deadline = time.monotonic() + TOTAL_SECONDS
+    if NEED_THE_PLUGIN & set(names) and "plugin" not in names:
+        names.insert(0, "plugin")
+    folder.mkdir(parents=True, exist_ok=True)
     has_gpu = device == "cuda" and torch.cuda.is_available()
     machine = torch.cuda.get_device_name() if has_gpu else "NO GPU: every figure is a CPU's"
     print(f"{machine}; PyTorch {torch.__version__}\n\n{TABLE_HEADER}", flush=True)
-    outcomes = {}
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
+    summary = []
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
         os.environ["PT2KIT_FORWARD_PLUGIN"] = str(Path("plugin.so").resolve())
-        compiler = gpu_forward.start_compiling_plugin() if {"forward", "package"} & set(names or STEPS) else None
-        for name in names or STEPS:
-            if compiler is not None and name in ("speed", "forward", "package"):
-                compiler.wait()  # It is needed, or would disturb the timings.
-            start = time.monotonic()
-            # Few cores take longer over a rehearsal.
-            seconds = min(STEPS[name][1], deadline - start) if device == "cuda" else 5 * STEPS[name][1]
-            outcomes[name] = outcome_of(name, device, seconds)
-            print(f"| step {name}: seconds | {time.monotonic() - start:.0f} | | {outcomes[name]} |", flush=True)
-    print("\n" + "; ".join(f"{name} {outcome}" for name, outcome in outcomes.items()))
-    return int(set(outcomes.values()) != {"passed"})
+        for name in names:
+            start, log = time.monotonic(), folder / f"{name}.log"
+            outcome = outcome_of(name, device, log)
+            lines = log.read_text(errors="replace").splitlines()
+            print("".join(f"{line}\n" for line in lines if line.startswith("| ")), end="", flush=True)
+            cause = f": {lines[-1][:200]}" if lines and outcome in ("FAILED", "NOT RUN") else ""
+            summary.append((outcome, f"{name:10} {time.monotonic() - start:4.0f} s  {outcome}{cause}"))
+    print(f"\n{machine}. Each step's whole output is in {folder}.", *(line for _, line in summary), sep="\n")
+    return int(any(outcome != "passed" for outcome, _ in summary))
 
 
 if __name__ == "__main__":
-    sys.exit(run_step(sys.argv[3], sys.argv[2]) if sys.argv[1] == "step" else main(sys.argv[1], sys.argv[2:]))
+    if sys.argv[1] == "step":
+        sys.exit(run_step(sys.argv[3], sys.argv[2]))
+    sys.exit(main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:]))

@@ -4,30 +4,34 @@ import os
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from timing import Figure, Figures, medians_of, output_of, pt2
+from timing import Figure, Figures, medians_of, output_of, pt2, report_of, seconds_of
 from workloads import Recommender, export, save_tensors
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def start_compiling_plugin() -> "subprocess.Popen[bytes]":
-    """With g++ alone, since the machine may have no CMake."""
+def plugin(_device: str) -> Figures:
+    """Compiles the plug-in with g++ alone, since the machine may have no CMake."""
     root = Path(output_of(shlex.join([str(ROOT / "scripts/torch-root"), sys.executable])).strip())
     sources = sorted(ROOT.glob("lib/forward/plugin/*.cpp"))
-    Path("plugin.cpp").write_text("".join(f'#include "{path}"\n' for path in sources))
     if (root / "lib/libstdc++.so.6").exists():
         Path("plugin.so.preload").write_text(str(root / "lib/libstdc++.so.6"))
-    paths = [
-        f"-I{root}/include",
-        f"-I{os.environ['PT2KIT_BUNDLE']}/include",
-        f"-L{root}/lib",
-        f"-Wl,-rpath,{root}/lib,--no-as-needed",
-    ]
-    line = f"timeout 240 g++ -std=c++20 -O2 -shared -fPIC plugin.cpp -o plugin.so {shlex.join(paths)} -ltorch -ltorch_cpu -lc10"
-    return subprocess.Popen(shlex.split(line))
+    includes = [f"-I{root}/include", f"-I{os.environ['PT2KIT_BUNDLE']}/include"]
+    libraries = [f"-L{root}/lib", f"-Wl,-rpath,{root}/lib,--no-as-needed", "-ltorch", "-ltorch_cpu", "-lc10"]
+
+    def build() -> None:
+        lines = [shlex.join(["g++", "-std=c++20", "-O2", "-fPIC", "-c", str(path), *includes]) for path in sources]
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            list(threads.map(output_of, lines))
+        output_of(
+            shlex.join(["g++", "-shared", "-o", "plugin.so", *(f"{path.stem}.o" for path in sources), *libraries])
+        )
+
+    yield Figure("the plug-in compiled: seconds", seconds_of(build))
 
 
 def recommender() -> tuple[Recommender, tuple[torch.Tensor, ...]]:
@@ -46,6 +50,16 @@ def under_load(name: str, line: str) -> Figure:
     phases = medians_of(f"{line} {flags} --concurrency 2 --repetitions 2")
     detail = f"outputs match; a swap pauses it for {phases['swap/pause']['real_time']:.2f} ms"
     return Figure(f"forward, {name}: ms", phases["forward"]["real_time"], detail)
+
+
+def run(device: str) -> Figures:
+    """The gate of the README: `pt2 run` passes a model that gives the expected answer, and fails a changed model."""
+    recommender()
+    line = f"run dlrm.pt2 --device {device} --inputs inputs.st --delta new.st"
+    report = report_of(f"{line} --expect expected.st --atol 1e-3")
+    yield Figure("pt2 run: failures of a model that gives PyTorch's answer", not report["passed"], at_most=0)
+    gate = subprocess.run(pt2(f"{line} --against dlrm.pt2 --rtol 0.05"), shell=True, check=False)
+    yield Figure("pt2 run --against: changed models that did not give status 1", gate.returncode != 1, at_most=0)
 
 
 def exported(device: str) -> Figures:

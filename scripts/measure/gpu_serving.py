@@ -1,10 +1,12 @@
-"""The steps of scripts/gpu-check that serve from Python: deltas, leases, CUDA graphs and NCCL."""
+"""The steps of scripts/gpu-check that serve from Python: deltas, staging, leases, CUDA graphs and NCCL."""
 
 import contextlib
 import ctypes
 import os
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +60,27 @@ def deltas(device: str) -> Figures:
     if device == "cuda":
         context = ThreadPoolExecutor().submit(context_after_loading).result()
         yield Figure("contexts that a load left in a new thread", context is not None, at_most=0)
+
+
+def spill(device: str) -> Figures:
+    """A delta waits in pinned memory while the server holds nearly all of the GPU, and on the GPU afterwards."""
+    state = small_model()
+    weights, live = load(device)
+    taken = torch.empty(
+        torch.cuda.mem_get_info()[0] - (200 << 20) if device == "cuda" else 0, dtype=torch.uint8, device=device
+    )
+    for where, should_spill in (("a full GPU", device == "cuda"), ("the GPU, freed again", False)):
+        state = {name: torch.randn_like(tensor) for name, tensor in state.items()}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            prepared = weights.prepare(state)
+        seconds = seconds_of(partial(weights.commit, prepared))
+        require_bits(live, state, where)
+        has_spilled = any("pinned host memory" in str(warning.message) for warning in caught)
+        detail = f"the commit took {seconds * 1e3:.3g} ms"
+        yield Figure(f"{where}: deltas staged in the wrong memory", has_spilled != should_spill, detail, at_most=0)
+        taken = taken.new_empty(0)
+        torch.cuda.empty_cache()
 
 
 class SlowReader:

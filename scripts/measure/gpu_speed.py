@@ -1,6 +1,7 @@
-"""The step of scripts/gpu-check that times loading, deltas and statistics on the 1 GB archive."""
+"""The steps of scripts/gpu-check that time loading, deltas, statistics and serving on the 1 GB archive."""
 
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -72,3 +73,35 @@ def against_peers(device: str) -> Figures:
 
     theirs = seconds_of(lambda: wait(load_file("stepped.st", device=device)), 3)
     yield Figure("load: times faster than safetensors", theirs / ours, both(ours, theirs))
+
+
+def latency(device: str) -> Figures:
+    """Times requests, each of which reads one layer and waits for its answer, alone and beside a prepare."""
+    import pt2kit
+
+    make_gigabyte()
+    output_of(pt2("make-delta 1gb.pt2 stepped.st -o packed.st"))
+    weights = pt2kit.load("1gb.pt2", device=device)
+    layer = torch.from_dlpack(weights["2.weight"])
+
+    def request() -> None:
+        with weights.lease():
+            (layer @ layer[0]).cpu()
+
+    def prepare_often(delta: str) -> None:
+        for _ in range(3):
+            weights.prepare(delta)
+
+    alone = sorted(seconds_of(request) for _ in range(1000))[989]
+    for form, delta in (("1% packed", "packed.st"), ("float32", "float32.st")):
+        times = [seconds_of(request)]
+        with ThreadPoolExecutor() as threads:
+            preparing = threads.submit(prepare_often, delta)
+            while not preparing.done():
+                times.append(seconds_of(request))
+            preparing.result()
+        times.sort()
+        detail = f"{alone * 1e3:.3g} ms alone; the slowest of {len(times)} took {times[-1] * 1e3:.3g} ms"
+        yield Figure(
+            f"a request beside a prepare of {form}: 99th percentile, ms", times[len(times) * 99 // 100] * 1e3, detail
+        )

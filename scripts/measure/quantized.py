@@ -43,10 +43,10 @@ def batched_rows() -> Figures:
     model = TableBatched([torch.zeros(rows, 128)] + [torch.zeros(8, 128)] * 4, 1)
     torch.export.save(torch.export.export(model, model.IDS), "tables.pt2")
     del model
-    line, times = pt2("apply-delta tables.pt2 rows.st --in-place"), []
+    line, times = pt2("apply-delta tables.pt2 bag-rows.st --in-place"), []
     for _ in range(5):
         delta = {"rows": torch.randperm(rows)[:2000].clone(), "values": torch.randn(2000, 128)}
-        save_file({f"bags.tables.0.weight.{key}": tensor for key, tensor in delta.items()}, "rows.st")
+        save_file({f"bags.tables.0.weight.{key}": tensor for key, tensor in delta.items()}, "bag-rows.st")
         times.append((from_rest(line), from_rest("cp tables.pt2 out && sync out")))
     ours, copy = (statistics.median(side) for side in zip(*times, strict=True))
     yield Figure("2,000 float rows into 1 GB of tables: over cp + sync", ours / copy, both(ours, copy), at_most=0.15)

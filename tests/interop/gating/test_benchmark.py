@@ -1,6 +1,7 @@
 import ctypes
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import torch
@@ -66,6 +67,26 @@ def test_cold_touches_only_the_files_that_are_read():
         Path("trained", name).write_text("{}")
     opened = opened_during(lambda: run("benchmark in.pt2 --weights trained --cold --repetitions 1"), "trained")
     assert opened == {"model.safetensors"}
+
+
+def test_a_rank_takes_its_share_of_the_cores():
+    archive(Scorer())
+    # A library in front of the C library's own shows the command 12 cores.
+    Path("cores.c").write_text(
+        "#define _GNU_SOURCE\n#include <sched.h>\nint get_nprocs(void) { return 12; }\n"
+        "int sched_getaffinity(pid_t p, size_t size, cpu_set_t* set) {\n"
+        "  CPU_ZERO_S(size, set); for (int i = 0; i < 12; ++i) CPU_SET_S(i, size, set); return 0; }"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "cores.c", "-o", "cores.so"], check=True)
+    for variables, threads in (
+        ({"LOCAL_WORLD_SIZE": "4", "OMP_NUM_THREADS": "1"}, 3),  # torchrun sets both.
+        ({"LOCAL_WORLD_SIZE": "4", "OMP_NUM_THREADS": "5"}, 5),
+        ({"LOCAL_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}, 1),
+        ({"LOCAL_WORLD_SIZE": "16"}, 1),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, 6),
+    ):
+        report = run("benchmark in.pt2 --repetitions 1 --json", env={"LD_PRELOAD": "./cores.so"} | variables)
+        assert f" {threads} thread" in json.loads(report.stdout)["context"]["workload"]
 
 
 def test_omp_num_threads_caps_the_default():

@@ -26,12 +26,12 @@ runtime = double.runtime
 
 
 def test_the_budgets_hold_for_a_small_model():
-    state = archive(workloads.table_and_layers(40_000, 2, 1024), args=(workloads.IDS,)).state_dict()
+    state = archive(workloads.table_and_layers(120_000, 2, 1024), args=(workloads.IDS,)).state_dict()
     checkpoint({name: tensor.float() * 1.01 for name, tensor in state.items()}, "float32.st")
     workloads.step_some(state)
-    workloads.save_rows(40_000, "rows.st")
+    workloads.save_rows(120_000, "rows.st")
     figures = list(gpu_budget.budgets("in.pt2", checkpoint(state), "float32.st", "rows.st"))
-    assert len(figures) == 21 and [figure.row() for figure in figures if figure.is_missed] == []
+    assert len(figures) == 54 and [figure.row() for figure in figures if figure.is_missed] == []
 
 
 def test_floats_for_a_quantized_weight_reach_the_device_as_codes():
@@ -40,7 +40,7 @@ def test_floats_for_a_quantized_weight_reach_the_device_as_codes():
     counts = double.counts_of(lambda: weights.apply_delta({"a.weight": new}, recipe="vllm"))
     assert new.numel() < counts["uploaded"] < 1.01 * new.numel() and counts["downloaded"] < 100
     for name, part in by_vllm(new).items():
-        assert torch.equal(double.live(weights, name, part).view(torch.uint8), part.view(torch.uint8))
+        assert torch.equal(double.on_host(weights[name]).view(torch.uint8), part.view(torch.uint8))
 
 
 class Reader:
@@ -58,7 +58,7 @@ class Reader:
     def read(self):
         for offset, name in ((0, "a"), (4, "b")):
             assert runtime.cudaStreamSynchronize(self.stream) == 0
-            ends = map(ctypes.c_void_p, (self.answer.value + offset, double.address_of(self.weights, name)))
+            ends = map(ctypes.c_void_p, (self.answer.value + offset, double.on_host(self.weights[name]).data_ptr()))
             assert runtime.cudaMemcpyAsync(*ends, ctypes.c_size_t(4), 4, self.stream) == 0
 
     def answer_after_commit(self):
@@ -70,11 +70,12 @@ class Reader:
 @pytest.fixture
 def torch_cuda(monkeypatch):
     """What pt2kit asks of a PyTorch that has started CUDA."""
-    state = SimpleNamespace(stream=SimpleNamespace(cuda_stream=0))
+    state = SimpleNamespace(stream=SimpleNamespace(cuda_stream=0), device=0)
 
     def start():
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu: state.stream)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: state.device)
         return state
 
     return start
@@ -128,7 +129,7 @@ def test_a_failed_commit_says_what_it_left():
     with pytest.raises(error, match="as they were: cuda:0: cannot launch"):
         weights.commit(reader.delta)
     with weights.lease():
-        assert double.live(weights, "a", torch.zeros(1)) == 0
+        assert double.on_host(weights["a"]) == 0
     runtime.pt2kit_double_fail_next(b"cudaStreamSynchronize")
     with pytest.raises(error, match="failed halfway"):
         weights.commit(reader.delta)
@@ -143,7 +144,7 @@ def test_staging_is_freed_when_asked():
     assert double.counts_of(reader.weights.release_staging)["frees"] == 1
 
 
-def test_a_bare_cuda_is_the_ranks_own_gpu(torch_cuda, monkeypatch):
+def test_a_bare_cuda_is_pytorchs_current_device_or_else_the_ranks_own(torch_cuda, monkeypatch):
     archive(Bag({"a": torch.zeros(1)}))
 
     def gpu_in_new_thread(**options):
@@ -154,10 +155,88 @@ def test_a_bare_cuda_is_the_ranks_own_gpu(torch_cuda, monkeypatch):
         monkeypatch.setenv("LOCAL_RANK", local_rank)
         assert gpu_in_new_thread(device="cuda") == gpu
         assert list(run_json("materialize in.pt2 --device cuda")["bytes_by_device"]) == [f"cuda:{gpu}"]
-    torch_cuda()  # Once started, PyTorch calls GPU 0 current, though nobody chose it.
-    monkeypatch.setenv("LOCAL_RANK", "1")
-    assert gpu_in_new_thread(device=torch.device("cuda")) == gpu_in_new_thread(place={"a": "cuda"}) == 1
+    cuda = torch_cuda()
+    for cuda.device in (0, 1):
+        monkeypatch.setenv("LOCAL_RANK", str(1 - cuda.device))
+        assert gpu_in_new_thread(device=torch.device("cuda")) == gpu_in_new_thread(place={"a": "cuda"}) == cuda.device
+        assert list(double.pt2kit.materialize("in.pt2", device="cuda")["bytes_by_device"]) == [f"cuda:{cuda.device}"]
+        assert gpu_in_new_thread(device="cuda", shard="0/1", shard_tables="a") == 1 - cuda.device
     assert gpu_in_new_thread(device="cuda:0") == 0
+    double.pt2kit.materialize("in.pt2", "out.pt2", device="cuda")
+    assert "cuda:0" in json.dumps(run_json("inspect out.pt2 --tensors"))
+
+
+def test_a_package_takes_weights_and_inputs_of_one_gpu(monkeypatch):
+    """No package for a GPU can be loaded here, so the package and the tensors' devices are imitations."""
+    archive(Bag({"a": torch.zeros(1), "b": torch.zeros(1)}))
+
+    def on(device):
+        return SimpleNamespace(device=torch.device(device), is_cuda=device != "cpu", data_ptr=lambda: 0)
+
+    def bound(**options):
+        package = SimpleNamespace(
+            get_constant_fqns=lambda: ["a", "b"],
+            get_metadata=lambda: {"AOTI_DEVICE_KEY": "cuda"},
+            load_constants=lambda *args, **kwargs: None,
+            loader=SimpleNamespace(run=len, boxed_run=len),
+        )
+        double.pt2kit.bind(package, double.pt2kit.load("in.pt2", **options))
+        return package.loader
+
+    devices = {(1, 0): "cpu", (2, 0): "cuda:0", (2, 1): "cuda:1"}
+    monkeypatch.setattr(torch, "from_dlpack", lambda tensor: on(devices[tensor.__dlpack_device__()]))
+    monkeypatch.setattr(double.pt2kit._binding, "_is_from_a_package", lambda weights: True)
+    for options, words in (({}, "on the CPU"), ({"device": "cuda:0", "place": {"b": "cuda:1"}}, "cuda:0 and cuda:1")):
+        with pytest.raises(double.pt2kit.Error, match=f"{words}, and the package runs on one GPU"):
+            bound(**options)
+    loader = bound(device="cuda:1", place={"b": "cpu"})
+    for run in (loader.run, loader.boxed_run):
+        assert run([on("cuda:1"), on("cpu")]) == 2
+        with pytest.raises(double.pt2kit.Error, match="input is on cuda:0, and its weights are on cuda:1"):
+            run([on("cuda:0")])
+
+
+def test_the_counts_show_what_would_hold_up_a_server():
+    reader, plain = Reader(), ctypes.c_void_p()
+    assert double.counts_of(runtime.cudaDeviceSynchronize)["stalls"] == 1
+    assert runtime.cudaStreamCreateWithPriority(ctypes.byref(plain), 0, 0) == 0
+    assert double.counts_of(reader.read)["stalls"] == 0
+    reader.stream = plain  # A stream with no flags waits for the default stream.
+    assert double.counts_of(reader.read)["stalls"] == 2
+    values = {"a": torch.randn(1000, 1000)}
+    weights = double.pt2kit.load({"a": torch.zeros(1000, 1000)}, device="cuda:0")
+    runtime.pt2kit_double_refuse_allocations(True)
+    try:
+        with pytest.warns(UserWarning, match="pinned host memory"):
+            counts = double.counts_of(lambda: weights.apply_delta(values))
+    finally:
+        runtime.pt2kit_double_refuse_allocations(False)
+    assert counts["spilled"] >= 4e6 and counts["uploaded"] >= 4e6
+    assert torch.equal(double.on_host(weights["a"]), values["a"])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_view_on_a_gpu_gives_what_the_same_view_on_the_cpu_gives(seed):
+    torch.manual_seed(seed)
+    floats = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.float8_e4m3fn, torch.int32]
+    old, new = {}, {}
+    for name, dtype in zip("abcdef", floats, strict=True):
+        shape = torch.randint(2, 90, (3,)).tolist()
+        new[name] = (torch.randn(shape) * 9).to(dtype).permute(torch.randperm(3).tolist())[:, :: seed % 2 + 1]
+        old[name] = torch.ones(new[name].shape, dtype=floats[seed % 3] if dtype.is_floating_point else torch.int64)
+    expected = {name: tensor.to(old[name].dtype) for name, tensor in new.items()}
+    reports = []
+    for place, tensors in (("cpu", new), ("cuda:0", double.on_gpu(new)), ("cuda:1", double.on_gpu(new))):
+        publisher = double.pt2kit.Publisher(channel := place.replace(":", ""))
+        publisher.publish(old)
+        weights = double.pt2kit.load(channel, device=place)
+        reports.append([change | {"source": ""} for change in publisher.publish(tensors)["changes"]])
+        weights.apply_delta(tensors, save_undo="undo.st")
+        for live in (weights, double.pt2kit.load(channel)):
+            workloads.require_bits(double.live(live), expected, place)
+        weights.apply_delta("undo.st")
+        workloads.require_bits(double.live(weights), old, "the undo")
+    assert reports[0] == reports[1] == reports[2]
 
 
 def test_a_kernel_with_a_stack_frame_fails_the_build():

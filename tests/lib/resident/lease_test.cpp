@@ -61,6 +61,20 @@ TEST_CASE_FIXTURE(QueuedReader, "work on a covered stream reads the old weights,
   CHECK(answer_after_commit() == "oo");
 }
 
+TEST_CASE_FIXTURE(QueuedReader, "weights are freed only after the work that a lease covered") {
+  auto watch = model->watch(&stream, -1);
+  queue_reads();
+  watch.reset();
+  staged.reset();
+  std::shared_ptr<void> kept;
+  SUBCASE("the model goes") {}
+  SUBCASE("a tensor outlives the model") { kept = model->weights.tensors[1].data; }
+  model.reset();
+  kept.reset();
+  CHECK(stream.queue->done() == stream.queue->added());
+  CHECK(answer.get()[1] == std::byte{'o'});
+}
+
 TEST_CASE_FIXTURE(QueuedReader, "a thread's own default stream is covered if its lease ends in another thread") {
   device->per_thread_stream = &stream;
   auto watch = model->watch(&stream, -1);

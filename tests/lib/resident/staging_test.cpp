@@ -53,6 +53,23 @@ TEST_CASE_FIXTURE(OnDevice, "a delta with no room on the GPU waits in pinned mem
   check_holds(deltas);
 }
 
+TEST_CASE_FIXTURE(OnDevice, "a delta spills if an allocation fails, and the next goes to the GPU again") {
+  DeltaPaths deltas = {lora()};
+  device->refuses_allocations = true;
+  auto staged = model.prepare(deltas, {});
+  check_mentions(staged->report.warnings.at(0), "pinned host memory");
+  model.commit(*staged);
+  staged.reset();
+
+  device->refuses_allocations = false;
+  device->counts.reset();
+  staged = model.prepare({deltas.emplace_back(lora())}, {kAnyBits});
+  CHECK(staged->report.warnings.empty());
+  model.commit(*staged);
+  CHECK(device->counts.spilled == 0);
+  check_holds(deltas);
+}
+
 TEST_CASE_FIXTURE(OnDevice, "a launch that fails leaves the model usable, and the delta ready to try again") {
   const DeltaPaths deltas = {rows({8}, 1)};
   const auto staged = model.prepare(deltas, {});

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ._commands import inspect
-from ._leased_calls import Bond, lease_module, lease_package, lease_program
+from ._leased_calls import Bond, lease_module, lease_package, lease_program, require_inputs_on
 from ._native import Error
 from ._slots import Slot, byte_span, same_view_of, slots_in, storage_of, with_parts
 from ._weights import Weights
@@ -157,6 +157,15 @@ def _is_from_a_package(weights: Weights) -> bool:
         return False
 
 
+def _device_faults(tensors: dict[str, Any], device: str) -> list[str]:
+    """A package runs on one device. A package for a GPU may keep some constants on the CPU."""
+    gpus = sorted({str(tensor.device) for tensor in tensors.values() if tensor.is_cuda})
+    if tensors and len(gpus) != (0 if device == "cpu" else 1):
+        where = "the CPU" if device == "cpu" else "one GPU"
+        return [f"the weights are on {' and '.join(gpus) or 'the CPU'}, and the package runs on {where}"]
+    return []
+
+
 def _bind_package(package: Any, weights: Weights, strict: bool) -> Bond:
     import torch
 
@@ -170,11 +179,7 @@ def _bind_package(package: Any, weights: Weights, strict: bool) -> Bond:
         for name in names
         if "_frozen_param" in name or "_FOLDED_CONST_" in name
     ]
-    faults += [
-        f"{name}: it is on {new.device}, and the package runs on {device}"
-        for name, new in tensors.items()
-        if device == "cpu" and new.is_cuda
-    ]
+    faults += _device_faults(tensors, device)
     if strict:
         faults += [f"{name}: the weights have no such tensor" for name in names if name not in live]
         faults += [
@@ -191,6 +196,8 @@ def _bind_package(package: Any, weights: Weights, strict: bool) -> Bond:
     package.load_constants(tensors, check_full_update=False, user_managed=True)
     # The package keeps only the addresses of the tensors.
     package._pt2kit_tensors = getattr(package, "_pt2kit_tensors", {}) | tensors
+    if gpu := next((tensor.device for tensor in tensors.values() if tensor.is_cuda), None):
+        require_inputs_on(package, gpu)
     return Bond(weights._leases)
 
 

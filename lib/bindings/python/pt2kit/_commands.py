@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ._cuda import with_current_gpu
 from ._loans import Loans, Source, Sources
 from ._native import OptionValue, StrPath, core, option_list
 
@@ -30,7 +31,9 @@ def _run_on(
         for name, source in sources.items()
         if source is not None
     }
-    report: Report = json.loads(function(subject, option_list({**options, **paths}), progress))
+    flags = option_list({**options, **paths})
+    uses_the_gpu = subject in (b"run", b"benchmark") or (subject == b"materialize" and options["output"] is None)
+    report: Report = json.loads(function(subject, with_current_gpu(flags) if uses_the_gpu else flags, progress))
     for line in report.get("warnings", ()):
         warnings.warn(line, stacklevel=4)
     return report

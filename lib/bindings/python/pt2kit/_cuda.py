@@ -1,18 +1,35 @@
-"""The CUDA streams that a lease covers. Nothing here imports PyTorch or starts CUDA."""
+"""PyTorch's current GPU and streams. Nothing here imports PyTorch or starts CUDA."""
 
+import re
 import sys
 from typing import Any
 
-from ._native import Error
+from ._native import Error, Flags
 
 ANY_GPU = -1
 
 
+def _started_cuda() -> Any:
+    """`torch.cuda` if PyTorch has started CUDA, or else None."""
+    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def with_current_gpu(flags: Flags) -> Flags:
+    """Gives each bare `cuda` PyTorch's current device, which CUDA does not know until PyTorch has used that device."""
+    if (cuda := _started_cuda()) is None:
+        return flags
+    index = b":%d" % cuda.current_device()
+    return [
+        (name, value + index if value and name in (b"device", b"place") and re.search(rb"(^|=)cuda$", value) else value)
+        for name, value in flags
+    ]
+
+
 def current_streams(gpus: list[int]) -> list[tuple[int, int]]:
     """The handle and GPU of PyTorch's current stream on each GPU, or else of CUDA's default one."""
-    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
-    has_started = cuda is not None and cuda.is_initialized()
-    return [(cuda.current_stream(gpu).cuda_stream if has_started else 0, gpu) for gpu in gpus]
+    cuda = _started_cuda()
+    return [(0 if cuda is None else cuda.current_stream(gpu).cuda_stream, gpu) for gpu in gpus]
 
 
 def handle_and_gpu(stream: Any) -> tuple[int, int]:

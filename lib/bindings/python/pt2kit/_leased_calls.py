@@ -115,14 +115,43 @@ def _lease_method(owner: Any, name: str, bond: Bond) -> None:
     method.bonds = [*(other for other in method.bonds if other.leases() not in (None, bond.leases())), bond]
 
 
-class _LeasedLoader:
+class _BoundLoader:
     """Stands in for the loader of a package, whose native methods cannot be replaced."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
+        self.gpu: Any = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
+
+    def run(self, inputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        return self._loader.run(self._checked(inputs), *args, **kwargs)
+
+    def boxed_run(self, inputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        return self._loader.boxed_run(self._checked(inputs), *args, **kwargs)
+
+    def _checked(self, inputs: list[Any]) -> list[Any]:
+        for tensor in inputs if self.gpu is not None else ():
+            if tensor.is_cuda and tensor.device != self.gpu:
+                raise Error(
+                    f"the package's input is on {tensor.device}, and its weights are on {self.gpu}; load the weights "
+                    f'with device="{tensor.device}", or the package with device_index={self.gpu.index}',
+                    kind="usage",
+                )
+        return inputs
+
+
+def _bound_loader(package: Any) -> _BoundLoader:
+    if not isinstance(package.loader, _BoundLoader):
+        package.loader = _BoundLoader(package.loader)
+    loader: _BoundLoader = package.loader
+    return loader
+
+
+def require_inputs_on(package: Any, gpu: Any) -> None:
+    """A loaded package does not tell which GPU it runs on, but its inputs must lie there."""
+    _bound_loader(package).gpu = gpu
 
 
 def lease_module(module: Any, bond: Bond) -> None:
@@ -146,7 +175,5 @@ def lease_program(program: Any, bond: Bond) -> None:
 
 
 def lease_package(package: Any, bond: Bond) -> None:
-    if not isinstance(package.loader, _LeasedLoader):
-        package.loader = _LeasedLoader(package.loader)
     for name in ("run", "boxed_run"):
-        _lease_method(package.loader, name, bond)
+        _lease_method(_bound_loader(package), name, bond)

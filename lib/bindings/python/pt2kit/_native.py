@@ -11,6 +11,7 @@ core: Any = importlib.import_module("._core", __package__)
 
 StrPath = str | os.PathLike[str]
 OptionValue = StrPath | bool | int | float | Iterable[StrPath] | Mapping[str, str] | None
+Flags = list[tuple[bytes, bytes | None]]
 
 
 class Error(Exception):
@@ -63,7 +64,7 @@ def c_text(value: object, what: str) -> bytes:
     return text
 
 
-def option_list(options: Mapping[str, OptionValue]) -> list[tuple[bytes, bytes | None]]:
+def option_list(options: Mapping[str, OptionValue]) -> Flags:
     """True is a switch, a mapping gives KEY=VALUE pairs, and a list repeats the option."""
     pairs: list[tuple[str, bytes | None]] = []
     for name, value in options.items():

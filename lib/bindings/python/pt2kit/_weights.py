@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ._cuda import with_current_gpu
 from ._leases import Lease, Leases
 from ._loans import Loans, Source, Sources, exported
 from ._native import Handle, OptionValue, StrPath, c_text, core, option_list, pass_on_warnings
@@ -180,6 +181,8 @@ def load(archive: Source, weights: Sources = (), device: str | None = None, **op
     """Loads an archive, a checkpoint or a channel. The options are the flags of `pt2 materialize`."""
     loans = Loans()
     flags = option_list({"weights": loans.paths(weights), "device": None if device is None else str(device), **options})
+    # A rank's rows go to the rank's own GPU, though PyTorch calls GPU 0 current wherever no one has chosen another.
+    flags = flags if options.get("shard") else with_current_gpu(flags)
     model = Handle(core.load(c_text(loans.path(archive), "the archive"), flags))
     pass_on_warnings()
     return Weights(model, archive)
