@@ -68,8 +68,10 @@ std::vector<StoragePlan::Tile> StoragePlan::tiles(uint64_t tile_bytes) const {
   for (const ViewEdits& view : views_) {
     if (uses_copy_) break;
     copy_up_to(view.begin_byte());
-    for (const Range range : cut({0, view.layout.count()}, tile_elements(tile_bytes, view.dtype)))
-      out.push_back(tile_of(view, range));
+    // Each tile of values from a GPU costs a wait.
+    const bool is_from_gpu = view.replacement() != nullptr && view.replacement()->source.device_bytes() != nullptr;
+    const int64_t longest = tile_elements(is_from_gpu ? 4 * tile_bytes : tile_bytes, view.dtype);
+    for (const Range range : cut({0, view.layout.count()}, longest)) out.push_back(tile_of(view, range));
     at = view.end_byte();
   }
   copy_up_to(size());
