@@ -42,7 +42,7 @@ def counts_of(work: Callable[[], object]) -> dict[str, int]:
 
 def _labelled(capsule: Any, device_type: int, index: int) -> Any:
     """The double keeps device memory on the host, so a tensor changes sides by its label, which follows its address."""
-    (ctypes.c_int32 * 2).from_address(_pointer_in(capsule, b"dltensor") + 8)[:] = device_type, index
+    (ctypes.c_int32 * 2).from_address(_pointer_in(capsule, b"dltensor") + 8)[:] = [device_type, index]
     return capsule
 
 
