@@ -79,6 +79,7 @@ class StagedTile {
 
   /// The steps from the tile's values back to the live ones. Call it instead of `finish`, for a tile of whole chunks.
   std::vector<ComparedChunk> compare_with_live();
+  void wait() { stream_->wait(); }
   /// Adds the tile's writes to the set.
   void finish();
 

@@ -68,10 +68,8 @@ std::vector<StoragePlan::Tile> StoragePlan::tiles(uint64_t tile_bytes) const {
   for (const ViewEdits& view : views_) {
     if (uses_copy_) break;
     copy_up_to(view.begin_byte());
-    // Each tile of values from a GPU costs a wait.
-    const bool is_from_gpu = view.replacement() != nullptr && view.replacement()->source.device_bytes() != nullptr;
-    const int64_t longest = tile_elements(is_from_gpu ? 4 * tile_bytes : tile_bytes, view.dtype);
-    for (const Range range : cut({0, view.layout.count()}, longest)) out.push_back(tile_of(view, range));
+    for (const Range range : cut({0, view.layout.count()}, tile_elements(tile_bytes, view.dtype)))
+      out.push_back(tile_of(view, range));
     at = view.end_byte();
   }
   copy_up_to(size());
@@ -105,6 +103,12 @@ const ViewEdits* StoragePlan::edits_of(DType dtype, const Layout& layout) const 
   const auto view = std::ranges::lower_bound(views_, bytes_of(layout.offset, dtype), {}, &ViewEdits::begin_byte);
   return !uses_copy_ && view != views_.end() && view->dtype == dtype && view->layout.same_view(layout) ? &*view
                                                                                                        : nullptr;
+}
+
+bool StoragePlan::takes_values_from_gpu() const {
+  return std::ranges::any_of(views_, [](const ViewEdits& view) {
+    return view.replacement() != nullptr && view.replacement()->source.device_bytes() != nullptr;
+  });
 }
 
 bool StoragePlan::overwrites_all() const {

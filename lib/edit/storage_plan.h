@@ -36,6 +36,7 @@ class StoragePlan {
   bool is_made_by_tiles() const { return !uses_copy_; }
   /// The edits of exactly this view, if there are any and the storage is made by tiles.
   const ViewEdits* edits_of(DType dtype, const Layout& layout) const;
+  bool takes_values_from_gpu() const;
   /// Whether the edits give every byte of the storage a value without reading any.
   bool overwrites_all() const;
 

@@ -24,7 +24,7 @@ const std::byte* address_of(const Tensor& tensor, Range range) {
 }  // namespace
 
 PackTask::PackTask(const Packing& packing, ChunkTask first) : packing_(&packing), bytes_(room_for(first)) {
-  if (const std::optional<GpuTensor> source = gpu_source_of(first)) reader_ = source->reader;
+  if (const std::optional<GpuTensor> source = gpu_source_of(first)) add_download(*source, first);
   chunks.push_back(std::move(first));
 }
 
@@ -50,6 +50,7 @@ bool PackTask::try_add(ChunkTask& chunk) {
   const bool joins_tile = subject_of(chunk).comparer && chunk.tensor == chunks[0].tensor &&
                           bytes_ + room_for(chunk) <= Stream::kLargestTile;
   if (!joins_download && !joins_tile) return false;
+  if (source && joins_download) add_download(*source, chunk);
   bytes_ += room_for(chunk);
   chunks.push_back(std::move(chunk));
   return true;
@@ -77,12 +78,14 @@ void PackTask::compare_in_place() {
 }
 
 // A replacement from a GPU is compared by whole chunks, so each chunk is one piece.
+void PackTask::add_download(const GpuTensor& source, const ChunkTask& chunk) {
+  reader_ = source.reader;
+  downloads_.push_back({source.view, chunk.pieces[0], subject_of(chunk).before.dtype});
+}
+
 void PackTask::download_and_compare() {
-  std::vector<Download> parts;
-  for (const ChunkTask& chunk : chunks)
-    parts.push_back({gpu_source_of(chunk).value().view, chunk.pieces[0], subject_of(chunk).before.dtype});
-  reader_->download(parts, [&] {
-    for (size_t i = 0; i < chunks.size(); ++i) compare(chunks[i], {parts[i].values, &parts[i].tally});
+  reader_->download(downloads_, [&] {
+    for (size_t i = 0; i < chunks.size(); ++i) compare(chunks[i], {downloads_[i].values, &downloads_[i].tally});
   });
 }
 

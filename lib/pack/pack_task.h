@@ -38,6 +38,8 @@ class PackTask {
   std::optional<GpuTensor> gpu_source_of(const ChunkTask& chunk) const;
   uint64_t room_for(const ChunkTask& chunk) const;
 
+  void add_download(const GpuTensor& source, const ChunkTask& chunk);
+
   void compare_in_place();
   void download_and_compare();
   void compare(ChunkTask& chunk, NewValues downloaded) const;
@@ -45,6 +47,7 @@ class PackTask {
 
   const Packing* packing_;
   DeviceReader* reader_ = nullptr;  // The reader of the GPU that has the new values of all the chunks, if one has.
+  std::vector<Download> downloads_;
   uint64_t bytes_ = 0;
 };
 

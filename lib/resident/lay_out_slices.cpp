@@ -204,8 +204,8 @@ class SliceLayout {
     if (begin(a) >= end(b) || begin(b) >= end(a)) return false;
     const auto in_memory = [&](const StorageView& view) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr): the offset stands for an address, which is never read.
-      return DeviceView{
-          reinterpret_cast<std::byte*>(begin(view)), view.dtype, {view.layout.shape, view.layout.strides}};
+      auto* const base = reinterpret_cast<std::byte*>(begin(view));
+      return DeviceView{base, view.dtype, {view.layout.shape, view.layout.strides}};
     };
     return find_overlap(std::array{in_memory(a), in_memory(b)}).has_value();
   }

@@ -22,8 +22,13 @@ class LiveComparison {
     return [this, &storage = storage->second, edits = std::move(*edits)](Range range) {
       StagedTiles tiles(*storage.space, bytes_of(range.count, edits.dtype));
       StagedTile staged(tiles, storage.view(edits.dtype, edits.layout), nullptr, range, ignored_checksum_);
-      if (!edits.edits.empty()) edits.apply_to(staged, range);
-      return staged.compare_with_live();
+      try {
+        if (!edits.edits.empty()) edits.apply_to(staged, range);
+        return staged.compare_with_live();
+      } catch (...) {
+        staged.wait();  // The queued work uses staging that another thread may take as soon as `tiles` is gone.
+        throw;
+      }
     };
   }
 

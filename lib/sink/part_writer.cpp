@@ -23,7 +23,9 @@ std::vector<TileTask> for_each_tile(std::vector<PartRun>& runs, Job& job, const 
   for (PartRun& run : runs) {
     uint64_t offset = run.offset;
     for (Part& part : run.parts) {
-      for (const StoragePlan::Tile& tile : part.plan->tiles(tile_bytes_for(job)))
+      // Each tile of values from a GPU costs a wait.
+      const uint64_t tile_bytes = tile_bytes_for(job) * (part.plan->takes_values_from_gpu() ? 4 : 1);
+      for (const StoragePlan::Tile& tile : part.plan->tiles(tile_bytes))
         tasks.push_back({.run = &run, .part = &part, .tile = tile, .file_offset = offset + tile.offset});
       offset += part.plan->size();
     }

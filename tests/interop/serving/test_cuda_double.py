@@ -252,6 +252,13 @@ def test_a_kernel_with_a_stack_frame_fails_the_build():
         assert result.returncode == status and ("Local memory used" in result.stderr) == bool(status), result.stderr
 
 
+def test_a_load_takes_large_tensors_from_a_gpu():
+    state = {"a": torch.randn(3000, 2000)}
+    target = checkpoint({"a": torch.zeros(3000, 2000, dtype=torch.bfloat16)})
+    weights = double.pt2kit.load(target, double.on_gpu(state), device="cuda:0")
+    assert torch.equal(double.on_host(weights["a"]), state["a"].bfloat16())
+
+
 def test_tensors_on_a_gpu_are_a_source():
     state = {"a": torch.randn(300, 500), "b": torch.arange(5)}
     weights = double.pt2kit.load(checkpoint(state), device="cuda:1")

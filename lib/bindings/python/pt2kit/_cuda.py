@@ -17,7 +17,8 @@ def _started_cuda() -> Any:
 
 def with_current_gpu(flags: Flags) -> Flags:
     """Gives each bare `cuda` PyTorch's current device, which CUDA does not know until PyTorch has used that device."""
-    if (cuda := _started_cuda()) is None:
+    # A shard goes to its rank's own GPU, though PyTorch calls GPU 0 current wherever no one has chosen another.
+    if (cuda := _started_cuda()) is None or b"shard" in dict(flags):
         return flags
     index = b":%d" % cuda.current_device()
     return [

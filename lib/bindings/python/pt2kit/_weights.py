@@ -181,8 +181,6 @@ def load(archive: Source, weights: Sources = (), device: str | None = None, **op
     """Loads an archive, a checkpoint or a channel. The options are the flags of `pt2 materialize`."""
     loans = Loans()
     flags = option_list({"weights": loans.paths(weights), "device": None if device is None else str(device), **options})
-    # A rank's rows go to the rank's own GPU, though PyTorch calls GPU 0 current wherever no one has chosen another.
-    flags = flags if options.get("shard") else with_current_gpu(flags)
-    model = Handle(core.load(c_text(loans.path(archive), "the archive"), flags))
+    model = Handle(core.load(c_text(loans.path(archive), "the archive"), with_current_gpu(flags)))
     pass_on_warnings()
     return Weights(model, archive)
