@@ -34,13 +34,15 @@ std::optional<Table> table_of(std::span<const TensorDifference> tensors) {
 
 std::string verdict_of(const DiffReport& report) {
   const uint64_t total = report.equal_tensors + report.tensors.size();
-  return report.differs() ? fmt::format("different: {} of {}{}", count_text(report.tensors.size()),
-                                        counted(total, "tensor"), report.graph.empty() ? "" : ", and the graph")
+  return report.differs() ? fmt::format("different: {} of {}{}{}", count_text(report.tensors.size()),
+                                        counted(total, "tensor"), report.graph.empty() ? "" : ", and the graph",
+                                        report.files.empty() ? "" : ", and " + counted(report.files.size(), "file"))
                           : "no difference in " + counted(total, "tensor");
 }
 
 void print_differences(const DiffReport& report) {
   for (const std::string& line : report.graph) print_wrapped("graph     ", line);
+  for (const pt2kit::FileDifference& file : report.files) print_wrapped("file      ", file.text());
   for (const TensorDifference& tensor : report.tensors) {
     if (tensor.change != "changed")
       print_wrapped(fmt::format("{:<10}", tensor.change), tensor.name + ": " + types_of(tensor));
@@ -60,12 +62,16 @@ void print_summary(const DiffReport& report) {
   page.headline(verdict_of(report));
   const auto graph = std::span(report.graph).first(std::min(report.graph.size(), kMostLines));
   const auto tensors = std::span(report.tensors).first(std::min(report.tensors.size(), kMostLines));
+  const auto files = std::span(report.files).first(std::min(report.files.size(), kMostLines));
   for (const std::string& line : graph) page.text("graph: " + line);
+  for (const pt2kit::FileDifference& file : files) page.text(file.text());
   for (const TensorDifference& tensor : tensors) {
     if (tensor.change != "changed") page.text(fmt::format("{} {}: {}", tensor.change, tensor.name, types_of(tensor)));
   }
   if (const auto table = table_of(tensors)) page.table(*table);
-  if (const size_t rest = report.graph.size() + report.tensors.size() - graph.size() - tensors.size(); rest > 0)
+  if (const size_t rest = report.graph.size() + report.files.size() + report.tensors.size() - graph.size() -
+                          files.size() - tensors.size();
+      rest > 0)
     page.text("and " + counted(rest, "more difference"));
 }
 

@@ -178,6 +178,7 @@ void print_delta(const pt2kit::DeltaInfo& delta, bool every_tensor) {
   if (!delta.base_version.empty()) field("for", "version " + delta.base_version);
   if (!delta.version.empty()) field("gives", "version " + delta.version);
   if (!delta.base_hash.empty()) field("hashes", fmt::format("base {}, result {}", delta.base_hash, delta.result_hash));
+  if (!delta.files.empty()) field("files", listed(delta.files, every_tensor ? SIZE_MAX : kNamesShown));
   std::map<std::string, uint64_t> forms;
   Table table("llllrr", {"tensor", "form", "dtype", "shape", "values", "size"});
   size_t rows = 0;
@@ -215,6 +216,10 @@ void print_inspection(const std::filesystem::path& path, const pt2kit::InspectRe
   if (is_delta) print_delta(*report.delta, sections.tensors);
   for (const ModelInfo& model : report.models) {
     if (is_archive) print_model(model, sections.graph);
+    if (!is_archive && !model.name.empty()) {
+      print_line();
+      say("{}:", model.name);
+    }
     if (!is_delta) print_weights(model, is_archive);
     if (sections.tensors && !is_delta) print_tensors(model);
     if (sections.stats) print_stats(model);

@@ -1,4 +1,5 @@
 #include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/components.h"
 #include "formats/checkpoint/lora.h"
 #include "formats/checkpoint/model_config.h"
 #include "formats/checkpoint/safetensors.h"
@@ -31,7 +32,7 @@ std::vector<Path> files_to_read(const Path& path, InputFiles& inputs, std::vecto
   return files;
 }
 
-TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options) {
+TensorSet open_one_model(const Path& path, const CheckpointOptions& options) {
   std::vector<std::string> warnings;
   const std::vector<Path> files = files_to_read(path, options.reading.files, warnings);
   TensorSet set;
@@ -57,6 +58,19 @@ TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options) {
         text.find("\"_data\"") != std::string::npos)
       clues.subclasses.emplace(name, text);
   }
+  return set;
+}
+
+TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options) {
+  InputFiles& inputs = options.reading.files;
+  std::vector<std::string> given_later;
+  const Path lead = files_to_read(path, inputs, given_later).front();
+  TensorSet set = is_component_list(lead) ? TensorSet{.name = path.string(), .tensors = {}, .is_folder = true}
+                                          : open_one_model(path, options);
+  if (inputs.is_folder(path) || is_component_list(lead)) add_components(parent_folder(lead), options, set);
+  if (set.clues.empty())
+    fail_not_found("{} holds no checkpoint: no component that {} lists has weights", path.string(),
+                   lead.filename().string());
   return set;
 }
 

@@ -15,11 +15,15 @@ struct CheckpointOptions {
 /// Describes safetensors, a `torch.save` file, an index of shards, or a folder of these. Content decides, not the
 /// extension.
 TensorSet open_checkpoint(const Path& path, const CheckpointOptions& options);
+/// Like `open_checkpoint`, but without the components of a folder.
+TensorSet open_one_model(const Path& path, const CheckpointOptions& options);
 
 /// The safetensors metadata in which `torch.distributed.checkpoint` says where each piece of a tensor belongs.
 inline const std::string kShardingKey = "DCP_SHARDING_INFO";
 /// pt2kit's metadata beside that key. It gives each tensor's whole shape, so that a missing last shard is noticed.
 inline const std::string kWholeShapesKey = "pt2kit.whole_shapes";
+/// A set has this key if it is one rank's `torch.save` of DTensors, so that other ranks may hold the same pieces.
+inline const std::string kReplicasKey = "pt2kit.replicas";
 
 /// The metadata keys for the versions that a delta of any form leads from and to.
 inline const std::string kVersionKey = "pt2kit.version";
@@ -50,8 +54,8 @@ TensorSet open_checkpoint_file(const Bytes& file, const CheckpointOptions& optio
 /// Finds the state dict in a `torch.save` file, which may nest it beside optimizer state.
 TensorSet read_state_dict(const TorchFile& torch, const std::string& key);
 
-/// The files to read in a checkpoint's folder: one file, an index, or all its weight files. Empty if the folder has
-/// none.
+/// The files to read in a checkpoint's folder: one file, an index, or all its weight files. For a folder that has only
+/// components, it is the list of those. Empty if the folder has none of these.
 std::vector<Path> checkpoint_files(const Path& folder, const InputFiles& inputs);
 
 /// Like `checkpoint_files`, but follows the folder's config.json, and warns of weights that are passed over.

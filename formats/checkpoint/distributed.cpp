@@ -5,6 +5,7 @@
 #include "formats/support/fail.h"
 #include "formats/support/limits.h"
 #include "formats/support/text.h"
+#include "formats/torch/subclass.h"
 
 namespace pt2kit {
 namespace {
@@ -15,18 +16,8 @@ void for_each_pair(const PickleValue& dict, const Visit& visit) {
   for (size_t i = 0; i + 1 < dict.members.size(); i += 2) visit(*dict.members[i], *dict.members[i + 1]);
 }
 
-/// Returns null if the object lacks the field, or if the field is None.
-const PickleValue* find_field(const PickleValue& object, std::string_view name) {
-  const PickleValue* found = nullptr;
-  if (object.state == nullptr) return found;
-  for_each_pair(*object.state, [&](const PickleValue& key, const PickleValue& value) {
-    if (key.text == name && value.kind != PickleValue::Kind::none) found = &value;
-  });
-  return found;
-}
-
 const PickleValue& field(const PickleValue& object, std::string_view name) {
-  const PickleValue* found = find_field(object, name);
+  const PickleValue* found = object.find(name);
   if (found == nullptr) fail_invalid("it is not the metadata of torch.distributed.checkpoint: {} is missing", name);
   return *found;
 }
@@ -54,7 +45,7 @@ struct Dictionaries {
 
 Dictionaries unflatten(const PickleValue& metadata) {
   std::unordered_map<std::string_view, const PickleValue*> paths;
-  if (const PickleValue* planned = find_field(metadata, "planner_data"))
+  if (const PickleValue* planned = metadata.find("planner_data"))
     for_each_pair(*planned, [&](const PickleValue& key, const PickleValue& path) { paths.emplace(key.text, &path); });
   Dictionaries found;
   for_each_pair(field(metadata, "state_dict_metadata"), [&](const PickleValue& key, const PickleValue& record) {
@@ -66,7 +57,7 @@ Dictionaries unflatten(const PickleValue& metadata) {
     }
     std::string name = std::move(path.back());
     path.pop_back();
-    if (find_field(record, "chunks") != nullptr)
+    if (record.find("chunks") != nullptr)
       found.tensors[join(path, ".")].push_back({key.text, std::move(name), &record});
   });
   return found;
@@ -100,7 +91,7 @@ class PieceReader {
   PieceReader(const PickleValue& metadata, Path folder, Reading reading)
       : folder_(std::move(folder)), reading_(reading) {
     for_each_pair(field(metadata, "storage_data"), [&](const PickleValue& index, const PickleValue& record) {
-      if (const PickleValue* origin = find_field(index, "offset"))
+      if (const PickleValue* origin = index.find("offset"))
         records_[{field(index, "fqn").as_text(), read_size(*origin)}] = &record;
     });
   }
@@ -133,16 +124,17 @@ class PieceReader {
     const auto record = records_.find({key, origin});
     if (!fits || record == records_.end())
       fail_damaged("its piece at {} is out of place or missing", shape_text(origin));
-    if (find_field(*record->second, "transform_descriptors") != nullptr)
+    if (record->second->find("transform_descriptors") != nullptr)
       fail_invalid("it was saved through an extension, such as compression, which pt2kit does not read");
     const auto number = [&](const char* name) {
       return static_cast<uint64_t>(field(*record->second, name).as_integer());
     };
     const Bytes& file = open(field(*record->second, "relative_path").as_text());
     const TorchFile saved = read_torch_file(slice(file, number("offset"), number("length")), reading_.audit);
-    const auto tensor = as_tensor(*saved.pickle.root);
-    if (!tensor || tensor->storage_id == nullptr || !tensor->meta.opaque.empty() || tensor->meta.dtype != whole.dtype ||
-        tensor->meta.layout.shape != sizes)
+    const auto trained = as_trained_tensor(*saved.pickle.root);
+    const PickledTensor* const tensor = trained ? &trained->local : nullptr;
+    if (tensor == nullptr || tensor->storage_id == nullptr || !tensor->meta.opaque.empty() ||
+        tensor->meta.dtype != whole.dtype || tensor->meta.layout.shape != sizes)
       fail_damaged("{} does not hold the piece that the metadata describes; is it from another run?", file->name());
     Piece piece = saved.values_of(*tensor).pieces[0];
     piece.origin = origin;

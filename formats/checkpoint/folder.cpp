@@ -36,7 +36,7 @@ std::string weights_named_in(const Path& folder, InputFiles& inputs) {
 
 bool is_trainer_state(const std::string& name) {
   return matches_any({".*", "training_args.bin", "optimizer*", "scheduler*", "scaler*", "rng_state*", "random_states*",
-                      "sampler*", "dl_state_dict*"},
+                      "sampler*", "dl_state_dict*", "optim_world_size_*", "extra_state_world_size_*"},
                      name);
 }
 
@@ -53,10 +53,15 @@ bool is_copy_of_weights(const std::string& name) {
 std::vector<Path> checkpoint_files(const Path& folder, const InputFiles& inputs) {
   std::vector<Path> all = inputs.list(folder);
   std::erase_if(all, [](const Path& path) { return is_trainer_state(path.filename().string()); });
-  // A repository often has the same weights in several formats. The first four are transformers' own order.
-  for (const std::string glob :
-       {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
-        "*.safetensors.index.json", "*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.ckpt"}) {
+  // A repository often has the same weights in several formats and variants. The order is that of transformers, then
+  // that of diffusers, whose pipelines may have a whole checkpoint of another program beside them, and then verl's.
+  constexpr std::string_view kGlobs =
+      "model.safetensors model.safetensors.index.json pytorch_model.bin pytorch_model.bin.index.json "
+      "diffusion_pytorch_model.safetensors.index.json diffusion_pytorch_model.safetensors diffusion_pytorch_model.bin "
+      "model_index.json model_world_size_*_rank_*.pt "
+      "*.safetensors.index.json *.safetensors *.index.json *.bin *.pt *.pth *.ckpt modules.json";
+  for (const std::string_view word : split(kGlobs, ' ')) {
+    const std::string glob(word);
     std::vector<Path> files;
     std::ranges::copy_if(all, std::back_inserter(files),
                          [&](const Path& path) { return matches_any({glob}, path.filename().string()); });

@@ -7,7 +7,7 @@
 #include "formats/checkpoint/checkpoint.h"
 #include "formats/io/json.h"
 
-#include "formats/checkpoint/lora_config.h"
+#include "formats/checkpoint/lora_parameters.h"
 #include "formats/support/text.h"
 
 namespace pt2kit {
@@ -18,8 +18,9 @@ constexpr std::string_view kLoraConfigName = "adapter_config.json";
 std::string base_model_name(std::string name) {
   if (constexpr std::string_view kPrefix = "base_model.model."; name.starts_with(kPrefix))
     name.erase(0, kPrefix.size());
+  if (is_lora_factor(name)) return name;
   for (const std::string_view wrapper : {".base_layer.", ".modules_to_save."}) {
-    if (const size_t at = name.rfind(wrapper); at != std::string::npos) name.erase(at + 1, wrapper.size() - 1);
+    for (size_t at = 0; (at = name.rfind(wrapper)) != std::string::npos;) name.erase(at + 1, wrapper.size() - 1);
   }
   return name;
 }
@@ -40,6 +41,41 @@ bool take_factor(const NamedTensor& item, std::map<std::string, LoraPair>& pairs
            item.name.find("magnitude") != std::string::npos ? "DoRA" : "a variant of LoRA");
   }
   return false;
+}
+
+void check_factors(const std::string& module, const LoraPair& pair, double rank) {
+  if (pair.b.shape.size() > 2 && static_cast<double>(pair.a.shape[0]) == rank && pair.b.shape[1] < pair.a.shape[0])
+    refuse("{} is a grouped convolution, whose adapter is no sum that could be merged", printable(module));
+  if (rank < 1 || static_cast<double>(pair.a.shape[0]) != rank || pair.b.shape[1] != pair.a.shape[0] ||
+      pair.b.count() != pair.b.shape[0] * pair.b.shape[1]) {
+    fail_invalid("{}: the config gives rank {}, but A is {} and B is {}", printable(module), rank,
+                 shape_text(pair.a.shape), shape_text(pair.b.shape));
+  }
+}
+
+/// Gives each module's pair the name of its weight and its scale.
+std::vector<LoraPair> finished_pairs(std::map<std::string, LoraPair> pairs, const Json& config) {
+  const ModuleSetting ranks(config, "r", "rank_pattern");
+  const ModuleSetting alphas(config, "lora_alpha", "alpha_pattern");
+  const TargetParameters parameters(config);
+  std::map<std::string, size_t> wrappers;
+  for (const auto& [module, pair] : pairs) ++wrappers[wrapped_module(module)];
+  std::vector<LoraPair> finished;
+  for (auto& [module, pair] : pairs) {
+    if (pair.a.shape.size() < 2 || pair.b.shape.size() < 2)
+      fail_invalid("{} lacks its A or its B matrix", printable(module));
+    const bool is_plain = static_cast<double>(pair.a.shape[0]) == ranks.of(module);
+    const std::string parameter = parameters.parameter_of(module, wrappers.at(wrapped_module(module)), is_plain);
+    const std::string& key = parameter.empty() ? module : parameter;
+    const double rank = ranks.of(key);
+    if (!parameter.empty() && rank == std::trunc(rank) && std::abs(rank) <= INT32_MAX)
+      parameters.unfold(pair, static_cast<int64_t>(rank));
+    if (!pair.is_stacked()) check_factors(module, pair, rank);
+    pair.name = parameter.empty() ? module + ".weight" : parameter;
+    pair.scale = static_cast<float>(alphas.of(key) / (is_set(config, "use_rslora") ? std::sqrt(rank) : rank));
+    finished.push_back(std::move(pair));
+  }
+  return finished;
 }
 
 Path folder_of(const Path& path, const InputFiles& files) {
@@ -71,6 +107,13 @@ void doubt_weights_beside(const Path& folder, const InputFiles& files, TensorSet
 }
 
 }  // namespace
+
+Shape LoraPair::product_shape() const {
+  Shape shape = a.shape;
+  const size_t axis = is_stacked() ? 1 : 0;
+  shape[axis] = b.shape[axis];
+  return shape;
+}
 
 bool is_lora(const Path& path, const InputFiles& files) {
   if (!files.is_present(folder_of(path, files) / kLoraConfigName)) return false;
@@ -122,23 +165,7 @@ LoraAdapter read_lora(const Path& path, Reading reading) {
         adapter.whole.tensors.push_back(std::move(item));
       }
     }
-    const ModuleSetting ranks(config, "r", "rank_pattern");
-    const ModuleSetting alphas(config, "lora_alpha", "alpha_pattern");
-    for (auto& [module, pair] : pairs) {
-      const double rank = ranks.of(module);
-      if (pair.a.shape.size() < 2 || pair.b.shape.size() < 2)
-        fail_invalid("{} lacks its A or its B matrix", printable(module));
-      if (pair.b.shape.size() > 2 && static_cast<double>(pair.a.shape[0]) == rank && pair.b.shape[1] < pair.a.shape[0])
-        refuse("{} is a grouped convolution, whose adapter is no sum that could be merged", printable(module));
-      if (rank < 1 || static_cast<double>(pair.a.shape[0]) != rank || pair.b.shape[1] != pair.a.shape[0] ||
-          pair.b.count() != pair.b.shape[0] * pair.b.shape[1]) {
-        fail_invalid("{}: the config gives rank {}, but A is {} and B is {}", printable(module), rank,
-                     shape_text(pair.a.shape), shape_text(pair.b.shape));
-      }
-      pair.name = module + ".weight";
-      pair.scale = static_cast<float>(alphas.of(module) / (is_set(config, "use_rslora") ? std::sqrt(rank) : rank));
-      adapter.pairs.push_back(std::move(pair));
-    }
+    adapter.pairs = finished_pairs(std::move(pairs), config);
     return adapter;
   });
 }

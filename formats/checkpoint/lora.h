@@ -7,6 +7,15 @@ namespace pt2kit {
 
 /// The update `scale * B @ A` of one weight.
 struct LoraPair {
+  /// Whether `a` and `b` have one more axis in front, for a stack of matrices such as fused experts. The product of
+  /// such a pair may be meant transposed, and the value tells what decides that if the matrices are square.
+  enum class Stack : uint8_t {
+    none,
+    as_given,
+    as_class_says,  // PEFT has asked the model's class since 0.19.1.
+    unknown,
+  };
+
   std::string name;  // The name of the weight in the base model.
   Tensor a;          // [rank, ...]
   Tensor b;          // [out, rank, 1...]
@@ -14,7 +23,16 @@ struct LoraPair {
   bool is_embedding = false;
   /// The values that the product is added to, if the adapter saved them too.
   std::optional<Tensor> base = {};
+  Stack stack = Stack::none;
+
+  bool is_stacked() const { return stack != Stack::none; }
+  /// The shape of `B @ A`.
+  Shape product_shape() const;
 };
+
+inline constexpr std::string_view kSquareExperts =
+    "its experts are square, and nothing shows which way round the adapter takes them; merge the adapter with the PEFT "
+    "that trained it";
 
 struct LoraAdapter {
   std::vector<LoraPair> pairs;

@@ -13,10 +13,11 @@ constexpr std::string_view kHarmlessKeys =
     "peft_type r lora_alpha rank_pattern alpha_pattern use_rslora fan_in_fan_out init_lora_weights ensure_weight_tying "
     "bias modules_to_save target_modules exclude_modules layers_to_transform layers_pattern task_type auto_mapping "
     "peft_version base_model_name_or_path revision inference_mode lora_dropout runtime_config megatron_core "
-    "qalora_group_size merge_weights eva_config loftq_config corda_config astra_config lora_ga_config";
+    "target_parameters qalora_group_size merge_weights eva_config loftq_config corda_config astra_config "
+    "lora_ga_config";
 /// Each of these keys turns a LoRA into another method.
 constexpr std::string_view kVariantKeys =
-    "use_dora lora_bias use_qalora alora_invocation_tokens layer_replication trainable_token_indices target_parameters "
+    "use_dora lora_bias use_qalora alora_invocation_tokens layer_replication trainable_token_indices "
     "arrow_config use_bdlora megatron_config kasa_config monteclora_config velora_config enable_lora";
 /// The initializations that leave the base model as it is. PiSSA, OLoRA and others move part of the base into the
 /// adapter.

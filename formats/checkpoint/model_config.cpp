@@ -70,7 +70,7 @@ std::string config_with_dtype(Json config, DType dtype) {
   set_dtype(config, dtype);
   if (config.contains("model_type") && !config.contains("dtype") && !config.contains("torch_dtype"))
     config["dtype"] = name_of(dtype);
-  return dump_json(config) + "\n";
+  return json_file_text(config);
 }
 
 }  // namespace pt2kit

@@ -35,6 +35,7 @@ class ShardJoiner {
   void begin(const TensorSet& shard) {
     origins_ = read_shapes(shard, kShardingKey, "saved_offsets");
     whole_shapes_ = read_shapes(shard, kWholeShapesKey, nullptr);
+    has_replicas_ = shard.metadata.contains(kReplicasKey);
     check_same_run(shard);
     std::ranges::copy(shard.safetensors_files, std::back_inserter(set_.safetensors_files));
     set_.metadata.insert(shard.metadata.begin(), shard.metadata.end());
@@ -49,6 +50,7 @@ class ShardJoiner {
   void add(NamedTensor item, const std::string& file) {
     const auto [found, is_new] = index_.emplace(item.name, set_.tensors.size());
     const bool split = is_piece(item.name) && item.unreadable.empty();
+    if (!is_new && !item.unreadable.empty() && has_replicas_) return;
     if (!is_new && !(split && split_.contains(found->second))) {
       fail_invalid("{} is in both {} and {}, and no index says which counts; pass one file", printable(item.name),
                    files_[found->second], file);
@@ -66,6 +68,7 @@ class ShardJoiner {
       fail_invalid("the pieces of {} in {} and {} differ in dtype or rank", printable(item.name), files_[found->second],
                    file);
     }
+    if (has_replicas_ && is_replica(item, whole, file)) return;
     for (size_t axis = 0; axis < whole.shape.size(); ++axis)
       whole.shape[axis] = std::max(whole.shape[axis], item.tensor.shape[axis]);
     whole.pieces.push_back(item.tensor.pieces.front());
@@ -77,11 +80,28 @@ class ShardJoiner {
                  [&] { check_cover(set_.tensors[index].tensor); });
     }
     set_.metadata.erase(kShardingKey);
+    set_.metadata.erase(kReplicasKey);
     std::erase_if(set_.stray_copies, [&](const NamedTensor& copy) { return !is_equal_copy(copy); });
     return std::move(set_);
   }
 
  private:
+  /// Whether an earlier rank has the same piece. Each rank keeps a batch norm's statistics for itself, and those of the
+  /// first are taken, as DistributedDataParallel takes them.
+  static bool is_replica(const NamedTensor& item, const Tensor& whole, const std::string& file) {
+    const Piece& piece = item.tensor.pieces.front();
+    const auto earlier = std::ranges::find_if(whole.pieces, [&](const Piece& other) {
+      return other.origin == piece.origin && other.layout.shape == piece.layout.shape;
+    });
+    if (earlier == whole.pieces.end()) return false;
+    const auto values_of = [&](const Piece& one) { return Tensor::view(whole.dtype, one.bytes, one.layout); };
+    if (!matches_any({"running_*", "num_batches_tracked"}, std::string(leaf_name(item.name))) &&
+        !values_of(piece).has_values_of(values_of(*earlier)))
+      refuse("{}: {} and {} should hold the same values for it, and do not; are they from one step?",
+             printable(item.name), earlier->bytes->name(), file);
+    return true;
+  }
+
   /// transformers reads every tensor of every shard and the last copy wins, whichever one the index names.
   bool is_equal_copy(const NamedTensor& copy) {
     const auto listed = index_.find(copy.name);
@@ -130,6 +150,7 @@ class ShardJoiner {
   }
 
   TensorSet set_;
+  bool has_replicas_ = false;
   // The first value of each metadata key, and the file that had it.
   std::map<std::string, std::pair<std::string, std::string>> first_values_;
   std::vector<std::string> files_;

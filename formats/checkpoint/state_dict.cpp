@@ -4,7 +4,7 @@
 #include <array>
 #include <functional>
 #include "formats/checkpoint/checkpoint.h"
-#include "formats/support/fail.h"
+#include "formats/io/json.h"
 #include "formats/support/text.h"
 #include "formats/torch/raw_values.h"
 #include "formats/torch/subclass.h"
@@ -108,10 +108,28 @@ bool is_empty(const PickleValue& value) {
   return value.kind == none || (is_container && value.items.empty() && value.members.empty() && value.text.empty());
 }
 
-/// Returns nothing if the value is neither a tensor nor a sequence that holds one.
+/// Says where each tensor of one rank's file lies in its whole, as a distributed checkpoint in safetensors does.
+void record_rank_parts(TensorSet& set, const std::map<std::string, TrainedTensor>& parts) {
+  Json origins = Json::object();
+  Json shapes = Json::object();
+  for (const NamedTensor& item : set.tensors) {
+    const auto part = parts.find(item.name);
+    const bool is_part = part != parts.end();
+    add_member(origins, item.name,
+               {{"saved_offsets", is_part ? part->second.origin : Shape(item.tensor.shape.size())}});
+    add_member(shapes, item.name, is_part ? part->second.whole_shape.value_or(Shape()) : item.tensor.shape);
+  }
+  set.metadata[kShardingKey] = dump_json(origins);
+  set.metadata[kWholeShapesKey] = dump_json(shapes);
+  set.metadata[kReplicasKey] = "1";
+}
+
+/// Returns nothing if the value is neither a tensor nor a sequence that holds one. A DTensor is added to `parts`.
 std::optional<NamedTensor> read_member(const TorchFile& torch, const std::string& name, const PickleValue& value,
-                                       RawValues& raw) {
-  if (const auto tensor = as_tensor(value)) {
+                                       RawValues& raw, std::map<std::string, TrainedTensor>& parts) {
+  if (const auto trained = in_context(printable(name), [&] { return as_trained_tensor(value); })) {
+    if (trained->whole_shape) parts.emplace(name, *trained);
+    const PickledTensor* const tensor = &trained->local;
     NamedTensor item{.name = name,
                      .tensor = {tensor->meta.dtype, tensor->meta.layout.shape, {}},
                      .unreadable = tensor->meta.opaque,
@@ -126,12 +144,12 @@ std::optional<NamedTensor> read_member(const TorchFile& torch, const std::string
     return item;
   }
   if (value.kind != PickleValue::Kind::tuple && value.kind != PickleValue::Kind::list) return std::nullopt;
-  std::vector<Bytes> parts = raw.of(value);
-  if (parts.size() == 1) return std::nullopt;
+  std::vector<Bytes> bytes = raw.of(value);
+  if (bytes.size() == 1) return std::nullopt;
   return NamedTensor{.name = name,
                      .tensor = {},
                      .unreadable = "a tuple or list of tensors",
-                     .raw = std::move(parts),
+                     .raw = std::move(bytes),
                      .unknown_dtype = "object"};
 }
 
@@ -144,6 +162,7 @@ TensorSet read_state_dict(const TorchFile& torch, const std::string& key) {
     check_tensor_count(dict.members.size() / 2);
     RawValues raw(torch);
     std::set<std::string_view> seen;
+    std::map<std::string, TrainedTensor> rank_parts;
     for (size_t i = 0; i < dict.members.size(); i += 2) {
       const PickleValue& name = *dict.members[i];
       const bool is_named = name.kind == PickleValue::Kind::text;
@@ -154,12 +173,13 @@ TensorSet read_state_dict(const TorchFile& torch, const std::string& key) {
         set.metadata[name.text] = whole->description;
         continue;
       }
-      auto item = is_named ? read_member(torch, name.text, *dict.members[i + 1], raw) : std::nullopt;
+      auto item = is_named ? read_member(torch, name.text, *dict.members[i + 1], raw, rank_parts) : std::nullopt;
       if (item && !seen.insert(name.text).second) fail_invalid("the name {} appears twice", printable(name.text));
       if (item) set.tensors.push_back(std::move(*item));
       if (!item && !is_empty(*dict.members[i + 1]))
         set.non_tensors.push_back(is_named ? name.text : std::to_string(name.integer));
     }
+    if (!rank_parts.empty()) record_rank_parts(set, rank_parts);
     for (std::string& warning : set.warnings) warning.insert(0, set.name + ": ");
     return set;
   });

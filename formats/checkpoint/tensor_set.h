@@ -15,7 +15,7 @@ constexpr std::string_view kNoValues = "a placeholder with no values";
 struct Program;
 struct QuantizedWeight;
 
-/// The facts that tell how a model's weights are quantized, besides their names, dtypes and shapes.
+/// The facts that tell how a model's weights are quantized and named, besides their names, dtypes and shapes.
 struct SchemeClues {
   std::shared_ptr<const Program> program = {};
   std::string config = {};  // The JSON of a transformers `quantization_config`.
@@ -25,6 +25,8 @@ struct SchemeClues {
   std::string model_config = {};
   /// The modifier in the checkpoint's recipe.yaml that moved factors between its layers, such as "SmoothQuantModifier".
   std::string smoothing = {};
+  /// The name under which a sentence-transformers model holds this model, such as "0".
+  std::string module = {};
 };
 
 struct NamedTensor {
@@ -40,7 +42,7 @@ struct NamedTensor {
   std::string unknown_dtype = {};
   /// The names in the file that a map made this tensor from. Empty if no map was applied.
   std::vector<std::string> stored_as = {};
-  /// The tensor's model, if the tensor comes from an archive.
+  /// The tensor's model, if the tensor comes from an archive or from a component of a folder.
   std::string model = {};
   /// The quantized weight that this tensor stands for, if the values are decoded from that weight's parts.
   std::shared_ptr<const QuantizedWeight> quantized = {};
@@ -56,6 +58,20 @@ struct NamedTensor {
 
 /// Whether two unreadable tensors are known to be equal.
 bool same_raw_bytes(const std::vector<Bytes>& a, const std::vector<Bytes>& b);
+
+/// The name of the model at the top of a checkpoint, for `--model`. In a `TensorSet` that model has no name.
+inline const std::string kMainModel = "model";
+
+/// A model of a folder besides its main model, such as `unet`, `2_Dense` or `value_head.safetensors`. Its tensors are
+/// named "NAME:TENSOR".
+struct Component {
+  std::string name;  // The name is that of its folder or file, below the checkpoint's folder.
+  /// The names, below the checkpoint's folder, of its index and its files of weights.
+  std::vector<std::string> files = {};
+
+  bool is_folder() const { return files.at(0) != name; }
+  bool is_pickled() const { return files.at(0).find(".safetensors") == std::string::npos; }
+};
 
 /// The named tensors of one file or checkpoint.
 struct TensorSet {
@@ -78,6 +94,9 @@ struct TensorSet {
   /// The names in a state dict whose values are neither tensors nor empty.
   std::vector<std::string> non_tensors = {};
   std::vector<Doubt> doubts = {};
+  std::vector<Component> components = {};
+  /// The model that `--model` has chosen from a folder of several. Its tensors then have their bare names.
+  std::string chosen_model = {};
 };
 
 /// Fails if one archive or checkpoint has more tensors than the limit allows.

@@ -133,8 +133,10 @@ Json read_json(const ByteSource& bytes) { return parse_json(bytes.read_all(limit
 
 Json read_json(JsonStream& stream) { return parse_json(stream.raw(), "a value"); }
 
-std::string dump_json(const Json& json, bool strict) {
-  const std::string text = json.dump(-1, ' ', false, Json::error_handler_t::replace);
+namespace {
+
+std::string with_bare_words(const Json& json, int indent, bool strict) {
+  const std::string text = json.dump(indent, ' ', false, Json::error_handler_t::replace);
   const std::string opening = fmt::format("\"{}", kBarePrefix);
   std::string out;
   size_t copied = 0;
@@ -147,6 +149,12 @@ std::string dump_json(const Json& json, bool strict) {
   }
   return out.append(text, copied);
 }
+
+}  // namespace
+
+std::string dump_json(const Json& json, bool strict) { return with_bare_words(json, -1, strict); }
+
+std::string json_file_text(const Json& json) { return with_bare_words(json, 2, false) + "\n"; }
 
 std::string_view bare_word(const Json& json) {
   if (!json.is_string() || !to_text(json).starts_with(kBarePrefix)) return {};

@@ -20,6 +20,8 @@ Json read_json(JsonStream& stream);
 /// Compact text in which Python's bare NaN and Infinity come back as they were read, or for a `strict` parser as
 /// strings.
 std::string dump_json(const Json& json, bool strict = false);
+/// Like `dump_json`, indented as the text of a file that people read.
+std::string json_file_text(const Json& json);
 
 /// The bare word that `parse_json` read here, or "" if this is any other value.
 std::string_view bare_word(const Json& json);

@@ -88,6 +88,13 @@ bool OutputFile::copy(const ByteSource& from, uint64_t from_offset, uint64_t siz
   return true;
 }
 
+uint64_t OutputFile::write_all(uint64_t offset, const ByteSource& from) const {
+  constexpr uint64_t kBlockBytes = 1 << 20;
+  for (uint64_t done = 0; done < from.size(); done += kBlockBytes)
+    write(offset + done, as_bytes(from.read_string(done, std::min(kBlockBytes, from.size() - done))));
+  return from.size();
+}
+
 void OutputFile::take_permissions(const struct stat& other) const {
   // Only root may give a file away; anyone else keeps the group if they can.
   if (fchown(file_.descriptor(), other.st_uid, other.st_gid) != 0) {

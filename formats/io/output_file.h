@@ -32,6 +32,8 @@ class OutputFile {
   /// Claims the space now, so that a full disk is found before the work and not after it.
   void reserve(uint64_t size) const;
   void write(uint64_t offset, ConstByteSpan data) const;
+  /// Writes all of a source, and returns its size.
+  uint64_t write_all(uint64_t offset, const ByteSource& from) const;
   /// Has the kernel copy (or share) a range of `from`. False if it cannot, and the caller must read and write.
   bool copy(const ByteSource& from, uint64_t from_offset, uint64_t size, uint64_t offset) const;
 

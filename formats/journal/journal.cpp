@@ -9,7 +9,7 @@ namespace pt2kit {
 namespace {
 
 constexpr std::string_view kJournalMagic = "PT2KITJ\n";
-constexpr uint32_t kJournalVersion = 2;
+constexpr uint32_t kJournalVersion = 3;
 constexpr uint64_t kJournalHeaderBytes = 56;
 constexpr uint64_t kRecordHeaderBytes = 16;
 constexpr uint64_t kLargestRecordBytes = uint64_t{128} << 20;
@@ -42,7 +42,10 @@ void JournalWriter::add(uint32_t file, uint64_t offset, std::string_view undo) {
   if (pending_.size() >= 1 << 20) flush();
 }
 
-void JournalWriter::describe(std::string_view description) { add(kDescription, 0, description); }
+void JournalWriter::describe(std::string_view description, bool replaces_files) {
+  add(kDescription, 0, description);
+  if (replaces_files) version_ = kJournalVersion;
+}
 
 void JournalWriter::flush() {
   file_.write(kJournalHeaderBytes + written_, as_bytes(pending_));
@@ -53,7 +56,7 @@ void JournalWriter::flush() {
 void JournalWriter::publish(const JournalFrame& frame, const struct stat& target) {
   flush();
   std::string header(kJournalMagic);
-  append(header, kJournalVersion);
+  append(header, version_);
   append(header, frame);
   append(header, kJournalHeaderBytes + written_);
   append(header, crc_of(as_bytes(header)));

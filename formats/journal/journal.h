@@ -27,8 +27,9 @@ class JournalWriter {
 
   /// Records the patch that brings back what a file, by its number, holds at `offset` now.
   void add(uint32_t file, uint64_t offset, std::string_view undo);
-  /// Says which files a checkpoint's update changes.
-  void describe(std::string_view description);
+  /// Says which files a checkpoint's update changes. A journal has version 3 only if it replaces whole files, so that
+  /// an earlier release can still recover every other update.
+  void describe(std::string_view description, bool replaces_files);
   /// Publishes the journal with the permissions of `target`, because the journal holds some of that file's weights.
   void publish(const JournalFrame& frame, const struct stat& target);
 
@@ -39,6 +40,7 @@ class JournalWriter {
   std::mutex mutex_;
   std::string pending_;
   uint64_t written_ = 0;
+  uint32_t version_ = 2;
 };
 
 /// Reads a journal of any version. Only the header is checked at first.

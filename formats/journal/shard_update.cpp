@@ -1,6 +1,7 @@
 #include "formats/journal/shard_update.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 #include "formats/io/json.h"
 #include "formats/io/sniff.h"
 #include "formats/journal/patch.h"
@@ -17,6 +18,10 @@ ShardUpdate read_update(const Path& lead, const Journal& journal) {
       if (!stays_inside(name)) fail_invalid("{} lies outside its folder", printable(name));
       update.shards.push_back({name, static_cast<uint64_t>(to_integer(size))});
     }
+    for (const auto& [name, has_content] : member_or_null(description, "replaced").items()) {
+      if (!stays_inside(name)) fail_invalid("{} lies outside its folder", printable(name));
+      update.replaced.emplace(name, has_content == true);
+    }
     if (update.shards.empty()) fail_invalid("it names no file");
     if (const Json& text = description.at("version_file"); !text.is_null())
       update.version = VersionFile::parse(to_text(text), journal.name());
@@ -29,7 +34,23 @@ ShardUpdate read_update(const Path& lead, const Journal& journal) {
 std::string ShardUpdate::description() const {
   Json files = Json::object();
   for (const Shard& shard : shards) add_member(files, shard.name, shard.size);
-  return dump_json({{"files", std::move(files)}, {"version_file", version ? Json(version->text()) : Json()}});
+  Json description{{"files", std::move(files)}, {"version_file", version ? Json(version->text()) : Json()}};
+  if (!replaced.empty()) description["replaced"] = replaced;
+  return dump_json(description);
+}
+
+void ShardUpdate::remove_staged_files() const {
+  for (const auto& [name, has_content] : replaced) unlink(staged_path(name).c_str());
+}
+
+// A file that is no longer staged was renamed by an earlier attempt.
+void ShardUpdate::replace_files() const {
+  for (const auto& [name, has_content] : replaced) {
+    const Path path = parent_folder(lead) / name;
+    const int status = has_content ? rename(staged_path(name).c_str(), path.c_str()) : unlink(path.c_str());
+    if (status != 0 && errno != ENOENT) fail_errno("replace", path.string());
+    sync_parent_folder(path);
+  }
 }
 
 File ShardUpdate::open(size_t shard) const {
@@ -62,6 +83,7 @@ void ShardUpdate::clear_marks() const {
 }
 
 void ShardUpdate::complete() const {
+  replace_files();
   if (version) {
     version->publish(lead);
   } else {
@@ -95,6 +117,7 @@ Recovery ShardUpdate::recover(const Path& lead, const Journal& journal) {
   const HeaderMark first = update.mark_of(0);
   // A killed run's last mark may still be only in the cache.
   if (first != HeaderMark::whole) update.set_mark(0, first);
+  if (first != HeaderMark::changed) update.remove_staged_files();
   if (first == HeaderMark::changing) {
     update.roll_back(journal);
     return Recovery::rolled_back;

@@ -19,6 +19,12 @@ struct ShardUpdate {
   std::vector<Shard> shards;           // Those that change. The journal numbers them in this order.
   std::optional<VersionFile> version;  // The version file of the result.
 
+  /// The other files that change, by name, and whether each has new content or is removed. New content waits at
+  /// `staged_path` from before the journal appears.
+  std::map<std::string, bool> replaced = {};
+
+  Path staged_path(const std::string& name) const { return parent_folder(lead) / (name + ".pt2-next"); }
+  void remove_staged_files() const;
   /// The text that describes this update in the journal.
   std::string description() const;
   File open(size_t shard) const;
@@ -26,7 +32,7 @@ struct ShardUpdate {
   void begin() const;
   /// Passes the point of no return. Call it once every write has been synced.
   void decide() const;
-  /// Records the version, and makes the files readable again.
+  /// Replaces the other files, records the version, and makes the files readable again.
   void complete() const;
   static Recovery recover(const Path& lead, const Journal& journal);
 
@@ -36,6 +42,7 @@ struct ShardUpdate {
   HeaderMark mark_of(size_t shard) const;
   void set_mark(size_t shard, HeaderMark mark) const;
   void clear_marks() const;
+  void replace_files() const;
   void roll_back(const Journal& journal) const;
 };
 

@@ -220,24 +220,27 @@ PackedDelta read_packed_delta(const TensorSet& set) {
     TableReader reader(section(set, kPayloadsName), table(kChunksName));
     const Json manifest = parse_json(table(kManifestName), "its manifest");
     if (version == "1") return reader.read_version_1(manifest);
-    if (set.tensors.size() > 3)
+    if (std::ssize(set.tensors) > 3 + std::ranges::count_if(set.tensors, is_file_section, &NamedTensor::name))
       fail_invalid("the packed delta has parts that this pt2kit does not know; upgrade pt2kit");
     return reader.read_version_2(manifest);
   });
 }
 
-PackedWriter::PackedWriter(const OutputFile& file, std::map<std::string, std::string> metadata)
-    : file_(file), metadata_(std::move(metadata)) {
+PackedWriter::PackedWriter(const OutputFile& file, std::map<std::string, std::string> metadata,
+                           std::vector<FileSection> sections)
+    : file_(file), metadata_(std::move(metadata)), sections_(std::move(sections)) {
   constexpr uint64_t kRoomForAnySize = uint64_t{1} << 50;
   metadata_[kPackedKey] = "2";
   header_bytes_ = header(kRoomForAnySize, kRoomForAnySize, kRoomForAnySize).size();
 }
 
 std::string PackedWriter::header(uint64_t payload_bytes, uint64_t table_bytes, uint64_t manifest_bytes) const {
-  return safetensors_header({{kPayloadsName, DType::uint8, {static_cast<int64_t>(payload_bytes)}},
-                             {kChunksName, DType::uint8, {static_cast<int64_t>(table_bytes)}},
-                             {kManifestName, DType::uint8, {static_cast<int64_t>(manifest_bytes)}}},
-                            metadata_, header_bytes_);
+  std::vector<SafetensorsItem> items{{kPayloadsName, DType::uint8, {static_cast<int64_t>(payload_bytes)}},
+                                     {kChunksName, DType::uint8, {static_cast<int64_t>(table_bytes)}},
+                                     {kManifestName, DType::uint8, {static_cast<int64_t>(manifest_bytes)}}};
+  for (const auto& [name, content] : sections_)
+    items.push_back({name, DType::uint8, {static_cast<int64_t>(content->size())}});
+  return safetensors_header(items, metadata_, header_bytes_);
 }
 
 Payload PackedWriter::add_payload(const CodedChunk& coded) {
@@ -267,7 +270,8 @@ uint64_t PackedWriter::finish(const PackedDelta& delta) {
   const std::string manifest = compressed_table(manifest_of(delta));
   file_.write(header_bytes_ + written_bytes_, as_bytes(table + manifest));
   file_.write(0, as_bytes(header(written_bytes_, table.size(), manifest.size())));
-  const uint64_t size = header_bytes_ + written_bytes_ + table.size() + manifest.size();
+  uint64_t size = header_bytes_ + written_bytes_ + table.size() + manifest.size();
+  for (const FileSection& section : sections_) size += file_.write_all(size, *section.content);
   file_.file().send_to_disk(0, size);
   return size;
 }

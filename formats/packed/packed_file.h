@@ -3,6 +3,7 @@
 // A packed delta as a file. man/pt2-formats.5.md is its specification.
 
 #include "formats/io/output_file.h"
+#include "formats/packed/carried_files.h"
 #include "formats/packed/packed_delta.h"
 
 namespace pt2kit {
@@ -14,11 +15,12 @@ PackedDelta read_packed_delta(const TensorSet& set);
 /// Streams payloads to a file, in the order of the tensors and their chunks.
 class PackedWriter {
  public:
-  PackedWriter(const OutputFile& file, std::map<std::string, std::string> metadata);
+  PackedWriter(const OutputFile& file, std::map<std::string, std::string> metadata,
+               std::vector<FileSection> sections = {});
 
   /// Returns where the payload lies among the others.
   Payload add_payload(const CodedChunk& coded);
-  /// Writes the tables of `delta` and the header, and returns the size of the file.
+  /// Writes the tables of `delta`, the files and the header, and returns the size of the file.
   uint64_t finish(const PackedDelta& delta);
 
  private:
@@ -27,6 +29,7 @@ class PackedWriter {
 
   const OutputFile& file_;
   std::map<std::string, std::string> metadata_;
+  std::vector<FileSection> sections_;
   uint64_t header_bytes_ = 0;
   uint64_t written_bytes_ = 0;  // The bytes of the payloads so far.
   std::string pending_;

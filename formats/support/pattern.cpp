@@ -49,6 +49,7 @@ class Pattern::Search {
                ? std::string_view()
                : subject_.substr(ends[0], ends[1] - ends[0]);
   }
+  int group_count() const { return groups_; }
   /// The text from the previous match to this match, or to the end.
   std::string_view skipped() const {
     return subject_.substr(previous_end_,
@@ -104,6 +105,16 @@ Pattern::Pattern(std::string text, Failure malformed) : text_(std::move(text)) {
 
 bool Pattern::matches_whole(std::string_view subject) const {
   return Search(*this, subject).find_next(PCRE2_ANCHORED | PCRE2_ENDANCHORED);
+}
+
+bool Pattern::occurs_in(std::string_view subject) const { return Search(*this, subject).find_next(); }
+
+std::vector<std::string_view> Pattern::groups_in(std::string_view subject) const {
+  Search search(*this, subject);
+  std::vector<std::string_view> groups;
+  search.find_next();
+  for (int index = 0; index < search.group_count(); ++index) groups.push_back(search.group(index));
+  return groups;
 }
 
 std::string Pattern::replace(std::string_view subject, std::string_view replacement) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 #include "formats/support/fail.h"
 
 struct pcre2_real_code_8;  // NOLINT(readability-identifier-naming)
@@ -16,6 +17,9 @@ class Pattern {
 
   const std::string& text() const { return text_; }
   bool matches_whole(std::string_view subject) const;
+  bool occurs_in(std::string_view subject) const;
+  /// The first match and then its groups, or nothing if there is no match.
+  std::vector<std::string_view> groups_in(std::string_view subject) const;
   /// Replaces every match. In `replacement`, `$1` or `\1` is a group, `$&` the match, and `$$` a dollar.
   std::string replace(std::string_view subject, std::string_view replacement) const;
 

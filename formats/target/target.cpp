@@ -5,7 +5,7 @@
 namespace pt2kit {
 
 std::string Target::label_of(WeightId id) const {
-  return models.size() > 1 ? models[id.model].name + ":" + at(id).name : at(id).name;
+  return models.size() > 1 && !models[id.model].is_main ? models[id.model].name + ":" + at(id).name : at(id).name;
 }
 
 bool Target::holds_nothing_of(WeightId id) const {
@@ -64,7 +64,8 @@ TensorSet Target::tensors(const std::string& model_name) const {
       if (!weight.is_tensor()) continue;
       NamedTensor& item = set.tensors.emplace_back();
       item.model = model.name;
-      item.name = holders[weight.name] > 1 ? model.name + ":" + weight.name : weight.name;
+      const bool is_labelled = is_checkpoint ? !model.is_main && selected.size() > 1 : holders[weight.name] > 1;
+      item.name = is_labelled ? model.name + ":" + weight.name : weight.name;
       item.tensor = weight.views.empty() ? Tensor{weight.meta.dtype, weight.meta.layout.shape, {}}
                                          : values_of(weight.views.front());
       item.unreadable = weight.is_missing() ? std::string(kNoValues) : weight.meta.opaque;

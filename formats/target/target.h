@@ -116,6 +116,8 @@ struct Model {
   std::vector<std::string> unmatched_xl;
   bool has_xl_config = false;  // Whether it has one in pt2kit's layout.
   SchemeClues clues = {};      // Without the program.
+  /// Whether this is the model at the top of a checkpoint, as opposed to a component. Its names need no "MODEL:".
+  bool is_main = false;
 };
 
 /// The record that pt2kit keeps beside the weights of where they came from.
@@ -158,11 +160,13 @@ struct Target {
   /// A checkpoint has no graph, and stores a tie under just one of its names.
   bool is_checkpoint = false;
 
+  /// Whether a model is a component of a folder that holds other models too.
+  bool is_component(size_t model) const { return is_checkpoint && models.size() > 1 && !models[model].is_main; }
   /// The word for the target in messages.
   std::string_view noun() const { return is_checkpoint ? "checkpoint" : "archive"; }
   const Weight& at(WeightId id) const { return models[id.model].weights[id.weight]; }
   Weight& at(WeightId id) { return models[id.model].weights[id.weight]; }
-  /// The weight's name, after its model's name if there are several models.
+  /// The weight's name, after its model's name if there are several models and that is not a checkpoint's main model.
   std::string label_of(WeightId id) const;
   Tensor values_of(const StorageView& view) const {
     return Tensor::view(view.dtype, storages[view.storage].bytes, view.layout);
@@ -179,7 +183,8 @@ struct Target {
   /// The tensors of some models, in order.
   std::vector<WeightId> tensor_ids(const std::vector<size_t>& among) const;
   bool has_compiled_code(const std::vector<size_t>& among) const;
-  /// The weights of all models, or of one, as a source. A name that several models hold is written "MODEL:NAME".
+  /// The weights of all models, or of one, as a source. A name that several models hold, or that belongs to one of
+  /// several components, is written "MODEL:NAME".
   TensorSet tensors(const std::string& model_name = {}) const;
 };
 

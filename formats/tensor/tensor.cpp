@@ -228,6 +228,10 @@ void Tensor::read(Range range, std::byte* out) const {
   const Shape strides = Layout::row_major(shape).strides;
   const std::vector<RangeBox> boxes = boxes_of(shape, strides, range);
   for (const Piece& piece : pieces) {
+    // A stack of experts has hundreds of pieces, of which a range reaches few.
+    if (!shape.empty() &&
+        intersect({piece.origin[0] * strides[0], piece.layout.shape[0] * strides[0]}, range).count == 0)
+      continue;
     for_each_span_of(boxes, strides, piece.layout, piece.origin, element_bytes,
                      [&](const Transfer& part, uint64_t offset, uint64_t size, uint64_t memory) {
                        if (part.is_plain()) return piece.bytes->read(offset, {out + memory, size});

@@ -14,6 +14,16 @@ bool PickleValue::calls(std::string_view module, std::string_view name) const {
   return called.size() == module.size() + 1 + name.size() && called.starts_with(module) && called.ends_with(name);
 }
 
+const PickleValue* PickleValue::find(std::string_view key) const {
+  const PickleValue* holder = kind == Kind::dict || state == nullptr ? this : state;
+  // An object that has slots keeps them in the second of two dictionaries.
+  if (holder->kind == Kind::tuple && holder->items.size() == 2) holder = holder->items[1];
+  for (size_t i = 0; holder->members_are_pairs && i + 1 < holder->members.size(); i += 2) {
+    if (holder->members[i]->text == key && holder->members[i + 1]->kind != Kind::none) return holder->members[i + 1];
+  }
+  return nullptr;
+}
+
 std::string PickleValue::global_name() const {
   std::string name = kind == Kind::global ? text : "";
   std::ranges::replace(name, '\n', '.');

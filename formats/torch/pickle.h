@@ -41,6 +41,8 @@ struct PickleValue {
 
   /// Whether this is a call of `module.name`.
   bool calls(std::string_view module, std::string_view name) const;
+  /// The value of a dictionary's key, or of an object's attribute. Null if there is none, or if it is None.
+  const PickleValue* find(std::string_view key) const;
   /// "module.name" for a global, else "".
   std::string global_name() const;
 

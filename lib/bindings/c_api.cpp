@@ -32,6 +32,12 @@ T* not_null(T* argument) {
   return argument;
 }
 
+const pt2kit::ResidentTensor& converted_at(const pt2kit_model* model, size_t index) {
+  const std::vector<pt2kit::ResidentTensor>& views = not_null(model)->resident.converted_tensors();
+  if (index >= views.size()) pt2kit::fail_not_found("there is no converted tensor {}", index);
+  return views[index];
+}
+
 const pt2kit::ResidentTensor& tensor_of(const pt2kit_model* model, const char* name) {
   return not_null(model)->resident.tensor(not_null(name));
 }
@@ -195,6 +201,18 @@ const char* pt2kit_tensor_name(const pt2kit_model* model, size_t index) {
     if (index >= not_null(model)->resident.tensors().size()) pt2kit::fail_not_found("there is no tensor {}", index);
     return model->resident.tensors()[index].name.c_str();
   });
+}
+
+size_t pt2kit_converted_count(const pt2kit_model* model) {
+  return or_failure([&] { return not_null(model)->resident.converted_tensors().size(); });
+}
+
+const char* pt2kit_converted_name(const pt2kit_model* model, size_t index) {
+  return or_failure([&] { return converted_at(model, index).name.c_str(); });
+}
+
+DLManagedTensorVersioned* pt2kit_converted_tensor(const pt2kit_model* model, size_t index) {
+  return or_failure([&] { return pt2kit::export_versioned(converted_at(model, index)); });
 }
 
 DLManagedTensorVersioned* pt2kit_tensor(const pt2kit_model* model, const char* name) {

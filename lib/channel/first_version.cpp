@@ -32,6 +32,9 @@ FirstVersion::FirstVersion(Operation& operation, const Path& source, const std::
         "a channel begins with all of an archive as it is, so --dtype, --model and the rules for names do not apply to "
         "{}",
         target_.weights().name);
+  if (checkpoint != nullptr && !checkpoint->components.empty() && !options.model.empty())
+    fail_usage("a channel begins with all the models of {}; to publish one alone, name its own folder",
+               checkpoint->name);
   if (checkpoint != nullptr && !checkpoint->lead.empty() && is_lora(checkpoint->lead, operation.inputs()))
     fail_usage("{} is a LoRA adapter; begin the channel with its base model, and publish the adapter with --delta",
                checkpoint->name);
@@ -50,19 +53,16 @@ FirstVersion::FirstVersion(Operation& operation, const Path& source, const std::
 void FirstVersion::add_other_files(const Checkpoint& checkpoint) {
   const Path folder = parent_folder(checkpoint.lead);
   ModelFiles chosen = choose_model_files(operation_.inputs(), checkpoint, options_.include);
+  const auto is_read = [&](const Path& name) { return operation_.inputs().find(folder / name).has_value(); };
   // Weights that were converted have been read, so they are neither left out nor published a second time.
   const auto is_weights = [&](const Path& name) {
-    return extraction_ && name != kConfigName && operation_.inputs().find(folder / name);
+    return !models_.empty() && holds_weights(name.string()) && is_read(name);
   };
-  std::erase_if(chosen.left_out, is_weights);
+  if (!models_.empty()) std::erase_if(chosen.left_out, is_read);
   std::erase_if(chosen.files, is_weights);
   left_out_ = std::move(chosen.left_out);
-  const std::optional<DType> dtype = chosen_dtype(options_.dtype);
   for (const Path& name : chosen.files) {
-    Bytes content = operation_.inputs().open(folder / name);
-    // from_pretrained builds the model in the config's dtype, which must be one that PyTorch computes in.
-    if (dtype && size_of(*dtype) > 1 && name == kConfigName && !checkpoint.models[0].clues.model_config.empty())
-      content = memory_bytes(content->name(), config_with_dtype(model_config_of(checkpoint.models[0].clues), *dtype));
+    const Bytes content = extracted_file(name, operation_.inputs().open(folder / name), {.dtype = options_.dtype});
     files_.push_back(copied_file(name.string(), content, operation_.job()));
   }
 }
@@ -96,25 +96,29 @@ void FirstVersion::add_converted(const Path& source) {
   Source opened = open_weights(operation_, locate(operation_, source), {}, options_.names.key);
   opened.set.warnings.clear();  // Opening the source as a target has given these warnings already.
   opened.set = mapped(std::move(opened.set), options_.names.map, operation_.inputs());
-  const Extraction& extraction =
-      extraction_.emplace(plan_extraction(opened, {.names = options_.names, .dtype = options_.dtype}));
-  files_.push_back({"model.safetensors", [&extraction, &job = operation_.job()](const OutputFile& file) {
-                      write_safetensors(file, extraction.tensors, extraction.metadata, job);
-                    }});
+  // No loader knows the parts that these wrappers add to a name.
+  NameRules names = options_.names;
+  const std::string wrappers = "(^|\\.)((_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\\.)+";
+  const Pattern wrapped(wrappers, fail_invalid);
+  if (std::ranges::any_of(opened.set.tensors, [&](const NamedTensor& item) { return wrapped.occurs_in(item.name); }))
+    names.rename_regex.emplace_back(wrappers, "$1");
+  models_ = plan_models(opened, {.names = names, .dtype = options_.dtype});
+  for (const auto& [name, extraction] : models_) {
+    files_.push_back({name.string(), [&extraction = extraction, &job = operation_.job()](const OutputFile& file) {
+                        write_safetensors(file, extraction.tensors, extraction.metadata, job);
+                      }});
+  }
 }
 
 void FirstVersion::conclude(ChangeReport& report) {
-  if (extraction_) judge(*extraction_, options_);
-  report = std::move(extraction_ ? extraction_->report : report_);
+  report = models_.empty() ? std::move(report_) : judge_models(models_, options_);
   std::vector<std::string> names;
   for (const SnapshotFile& file : files_) names.push_back(file.name);
   if (names.size() > 1) report.notes.push_back("the snapshot holds " + printable(join(names, ", ")));
-  for (const std::string_view prefix : {"module.", "_orig_mod."}) {
-    const auto is_wrapped = [&](const OutputTensor& tensor) { return tensor.name.starts_with(prefix); };
-    if (extraction_ && std::ranges::all_of(extraction_->tensors, is_wrapped))
-      operation_.warn(fmt::format(
-          "every name begins with {0}, which the channel keeps for good; --rename {0}= would drop it", prefix));
-  }
+  const auto is_wrapped = [](const OutputTensor& tensor) { return tensor.name.starts_with("module."); };
+  if (!models_.empty() && std::ranges::all_of(models_[0].extraction.tensors, is_wrapped))
+    operation_.warn(
+        "every name begins with module., which the channel keeps for good; --rename module.= would drop it");
   if (!left_out_.empty())
     report.notes.push_back(
         fmt::format("left out {}: a channel takes the files that a loader reads, and --include GLOB adds others",

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "lib/channel/snapshot_writer.h"
-#include "lib/extract/extraction.h"
+#include "lib/extract/folder_extraction.h"
 
 namespace pt2kit {
 
@@ -24,7 +24,7 @@ class FirstVersion {
   Operation& operation_;
   const PublishOptions& options_;
   OpenTarget target_;
-  std::optional<Extraction> extraction_;
+  std::vector<ExtractedModel> models_;
   std::vector<SnapshotFile> files_;
   std::vector<std::string> left_out_;
   ChangeReport report_;

@@ -34,19 +34,22 @@ void check_same_graph(Operation& operation, const std::shared_ptr<Channel>& chan
 }
 
 /// A delta holds only the model's own weights, so replicas keep the other files of the newest snapshot.
-std::optional<TargetFolder> folder_of(Operation& operation, Channel& channel) {
+std::optional<TargetFolder> folder_of(Operation& operation, Channel& channel, const Target& target) {
   const LogEntry base = channel.entry(channel.base_of(channel.version({})));
   const Snapshot snapshot = Snapshot::read(channel, channel.snapshot_of(base).value_or(StoredObject()));
   if (snapshot.files.size() < 2) return std::nullopt;
   TargetFolder folder;
   for (const Snapshot::Member& file : snapshot.files) folder.names.push_back(file.name);
+  for (const Model& model : target.models) folder.weight_files.insert(model.name);  // A head is named after its file.
   folder.has_same = [&operation, files = snapshot.files](const std::string& name, const ByteSource& file) {
     const Snapshot::Member given = Snapshot::Member::of(name, file, operation.job());
     return std::ranges::any_of(files, [&](const Snapshot::Member& own) { return own.has_content_of(given); });
   };
   folder.open = [&channel, snapshot](const std::string& name) {
     const auto file = std::ranges::find(snapshot.files, name, &Snapshot::Member::name);
-    return snapshot.open(channel, static_cast<size_t>(file - snapshot.files.begin()), name);
+    return file == snapshot.files.end()
+               ? nullptr
+               : snapshot.open(channel, static_cast<size_t>(file - snapshot.files.begin()), name);
   };
   return folder;
 }
@@ -114,7 +117,7 @@ void plan_revert(Operation& operation, const std::shared_ptr<Channel>& channel, 
 std::optional<std::string> plan_next_version(Operation& operation, const std::shared_ptr<Channel>& channel, Plan& plan,
                                              const Publication& publication, const PublishOptions& options) {
   plan.is_named_by_caller = true;
-  plan.list_folder = [&operation, channel] { return folder_of(operation, *channel); };
+  plan.list_folder = [&operation, channel, &plan] { return folder_of(operation, *channel, plan.source()); };
   if (publication.reverted) plan_revert(operation, channel, plan, publication, options);
   if (!publication.source.empty()) plan_source(operation, channel, plan, publication.source, options);
   if (publication.deltas.empty()) return std::nullopt;

@@ -127,7 +127,7 @@ class Pull {
     for (size_t i = 0; i < snapshot.files.size(); ++i) {
       const Path name = snapshot.files[i].name;
       if (name.empty() || name == kTrainerSettingsName || is_present(replica_ / name)) continue;
-      for (Path folder = replica_; const Path& part : name.parent_path()) operation_.create_folder(folder /= part);
+      operation_.create_folders_for(replica_, name);
       std::vector<PartRun> runs{{{part_of(snapshot.open(*channel_, i, name))}}};
       write_runs(runs, operation_.create(replica_ / name, OutputFile::Links::replace), Checksums::none,
                  operation_.job());

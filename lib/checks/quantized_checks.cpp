@@ -73,7 +73,7 @@ bool is_rotated(const SchemeClues& clues) {
 /// floats have gone through neither. A source that brings codes was made by the same quantizer, so its floats have gone
 /// through the same transform.
 void check_transforms(PlannedChanges& changes, Faults& faults) {
-  const SchemeClues& clues = changes.target.models[0].clues;
+  const SchemeClues& clues = changes.target.models[changes.all().empty() ? 0 : changes.all().front()->id.model].clues;
   const bool rotated = is_rotated(clues);
   if (!rotated && clues.smoothing.empty()) return;
   const auto brings_codes = [&](const Change* change) {

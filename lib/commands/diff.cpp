@@ -34,11 +34,11 @@ Json DiffRequest::json() const {
                        {"max_error", json_number(tensor.max_error)},
                        {"relative_error", json_number(tensor.relative_error)}});
   }
-  return {{"differs", report.differs()},
-          {"equal_tensors", report.equal_tensors},
-          {"graph", report.graph},
-          {"warnings", report.warnings},
-          {"tensors", std::move(tensors)}};
+  Json files = Json::array();
+  for (const FileDifference& file : report.files)
+    files.push_back({{"name", file.name}, {"change", file.change}, {"settings", file.settings}});
+  return {{"differs", report.differs()}, {"equal_tensors", report.equal_tensors}, {"graph", report.graph},
+          {"files", std::move(files)},   {"warnings", report.warnings},           {"tensors", std::move(tensors)}};
 }
 
 }  // namespace pt2kit

@@ -24,6 +24,7 @@ Json json_delta(const DeltaInfo& delta) {
           {"version", or_null(delta.version)},
           {"base_hash", or_null(delta.base_hash)},
           {"result_hash", or_null(delta.result_hash)},
+          {"files", delta.files},
           {"tensors", std::move(tensors)}};
 }
 

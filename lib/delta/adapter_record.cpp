@@ -11,7 +11,7 @@ namespace {
 
 /// The prefix that the record puts before the hashes of one model's adapters.
 std::string prefix_of(const Target& target, size_t model) {
-  return target.models.size() > 1 ? target.models[model].name + ":" : "";
+  return target.models.size() > 1 && !target.models[model].is_main ? target.models[model].name + ":" : "";
 }
 
 std::string_view prefix_in(std::string_view hash) { return hash.substr(0, hash.rfind(':') + 1); }
@@ -41,7 +41,8 @@ std::vector<std::string> hashes_of(const Matcher& matcher, const MatchedSource& 
 /// A LoRA lives only in a model's matrices.
 bool is_matrix(const LogicalWeights& logical, WeightId id) {
   const Weight& weight = logical.target().at(id);
-  return (leaf_name(weight.name) == "weight" && weight.meta.layout.shape.size() > 1) ||
+  const size_t rank = weight.meta.layout.shape.size();
+  return (leaf_name(weight.name) == "weight" && rank > 1) || (weight.name.ends_with("_proj") && rank == 3) ||
          logical.quantized().holder_of(id) != nullptr;
 }
 
@@ -54,12 +55,14 @@ std::set<size_t> replaced_models(const Matcher& matcher, std::span<const Matched
   return replaced;
 }
 
-/// The hashes of one model, with no prefix. A hash that names no model of the target is taken for any.
+/// The hashes of one model, with no prefix. A hash that names no model is the main model's, or in an archive any
+/// model's.
 std::set<std::string> hashes_for(const MergedAdapters& record, const Target& target, size_t model) {
   std::set<std::string> hashes;
   for (const std::string& hash : record.hashes) {
     const std::string_view prefix = prefix_in(hash);
-    if (prefix.empty() || target.models.size() == 1 || prefix == prefix_of(target, model))
+    if ((prefix.empty() && !target.is_component(model)) || (target.models.size() == 1 && !target.is_checkpoint) ||
+        prefix == prefix_of(target, model))
       hashes.insert(hash.substr(prefix.size()));
   }
   return hashes;
@@ -67,7 +70,8 @@ std::set<std::string> hashes_for(const MergedAdapters& record, const Target& tar
 
 void set_hashes(MergedAdapters& record, const Target& target, size_t model, const std::set<std::string>& hashes) {
   const std::string prefix = prefix_of(target, model);
-  std::erase_if(record.hashes, [&](const std::string& hash) { return prefix.empty() || prefix_in(hash) == prefix; });
+  std::erase_if(record.hashes,
+                [&](const std::string& hash) { return target.models.size() == 1 || prefix_in(hash) == prefix; });
   record.changed_since &= !record.empty();
   for (const std::string& hash : hashes) record.hashes.push_back(prefix + hash);
 }

@@ -4,8 +4,8 @@
 #include <array>
 
 #include "formats/checkpoint/xor_delta.h"
-#include "lib/checks/folder_changes.h"
 #include "lib/delta/adapter_record.h"
+#include "lib/delta/file_plan.h"
 #include "lib/delta/lineage.h"
 #include "lib/delta/xor_packing.h"
 
@@ -30,7 +30,7 @@ void DeltaPlanner::add(DeltaFile delta, bool is_last) {
     check_version_follows(delta, plan_);
     pack_xor_delta(delta, plan_, matcher_.names(), options_.reverse, operation_.job());
   }
-  if (!delta.packed && !delta.lora) check_other_files(operation_, delta.set, plan_, faults());
+  if (!delta.lora) plan_files(operation_, delta, options_.names, plan_, faults());
   const MatchedSource& source = matcher_.match(std::move(delta));
   const bool is_named_by_user = is_last && !options_.version.empty();
   report_unused(source);
@@ -56,7 +56,13 @@ std::vector<WeightId> DeltaPlanner::add_whole(TensorSet set, bool is_from_channe
   set.metadata.erase(kBaseVersionKey);
   add({.set = std::move(set), .is_from_channel = is_from_channel});
   std::vector<WeightId> lacking = matcher_.left_out(std::span(matcher_.sources()).last(1), Matcher::Given::in_full);
-  std::erase_if(lacking, [&](WeightId id) { return !matcher_.is_selected(id); });
+  // A component stays as it is if the source has nothing of it, as a file does.
+  std::set<size_t> given;
+  for (const auto& [id, match] : matcher_.sources().back()->matches) given.insert(id.model);
+  std::erase_if(lacking, [&](WeightId id) {
+    return !matcher_.is_selected(id) ||
+           (!is_from_channel && target_.is_component(id.model) && !given.contains(id.model));
+  });
   return lacking;
 }
 

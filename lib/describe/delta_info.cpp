@@ -18,12 +18,13 @@ DeltaTensorInfo explain_item(const DeltaItem& item) {
 }
 
 DeltaTensorInfo explain_pair(const LoraPair& pair) {
-  const int64_t columns = row_length_of(pair.a.shape);
+  const Shape product = pair.product_shape();
   return {.name = pair.name,
           .form = name_of(Form::lora),
           .dtype = std::string(name_of(pair.a.dtype)),
-          .shape = {pair.b.shape[0], pair.a.shape[0], columns},
-          .elements = static_cast<uint64_t>(pair.b.shape[0]) * static_cast<uint64_t>(columns),
+          .shape = pair.is_stacked() ? Shape{product[0], product[1], pair.a.shape[1], product[2]}
+                                     : Shape{product[0], pair.a.shape[0], row_length_of(product)},
+          .elements = static_cast<uint64_t>(element_count(product)),
           .bytes = pair.a.byte_count() + pair.b.byte_count()};
 }
 
@@ -66,6 +67,7 @@ DeltaInfo explain_packed(const PackedDelta& packed) {
 
 DeltaInfo explain_delta(const DeltaFile& delta) {
   DeltaInfo info = delta.packed ? explain_packed(*delta.packed) : DeltaInfo{};
+  for (const FileChange& file : delta.files) info.files.push_back(file.name);
   info.base_version = delta.metadata_value(kBaseVersionKey).value_or("");
   info.version = delta.metadata_value(kVersionKey).value_or("");
   for (const DeltaItem& item : items_of(delta.set, {})) info.tensors.push_back(explain_item(item));

@@ -1,5 +1,6 @@
 #include "lib/describe/listing.h"
 
+#include "formats/checkpoint/components.h"
 #include "formats/pt2/weight_config.h"
 #include "formats/support/text.h"
 #include "lib/describe/delta_info.h"
@@ -83,14 +84,8 @@ InspectReport describe_archive(const Archive& archive, const InspectOptions& opt
   return report;
 }
 
-InspectReport describe_delta(const DeltaFile& delta, ListedValues& values) {
-  InspectReport report;
-  const DeltaInfo& explained = report.delta.emplace(explain_delta(delta));
-  report.kind = kind_of(delta);
-  report.warnings = delta.set.warnings;
-  ModelInfo& model = report.models.emplace_back();
-  auto& listed = values.emplace_back();
-  for (const NamedTensor& item : delta.set.tensors) {
+void describe_set(const TensorSet& set, ModelInfo& model, std::vector<std::optional<Tensor>>& listed) {
+  for (const NamedTensor& item : set.tensors) {
     TensorInfo& tensor = model.tensors.emplace_back();
     const bool readable = item.unreadable.empty() && !item.tensor.pieces.empty();
     tensor.name = item.name;
@@ -102,13 +97,31 @@ InspectReport describe_delta(const DeltaFile& delta, ListedValues& values) {
     tensor.device = "cpu";
     tensor.bytes = readable ? item.tensor.byte_count() : total_size(item.raw);
     tensor.placeholder = item.unreadable == kNoValues;
-    tensor.note = item.implied ? "tied to " + delta.set.metadata.at(item.name) : item.unreadable;
+    tensor.note = item.implied ? "tied to " + set.metadata.at(item.name) : item.unreadable;
     if (!item.implied) model.weight_bytes += tensor.bytes;
     listed.push_back(readable ? std::optional(item.tensor) : std::nullopt);
   }
-  list_quantized(find_quantized(delta.set), model, listed);
-  for (const DeltaTensorInfo& tensor : explained.tensors) report.bytes += tensor.bytes;
-  if (!delta.packed && !delta.lora) report.bytes = model.weight_bytes;
+  list_quantized(find_quantized(set), model, listed);
+}
+
+InspectReport describe_delta(const DeltaFile& delta, const std::string& chosen, ListedValues& values) {
+  InspectReport report;
+  const DeltaInfo& explained = report.delta.emplace(explain_delta(delta));
+  report.kind = kind_of(delta);
+  report.warnings = delta.set.warnings;
+  if (delta.set.components.empty()) {
+    describe_set(delta.set, report.models.emplace_back(), values.emplace_back());
+  } else {
+    for (const std::string& name : chosen.empty() ? models_in(delta.set) : std::vector{chosen}) {
+      report.models.emplace_back().name = name;
+      describe_set(model_of(delta.set, name), report.models.back(), values.emplace_back());
+    }
+  }
+  if (delta.packed || delta.lora) {
+    for (const DeltaTensorInfo& tensor : explained.tensors) report.bytes += tensor.bytes;
+  } else {
+    for (const ModelInfo& model : report.models) report.bytes += model.weight_bytes;
+  }
   return report;
 }
 
@@ -152,7 +165,7 @@ InspectReport list_archive(const Archive& archive, const InspectOptions& options
 
 InspectReport list_delta(const DeltaFile& delta, const InspectOptions& options, Job& job) {
   ListedValues values;
-  InspectReport report = describe_delta(delta, values);
+  InspectReport report = describe_delta(delta, options.model, values);
   select_and_measure(report, values, options, job);
   return report;
 }

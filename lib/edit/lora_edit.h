@@ -20,11 +20,15 @@ class LoraEdit final : public Edit {
   bool is_repeatable() const override { return base_.has_value(); }
 
  private:
+  void merge_matrix(const Tensor& left_factor, const Tensor& right_factor, Range range, std::byte* values,
+                    EditTally& tally) const;
+
   Tensor left_;   // A row of it for each row of the weight.
   Tensor right_;  // The right factor has a row for each unit of rank.
   std::optional<Tensor> base_;
   float scale_;
   DType dtype_;
+  bool is_stacked_;  // Whether both factors have an axis in front, with one entry for each matrix of the weight.
 };
 
 }  // namespace pt2kit

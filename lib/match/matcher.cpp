@@ -58,13 +58,14 @@ Matcher::Matcher(const LogicalWeights& logical, const std::vector<size_t>& model
 
 const MatchedSource& Matcher::match(DeltaFile file) {
   check_non_tensors(file.set);
-  check_config(file.set);
+  if (!file.has_files_planned) check_configs(file.set);
   apply_map(file);
   MatchedSource& source = kept_.emplace_back(MatchedSource{std::move(file)});
   sources_.push_back(&source);
   std::ranges::copy(source.file.set.warnings, std::back_inserter(report_.warnings));
 
-  source.items = source_items(source.file, names_);
+  source.items = converted_items(source_items(source.file, names_), source.file.set, names_, source.converted, faults_,
+                                 report_.notes);
   match_names(source);
   const std::set<const SourceItem*> repeated = drop_repeats(source);
   follow_ties(source);
@@ -86,9 +87,7 @@ void Matcher::apply_map(DeltaFile& file) {
 }
 
 void Matcher::match_names(MatchedSource& source) {
-  std::vector<std::string> names;
-  for (const SourceItem& item : source.items) names.push_back(item.name);
-  const std::vector<NameMatch> found = names_.match(names, faults_, report_.notes);
+  const std::vector<NameMatch> found = match_items(source.items, names_, faults_, report_.notes);
   // A name that matches nothing may still be a weight: one that a compiler inlined, or another model's.
   const bool may_hide_weights = target_.has_compiled_code(models_) || has_bystanders_;
 
@@ -106,6 +105,23 @@ void Matcher::match_names(MatchedSource& source) {
     }
   }
   source.scales.emplace(source.file.set, std::move(taken));
+  drop_ignored(source);
+}
+
+const IgnoredTensors& Matcher::ignored_by_target() const {
+  if (ignored_) return *ignored_;
+  ignored_.emplace().add(names_.clues(), kMainModel);
+  return *ignored_;
+}
+
+// A tensor that the class of either side has no use for is no part of the model.
+void Matcher::drop_ignored(MatchedSource& source) const {
+  if (source.unused.empty()) return;
+  IgnoredTensors ignored = ignored_by_target();
+  ignored.add(source.file.set.clues);
+  std::erase_if(source.unused, [&](const UnusedItem& unused) {
+    return unused.item->form != Form::lora && ignored.has(unused.renamed, unused.item->shape);
+  });
 }
 
 // A state dict lists every name of a tie, and a checkpoint only one. The result has the items that were repeated.
@@ -141,13 +157,28 @@ std::optional<std::pair<WeightId, WeightId>> Matcher::half_given_head(const Matc
   WeightId given = ties_.configured->embedding;
   WeightId lacking = *ties_.configured->head;
   if (source.matches.contains(lacking)) std::swap(given, lacking);
+  return is_copy_left_behind(source, given, lacking) ? std::optional(std::pair(given, lacking)) : std::nullopt;
+}
+
+bool Matcher::is_copy_left_behind(const MatchedSource& source, WeightId given, WeightId lacking) const {
   if (!source.matches.contains(given) || source.matches.contains(lacking) || !is_selected(lacking) ||
       target_.at(given).views.empty() || target_.at(lacking).views.empty() || share_elements(target_, given, lacking))
-    return std::nullopt;
+    return false;
   CopyFinder finder;
   finder.add(0, {target_.values_of(target_.at(lacking).views[0])});
-  if (finder.copies_of({target_.values_of(target_.at(given).views[0])}).empty()) return std::nullopt;
-  return std::pair(given, lacking);
+  return !finder.copies_of({target_.values_of(target_.at(given).views[0])}).empty();
+}
+
+// Some classes tie more than a head, as T5 does its three embeddings, and a checkpoint may store every copy.
+void Matcher::follow_declared_ties(const MatchedSource& source, std::map<WeightId, Match>& passed) const {
+  if (source.file.packed || source.file.lora) return;
+  for (const std::vector<WeightId>& names : ties_.declared) {
+    for (const WeightId lacking : names) {
+      const auto given =
+          std::ranges::find_if(names, [&](WeightId id) { return is_copy_left_behind(source, id, lacking); });
+      if (given != names.end()) passed.emplace(lacking, Match{lacking, source.matches.at(*given).item, {}, true});
+    }
+  }
 }
 
 // A tied name that the source lacks takes the item of a name that it has.
@@ -162,6 +193,7 @@ void Matcher::follow_ties(MatchedSource& source) const {
   }
   if (const auto head = source.file.lora ? std::nullopt : half_given_head(source))
     passed.emplace(head->second, Match{head->second, source.matches.at(head->first).item, {}, true});
+  follow_declared_ties(source, passed);
   // A source whose config ties its head stores only the embedding, and means those values for both.
   if (const auto tie = find_stated_tie(logical_, models_, source.file.set);
       tie && tie->head && source.matches.contains(tie->embedding) && is_selected(*tie->head) &&
@@ -222,20 +254,18 @@ void Matcher::check_non_tensors(const TensorSet& set) {
   }
 }
 
-// Only weights move, so a setting such as `rope_theta` would keep its old value.
-void Matcher::check_config(const TensorSet& set) {
-  const auto clues = set.clues.find("");
-  if (!set.is_folder || clues == set.clues.end() || !target_.is_checkpoint) return;
-  const ConfigChanges changes =
-      config_changes(model_config_of(target_.models[0].clues), model_config_of(clues->second));
-  const auto problem = [&](const std::string& change) {
-    return fmt::format("{}: {} changes {}, and only its weights would be taken", kConfigName, set.name, change);
-  };
-  for (const std::string& change : changes.of_model)
-    faults_.add(
-        {Check::config, problem(change),
-         "A model with another config is another model: serve its own folder, or begin a new channel with it."});
-  if (!changes.of_use.empty()) report_.warnings.push_back(printable(problem(join(changes.of_use, " and "))));
+// If only weights move, a setting such as `rope_theta` keeps its old value.
+void Matcher::check_configs(const TensorSet& set) {
+  if (!set.is_folder || !target_.is_checkpoint) return;
+  for (const size_t index : models_) {
+    const Model& model = target_.models[index];
+    const bool is_whole_source = model.is_main || (models_.size() == 1 && set.components.empty());
+    const auto clues = set.clues.find(is_whole_source ? "" : model.name);
+    if (clues == set.clues.end()) continue;
+    judge_lost_settings(model.is_main ? kConfigName : model.name + "/" + kConfigName, set.name,
+                        config_changes(model_config_of(model.clues), model_config_of(clues->second)), faults_,
+                        report_.warnings);
+  }
 }
 
 void Matcher::warn_of_idle_rules() const {
@@ -289,7 +319,8 @@ std::vector<WeightId> Matcher::left_out(std::span<const MatchedSource* const> so
     const QuantizedIndex::Entry* holder = quantized.holder_of(id);
     const bool holds_tables = holder != nullptr && holder->weight->parts[0].window;
     if (weight.byte_count() > 0 && !weight.in_constants() && !holds_tables && !logical_.is_idle_counter(id) &&
-        !quantized.is_accessory(id) && !target_.holds_nothing_of(id) && !is_reached(id))
+        !quantized.is_accessory(id) && !target_.holds_nothing_of(id) && !is_reached(id) &&
+        !ignored_by_target().has(target_.label_of(id), weight.meta.layout.shape))
       ids.push_back(id);
   }
   // Each table of a buffer is a weight of its own.

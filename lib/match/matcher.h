@@ -2,7 +2,8 @@
 
 #include <deque>
 
-#include "lib/match/source_items.h"
+#include "lib/match/ignored_tensors.h"
+#include "lib/match/name_conversion.h"
 #include "lib/match/ties.h"
 
 namespace pt2kit {
@@ -27,6 +28,7 @@ struct UnusedItem {
 struct MatchedSource {
   DeltaFile file;
   std::vector<SourceItem> items = {};
+  ConvertedValues converted = {};
   std::map<WeightId, Match> matches = {};
   std::vector<UnusedItem> unused = {};
   /// Whether `--only` or `--exclude` left out an item that a weight would have taken.
@@ -67,13 +69,18 @@ class Matcher {
  private:
   void apply_map(DeltaFile& file);
   void match_names(MatchedSource& source);
+  const IgnoredTensors& ignored_by_target() const;
+  void drop_ignored(MatchedSource& source) const;
   std::set<const SourceItem*> drop_repeats(MatchedSource& source);
   void check_ties_stay_whole(const MatchedSource& source, const std::set<const SourceItem*>& repeated);
   std::optional<std::pair<WeightId, WeightId>> half_given_head(const MatchedSource& source) const;
+  /// Whether a source gives one weight and not another, which the target stores apart with equal values.
+  bool is_copy_left_behind(const MatchedSource& source, WeightId given, WeightId lacking) const;
+  void follow_declared_ties(const MatchedSource& source, std::map<WeightId, Match>& passed) const;
   void follow_ties(MatchedSource& source) const;
   void find_quantized_takers(MatchedSource& source) const;
   void check_non_tensors(const TensorSet& set);
-  void check_config(const TensorSet& set);
+  void check_configs(const TensorSet& set);
 
   const LogicalWeights& logical_;
   const Target& target_;
@@ -85,6 +92,7 @@ class Matcher {
   ChangeReport& report_;
   NameMatcher names_;
   Ties ties_;
+  mutable std::optional<IgnoredTensors> ignored_;
   std::deque<MatchedSource> kept_;
   std::vector<const MatchedSource*> sources_;
   std::set<WeightId> skipped_;  // The weights that a glob on a source's name has skipped.

@@ -16,38 +16,60 @@ size_t wrapper_length(std::string_view name) {
                                               : 0;
 }
 
-/// A name without leading wrappers, and without the wrappers that compiling a single layer leaves in the middle.
-std::string unwrap(std::string name) {
-  while (const size_t length = wrapper_length(name)) name.erase(0, length);
-  for (size_t at = 0; (at = name.find("._orig_mod.", at)) != std::string::npos;)
-    name.erase(at + 1, kCompileWrapper.size());
+}  // namespace
+
+std::string without_wrappers(std::string name) {
+  for (const std::string_view wrapper : {"_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."}) {
+    for (size_t at = 0; (at = name.find(wrapper, at)) != std::string::npos;) {
+      if (at == 0 || name[at - 1] == '.') {
+        name.erase(at, wrapper.size());
+      } else {
+        ++at;
+      }
+    }
+  }
+  while (name.starts_with(kParallelWrapper)) name.erase(0, kParallelWrapper.size());
   return name;
 }
-
-}  // namespace
 
 NameMatcher::NameMatcher(const QuantizedIndex& quantized, const std::vector<size_t>& models, const NameRules& rules)
     : holder_(quantized.target().name), rules_(rules), rename_(rules.rename, rules.rename_regex) {
   const Target& target = quantized.target();
   for (const Model& model : target.models) other_models_.insert(model.name);
-  for (const size_t model : models) other_models_.erase(target.models[model].name);
-  for (const WeightId id : target.tensor_ids(models)) add({id, target.models[id.model].name, target.at(id).name});
+  for (const size_t model : models) {
+    other_models_.erase(target.models[model].name);
+    clues_[target.models[model].name] = target.models[model].clues;
+  }
+  for (const Model& model : target.models) {
+    if (!model.is_main || !other_models_.contains(model.name)) continue;
+    for (const Weight& weight : model.weights) other_main_names_.insert(weight.name);
+  }
+  const auto add_weight = [&](WeightId id, const std::string& name) {
+    const Model& model = target.models[id.model];
+    add({id, model.name, name, target.at(id).meta.layout.shape, model.is_main});
+  };
+  for (const WeightId id : target.tensor_ids(models)) add_weight(id, target.at(id).name);
   for (const auto& [key, id] : quantized.new_names()) {
-    if (std::ranges::count(models, id.model) > 0) add({id, quantized.target().models[id.model].name, key.second});
+    if (std::ranges::count(models, id.model) > 0) add_weight(id, key.second);
   }
 }
 
 NameMatcher::NameMatcher(const TensorSet& set, const NameRules& rules)
-    : holder_(set.name), rules_(rules), rename_(rules.rename, rules.rename_regex) {
-  for (size_t i = 0; i < set.tensors.size(); ++i) add({{0, i}, set.tensors[i].model, set.tensors[i].bare_name()});
+    : holder_(set.name), rules_(rules), rename_(rules.rename, rules.rename_regex), clues_(set.clues) {
+  for (size_t i = 0; i < set.tensors.size(); ++i) {
+    const NamedTensor& item = set.tensors[i];
+    add({{0, i}, item.model, item.bare_name(), item.tensor.shape, item.model.empty()});
+  }
 }
 
 void NameMatcher::add(Known known) {
   const Known* kept = &known_.emplace_back(std::move(known));
   record_globs_matching(kept->model, kept->name);
-  exact_[kept->name].push_back(kept);
   if (!kept->model.empty()) exact_[kept->label()].push_back(kept);
-  unwrapped_[unwrap(kept->name)].push_back(kept);
+  for (auto* holders : {&exact_[kept->name], &unwrapped_[without_wrappers(kept->name)]}) {
+    if (kept->is_main) std::erase_if(*holders, [](const Known* other) { return !other->is_main; });
+    if (kept->is_main || holders->empty() || !holders->front()->is_main) holders->push_back(kept);
+  }
 }
 
 void NameMatcher::record_globs_matching(std::string_view model, const std::string& name) const {
@@ -123,14 +145,14 @@ NameMatcher::Candidates NameMatcher::look_up(const std::string& name, const std:
     if (const auto found = exact_.find(name.substr(length)); found != exact_.end())
       return {found->second, {prefix_dropped, length}};
   }
-  const auto found = unwrapped_.find(unwrap(name));
+  const auto found = unwrapped_.find(without_wrappers(name));
   return found == unwrapped_.end() ? Candidates{} : Candidates{found->second, {all_wrappers_dropped}};
 }
 
 bool NameMatcher::is_left_out(const std::string& given, const std::string& renamed) const {
   // With --model, what a source says of the archive's other models is no mistake.
   const size_t colon = renamed.find(':');
-  return !is_selected(given, {{}, "", renamed}) ||
+  return !is_selected(given, {{}, "", renamed}) || other_main_names_.contains(renamed) ||
          (colon != std::string::npos && other_models_.contains(renamed.substr(0, colon)));
 }
 
@@ -156,7 +178,8 @@ const NameMatcher::Known* NameMatcher::choose(const std::string& given, const Ca
 }
 
 std::vector<NameMatch> NameMatcher::match(const std::vector<std::string>& names, Faults& faults,
-                                          std::vector<std::string>& notes) const {
+                                          std::vector<std::string>& notes,
+                                          std::span<const Known* const> converted) const {
   std::vector<NameMatch> matches;
   for (const std::string& name : names) matches.push_back({.name = rename_(name)});
   const std::string common = drop_common_wrappers(matches);
@@ -167,7 +190,9 @@ std::vector<NameMatch> NameMatcher::match(const std::vector<std::string>& names,
   for (size_t i = 0; i < names.size(); ++i) {
     record_globs_matching("", names[i]);
     record_globs_matching("", matches[i].name);
-    const Candidates candidates = look_up(matches[i].name, common.empty() ? names[i] : matches[i].name);
+    const bool is_converted = i < converted.size() && converted[i] != nullptr;
+    const Candidates candidates = is_converted ? Candidates{converted.subspan(i, 1)}
+                                               : look_up(matches[i].name, common.empty() ? names[i] : matches[i].name);
     const Known* weight = choose(names[i], candidates, matches[i], faults);
     if (weight == nullptr) continue;
     Claim& claim = claims.try_emplace(weight->id, Claim{i, candidates.distance}).first->second;
@@ -185,7 +210,7 @@ std::vector<NameMatch> NameMatcher::match(const std::vector<std::string>& names,
   }
   if (unwrapped > 0)
     notes.push_back(
-        fmt::format("dropped the wrapper prefixes _orig_mod. and module. to match {}", counted(unwrapped, "name")));
+        fmt::format("dropped wrappers such as _orig_mod. and module. to match {}", counted(unwrapped, "name")));
   return matches;
 }
 

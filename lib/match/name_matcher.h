@@ -4,6 +4,7 @@
 #include <memory>
 
 #include <span>
+#include <unordered_set>
 #include "formats/support/fail.h"
 #include "formats/target/target.h"
 #include "lib/logical/quantized_index.h"
@@ -20,21 +21,42 @@ struct NameMatch {
   std::optional<WeightId> skipped_id = {};
 };
 
+/// A name without `module.` in front, and without the parts that `torch.compile`, FSDP and activation checkpointing put
+/// anywhere in it.
+std::string without_wrappers(std::string name);
+
 /// Matches sources' names to the weights of some of an archive's models, or to the tensors of another source.
 class NameMatcher {
  public:
+  /// A weight that names can match.
+  struct Known {
+    WeightId id;
+    std::string model;
+    std::string name;
+    Shape shape = {};
+    /// Whether the weight is of a checkpoint's main model, which has the first right to a name with no "MODEL:".
+    bool is_main = false;
+
+    std::string label() const { return model.empty() ? name : model + ":" + name; }
+  };
+
   /// This matcher also knows the float names of quantized weights.
   NameMatcher(const QuantizedIndex& quantized, const std::vector<size_t>& models, const NameRules& rules);
   /// This matcher's `WeightId::weight` is an index of the set's tensors.
   NameMatcher(const TensorSet& set, const NameRules& rules);
 
-  /// Gives a result for each name, no two with the same weight. Ambiguities go to `faults`.
-  std::vector<NameMatch> match(const std::vector<std::string>& names, Faults& faults,
-                               std::vector<std::string>& notes) const;
+  /// Gives a result for each name, no two with the same weight. Ambiguities go to `faults`. `converted` may have, for
+  /// each name, the weight that it is known to mean, or null.
+  std::vector<NameMatch> match(const std::vector<std::string>& names, Faults& faults, std::vector<std::string>& notes,
+                               std::span<const Known* const> converted = {}) const;
   /// Like `match`, with no faults or notes, for a look ahead at names that `match` will be given.
   std::vector<NameMatch> match_quietly(const std::vector<std::string>& names) const;
   /// The weight that has exactly this name, or this "MODEL:NAME".
   WeightId require(const std::string& name) const;
+  const std::deque<Known>& known() const { return known_; }
+  /// The clues of each model, by the name in its weights' `model`.
+  const std::map<std::string, SchemeClues>& clues() const { return clues_; }
+  const NameRules& rules() const { return rules_; }
   bool knows(const std::string& name) const { return exact_.contains(name); }
   bool has_renames() const { return !rules_.rename.empty() || !rules_.rename_regex.empty(); }
   /// Whether several models hold this name.
@@ -45,13 +67,6 @@ class NameMatcher {
   void warn_of_idle_rules(std::vector<std::string>& warnings) const;
 
  private:
-  struct Known {
-    WeightId id;
-    std::string model;
-    std::string name;
-
-    std::string label() const { return model.empty() ? name : model + ":" + name; }
-  };
   using Index = std::unordered_map<std::string, std::vector<const Known*>>;
 
   /// How far a name was changed to find its weight. Of two names for one weight, the nearer is taken.
@@ -88,7 +103,9 @@ class NameMatcher {
   std::string holder_;
   const NameRules& rules_;
   mutable Renamer rename_;
+  std::map<std::string, SchemeClues> clues_;
   std::set<std::string> other_models_;
+  std::unordered_set<std::string> other_main_names_;  // The names of a checkpoint's main model, if that is not chosen.
   mutable std::set<std::string> matched_globs_;
   std::deque<Known> known_;
   Index exact_;

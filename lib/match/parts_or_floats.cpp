@@ -5,7 +5,7 @@
 #include "formats/support/text.h"
 #include "lib/logical/find_quantized.h"
 #include "lib/logical/scales.h"
-#include "lib/match/name_matcher.h"
+#include "lib/match/name_conversion.h"
 #include "lib/match/tensor_map.h"
 #include "lib/match/tensor_pairs.h"
 
@@ -34,14 +34,18 @@ bool has_part_matching(const QuantizedWeight& weight, const std::vector<std::str
 using Matches = std::unordered_map<std::string, WeightId>;
 
 Matches matches_of(const TensorSet& set, const NameMatcher& matcher) {
-  std::vector<std::string> names;
-  for (const NamedTensor& item : set.tensors) names.push_back(item.name);
-  const std::vector<NameMatch> found = matcher.match_quietly(names);
+  std::vector<SourceItem> items;
+  for (const NamedTensor& item : set.tensors) items.push_back(whole_item(item));
+  ConvertedValues values;
+  Faults ignored;
+  std::vector<std::string> no_notes;
+  items = converted_items(std::move(items), set, matcher, values, ignored, no_notes);
+  const std::vector<NameMatch> found = match_items(items, matcher, ignored, no_notes);
   Matches matches;
   for (size_t i = 0; i < found.size(); ++i) {
     const std::optional<WeightId>& id = found[i].id;
     if (!id) continue;
-    for (const std::string& name : stored_names_of(set.tensors[i])) matches.emplace(name, *id);
+    for (const std::string& name : stored_names_of(*items[i].values)) matches.emplace(name, *id);
   }
   return matches;
 }
@@ -97,8 +101,9 @@ struct ComparedSide {
 void find_partners(const TensorSet& old_set, const TensorSet& new_set, const NameRules& rules, ComparedSide& before,
                    ComparedSide& after) {
   std::vector<std::string> ignored;
+  ConvertedValues values;
   for (const TensorPair& pair :
-       pair_tensors(old_set, new_set, {.rename = rules.rename, .rename_regex = rules.rename_regex}, ignored)) {
+       pair_tensors(old_set, new_set, {.rename = rules.rename, .rename_regex = rules.rename_regex}, values, ignored)) {
     if (pair.old_side == nullptr || pair.new_side == nullptr ||
         pair.old_side->tensor.dtype != pair.new_side->tensor.dtype)
       continue;

@@ -44,17 +44,6 @@ SourceItem packed_item(const PackedTensor& tensor) {
           .packed = &tensor};
 }
 
-SourceItem lora_item(const LoraPair& pair) {
-  Shape shape = pair.a.shape;
-  shape[0] = pair.b.shape[0];
-  return {.name = pair.name,
-          .form = Form::lora,
-          .dtype = DType::float32,
-          .shape = shape,
-          .elements = static_cast<uint64_t>(element_count(shape)),
-          .pair = &pair};
-}
-
 Tensor tensor_of_bytes(std::string bytes) {
   const Layout layout = Layout::row_major({std::ssize(bytes)});
   return Tensor::view(DType::uint8, memory_bytes("a checksum", std::move(bytes)), layout);
@@ -73,6 +62,16 @@ std::vector<Tensor> factors_of(const LoraPair& pair) {
 }  // namespace
 
 SourceItem whole_item(const NamedTensor& values) { return plain_item({.name = values.name, .values = &values}); }
+
+SourceItem lora_item(const LoraPair& pair) {
+  const Shape shape = pair.product_shape();
+  return {.name = pair.name,
+          .form = Form::lora,
+          .dtype = DType::float32,
+          .shape = shape,
+          .elements = static_cast<uint64_t>(element_count(shape)),
+          .pair = &pair};
+}
 
 std::vector<Tensor> tensors_of(const SourceItem& item, const DeltaFile& source) {
   if (is_xor_delta(source.set)) return {tensor_of_bytes(source.metadata_value(item.name).value_or(""))};

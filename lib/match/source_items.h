@@ -17,6 +17,8 @@ struct SourceItem {
   const NamedTensor* ids = nullptr;
   const PackedTensor* packed = nullptr;
   const LoraPair* pair = nullptr;
+  /// The weight that transformers' conversion leads to, if the item's own name does not.
+  const NameMatcher::Known* converted = nullptr;
 
   /// Whether the item sets or checks every value of its weight.
   bool covers_all() const { return form == Form::whole || (form == Form::packed && packed->is_checked_whole()); }
@@ -27,6 +29,8 @@ std::vector<SourceItem> source_items(const DeltaFile& source, const NameMatcher&
 
 /// The item refers to `values`.
 SourceItem whole_item(const NamedTensor& values);
+/// The item refers to `pair`.
+SourceItem lora_item(const LoraPair& pair);
 
 /// The tensors that hold what an item does. Two items with equal tensors do the same.
 std::vector<Tensor> tensors_of(const SourceItem& item, const DeltaFile& source);

@@ -4,7 +4,8 @@
 
 #include "formats/io/json.h"
 #include "formats/support/text.h"
-#include "lib/match/name_matcher.h"
+#include "formats/tensor/views.h"
+#include "lib/match/renamer.h"
 
 namespace pt2kit {
 namespace {
@@ -50,40 +51,18 @@ size_t axis_of(const Json& dim, size_t rank) {
   return static_cast<size_t>(value < 0 ? value + static_cast<int64_t>(rank) : value);
 }
 
-void insert_axis(Tensor& tensor, size_t axis) {
-  const auto insert = [&](Shape& values, int64_t value) {
-    values.insert(values.begin() + static_cast<ptrdiff_t>(axis), value);
-  };
-  insert(tensor.shape, 1);
-  for (Piece& piece : tensor.pieces) {
-    insert(piece.layout.shape, 1);
-    insert(piece.layout.strides, 1);
-    insert(piece.origin, 0);
-  }
-}
-
-Tensor concatenate(std::map<int64_t, NamedTensor>& parts, const Json& dim, bool stack) {
-  Tensor whole;
-  int64_t expected = 0;
-  for (auto& [position, part] : parts) {
-    if (position != expected++) refuse("part {} is missing", expected - 1);
+Tensor concatenate(const std::map<int64_t, NamedTensor>& parts, const Json& dim, bool stack) {
+  const size_t axis = axis_of(dim, parts.begin()->second.tensor.shape.size() + (stack ? 1 : 0));
+  std::vector<Tensor> tensors;
+  for (const auto& [position, part] : parts) {
+    if (position != std::ssize(tensors)) refuse("part {} is missing", tensors.size());
     if (!part.unreadable.empty()) refuse("{} is {}", printable(part.name), part.unreadable);
-    Tensor& tensor = part.tensor;
-    const size_t axis = axis_of(dim, tensor.shape.size() + (stack ? 1 : 0));
-    if (stack) insert_axis(tensor, axis);
-    const int64_t length = std::exchange(tensor.shape[axis], 0);
-    if (position == 0) whole = {tensor.dtype, tensor.shape, {}};
-    const int64_t start = axis < whole.shape.size() ? std::exchange(whole.shape[axis], 0) : 0;
-    if (tensor.dtype != whole.dtype || tensor.shape != whole.shape)
+    const bool has_axis = axis <= part.tensor.shape.size();
+    tensors.push_back(stack && has_axis ? unsqueezed(part.tensor, axis) : part.tensor);
+    if (!can_concatenate(tensors[0], tensors.back(), axis))
       refuse("{} differs from the parts before it in dtype or shape", printable(part.name));
-    whole.shape[axis] = checked_add(start, length);
-    for (Piece& piece : tensor.pieces) {
-      piece.origin[axis] += start;
-      whole.pieces.push_back(std::move(piece));
-    }
   }
-  whole.count();
-  return whole;
+  return concatenated(tensors, axis);
 }
 
 void combine(TensorSet& set, const Json& rule, bool stack) {
@@ -126,11 +105,64 @@ void combine(TensorSet& set, const Json& rule, bool stack) {
 void transpose(TensorSet& set, const Json& rule) {
   const Json dims = rule.contains("dims") ? rule.at("dims") : Json::array({-2, -1});
   for (NamedTensor& item : set.tensors) {
-    if (!capture(to_text(rule.at("transpose")), item.name)) continue;
-    std::vector<size_t> order(item.tensor.shape.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::swap(order[axis_of(dims.at(0), order.size())], order[axis_of(dims.at(1), order.size())]);
-    item.tensor = item.tensor.permuted(order);
+    const size_t rank = item.tensor.shape.size();
+    if (capture(to_text(rule.at("transpose")), item.name))
+      item.tensor = transposed(item.tensor, axis_of(dims.at(0), rank), axis_of(dims.at(1), rank));
+  }
+}
+
+/// The named parts of a tensor along the axis of a `split`, which are equal unless the rule gives their sizes.
+std::vector<NamedTensor> split_parts(const Tensor& whole, size_t axis, const Json& rule, const Captures& captures) {
+  const Json::array_t& names = to_array(rule.at("to"));
+  if (names.empty()) fail_invalid("'to' names no part");
+  const int64_t length = whole.shape[axis];
+  const Shape sizes =
+      rule.contains("sizes") ? to_integers(rule.at("sizes")) : Shape(names.size(), length / std::ssize(names));
+  if (sizes.size() != names.size() || std::ranges::min(sizes) < 0)
+    fail_invalid("'sizes' needs a size from 0 up for each name of 'to'");
+  if (std::accumulate(sizes.begin(), sizes.end(), int64_t{0}, checked_add<int64_t>) != length)
+    refuse("its {} along dim {} cannot be split into {}", length, axis, shape_text(sizes));
+  std::vector<NamedTensor> parts;
+  for (int64_t first = 0; const int64_t size : sizes) {
+    Captures unused = captures;
+    parts.push_back({substitute(to_text(names[parts.size()]), unused), narrowed(whole, axis, {first, size})});
+    first += size;
+  }
+  return parts;
+}
+
+/// The named parts of an `unstack`, which are numbered by the one variable that only `to` has.
+std::vector<NamedTensor> unstacked_parts(const Tensor& whole, size_t axis, const Json& rule, const Captures& captures) {
+  const std::string& pattern = to_text(rule.at("to"));
+  std::set<std::string> fresh;
+  for (const std::string_view part : split(pattern, '.')) {
+    if (is_variable(part) && !captures.contains(std::string(part))) fresh.emplace(part);
+  }
+  if (fresh.size() != 1) fail_invalid("'to' must have one variable that the pattern lacks");
+  check_tensor_count(static_cast<size_t>(whole.shape[axis]));
+  std::vector<NamedTensor> parts;
+  for (int64_t index = 0; index < whole.shape[axis]; ++index) {
+    Captures numbered = captures;
+    numbered[*fresh.begin()] = std::to_string(index);
+    parts.push_back({substitute(pattern, numbered), selected(whole, axis, index)});
+  }
+  return parts;
+}
+
+void divide(TensorSet& set, const Json& rule, bool unstack) {
+  for (NamedTensor& item : std::exchange(set.tensors, {})) {
+    const std::optional<Captures> captures = capture(to_text(rule.at(unstack ? "unstack" : "split")), item.name);
+    if (!captures) {
+      set.tensors.push_back(std::move(item));
+      continue;
+    }
+    in_context(printable(item.name), [&] {
+      if (!item.unreadable.empty()) refuse("it is {}", item.unreadable);
+      const size_t axis = axis_of(member_or_null(rule, "dim"), item.tensor.shape.size());
+      for (NamedTensor& part : (unstack ? unstacked_parts : split_parts)(item.tensor, axis, rule, *captures))
+        set.tensors.emplace_back(std::move(part)).stored_as = item.stored_as;
+      check_tensor_count(set.tensors.size());
+    });
   }
 }
 
@@ -143,14 +175,15 @@ size_t digest_of(const TensorSet& set) {
 
 void apply_rule(TensorSet& set, const Json& rule) {
   for (const auto& [key, value] : to_object(rule)) {
-    if (!matches_any({"rename", "rename_regex", "stack", "concat", "transpose", "to", "dim", "dims", "comment"}, key))
+    if (!is_word_of("rename rename_regex stack concat unstack split transpose to dim dims sizes comment", key))
       fail_invalid("'{}' is no key of a rule", printable(key));
   }
   if (rule.contains("stack") || rule.contains("concat")) return combine(set, rule, rule.contains("stack"));
+  if (rule.contains("unstack") || rule.contains("split")) return divide(set, rule, rule.contains("unstack"));
   if (rule.contains("transpose")) return transpose(set, rule);
   const bool by_prefix = rule.contains("rename");
   if (!by_prefix && !rule.contains("rename_regex"))
-    fail_invalid("it has none of rename, rename_regex, stack, concat and transpose");
+    fail_invalid("it has none of rename, rename_regex, stack, concat, unstack, split and transpose");
   const Renamer::Rules pair{{to_text(rule.at(by_prefix ? "rename" : "rename_regex")), to_text(rule.at("to"))}};
   Renamer rename(by_prefix ? pair : Renamer::Rules{}, by_prefix ? Renamer::Rules{} : pair);
   for (NamedTensor& item : set.tensors) item.name = rename(item.name);

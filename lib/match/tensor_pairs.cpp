@@ -1,7 +1,7 @@
 #include "lib/match/tensor_pairs.h"
 
 #include "formats/support/text.h"
-#include "lib/match/name_matcher.h"
+#include "lib/match/ignored_tensors.h"
 #include "lib/match/ties.h"
 
 namespace pt2kit {
@@ -24,17 +24,27 @@ void complete_ties(std::vector<TensorPair>& pairs, Side has, Side lacks) {
   }
 }
 
+/// Whether just one side has a tensor, and a class of either side has no use for it.
+bool is_ignored_half(const TensorPair& pair, const IgnoredTensors& ignored) {
+  if (pair.old_side != nullptr && pair.new_side != nullptr) return false;
+  return ignored.has(pair.name, (pair.old_side != nullptr ? pair.old_side : pair.new_side)->tensor.shape);
+}
+
 }  // namespace
 
 std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& new_set, const NameRules& rules,
-                                     std::vector<std::string>& notes) {
+                                     ConvertedValues& values, std::vector<std::string>& notes) {
   refuse_named_ties(rules);
   const NameMatcher matcher(old_set, rules);
-  std::vector<std::string> names;
-  for (const NamedTensor& item : new_set.tensors)
-    names.push_back(!item.model.empty() && matcher.is_ambiguous(item.name) ? item.model + ":" + item.name : item.name);
+  std::vector<SourceItem> items;
+  for (const NamedTensor& tensor : new_set.tensors) {
+    SourceItem& item = items.emplace_back(whole_item(tensor));
+    if (!tensor.model.empty() && matcher.is_ambiguous(item.name)) item.name = tensor.model + ":" + item.name;
+  }
   Faults faults;
-  const std::vector<NameMatch> matches = matcher.match(names, faults, notes);
+  std::vector<std::string> conversions;  // A conversion is no cause for a warning.
+  items = converted_items(std::move(items), new_set, matcher, values, faults, conversions);
+  const std::vector<NameMatch> matches = match_items(items, matcher, faults, notes);
   faults.refuse_if_any(fmt::format("cannot match the names of {} to {}", new_set.name, old_set.name));
 
   for (const TensorSet* set : {&old_set, &new_set})
@@ -50,7 +60,7 @@ std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& 
   }
   for (size_t i = 0; i < matches.size(); ++i) {
     const NameMatch& match = matches[i];
-    const NamedTensor& item = new_set.tensors[i];
+    const NamedTensor& item = *items[i].values;
     const auto& id = match.id ? match.id : match.skipped_id;
     if (!id) {
       pairs.push_back({match.name, nullptr, &item});
@@ -64,9 +74,11 @@ std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& 
   }
   complete_ties(pairs, &TensorPair::old_side, &TensorPair::new_side);
   complete_ties(pairs, &TensorPair::new_side, &TensorPair::old_side);
+  IgnoredTensors ignored;
+  for (const TensorSet* set : {&old_set, &new_set}) ignored.add(set->clues);
   std::vector<TensorPair> kept;
   for (size_t i = 0; i < pairs.size(); ++i) {
-    if (selected[i]) kept.push_back(std::move(pairs[i]));
+    if (selected[i] && !is_ignored_half(pairs[i], ignored)) kept.push_back(std::move(pairs[i]));
   }
   if (kept.empty() && !rules.only.empty()) fail_not_found("no tensor matches {}", join(rules.only, " or "));
   return kept;

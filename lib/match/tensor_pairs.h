@@ -1,7 +1,6 @@
 #pragma once
 
-#include "formats/checkpoint/tensor_set.h"
-#include "pt2kit/changes.h"
+#include "lib/match/name_conversion.h"
 
 namespace pt2kit {
 
@@ -13,8 +12,8 @@ struct TensorPair {
 };
 
 /// Matches the new side's names to the old, and pairs the selected tensors: the old side's in order, then the tensors
-/// that were added.
+/// that were added. The pairs refer to `values` for the new side's tensors in another layout.
 std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& new_set, const NameRules& rules,
-                                     std::vector<std::string>& notes);
+                                     ConvertedValues& values, std::vector<std::string>& notes);
 
 }  // namespace pt2kit

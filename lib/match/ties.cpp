@@ -4,6 +4,7 @@
 
 #include "formats/checkpoint/model_config.h"
 #include "formats/support/text.h"
+#include "formats/transformers/model_class.h"
 
 namespace pt2kit {
 namespace {
@@ -67,13 +68,30 @@ std::optional<TiedHead> find_tied_head(const LogicalWeights& logical, size_t mod
   return TiedHead{embeddings[0], heads.empty() ? std::nullopt : std::optional(heads[0])};
 }
 
+void add_declared_ties(const Target& target, size_t model, const Json& config, const NameMatcher& names, Ties& ties) {
+  const ModelClass model_class(config);
+  for (const std::vector<std::string>& tied : model_class.ties()) {
+    std::vector<WeightId> stored;
+    for (const std::string& name : tied) {
+      const std::string label = target.models[model].name + ":" + name;
+      const bool is_untied = is_named_as_head(name) && tie_setting_of(config) == false;
+      if (!is_untied && names.knows(label)) stored.push_back(names.require(label));
+    }
+    if (stored.size() > 1) ties.declared.push_back(std::move(stored));
+  }
+}
+
 }  // namespace
 
 Ties find_ties(const LogicalWeights& logical, const std::vector<size_t>& models, const NameMatcher& names,
                const NameRules& rules) {
   const Target& target = logical.target();
-  Ties ties{.configured = target.is_checkpoint ? find_tied_head(logical, 0, model_config_of(target.models[0].clues))
-                                               : std::nullopt};
+  Ties ties;
+  for (const size_t model : target.is_checkpoint ? models : std::vector<size_t>()) {
+    const Json config = model_config_of(target.models[model].clues);
+    if (!ties.configured) ties.configured = find_tied_head(logical, model, config);
+    add_declared_ties(target, model, config, names, ties);
+  }
   for (const auto& [name, other] : rules.ties) {
     const WeightId first = names.require(name);
     const WeightId second = names.require(other);
@@ -88,7 +106,8 @@ Ties find_ties(const LogicalWeights& logical, const std::vector<size_t>& models,
 std::optional<TiedHead> find_stated_tie(const LogicalWeights& logical, const std::vector<size_t>& models,
                                         const TensorSet& source) {
   const auto clues = source.clues.find("");
-  if (!source.is_folder || clues == source.clues.end() || models.size() != 1) return std::nullopt;
+  const bool has_one_meaning = models.size() == 1 || logical.target().models[models[0]].is_main;
+  if (!source.is_folder || clues == source.clues.end() || !has_one_meaning) return std::nullopt;
   const Json config = model_config_of(clues->second);
   return tie_setting_of(config) == true ? find_tied_head(logical, models[0], config) : std::nullopt;
 }

@@ -39,6 +39,9 @@ struct Ties {
   /// tied.
   TieGroups all;
   std::optional<TiedHead> configured;
+  /// The stored names of each tensor that the class in a checkpoint's config ties, starting with the name that it
+  /// saves.
+  std::vector<std::vector<WeightId>> declared = {};
 };
 
 Ties find_ties(const LogicalWeights& logical, const std::vector<size_t>& models, const NameMatcher& names,

@@ -57,7 +57,10 @@ class UnusedCheck {
       return;
     }
     const std::optional<std::string> danger = danger_of(unused);
-    if (policy_ == OnUnused::ignore || policy_ == OnUnused::ignore_if_complete) {
+    // An archive may be meant to hold only the main model of a folder.
+    const bool is_other_model = item.values != nullptr && !source.file.set.components.empty() &&
+                                !item.values->model.empty() && !target_.is_checkpoint;
+    if (is_other_model || policy_ == OnUnused::ignore || policy_ == OnUnused::ignore_if_complete) {
       if (danger) faults_.add({Check::unused_tensors, fmt::format("{}; {}", lacks, *danger), kRenameAdvice});
       return;
     }

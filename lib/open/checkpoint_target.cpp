@@ -1,7 +1,7 @@
 #include "lib/open/checkpoint_target.h"
 
 #include <unordered_map>
-#include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/components.h"
 #include "formats/checkpoint/safetensors.h"
 #include "formats/checkpoint/xor_delta.h"
 #include "formats/io/buffer.h"
@@ -21,8 +21,14 @@ namespace {
 class CheckpointBuilder {
  public:
   CheckpointBuilder(Checkpoint& checkpoint, const TensorSet& set) : checkpoint_(checkpoint) {
-    checkpoint.models.push_back({.name = "model"});
-    if (const auto clues = set.clues.find(""); clues != set.clues.end()) checkpoint.models[0].clues = clues->second;
+    const auto add_model = [&](const std::string& key) {
+      model_of_.emplace(key, checkpoint.models.size());
+      Model& model =
+          checkpoint.models.emplace_back(Model{.name = key.empty() ? kMainModel : key, .is_main = key.empty()});
+      if (const auto clues = set.clues.find(key); clues != set.clues.end()) model.clues = clues->second;
+    };
+    if (set.components.empty() || set.clues.contains("")) add_model("");
+    for (const Component& component : set.components) add_model(component.name);
     for (const Bytes& file : set.safetensors_files) {
       shard_of_.emplace(file.get(), checkpoint.shards.size());
       const Path path = file->name();
@@ -34,10 +40,11 @@ class CheckpointBuilder {
 
   void add(const NamedTensor& item) {
     const bool is_placeholder = item.unreadable == kNoValues;
-    std::vector<Weight>& weights = checkpoint_.models[0].weights;
-    by_name_.emplace(item.name, weights.size());
+    const size_t model = model_of_.at(item.model);
+    std::vector<Weight>& weights = checkpoint_.models[model].weights;
+    by_name_.emplace(item.name, WeightId{model, weights.size()});
     Weight& weight =
-        weights.emplace_back(Weight{.name = item.name,
+        weights.emplace_back(Weight{.name = item.bare_name(),
                                     .kind = WeightKind::parameter,
                                     .listed_as = WeightKind::parameter,
                                     .content = is_placeholder ? Weight::Content::placeholder : Weight::Content::values,
@@ -53,7 +60,7 @@ class CheckpointBuilder {
 
   /// A loader may take any copy of a tensor, so each copy is a view of the weight.
   void add_copy(const NamedTensor& copy) {
-    checkpoint_.models[0].weights[by_name_.at(copy.name)].views.push_back(view_of(copy.tensor));
+    checkpoint_.at(by_name_.at(copy.name)).views.push_back(view_of(copy.tensor));
   }
 
  private:
@@ -80,8 +87,20 @@ class CheckpointBuilder {
   Checkpoint& checkpoint_;
   std::unordered_map<const ByteSource*, size_t> shard_of_;
   std::unordered_map<const ByteSource*, size_t> storage_of_;
-  std::unordered_map<std::string, size_t> by_name_;
+  std::unordered_map<std::string, size_t> model_of_;
+  std::unordered_map<std::string, WeightId> by_name_;
 };
+
+/// The files of the components that a version file knows nothing of. Such a component was added as a plain file, or was
+/// one to the release that wrote the record.
+std::set<std::string> unrecorded_files(const Checkpoint& checkpoint, const VersionFile& record) {
+  std::set<std::string> names;
+  for (const Component& component : checkpoint.components) {
+    if (std::ranges::none_of(component.files, [&](const std::string& name) { return record.files.contains(name); }))
+      names.insert(component.files.begin(), component.files.end());
+  }
+  return names;
+}
 
 /// `torch.save` writes its pickle first.
 bool begins_as_torch_zip(std::string_view start) {
@@ -126,6 +145,7 @@ Checkpoint checkpoint_of(const TensorSet& set, const Path& lead) {
   checkpoint.lead = lead;
   checkpoint.is_folder = set.is_folder;
   checkpoint.doubts = set.doubts;
+  checkpoint.components = set.components;
   CheckpointBuilder builder(checkpoint, set);
   for (const NamedTensor& item : set.tensors) builder.add(item);
   for (const NamedTensor& copy : set.stray_copies) builder.add_copy(copy);
@@ -142,6 +162,7 @@ Checkpoint describe_checkpoint(Operation& operation, Location& location, const s
   TensorSet set = location.loan ? location.loan->set : open_checkpoint(location.path, {operation.reading(), key});
   if (is_packed_delta(set) || is_xor_delta(set))
     fail_usage("{} is a delta, which holds no weights by itself; 'pt2 inspect' explains it", set.name);
+  drop_pickled_components(set);
   operation.settle_doubts(set);
   Checkpoint checkpoint = checkpoint_of(set, lead_of(operation, location));
   for (const std::string& warning : set.warnings) operation.warn(warning);
@@ -169,8 +190,10 @@ void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutin
   if (!found) return;
   VersionFile& record = *found;
   const Path path = VersionFile::path_beside(checkpoint.lead);
+  const std::set<std::string> unrecorded = unrecorded_files(checkpoint, record);
   std::vector<std::string> changed;
   for (Checkpoint::Shard& shard : checkpoint.shards) {
+    if (unrecorded.contains(shard.name)) continue;
     const auto recorded = record.files.extract(shard.name);
     if (recorded && recorded.mapped().size == shard.bytes->size()) {
       const uint32_t crc = recorded.mapped().crc;
@@ -183,7 +206,12 @@ void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutin
     }
     changed.push_back(shard.name);
   }
-  for (const auto& [name, digest] : record.files) changed.push_back(name);
+  for (const auto& [name, digest] : record.files) {
+    // A checkpoint that is named by its file or its index is read without its components.
+    const bool is_unread = checkpoint.components.empty() && !operation.inputs().is_folder(checkpoint.name) &&
+                           operation.inputs().is_present(parent_folder(checkpoint.lead) / name);
+    if (!is_unread) changed.push_back(name);
+  }
   if (changed.empty()) {
     checkpoint.provenance = {.version = record.version,
                              .is_modified = record.is_modified,
@@ -194,7 +222,7 @@ void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutin
   checkpoint.provenance = {
       .is_modified = record.version.has_value(), .channel_entry = record.channel_entry, .is_changed_elsewhere = true};
   // If every file differs, whole weights were saved over them, and those hold no recorded adapter.
-  if (!record.adapters.empty() && changed.size() < checkpoint.shards.size())
+  if (!record.adapters.empty() && changed.size() + unrecorded.size() < checkpoint.shards.size())
     checkpoint.provenance.adapters = {record.adapters.hashes, true};
   if (record.version)
     operation.warn(fmt::format("{} is no longer version {}: another program changed {}", checkpoint.name,

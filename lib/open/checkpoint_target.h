@@ -6,7 +6,7 @@
 
 namespace pt2kit {
 
-/// A checkpoint as a target: one model, with no graph.
+/// A checkpoint as a target: its main model and its components, with no graph.
 struct Checkpoint : Target {
   struct Shard {
     std::string name;  // The shard's name below the folder of `lead`.
@@ -14,8 +14,8 @@ struct Checkpoint : Target {
     std::optional<uint32_t> crc = {};  // The CRC is known if a version is recorded.
   };
 
-  /// The checkpoint's index or its first file. This file takes the lock, and the journal and the version file lie
-  /// beside it.
+  /// The checkpoint's index, its first file, or the list of its components. This file takes the lock, and the journal
+  /// and the version file lie beside it.
   Path lead;
   /// Whether the checkpoint was named by its folder or index, so that the folder's other files belong to it.
   bool is_folder = false;
@@ -25,6 +25,7 @@ struct Checkpoint : Target {
   /// The keys of the checkpoint's metadata that name a version, and so must be removed when the weights change.
   std::vector<std::string> version_keys;
   std::vector<Doubt> doubts;
+  std::vector<Component> components;
 
   /// The version file for a result with this provenance. Nothing if the provenance says nothing of the values.
   std::optional<VersionFile> version_file(const Provenance& result, const std::vector<uint32_t>& crcs) const;

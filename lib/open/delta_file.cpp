@@ -22,6 +22,7 @@ void DeltaFile::reverse() {
         "{} is not a packed delta, so it does not say what it replaces; --save-undo records that as it is applied",
         set.name);
   if (packed) packed->reverse();
+  for (FileChange& file : files) std::swap(file.before, file.after);
   const auto base = metadata_value(kBaseVersionKey);
   const auto result = metadata_value(kVersionKey);
   set.metadata.erase(kBaseVersionKey);
@@ -51,6 +52,7 @@ DeltaFile open_delta(Operation& operation, Location& location, const std::string
   delta.set = open_source(operation, location, {}, key).set;
   if (is_packed_delta(delta.set)) {
     delta.packed = std::make_shared<PackedDelta>(read_packed_delta(delta.set));
+    delta.files = read_carried_files(delta.set, operation.job());
     delta.set.tensors.clear();
   }
   return delta;

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "formats/checkpoint/lora.h"
+#include "formats/packed/carried_files.h"
 #include "formats/packed/packed_delta.h"
 #include "lib/open/location.h"
 
@@ -17,6 +18,10 @@ struct DeltaFile {
   /// Whether the delta is a version of a channel, or the way to one. A channel never changes a tensor that cannot be
   /// read.
   bool is_from_channel = false;
+  /// The files that a packed delta carries.
+  std::vector<FileChange> files = {};
+  /// Whether the plan takes the delta's configs and other files too, so that no setting is lost.
+  bool has_files_planned = false;
 
   /// Whether the delta's own hashes show that all the weights are its base.
   bool checks_whole_base() const {

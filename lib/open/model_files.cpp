@@ -4,6 +4,7 @@
 #include <set>
 
 #include "formats/channel/snapshot.h"
+#include "formats/checkpoint/components.h"
 #include "formats/io/json.h"
 #include "formats/support/limits.h"
 #include "formats/support/text.h"
@@ -11,6 +12,10 @@
 
 namespace pt2kit {
 namespace {
+
+bool is_card_or_licence(const Path& name) {
+  return matches_any({"readme.md", "licen[cs]e*", "notice*", "use_policy*"}, lower_case(name.string()));
+}
 
 /// Whether transformers, diffusers, sentence-transformers, timm, vLLM or SGLang reads a file beside the weights.
 bool is_read_by_loaders(const Path& name) {
@@ -27,16 +32,15 @@ bool is_read_by_loaders(const Path& name) {
          matches_any({"*tokenizer*.model", "tokenizer.model.v*", "sentencepiece*.model", "spm*.model", "*.tiktoken",
                       "tiktoken.model"},
                      file) ||
-         matches_any({"readme.md", "licen[cs]e*", "notice*", "use_policy*", "additional_chat_templates/*.jinja"},
-                     lower_case(name.string()));
+         matches_any({"*additional_chat_templates/*.jinja"}, lower_case(name.string()));
 }
 
 class FileChooser {
  public:
   FileChooser(const InputFiles& inputs, const Checkpoint& checkpoint, const std::vector<std::string>& include)
       : inputs_(inputs), checkpoint_(checkpoint), top_(parent_folder(checkpoint.lead)), include_(include) {
-    for (const Json& module : json_of("modules.json")) {
-      if (const Json& path = member_or_null(module, "path"); path.is_string()) components_.insert(to_text(path));
+    for (const ListedPart& part : listed_parts(top_, inputs)) {
+      if (!part.folder.empty()) components_.insert(part.folder);
     }
     for (const char* config : {"config.json", "tokenizer_config.json", "preprocessor_config.json",
                                "processor_config.json", "video_preprocessor_config.json"})
@@ -47,7 +51,8 @@ class FileChooser {
   ModelFiles choose() const {
     ModelFiles chosen;
     chosen.files = list_other_files(inputs_, checkpoint_, [&](const Path& name) {
-                     if (name == checkpoint_.lead.filename()) return checkpoint_.shards.empty();
+                     if (name == checkpoint_.lead.filename() && !is_component_list(name))
+                       return checkpoint_.shards.empty();
                      const bool is_taken = inputs_.is_folder(top_ / name) ? enters(name) : takes(name);
                      if (!is_taken) chosen.left_out.push_back(name.string());
                      return !is_taken;
@@ -114,21 +119,24 @@ class FileChooser {
   bool takes(const Path& name) const {
     if (!is_snapshot_name(name.string())) return false;
     if (is_included(name) || code_.contains(name.string())) return true;
-    if (!name.has_parent_path()) return is_read_by_loaders(name);
+    if (!name.has_parent_path()) return is_read_by_loaders(name) || is_card_or_licence(name);
     return is_component(name.parent_path()) && (is_read_by_loaders(name) || is_weights_of_component(name));
   }
 
-  /// sentence-transformers reads a component's pickle only if it has no safetensors.
+  /// Whether a file is one that a loader chooses among the formats and variants of a component's weights.
   bool is_weights_of_component(const Path& name) const {
-    const bool has_safetensors = inputs_.is_present(top_ / name.parent_path() / "model.safetensors");
-    return name.filename() == (has_safetensors ? "model.safetensors" : "pytorch_model.bin");
+    if (!components_.contains(name.parent_path().string())) return false;
+    const std::vector<Path> chosen = checkpoint_files(top_ / name.parent_path(), inputs_);
+    const bool is_pickled_shard = !chosen.empty() && chosen[0].native().ends_with(".bin.index.json") &&
+                                  matches_any({"*-of-*.bin"}, name.filename().string());
+    return is_pickled_shard || std::ranges::count(chosen, name.filename(), &Path::filename) > 0;
   }
 
   const InputFiles& inputs_;
   const Checkpoint& checkpoint_;
   Path top_;
   const std::vector<std::string>& include_;
-  std::set<std::string> components_;  // The folders that modules.json lists.
+  std::set<std::string> components_;  // The folders that modules.json or model_index.json lists.
   std::set<std::string> code_;
 };
 
@@ -137,6 +145,49 @@ class FileChooser {
 ModelFiles choose_model_files(const InputFiles& inputs, const Checkpoint& checkpoint,
                               const std::vector<std::string>& include) {
   return checkpoint.is_folder ? FileChooser(inputs, checkpoint, include).choose() : ModelFiles();
+}
+
+bool holds_weights(const std::string& name) {
+  return matches_any({"*.safetensors", "*.bin", "*.pt", "*.pth", "*.index.json"}, name);
+}
+
+bool may_be_carried(const std::string& name) {
+  const Path path = name;
+  const bool is_hidden = std::ranges::any_of(path, [](const Path& part) { return part.native().starts_with('.'); });
+  const bool is_other_weights = holds_weights(name) && (path.has_parent_path() || !heads_among({name}).empty());
+  return is_snapshot_name(name) && !is_hidden &&
+         (is_read_by_loaders(path) || name.ends_with(".py") || is_other_weights);
+}
+
+std::map<std::string, Bytes> files_of_model(Operation& operation, const TensorSet& source,
+                                            const std::vector<std::string>& heads) {
+  if (!source.is_folder) return {};
+  InputFiles& inputs = operation.inputs();
+  Checkpoint folder;
+  folder.lead = lead_of(operation, {source.name});
+  const Path top = parent_folder(folder.lead);
+  const std::vector<ListedPart> parts = listed_parts(top, inputs);
+  const auto owner_of = [&](const Path& name) {
+    const auto part = std::ranges::find(parts, name.parent_path().string(), &ListedPart::folder);
+    return part == parts.end() || part->folder.empty() ? kMainModel : part->folder;
+  };
+  std::map<std::string, Bytes> files;
+  for (const Path& name : FileChooser(inputs, folder, heads).choose().files) {
+    const bool is_head = std::ranges::count(heads, name.string()) > 0 &&
+                         std::ranges::count(source.components, name.string(), &Component::name) == 0;
+    if ((is_head || !holds_weights(name.string())) && !is_card_or_licence(name) &&
+        (source.chosen_model.empty() || owner_of(name) == source.chosen_model))
+      files.emplace(name.string(), inputs.open(top / name));
+  }
+  return files;
+}
+
+std::vector<std::string> heads_among(std::vector<std::string> names) {
+  std::erase_if(names, [](const std::string& name) {
+    return !holds_weights(name) || name.ends_with(".json") || name.find('/') != std::string::npos ||
+           is_trainer_state(name) || is_copy_of_weights(name) || name.starts_with("adapter_");
+  });
+  return names;
 }
 
 }  // namespace pt2kit

@@ -18,4 +18,19 @@ struct ModelFiles {
 ModelFiles choose_model_files(const InputFiles& inputs, const Checkpoint& checkpoint,
                               const std::vector<std::string>& include);
 
+/// Whether a file's name is that of a file of weights.
+bool holds_weights(const std::string& name);
+/// Whether a delta may add, replace or remove a file of this name: a file that a loader reads, or model code, or the
+/// weights of a component.
+bool may_be_carried(const std::string& name);
+
+/// The files that make a folder's model what it is, besides the weights that are read as tensors: configs, tokenizers,
+/// templates and model code. With `--model`, they are those of that model. `heads` names files of weights at the top of
+/// the folder that count too. The result is empty if the source is no folder.
+std::map<std::string, Bytes> files_of_model(Operation& operation, const TensorSet& source,
+                                            const std::vector<std::string>& heads = {});
+
+/// The files of weights at the top of a folder that are no copy of its main model, such as `mm_projector.bin`.
+std::vector<std::string> heads_among(std::vector<std::string> names);
+
 }  // namespace pt2kit

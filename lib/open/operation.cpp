@@ -73,6 +73,10 @@ void Operation::create_folder(const Path& path, const Path& original) {
   if (mkdir(path.c_str(), mode) != 0) fail_errno("create", path.string());
 }
 
+void Operation::create_folders_for(const Path& top, const Path& name) {
+  for (Path folder = top; const Path& part : name.parent_path()) create_folder(folder /= part);
+}
+
 void Operation::claim_output(const Path& path) {
   refuse_url_as_output(path);
   if (const auto input = inputs_.find(path);

@@ -77,6 +77,8 @@ class Operation {
   /// Makes a folder for outputs, unless it exists. The folder is removed again if the outputs are not published. It is
   /// no more open than `original`, the folder that it is a copy of.
   void create_folder(const Path& path, const Path& original = {});
+  /// Makes the folders that a file needs below `top`.
+  void create_folders_for(const Path& top, const Path& name);
   /// Names a file to remove, because it would be out of date once the outputs are published.
   void remove_afterwards(const Path& path) { outdated_.push_back(path); }
   /// Sets a change to a file where it lies, which `finish` makes last of all. If that change fails, the outputs are

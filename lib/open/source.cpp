@@ -1,7 +1,7 @@
 #include "lib/open/source.h"
 
 #include <unordered_set>
-#include "formats/checkpoint/checkpoint.h"
+#include "formats/checkpoint/components.h"
 #include "formats/checkpoint/xor_delta.h"
 #include "formats/packed/packed_file.h"
 #include "lib/open/location.h"
@@ -14,26 +14,27 @@ namespace {
 /// The set keeps what only the files say, such as which names are ties.
 void take_values_of_version(Operation& operation, Location& location, TensorSet& set) {
   const Checkpoint version = describe_checkpoint(operation, location, {});
-  for (size_t i = 0; i < set.tensors.size(); ++i) {
-    const std::vector<StorageView>& views = version.at({0, i}).views;
-    if (!views.empty()) set.tensors[i].tensor = version.values_of(views[0]);
+  std::unordered_map<std::string, WeightId> ids;
+  for (const WeightId id : version.tensor_ids(version.select_models({}))) {
+    const Model& model = version.models[id.model];
+    if (!version.at(id).views.empty()) ids.emplace((model.is_main ? "" : model.name + ":") + version.at(id).name, id);
+  }
+  for (NamedTensor& item : set.tensors) {
+    if (const auto id = ids.find(item.name); id != ids.end())
+      item.tensor = version.values_of(version.at(id->second).views[0]);
   }
 }
 
-MergedAdapters adapters_of(Operation& operation, const Location& location, const Source& source,
-                           const std::string& model) {
-  if (source.archive) {
-    MergedAdapters record = source.archive->provenance.adapters;
-    if (!model.empty() && source.archive->models.size() > 1)
-      std::erase_if(record.hashes, [&](const std::string& hash) { return !hash.starts_with(model + ":"); });
-    return record;
-  }
+MergedAdapters adapters_of(Operation& operation, const Location& location, const Source& source) {
+  if (source.archive) return source.archive->provenance.adapters;
   if (location.named.channel) return location.entries.back().adapters;
   const Path lead = lead_of(operation, location);
   const std::optional<VersionFile> record = read_version_file(operation, lead);
   if (!record || record->adapters.empty()) return record ? MergedAdapters() : adapters_in(source.set);
   // Other weights may have been saved over the weights that the record describes.
-  Checkpoint checkpoint = checkpoint_of(source.set, lead);
+  TensorSet set = source.set;
+  drop_pickled_components(set);
+  Checkpoint checkpoint = checkpoint_of(set, lead);
   read_version(operation, checkpoint, Scrutiny::unstamped_files);
   return checkpoint.provenance.adapters;
 }
@@ -41,7 +42,13 @@ MergedAdapters adapters_of(Operation& operation, const Location& location, const
 /// The record of merged adapters goes wherever the weights go, as metadata of their set.
 void take_adapter_record(Operation& operation, const Location& location, Source& source, const std::string& model) {
   if (is_packed_delta(source.set) || is_xor_delta(source.set)) return;
-  const MergedAdapters record = adapters_of(operation, location, source, model);
+  MergedAdapters record = adapters_of(operation, location, source);
+  if (!model.empty() && (source.archive ? source.archive->models.size() > 1 : !source.set.components.empty())) {
+    const std::string prefix = !source.archive && model == kMainModel ? "" : model + ":";
+    std::erase_if(record.hashes,
+                  [&](const std::string& hash) { return hash.substr(0, hash.rfind(':') + 1) != prefix; });
+    for (std::string& hash : record.hashes) hash.erase(0, source.archive ? 0 : prefix.size());
+  }
   source.set.metadata.erase(kAdaptersKey);
   if (!record.empty()) source.set.metadata[kAdaptersKey] = dump_json(record.json());
 }
@@ -60,6 +67,7 @@ Source open_source(Operation& operation, Location& location, const std::string& 
   operation.settle_doubts(source.set);
   if (!source.archive && location.named.channel) take_values_of_version(operation, location, source.set);
   take_adapter_record(operation, location, source, model);
+  source.set = model_of(std::move(source.set), model);
   return source;
 }
 

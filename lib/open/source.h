@@ -11,7 +11,7 @@ struct Source {
   TensorSet set;
 };
 
-/// `model` chooses within an archive, and `key` within a `torch.save` file.
+/// `model` chooses within an archive or a folder of several models, and `key` within a `torch.save` file.
 Source open_source(Operation& operation, Location& location, const std::string& model, const std::string& key);
 
 /// Like `open_source`, but refuses a packed delta.

@@ -1,8 +1,8 @@
 #include "pt2kit/apply_delta.h"
 
-#include "lib/checks/folder_changes.h"
 #include "lib/checks/other_copies.h"
 #include "lib/delta/delta_plan.h"
+#include "lib/delta/file_plan.h"
 #include "lib/plan/graph_scales.h"
 #include "lib/sink/checkpoint_copy.h"
 #include "lib/sink/sink.h"
@@ -22,10 +22,10 @@ ChangeReport apply_to(const Destination& destination, const Path& archive, const
     const auto* checkpoint = std::get_if<Checkpoint>(&target.content);
     Plan plan(target.weights(), target.weights().select_models(options.model));
     plan.may_change_graph = options.save_undo.empty();
-    if (checkpoint != nullptr) plan_other_copies(operation, *checkpoint, target.destination, plan);
     if (checkpoint != nullptr && checkpoint->is_folder)
-      plan.list_folder = [&] { return target_folder_at(operation, parent_folder(checkpoint->lead)); };
+      plan.list_folder = [&] { return target_folder_at(operation, *checkpoint); };
     plan_deltas(operation, plan, deltas, options);
+    if (checkpoint != nullptr) plan_other_copies(operation, *checkpoint, target.destination, plan);
     if (plan.takes_whole_model) operation.inherit_permissions();
     if (!plan.graph_scales.empty()) plan_graph_scales(target.archive(), plan);
     if (!options.save_undo.empty()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include "lib/describe/diff_order.h"
+#include "lib/describe/file_diff.h"
 #include "lib/describe/graph_diff.h"
 #include "lib/describe/tensor_diff.h"
 #include "lib/match/parts_or_floats.h"
@@ -24,7 +25,10 @@ DiffReport diff(const Path& old_path, const Path& new_path, const DiffOptions& o
     dequantize_sides(before.set, after.set, options.names, operation.inputs());
     after.set = mapped(std::move(after.set), options.names.map, operation.inputs());
     DiffReport report;
-    const std::vector<TensorPair> pairs = pair_tensors(before.set, after.set, options.names, report.warnings);
+    ConvertedValues converted;
+    const std::vector<TensorPair> pairs =
+        pair_tensors(before.set, after.set, options.names, converted, report.warnings);
+    report.files = file_differences(operation, before.set, after.set, options.names);
     report.graph = graph_differences(before, after, options.model, report.warnings);
     const OutputFile* page = options.html.empty() ? nullptr : &operation.create(options.html);
     compare_tensors(pairs, options, operation.job(), report);

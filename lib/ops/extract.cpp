@@ -1,12 +1,47 @@
 #include "pt2kit/extract.h"
 
+#include "lib/extract/folder_extraction.h"
 #include "lib/extract/sharding.h"
 #include "lib/logical/find_quantized.h"
 #include "lib/match/tensor_map.h"
 #include "lib/match/ties.h"
+#include "lib/open/model_files.h"
 #include "lib/sink/checkpoint_output.h"
 
 namespace pt2kit {
+namespace {
+
+bool keeps_every_name(const NameRules& rules) {
+  return rules.rename.empty() && rules.rename_regex.empty() && rules.map.empty() && rules.only.empty() &&
+         rules.exclude.empty();
+}
+
+/// Writes each model where its loader looks for it, and the folder's other files beside them.
+ChangeReport extract_folder(Operation& operation, const Source& source, const Path& output,
+                            const ExtractOptions& options) {
+  const std::map<std::string, Bytes> files = files_of_model(operation, source.set);
+  std::vector<ExtractedModel> models = plan_models(source, options);
+  for (auto& [file, extraction] : models) {
+    operation.create_folders_for(output, file);
+    write_checkpoint(operation, output / file, file.stem().native().ends_with("model") ? options.max_shard_bytes : 0,
+                     extraction);
+  }
+  const std::string prefix = source.set.chosen_model + "/";
+  for (const auto& [stored, content] : files) {
+    const Path name = stored.substr(stored.starts_with(prefix) ? prefix.size() : 0);
+    // A folder may be converted where it lies, and then has its files already.
+    const Bytes written =
+        is_same_file(content->name(), output / name) ? nullptr : extracted_file(name, content, options);
+    if (!written) continue;
+    operation.create_folders_for(output, name);
+    operation.create(output / name, OutputFile::Links::replace).write_all(0, *written);
+  }
+  ChangeReport report;
+  operation.finish(report.warnings, [&] { report = judge_models(models, options); });
+  return report;
+}
+
+}  // namespace
 
 ChangeReport extract(const Path& source_path, const Path& output, const ExtractOptions& options,
                      const Execution& execution) {
@@ -20,6 +55,9 @@ ChangeReport extract(const Path& source_path, const Path& output, const ExtractO
     if (options.dequantize)
       source.set = dequantized(source.set, find_quantized(source.set), [](const QuantizedWeight&) { return true; });
     source.set = mapped(std::move(source.set), options.names.map, operation.inputs());
+    if (!output.has_filename()) operation.create_folder(output.parent_path());
+    if (is_folder(output) && source.set.is_folder && !by_rank && keeps_every_name(options.names))
+      return extract_folder(operation, source, output, options);
     Extraction extraction = plan_extraction(source, options);
     const Path path = checkpoint_path(output, options.shard);
     if (source.archive) spare_placeholder_values(path, *source.archive);

@@ -29,6 +29,8 @@ MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Pat
     Metadata metadata = sides.adapter_records();
     if (!options.base_version.empty()) metadata[kBaseVersionKey] = options.base_version;
     if (!options.version.empty()) metadata[kVersionKey] = options.version;
+    std::vector<std::string> files;
+    for (const FileChange& file : packing.files) files.push_back(file.name);
     const WrittenDelta written =
         write_packed(operation.create(output), std::move(packing), std::move(metadata), operation.job());
     report.bytes_written = written.bytes;
@@ -39,6 +41,7 @@ MakeDeltaReport make_delta(const Path& old_path, const Path& new_path, const Pat
                            [](const TensorChange& change) { return !change.scheme.empty(); });
       report.delta = explain_packed(written.tables);
       report.delta.base_version = options.base_version;
+      report.delta.files = files;
       report.delta.version = options.version;
     });
     return report;

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cctype>
 
+#include "formats/checkpoint/components.h"
 #include "formats/support/limits.h"
 #include "formats/support/pattern.h"
 #include "lib/describe/channel_info.h"
 #include "lib/describe/checks.h"
 #include "lib/describe/host.h"
+#include "lib/open/file_comparison.h"
 #include "lib/open/location.h"
 #include "lib/open/model_files.h"
 #include "lib/open/open_target.h"
@@ -65,6 +67,26 @@ void verify_archive(Operation& operation, Location& location, const VerifyOption
              [&] { report_damage(operation.audit()->find_damage(operation.job()), archive.get(), report); });
 }
 
+/// A loader fails on a listed component that is missing, and on a file that should be JSON and is not.
+void check_model_files(Operation& operation, const Checkpoint& checkpoint, VerifyReport& report) {
+  const Path top = parent_folder(checkpoint.lead);
+  for (const ListedPart& part : listed_parts(top, operation.inputs())) {
+    if (part.is_required && !operation.inputs().is_folder(top / part.folder))
+      add_fault(report, part.folder, "the model lists this component, and its folder is missing", kFetchAgain);
+  }
+  for (const auto& [name, content] :
+       files_of_model(operation, {.name = checkpoint.name, .tensors = {}, .is_folder = true})) {
+    as_finding(top / name, report, [&name = name, &content = content] {
+      // A tokenizer may be large, so it is only scanned.
+      if (is_settings_file(name)) {
+        read_json(*content);
+      } else if (name.ends_with(".json") && !Json::accept(content->read_all(limits::kJsonBytes))) {
+        fail_invalid("it is not valid JSON");
+      }
+    });
+  }
+}
+
 void verify_checkpoint(Operation& operation, Location& location, const VerifyOptions& options, VerifyReport& report) {
   const Path& path = location.path;
   Checkpoint checkpoint;
@@ -82,9 +104,10 @@ void verify_checkpoint(Operation& operation, Location& location, const VerifyOpt
       add_finding(report, false, path.string(), warning, "check that this is meant");
   }
   const std::vector<size_t> models = checkpoint.select_models(options.model);
-  for (const Weight& weight : checkpoint.models[0].weights) {
-    if (weight.views.empty())
-      add_finding(report, weight.is_placeholder(), weight.name,
+  if (checkpoint.is_folder) as_finding(path, report, [&] { check_model_files(operation, checkpoint, report); });
+  for (const WeightId id : checkpoint.tensor_ids(models)) {
+    if (const Weight& weight = checkpoint.at(id); weight.views.empty())
+      add_finding(report, weight.is_placeholder(), checkpoint.label_of(id),
                   fmt::format("it is {}", weight.is_placeholder() ? kNoValues : weight.meta.opaque),
                   "its values are not checked");
   }

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
-#include "lib/checks/folder_changes.h"
+#include "formats/checkpoint/components.h"
 #include "lib/checks/judge.h"
 #include "lib/delta/delta_plan.h"
+#include "lib/delta/file_plan.h"
 #include "lib/plan/planned_values.h"
 
 namespace pt2kit {
@@ -36,15 +37,20 @@ TensorSet without_constants(const Source& source) {
 }
 
 std::vector<size_t> chosen_models(const Target& target, const std::string& model) {
-  return target.select_models(target.is_checkpoint ? "" : model);
+  return target.select_models(target.is_checkpoint && target.models.size() == 1 ? "" : model);
 }
 
 }  // namespace
 
 DeltaSides::DeltaSides(Operation& operation, const Source& before, const Source& after, const MakeDeltaOptions& options)
     : operation_(operation), options_(options) {
+  if (!before.archive) {
+    TensorSet set = before.set;
+    drop_pickled_components(set);
+    old_checkpoint_ = checkpoint_of(set, set.is_folder ? lead_of(operation, {set.name}) : Path());
+  }
   if (options.like.empty()) {
-    base_ = before.archive ? Target(*before.archive) : Target(checkpoint_of(before.set));
+    base_ = before.archive ? Target(*before.archive) : Target(old_checkpoint_);
   } else {
     plan_old_side(before, after);
   }
@@ -64,18 +70,17 @@ void DeltaSides::plan_old_side(const Source& before, const Source& after) {
                            is_renamed ? rules : own);
   base_ = PlannedValues(*old_plan_, PlannedValues::Tallies::counted).as_target();
   // NEW's config is compared with OLD's, since the delta carries the change between those two.
-  if (const auto clues = before.set.clues.find("");
-      clues != before.set.clues.end() && base_.is_checkpoint && before.set.is_folder)
-    base_.models[0].clues.model_config = clues->second.model_config;
+  for (Model& model : base_.models) {
+    const auto clues = before.set.clues.find(model.is_main ? "" : model.name);
+    if (clues != before.set.clues.end() && base_.is_checkpoint && before.set.is_folder)
+      model.clues.model_config = clues->second.model_config;
+  }
 }
 
 void DeltaSides::plan_new_side(const Source& before, const Source& after) {
   new_plan_ = std::make_unique<Plan>(base_, chosen_models(base_, options_.model));
   new_plan_->is_named_by_caller = true;
-  if (before.set.is_folder)
-    new_plan_->list_folder = [this, top = parent_folder(lead_of(operation_, {before.set.name}))] {
-      return target_folder_at(operation_, top);
-    };
+  if (before.set.is_folder) new_plan_->list_folder = [this] { return target_folder_at(operation_, old_checkpoint_); };
   new_plan_->report.warnings = before.set.warnings;
   const DeltaOptions options{.names = options_.names};
   DeltaPlanner planner(operation_, *new_plan_, options);
@@ -112,9 +117,11 @@ Packing DeltaSides::packing() const {
   for (const WeightId id : base_.tensor_ids(new_plan_->models)) names.insert(base_.at(id).name);
   std::vector<WeightId> ids = weights_to_pack(*new_plan_);
   std::erase_if(ids, [&](WeightId id) { return std::ranges::count(new_plan_->models, id.model) == 0; });
-  return packing_of(*new_plan_, ids, [&](WeightId id) {
-    return names.count(base_.at(id).name) > 1 ? base_.label_of(id) : base_.at(id).name;
+  Packing packing = packing_of(*new_plan_, ids, [&](WeightId id) {
+    return base_.is_checkpoint || names.count(base_.at(id).name) > 1 ? base_.label_of(id) : base_.at(id).name;
   });
+  for (const auto& [name, file] : new_plan_->files) packing.files.push_back(file);
+  return packing;
 }
 
 ChangeReport DeltaSides::conclude() {

@@ -34,6 +34,7 @@ class DeltaSides {
   std::optional<OpenTarget> like_;
   std::unique_ptr<Plan> old_plan_;  // This plan is null without `--like`.
   GivenWeights old_weights_;
+  Checkpoint old_checkpoint_;  // The checkpoint is empty if OLD is an archive.
   Target base_;
   MergedAdapters old_adapters_;
   std::unique_ptr<Plan> new_plan_;

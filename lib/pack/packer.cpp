@@ -98,7 +98,7 @@ std::vector<PackedTensor> listed_tensors(Packing& packing) {
 
 WrittenDelta write_packed(const OutputFile& file, Packing packing, std::map<std::string, std::string> metadata,
                           Job& job) {
-  PackedWriter writer(file, std::move(metadata));
+  PackedWriter writer(file, std::move(metadata), sections_for(packing.files, job));
   job.expect(packing.weight_bytes);
   Packer packer(packing, writer, job);
   for (size_t index = 0; index < packing.tensors.size(); ++index) packer.pack_tensor(index);

@@ -38,6 +38,7 @@ struct Packing {
   std::vector<Subject> subjects = {};  // There is a subject for each of `tensors`.
   std::unordered_map<std::string, size_t> by_values = {};
   uint64_t weight_bytes = 0;
+  std::vector<FileChange> files = {};
 };
 
 /// What a plan does to some weights. Packing it runs the plan's edits, so the plan can then be judged. `name_of` gives

@@ -88,6 +88,7 @@ std::vector<std::string> remarks_on(const DiffReport& report, const RankedDiffer
   }
   for (auto& [kind, names] : by_kind) lines.push_back(fmt::format("{}: {}", kind, first_few(std::move(names))));
   for (const std::string& line : report.graph) lines.push_back("graph: " + line);
+  for (const FileDifference& file : report.files) lines.push_back(file.text());
   lines.insert(lines.end(), report.warnings.begin(), report.warnings.end());
   return lines;
 }
@@ -123,7 +124,10 @@ std::string diff_page(const Path& old_path, const Path& new_path, const std::vec
 
   HtmlPage page(fmt::format("pt2 diff: {} to {}", shown_location(old_path), shown_location(new_path)),
                 report.differs() ? fmt::format("Different: {} of {} tensors{}", count_text(report.tensors.size()),
-                                               count_text(pairs.size()), report.graph.empty() ? "" : ", and the graph")
+                                               count_text(pairs.size()),
+                                               !report.graph.empty()   ? ", and the graph"
+                                               : !report.files.empty() ? ", and other files"
+                                                                       : "")
                                  : fmt::format("No difference in {} tensors", count_text(pairs.size())),
                 report.differs() ? HtmlPage::Tone::neutral : HtmlPage::Tone::good);
   page.remarks(remarks_on(report, moved));

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <vector>
+#include "formats/checkpoint/model_config.h"
 #include "formats/support/text.h"
+#include "formats/transformers/model_class.h"
 
 namespace pt2kit {
 namespace {
@@ -20,16 +22,29 @@ AdapterLayers::AdapterLayers(const MatchedSource& adapter, const LogicalWeights&
   for (const auto& [id, match] : adapter.matches) {
     const LoraPair* pair = match.item->pair;
     const Shape& shape = logical.target().at(id).meta.layout.shape;
-    if (pair == nullptr || pair->is_embedding || shape.size() != 2 || shape[0] == shape[1]) continue;
+    const bool is_of_experts = pair != nullptr && pair->is_stacked() && pair->stack != LoraPair::Stack::as_given;
+    if (is_of_experts && shape.size() == 3 && shape[1] != shape[2])
+      are_experts_transposed_ = shape != pair->product_shape();
+    if (pair == nullptr || pair->is_embedding || pair->is_stacked() || shape.size() != 2 || shape[0] == shape[1])
+      continue;
     if ((shape[0] != pair->b.shape[0]) != config_says_transposed_) contradiction_ = pair->name;
   }
   for (const Model& model : logical.target().models)
     has_conv1d_layers_ |= std::ranges::any_of(model.weights, is_conv1d_attention);
 }
 
+bool AdapterLayers::are_square_experts_transposed(const LoraPair& pair, WeightId id) const {
+  if (pair.stack == LoraPair::Stack::as_given) return false;
+  if (are_experts_transposed_) return *are_experts_transposed_;
+  const ModelClass model(model_config_of(logical_.target().models[id.model].clues));
+  if (pair.stack != LoraPair::Stack::as_class_says || !model.is_known()) refuse("{}", kSquareExperts);
+  return model.has_transposed_experts();
+}
+
 bool AdapterLayers::is_square_transposed(const LoraPair& pair, WeightId id) const {
   const Weight& weight = logical_.target().at(id);
   const Shape& shape = weight.meta.layout.shape;
+  if (pair.is_stacked()) return shape.size() == 3 && shape[1] == shape[2] && are_square_experts_transposed(pair, id);
   if (pair.is_embedding || shape.size() != 2 || shape[0] != shape[1]) return false;
   if (const Orientation found = logical_.orientation_of(id);
       found == Orientation::inputs_by_outputs || found == Orientation::outputs_by_inputs)

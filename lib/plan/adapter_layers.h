@@ -16,10 +16,14 @@ class AdapterLayers {
   bool is_square_transposed(const LoraPair& pair, WeightId id) const;
 
  private:
+  bool are_square_experts_transposed(const LoraPair& pair, WeightId id) const;
+
   const LogicalWeights& logical_;
   bool config_says_transposed_;
   std::string contradiction_;  // A layer whose shape shows the opposite.
   bool has_conv1d_layers_ = false;
+  /// Which way round the adapter takes fused experts, if some that are not square show it.
+  std::optional<bool> are_experts_transposed_;
 };
 
 }  // namespace pt2kit

@@ -43,12 +43,17 @@ struct AdapterSum {
   const Outcome* outcome = nullptr;
 };
 
-/// The files in a target's folder, which a change of its weights leaves as they are.
+/// The files in a target's folder.
 struct TargetFolder {
-  std::vector<std::string> names;
-  /// Whether the folder has a file of this name and content.
-  std::function<bool(const std::string&, const ByteSource&)> has_same;
-  std::function<Bytes(const std::string&)> open;
+  /// Whether a plan may change the files. A channel's stay as they are.
+  bool can_change = false;
+  std::vector<std::string> names = {};
+  /// The files that hold or index the tensors of the target's models.
+  std::set<std::string> weight_files = {};
+  /// Opens a file, or gives null if the folder has none of that name.
+  std::function<Bytes(const std::string&)> open = {};
+  /// Tells whether the folder has a file of some name and content, without reading that file. It may be unset.
+  std::function<bool(const std::string&, const ByteSource&)> has_same = {};
 };
 
 /// A question for the sum of the squares of some of a weight's present values.
@@ -106,6 +111,8 @@ class Plan {
   std::function<std::optional<TargetFolder>()> list_folder;
   /// Whether a source that is no packed delta replaces every weight, so that the result is that source's model.
   bool takes_whole_model = false;
+  /// The files of a checkpoint's folder that change, by name.
+  std::map<std::string, FileChange> files;
   /// The files of a checkpoint's folder that its copy leaves out.
   std::set<Path> dropped_files;
   /// New content for entries that hold no weights.

@@ -5,6 +5,7 @@
 #include "gpu/queued_reads.h"
 #include "lib/extract/sharding.h"
 #include "lib/fill/placement.h"
+#include "lib/resident/converted_views.h"
 
 namespace pt2kit {
 namespace {
@@ -87,12 +88,22 @@ void open_spaces(const Target& target, LiveWeights& live, const SpaceOpener& ope
   }
 }
 
-/// Calls `visit(holder, size)` for each storage and each slice. Both have a device, a space and memory.
+/// Calls `visit(holder, size, alignment)` for each storage and each slice. Both have a device, a space and memory. The
+/// storages of a run come one after another, and only the first is aligned.
 template <typename Visit>
-void for_each_holder(LiveWeights& live, const Visit& visit) {
-  for (auto& [index, storage] : live.storages) visit(storage, storage.size);
+void for_each_holder(LiveWeights& live, const std::vector<std::vector<size_t>>& runs, const Visit& visit) {
+  std::set<size_t> in_runs;
+  for (const std::vector<size_t>& run : runs) {
+    for (const size_t index : run)
+      visit(live.storages.at(index), live.storages.at(index).size, index == run[0] ? kAllocationAlignment : 1);
+    in_runs.insert(run.begin(), run.end());
+  }
+  for (auto& [index, storage] : live.storages) {
+    if (!in_runs.contains(index)) visit(storage, storage.size, kAllocationAlignment);
+  }
   for (auto& [index, table] : live.sliced) {
-    for (LiveSlice& slice : table.slices) visit(slice, bytes_of(slice.box.count(), slice.view.dtype));
+    for (LiveSlice& slice : table.slices)
+      visit(slice, bytes_of(slice.box.count(), slice.view.dtype), kAllocationAlignment);
   }
 }
 
@@ -111,11 +122,11 @@ Allocation outliving_readers(const Allocation& block, const Spaces& spaces) {
 }
 
 /// Takes one block on each device, since few large allocations are fast and do not fragment.
-void allocate(const Target& target, LiveWeights& live) {
+void allocate(const Target& target, LiveWeights& live, const std::vector<std::vector<size_t>>& runs) {
   std::vector<uint64_t> offsets;
-  for_each_holder(live, [&](const auto& holder, uint64_t size) {
+  for_each_holder(live, runs, [&](const auto& holder, uint64_t size, uint64_t alignment) {
     uint64_t& total = live.bytes_by_device[holder.device];
-    total = checked_add(offsets.emplace_back(round_up(total, kAllocationAlignment)), size);
+    total = checked_add(offsets.emplace_back(round_up(total, alignment)), size);
   });
   for (const auto& [device, total] : live.bytes_by_device) {
     if (const uint64_t free = live.spaces.at(device)->free_bytes(); total > free) {
@@ -128,7 +139,7 @@ void allocate(const Target& target, LiveWeights& live) {
   for (const auto& [device, total] : live.bytes_by_device)
     blocks[device] = outliving_readers(live.spaces.at(device)->allocate(total), live.spaces);
   auto offset = offsets.begin();
-  for_each_holder(live, [&](auto& holder, uint64_t /*size*/) {
+  for_each_holder(live, runs, [&](auto& holder, uint64_t /*size*/, uint64_t /*alignment*/) {
     const Allocation& block = blocks.at(holder.device);
     holder.space = live.spaces.at(holder.device);
     holder.memory = Allocation(block, block.get() + *offset++);
@@ -177,8 +188,10 @@ void lay_out(Plan& plan, LiveWeights& live, const SpaceOpener& open, unsigned th
     keep_own_rows(target, choose_tables(live.options.shard, named, &target), live, faults);
   open_spaces(target, live, open, threads);
   faults.refuse_if_any(fmt::format("cannot load {}", target.name));
-  allocate(target, live);
+  const ConvertedViews views(target, live);
+  allocate(target, live, views.runs());
   point_at_memory(target, live);
+  live.converted = views.tensors();
 }
 
 }  // namespace pt2kit

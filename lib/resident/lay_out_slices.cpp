@@ -76,7 +76,7 @@ std::optional<WeightId> embedding_of_absent_head(const Plan& plan) {
 /// given the memory of a stored name, or is the head that the config ties.
 void add_tied_names(Plan& plan, const std::vector<Slice>& slices) {
   if (!plan.source().is_checkpoint) return;
-  std::vector<Weight>& weights = plan.reshape().models[0].weights;
+  std::vector<Weight>& weights = plan.reshape().models[plan.models[0]].weights;
   std::unordered_map<std::string, size_t> by_name;
   for (size_t i = 0; i < weights.size(); ++i) by_name.emplace(weights[i].name, i);
   std::unordered_map<std::string, size_t> by_memory;
@@ -89,7 +89,7 @@ void add_tied_names(Plan& plan, const std::vector<Slice>& slices) {
     if (by_name.contains(slice.name)) continue;
     std::optional<WeightId> stored;
     if (const auto same = by_memory.find(memory_key_of(slice)); same != by_memory.end()) {
-      stored = WeightId{0, same->second};
+      stored = WeightId{plan.models[0], same->second};
     } else if (is_named_as_head(slice.name) && leaf_name(slice.name) == "weight") {
       stored = embedding_of_absent_head(plan);
     }

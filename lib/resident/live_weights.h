@@ -62,6 +62,7 @@ struct LiveWeights {
   std::vector<ResidentTensor> tensors;
   std::vector<WeightId> ids;  // There is an id for each of `tensors`.
   std::unordered_map<std::string, size_t> tensor_index;
+  std::vector<ResidentTensor> converted;
   std::map<std::string, uint64_t> bytes_by_device;
   ChangeReport report;
   /// Who may read the files that the weights were loaded from.

@@ -39,6 +39,11 @@ const std::vector<ResidentTensor>& ResidentModel::tensors() const {
   return state_->weights.tensors;
 }
 
+const std::vector<ResidentTensor>& ResidentModel::converted_tensors() const {
+  state_->check_usable();
+  return state_->weights.converted;
+}
+
 const ResidentTensor& ResidentModel::tensor(const std::string& name) const {
   const auto found = state_->weights.tensor_index.find(name);
   if (found == state_->weights.tensor_index.end())

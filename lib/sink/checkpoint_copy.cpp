@@ -31,9 +31,15 @@ class CheckpointWriter {
     const Path lead = checkpoint_.lead.filename();
     std::map<Path, Bytes> copies;
     for (const Path& name : others.files) copies[name] = operation_.inputs().open(folder / name);
+    for (const auto& [name, file] : plan_.files) {
+      copies[name] = file.after;
+      if (!file.after) operation_.remove_afterwards(output / name);
+    }
+    std::erase_if(copies, [](const auto& entry) { return !entry.second; });
     refuse_other_checkpoint(output, copies);
     operation_.create_folder(output, folder);
     for (const Path& name : others.folders) operation_.create_folder(output / name, folder / name);
+    for (const auto& [name, file] : plan_.files) operation_.create_folders_for(output, name);
     for (size_t shard = 0; shard < checkpoint_.shards.size(); ++shard)
       write_shard(shard, create(output / checkpoint_.shards[shard].name));
     for (const auto& [name, bytes] : copies) {

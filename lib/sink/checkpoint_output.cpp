@@ -78,7 +78,6 @@ Path checkpoint_path(const Path& output, const Shard& shard) {
     return output / (shard.count == 0 ? "model.safetensors"
                                       : fmt::format("shard-{:05}-model-00001-of-00001.safetensors", shard.rank + 1));
   }
-  if (!output.has_filename()) fail_not_found("the folder {} does not exist", output.string());
   return output;
 }
 

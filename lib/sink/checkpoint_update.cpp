@@ -9,6 +9,7 @@ namespace pt2kit {
 CheckpointUpdate::CheckpointUpdate(const File& lead, const Checkpoint& checkpoint, const Plan& plan, Job& job)
     : lead_(lead),
       checkpoint_(checkpoint),
+      files_(plan.files),
       journal_path_(journal_path(checkpoint.lead)),
       patches_(journal_path_),
       update_{.lead = checkpoint.lead},
@@ -49,8 +50,25 @@ void CheckpointUpdate::stage_headers(std::vector<uint32_t>& crc_changes) {
   }
 }
 
+void CheckpointUpdate::stage_files(Operation& operation) {
+  const Path top = parent_folder(checkpoint_.lead);
+  for (const auto& [name, file] : files_) {
+    for (Path folder = top; const Path& part : Path(name).parent_path()) {
+      if (std::error_code ignored; std::filesystem::is_symlink(folder /= part, ignored))
+        refuse("{} is a symbolic link, so others may share its files; write a copy with -o", folder.string());
+    }
+    update_.replaced.emplace(name, file.after != nullptr);
+    if (!file.after) continue;
+    operation.create_folders_for(top, name);
+    OutputFile staged(update_.staged_path(name), OutputFile::Links::replace, operation.readers());
+    if (struct stat status{}; stat((top / name).c_str(), &status) == 0) staged.take_permissions(status);
+    staged.write_all(0, *file.after);
+    staged.publish();
+  }
+}
+
 void CheckpointUpdate::write_shards(Job& job) {
-  patches_.journal().describe(update_.description());
+  patches_.journal().describe(update_.description(), !update_.replaced.empty());
   patches_.journal().publish({}, update_.open(0).status());
   update_.begin();
   for (uint32_t number = 0; number < update_.shards.size(); ++number) {
@@ -68,7 +86,7 @@ void CheckpointUpdate::stamp_shards() const {
 }
 
 uint64_t CheckpointUpdate::commit(Operation& operation) {
-  if (patches_.size() == 0 && !changes_provenance_) return 0;
+  if (patches_.size() == 0 && !changes_provenance_ && files_.empty()) return 0;
   for (const auto& [shard, number] : numbers_) {
     update_.open(number);  // Opening every file first finds an unwritable file before any file is marked.
     if (const std::string& name = checkpoint_.shards[shard].bytes->name(); !operation.inputs().find(name))
@@ -76,6 +94,7 @@ uint64_t CheckpointUpdate::commit(Operation& operation) {
   }
   bool is_decided = false;
   try {
+    stage_files(operation);
     write_shards(operation.job());
     is_decided = true;
     update_.complete();
@@ -83,6 +102,7 @@ uint64_t CheckpointUpdate::commit(Operation& operation) {
   } catch (const std::exception& cause) {
     try {
       if (is_present(journal_path_)) is_decided |= recover(lead_, journal_path_) == Recovery::completed;
+      update_.remove_staged_files();
     } catch (const Error& second) {
       fail_io("{}. Recovering failed too ({}): keep {}, and the next apply-delta that writes will try again",
               cause.what(), second.what(), journal_path_.string());

@@ -20,11 +20,13 @@ class CheckpointUpdate {
   /// The journal numbers the shards that the plan may change.
   PatchSet::Position position_in(size_t shard, uint64_t offset);
   void stage_headers(std::vector<uint32_t>& crc_changes);
+  void stage_files(Operation& operation);
   void write_shards(Job& job);
   void stamp_shards() const;
 
   const File& lead_;
   const Checkpoint& checkpoint_;
+  const std::map<std::string, FileChange>& files_;
   Path journal_path_;
   PatchSet patches_;
   ShardUpdate update_;

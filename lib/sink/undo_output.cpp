@@ -48,10 +48,11 @@ void write_undo(Operation& operation, Plan& plan, const Provenance& provenance, 
         target.label_of(id),
         {.before = planned.of(id), .after = present, .comparer = comparer_for ? comparer_for(id) : TileComparer()});
   }
+  for (const auto& [name, file] : plan.files) packing.files.push_back({name, file.after, file.before});
   const WrittenDelta undo = write_packed(operation.create(path), std::move(packing),
                                          undo_metadata(plan.provenance, provenance), operation.job());
   // A second run of the same line must not lose the undo of the first.
-  const bool keeps_old = undo.tables.changed_words() == 0 && is_present(path);
+  const bool keeps_old = undo.tables.changed_words() == 0 && plan.files.empty() && is_present(path);
   if (keeps_old) operation.discard_last_output();
   plan.report.notes.push_back(keeps_old ? fmt::format("no value changes, so {} is left as it is", path.string())
                                         : fmt::format("applying {} undoes this", path.string()));

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import channels
+import conversion
+import every_model
 import file_speed
 import gates
 import gpu_budget
@@ -39,6 +41,8 @@ GROUPS = {
         quantized.quantized_models,
         gates.blame,
         gates.max_change,
+        every_model.every_model,
+        conversion.conversion,
         hub_models.refresh,
         hub_models.hub_folders,
         real_models.fill,

@@ -47,8 +47,11 @@ def _labelled(capsule: Any, device_type: int, index: int) -> Any:
 
 
 def on_host(tensor: Any) -> torch.Tensor:
-    """A PyTorch tensor over the memory of a tensor on the double."""
-    return _from_dlpack(_labelled(tensor.__dlpack__(), DLPACK_CPU, 0))
+    """A PyTorch tensor over the memory of a tensor on the double, or of a capsule in the form of DLPack 1.0."""
+    if hasattr(tensor, "__dlpack__"):
+        return _from_dlpack(_labelled(tensor.__dlpack__(), DLPACK_CPU, 0))
+    ctypes.c_int64.from_address(_pointer_in(tensor, b"dltensor_versioned") + 40).value = DLPACK_CPU
+    return _from_dlpack(tensor)
 
 
 def live(weights: Any) -> dict[str, torch.Tensor]:

@@ -21,6 +21,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS: dict[str, tuple[str, dict[str, torch.Tensor]]] = {
     SMOL: ("AutoModelForCausalLM", {"input_ids": TOKENS}),
     "openai-community/gpt2": ("AutoModelForCausalLM", {"input_ids": TOKENS}),
+    "distilbert/distilgpt2": ("AutoModelForCausalLM", {"input_ids": TOKENS}),
     "google-t5/t5-small": ("AutoModelForSeq2SeqLM", {"input_ids": TOKENS, "decoder_input_ids": TOKENS}),
     "sentence-transformers/all-MiniLM-L6-v2": ("AutoModel", {"input_ids": TOKENS}),
     "microsoft/resnet-50": ("AutoModelForImageClassification", {"pixel_values": torch.ones(1, 3, 224, 224)}),
@@ -94,21 +95,18 @@ def hub_folders() -> Figures:
         tuned = copy.deepcopy(served)
         train(tuned, inputs, 1e-4)
         tuned.save_pretrained(folder / "tuned")
-        rename = "--rename transformer.=" if "gpt2" in repository else ""  # GPT-2 was published without its prefix.
         run_in(
             folder,
             *(f"{command} {source}" for command in ("inspect --stats", "verify", "materialize", "publish channel")),
             f"extract {source} --dtype bfloat16 -o narrow.safetensors",
             f"publish narrow {source} --dtype bfloat16",
-            f"apply-delta {source} tuned {rename} -o patched",
+            f"apply-delta {source} tuned -o patched",
             f"make-delta {source} patched -o step.safetensors",
             f"benchmark {source} --delta step.safetensors --repetitions 1",
             "pull channel replica",
-            "publish channel patched",
-            "pull channel replica",
-            "verify channel",
-            "diff replica patched",
         )
+        pt2kit.Publisher(folder / "channel").publish(tuned.state_dict())
+        run_in(folder, "pull channel replica", "verify channel", "diff replica patched --exclude '*config.json'")
         with warnings.catch_warnings(action="error"):
             pt2kit.bind(served, weights := pt2kit.load(f"{folder}/channel@1"))
             weights.pull(folder / "channel")

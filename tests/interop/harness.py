@@ -192,6 +192,14 @@ def tiny_llama(**settings):
     return transformers.LlamaForCausalLM(config).eval()
 
 
+def trained(model):
+    """Moves every parameter in place."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    return model
+
+
 def nudged(state, share=0.02):
     """A copy in which some values have moved, as after a step of training."""
     return {name: torch.where(torch.rand(tensor.shape) < share, tensor + 0.5, tensor) for name, tensor in state.items()}

@@ -21,6 +21,8 @@ from torch import nn
 # The kinds of sink. A source that is not whole tensors goes only to those that patch.
 PATCH, FILL, WHOLE, PULL, ALONE = "patch", "fill", "whole", "pull", "alone"
 INTO_A_TARGET = frozenset({PATCH, FILL, WHOLE})
+# The sinks, by name, that take no files from a source.
+ONLY_WEIGHTS = frozenset({"published delta", "live", "load", "publish"})
 
 
 @dataclass
@@ -128,7 +130,7 @@ def untied_head_for_a_tied_folder():
 # Folders.
 
 
-@situation("rope_theta from 10000.0 to 500.0", lift="config", sinks=INTO_A_TARGET | {PULL})
+@situation("rope_theta from 10000.0 to 500.0", lift="config", sinks=ONLY_WEIGHTS | {PULL})
 def other_config():
     tiny_llama().save_pretrained("target")
     tiny_llama(rope_parameters={"rope_type": "default", "rope_theta": 500.0}).save_pretrained("source")
@@ -142,7 +144,7 @@ def config_situation(words, **settings):
         edit_json("source/config.json", **settings)
 
     write.__name__ = f"config_with_another_{next(iter(settings))}"
-    situation(words, lift="config")(write)
+    situation(words, lift="config", sinks=ONLY_WEIGHTS)(write)
 
 
 config_situation('model_type from "llama" to "granite"', model_type="granite")
@@ -150,15 +152,6 @@ config_situation("sliding_window from null to 4", sliding_window=4)
 config_situation('id2label.0 from "no" to "yes"', id2label={"0": "yes", "1": "no"})
 config_situation("logit_scale from 1 to 8", logit_scale=8)
 config_situation('rope_type from "default" to "yarn"', rope_parameters={"rope_type": "yarn", "factor": 4.0})
-
-
-@situation("2_Dense/model.safetensors", "component", lift="config", sinks={WHOLE})
-def other_weights_in_a_component():
-    for name in ("target", "source"):
-        Path(name, "2_Dense").mkdir(parents=True)
-        Path(name, "modules.json").write_text(json.dumps([{"path": ""}, {"path": "2_Dense"}]))
-        checkpoint(Scorer().state_dict(), f"{name}/model.safetensors")
-        checkpoint(nn.Linear(4, 4).state_dict(), f"{name}/2_Dense/model.safetensors")
 
 
 @situation("0.bias", sinks=INTO_A_TARGET)

@@ -172,10 +172,22 @@ PyObject* tensor_shard(pt2kit_model* model, const char* name) {
   return is_sharded == 0 ? none() : Py_BuildValue("LL", first_row, total_rows);
 }
 
+constexpr auto kFreeTensor = [](auto* managed) { managed->deleter(managed); };
+
 PyObject* tensor(pt2kit_model* model, const char* name, int64_t is_versioned) {
-  constexpr auto kFree = [](auto* managed) { managed->deleter(managed); };
-  if (is_versioned != 0) return handle_result<kFree>(pt2kit_tensor(model, name));
-  return handle_result<kFree>(pt2kit_tensor_unversioned(model, name));
+  if (is_versioned != 0) return handle_result<kFreeTensor>(pt2kit_tensor(model, name));
+  return handle_result<kFreeTensor>(pt2kit_tensor_unversioned(model, name));
+}
+
+PyObject* converted_count(pt2kit_model* model) { return PyLong_FromSize_t(pt2kit_converted_count(model)); }
+
+PyObject* converted_name(pt2kit_model* model, int64_t index) {
+  const char* name = pt2kit_converted_name(model, static_cast<size_t>(index));
+  return name == nullptr ? failure() : PyBytes_FromString(name);
+}
+
+PyObject* converted_tensor(pt2kit_model* model, int64_t index) {
+  return handle_result<kFreeTensor>(pt2kit_converted_tensor(model, static_cast<size_t>(index)));
 }
 
 PyObject* prepare(pt2kit_model* model, const std::vector<const char*>& paths, const Options& options) {
@@ -247,6 +259,9 @@ std::array methods = {
     method<tensor_device>("tensor_device"),
     method<tensor_shard>("tensor_shard"),
     method<tensor>("tensor"),
+    method<converted_count>("converted_count"),
+    method<converted_name>("converted_name"),
+    method<converted_tensor>("converted_tensor"),
     method<prepare>("prepare"),
     method<prepare_pull>("prepare_pull"),
     method<pull>("pull"),

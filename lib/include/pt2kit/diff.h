@@ -39,14 +39,31 @@ struct TensorDifference {
   double relative_error = 0;  // The norm of the difference over the norm of the old values.
 };
 
+/// A file of a model's folder that differs: a config, a tokenizer, a template or model code.
+struct FileDifference {
+  std::string name;
+  std::string change;  // "added", "removed" or "changed".
+  /// The settings of a config that differ, such as "rope_theta from 10000.0 to 500000.0".
+  std::vector<std::string> settings = {};
+
+  /// One line that says all of this.
+  std::string text() const {
+    std::string line = name + (settings.empty() ? " is " + change : ":");
+    for (const std::string& setting : settings) line += (&setting == settings.data() ? " " : "; ") + setting;
+    return line;
+  }
+};
+
 struct DiffReport {
   std::vector<TensorDifference> tensors;  // The tensors that differ.
   uint64_t equal_tensors = 0;
   /// Differences of models, signatures and graphs, when both sides are archives.
   std::vector<std::string> graph;
   std::vector<std::string> warnings;
+  /// Differences of the other files, when both sides are the folders of models.
+  std::vector<FileDifference> files = {};
 
-  bool differs() const { return !tensors.empty() || !graph.empty(); }
+  bool differs() const { return !tensors.empty() || !graph.empty() || !files.empty(); }
 };
 
 /// Compares any two archives or checkpoints.

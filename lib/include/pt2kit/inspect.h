@@ -112,6 +112,8 @@ struct DeltaInfo {
   std::string base_hash;  // Only a packed delta has hashes.
   std::string result_hash;
   std::vector<DeltaTensorInfo> tensors;
+  /// The files of a folder that a packed delta adds, replaces or removes.
+  std::vector<std::string> files = {};
 };
 
 /// One version of a channel.

@@ -98,6 +98,11 @@ struct DLManagedTensor* pt2kit_tensor_unversioned(const pt2kit_model* model, con
 int pt2kit_tensor_device(const pt2kit_model* model, const char* name, int32_t* type, int32_t* index);
 /* Returns 1 and says where this rank's rows lie if the tensor is sharded, and 0 if it is whole. */
 int pt2kit_tensor_shard(const pt2kit_model* model, const char* name, int64_t* first_row, int64_t* total_rows);
+/* Views of a folder's main weights under the names that transformers gives them as it loads, where those differ. A
+ * tensor of fused experts is one view of the experts' own tensors. */
+size_t pt2kit_converted_count(const pt2kit_model* model);
+const char* pt2kit_converted_name(const pt2kit_model* model, size_t index);
+struct DLManagedTensorVersioned* pt2kit_converted_tensor(const pt2kit_model* model, size_t index);
 
 /* No commit runs while a lease is held. Its holder must not take another, prepare or commit. */
 pt2kit_lease* pt2kit_lease_take(const pt2kit_model* model);

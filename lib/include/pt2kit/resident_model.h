@@ -91,6 +91,9 @@ class PT2KIT_API ResidentModel {
   /// An attached model has one tensor for each slice, and `tensor` gives the first slice of a name.
   const std::vector<ResidentTensor>& tensors() const;
   const ResidentTensor& tensor(const std::string& name) const;
+  /// Views of a folder's main weights under the names that transformers gives them as it loads, where those differ. A
+  /// tensor of fused experts is one view of the experts' own tensors.
+  const std::vector<ResidentTensor>& converted_tensors() const;
   const ChangeReport& load_report() const;
   std::map<std::string, uint64_t> bytes_by_device() const;
   std::optional<std::string> version() const;

@@ -173,18 +173,6 @@ def test_bind_takes_a_base_models_checkpoint():
     assert torch.equal(served(IDS).logits, transformers.GPT2LMHeadModel.from_pretrained("in")(IDS).logits)
 
 
-def test_bind_says_how_to_save_a_model_whose_weights_transformers_splits():
-    sizes = {"vocab_size": 30, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_local_experts": 2}
-    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
-    trained, served = (transformers.MixtralForCausalLM(config).eval() for _ in range(2))
-    trained.save_pretrained("in")
-    with pytest.raises(pt2kit.Error, match="save_original_format=False"):
-        pt2kit.bind(served, pt2kit.load("in"))
-    trained.save_pretrained("in", save_original_format=False)
-    pt2kit.bind(served, pt2kit.load("in"))
-    assert torch.equal(served(IDS).logits, trained(IDS).logits)
-
-
 def test_bind_takes_a_compiled_package():
     compile_to("in.pt2", torch.export.export(Scorer(), (TOKENS,)))
     package, weights, new = torch._inductor.aoti_load_package("in.pt2"), pt2kit.load("in.pt2"), Scorer()

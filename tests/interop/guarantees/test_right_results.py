@@ -222,6 +222,7 @@ def test_ignore_unknown_is_offered_and_obeyed_only_where_it_is_safe():
         num_key_value_heads=2,
     )
     (model := transformers.MixtralForCausalLM(config)).save_pretrained("experts")
+    os.remove("experts/config.json")
     line = f"apply-delta experts {checkpoint(model.state_dict())} -o out"
     assert "--ignore-unknown" not in refuse(line, "gate_up_proj")
     refuse(f"{line} --ignore-unknown", "gate_up_proj", "would stay as it was")

@@ -103,7 +103,9 @@ def test_a_rule_holds_everywhere_and_its_flag_lifts_it(name, cpp_program, tmp_pa
         run("publish other source --allow-nan")
     is_archive = Path(T).is_file() and Path(T).read_bytes().startswith(b"PK")
     sinks = [
-        key for key, sink in SINKS.items() if sink.kind in situation.sinks and (is_archive or key != "materialize")
+        key
+        for key, sink in SINKS.items()
+        if {key, sink.kind} & situation.sinks and (is_archive or key != "materialize")
     ]
     assert sinks
 

@@ -63,10 +63,8 @@ def test_a_config_of_transformers_4_that_was_saved_again_for_training_is_no_chan
     run("apply-delta target source --strict -o out")
 
 
-@pytest.mark.parametrize(
-    "line", ["apply-delta target source -o out", "make-delta target source -o out", "publish channel source"]
-)
-def test_tokens_and_templates_that_stay_behind_are_named(line):
+def test_tokens_and_templates_that_stay_behind_are_named():
+    line = "publish channel source"
     for name in ("target", "source"):
         tiny_llama().save_pretrained(name)
     run("publish channel target")
@@ -77,15 +75,6 @@ def test_tokens_and_templates_that_stay_behind_are_named(line):
     Path("source/chat_template.jinja").write_text("{{ messages }}")
     refuse(f"{line} --strict", "eos_token_id from 2 to 7", "chat_template.jinja, generation_config.json")
     assert "chat_template.jinja" in run(line).stderr
-
-
-def test_a_head_that_was_included_is_compared_too():
-    for name in ("target", "source"):
-        tiny_llama().save_pretrained(name)
-        checkpoint({"weight": torch.randn(8)}, f"{name}/value_head.safetensors")
-    run("publish channel target --include value_head.safetensors")
-    for line in ("publish channel source", "apply-delta target source -o out"):
-        refuse(line, "value_head.safetensors", "--allow config")
 
 
 def test_no_copy_or_replica_gets_the_files_of_a_training():

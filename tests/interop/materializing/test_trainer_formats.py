@@ -17,8 +17,8 @@ import zstandard
 from harness import ROOT, Bag, archive, assert_weights, checkpoint, flip_bit_in, refuse, run, run_json
 
 
-def test_a_checkpoint_from_three_ranks_of_torchrun():
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
+def test_a_checkpoint_from_four_ranks_of_torchrun():
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1"]
     subprocess.run(
         [*launch, ROOT / "tests/interop/saving_ranks.py"],
         check=True,
@@ -30,6 +30,26 @@ def test_a_checkpoint_from_three_ranks_of_torchrun():
     refuse("apply-delta saved expected --in-place", "pt2 extract")
     os.remove("saved/__1_0.distcp")
     refuse("diff expected saved", "__1_0.distcp", "missing")
+
+    assert run_json("diff expected ranks")["equal_tensors"] == 6
+    assert run_json("diff expected-of-grid grid")["equal_tensors"] == 4
+    os.remove("ranks/model_world_size_4_rank_2.pt")
+    refuse("extract ranks -o out.safetensors", "rank")
+
+
+@pytest.mark.parametrize("form", ["memory", "torch.save", "distributed"])
+def test_float8_training_gives_its_full_precision_weights(form):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16))
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+    state = convert_to_float8_training(model, config=config).state_dict()
+    assert type(state["0.weight"]) is not torch.Tensor
+    torch.save(state, "torch.save")
+    dcp.save(state, checkpoint_id="distributed")
+    pt2kit.extract(state if form == "memory" else form, "out.safetensors")
+    assert_weights("out.safetensors", expected)
 
 
 def test_several_state_dicts_damage_and_another_runs_file():

@@ -19,7 +19,6 @@ from harness import (
     bits,
     checkpoint,
     flip_bit_in,
-    pasted_advice,
     refuse,
     run,
     run_json,
@@ -247,11 +246,11 @@ def test_outputs_in_and_over_a_folder():
     run("diff in new.safetensors")
 
 
-def test_the_flag_for_an_adapter_on_a_base_models_folder():
+def test_an_adapter_fits_a_base_models_folder():
     config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=2, n_head=2)
     transformers.GPT2Model(config).save_pretrained("in")
     tuned = adapter(transformers.GPT2LMHeadModel.from_pretrained("in"), "lora", target_modules=["c_attn"]).eval()
-    run(pasted_advice("apply-delta in lora -o out"))
+    run("apply-delta in lora -o out")
     torch.testing.assert_close(transformers.GPT2LMHeadModel.from_pretrained("out")(IDS).logits, tuned(IDS).logits)
 
 

@@ -56,13 +56,13 @@ def test_model_code_and_components_are_followed_from_the_configs():
         "layers.py": "from .modeling_own import Own\n",
         "words.py": "",
         "1_Pooling/config.json": "{}",
-        "2_Dense/model.safetensors": "",
     }
     write(needed | dict.fromkeys(["train.py", "2_Dense/notes.txt", "2_Dense/pytorch_model.bin"], SECRET))
+    checkpoint({"linear.weight": torch.ones(2)}, "run/2_Dense/model.safetensors")
     checkpoint({"w": torch.ones(2)}, "run/model.safetensors")
     run("publish channel run")
     run("pull channel replica")
-    assert files_in("replica") == {*needed, "model.safetensors"}
+    assert files_in("replica") == {*needed, "model.safetensors", "2_Dense/model.safetensors"}
 
 
 def test_included_files_are_published_and_outlive_a_prune():

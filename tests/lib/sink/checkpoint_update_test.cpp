@@ -8,7 +8,8 @@
 namespace pt2kit::test {
 namespace {
 
-/// Three shards, of which an update changes two, with an undo and a version before and after.
+/// Three shards, of which an update changes two, with an undo and a version before and after. The update also
+/// replaces the config and adds a file.
 struct ShardedUpdate {
   using Files = std::map<std::string, std::string>;
 
@@ -18,15 +19,21 @@ struct ShardedUpdate {
       write_tensors(path / (name + ".safetensors"), {floats_named(name, Floats(40, 1))});
     write_file(path / "model.safetensors.index.json",
                R"({"weight_map": {"a": "a.safetensors", "b": "b.safetensors", "c": "c.safetensors"}})");
+    write_file(path / "config.json", R"({"rope_theta": 10})");
     apply_delta_in_place(path, {write_tensors(folder / "idle", {floats_named("a", Floats(40, 1))})}, {.version = "1"});
     before = files();
     Floats sparse(40, 1);
     sparse[2] = sparse[37] = 5;
-    write_tensors(folder / "delta", {floats_named("b", sparse), floats_named("c", Floats(40, 3))},
+    std::filesystem::create_directory(folder / "delta");
+    write_file(folder / "delta/config.json", R"({"rope_theta": 20})");
+    write_file(folder / "delta/merges.txt", "a b");
+    write_tensors(folder / "delta/model.safetensors", {floats_named("b", sparse), floats_named("c", Floats(40, 3))},
                   {{"pt2kit.version", "2"}});
     apply();
     after = files();
     REQUIRE(values_in(path, "b") == packed(sparse));
+    REQUIRE(after.at("config.json") == R"({"rope_theta": 20})");
+    REQUIRE(after.contains("merges.txt"));
     REQUIRE(verify(path).findings.empty());
     REQUIRE(inspect(path).version == "2");
   }
@@ -35,13 +42,15 @@ struct ShardedUpdate {
     Files found;
     for (const auto& item : std::filesystem::directory_iterator(path)) {
       const std::string name = item.path().filename();
-      if (!name.starts_with('.') && !name.ends_with("journal")) found[name] = read_file(item.path());
+      if (!name.starts_with('.') && !name.ends_with("journal") && !name.ends_with(".pt2-next"))
+        found[name] = read_file(item.path());
     }
     return found;
   }
 
   void reset() const {
     for (const auto& [name, content] : before) write_file(path / name, content);
+    std::filesystem::remove(path / "merges.txt");
     std::filesystem::remove(folder / "undo");
   }
 

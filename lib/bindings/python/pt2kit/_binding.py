@@ -5,18 +5,20 @@ from typing import Any
 
 from ._commands import inspect
 from ._leased_calls import Bond, lease_module, lease_package, lease_program, require_inputs_on
+from ._live_names import find_live_tensors, untaken_names
 from ._native import Error
 from ._slots import Slot, byte_span, same_view_of, slots_in, storage_of, with_parts
 from ._weights import Weights
 
 # Old checkpoints store these buffers, and transformers now computes them.
 _COMPUTED_BUFFERS = r"(^|\.)(position_ids|rotary_emb\.inv_freq|attn\.(masked_)?bias|lifted_tensor_\d+)$"
+_COMPONENT_ADVICE = '; to bind one model of a folder, load it with model="NAME", or model="model" for the main one'
 
 
-def _refuse(faults: list[str], any_match: bool, advice: str = "") -> None:
+def _refuse(faults: list[str], any_match: bool) -> None:
     if faults or not any_match:
         shown = faults[:25] + ([f"and {len(faults) - 25} more"] if len(faults) > 25 else [])
-        raise Error("cannot bind the weights:\n  " + "\n  ".join(shown or ["no name matches"]) + advice, kind="refused")
+        raise Error("cannot bind the weights:\n  " + "\n  ".join(shown or ["no name matches"]), kind="refused")
 
 
 class _ModuleBinding:
@@ -28,22 +30,9 @@ class _ModuleBinding:
         self.model = model
         self.live = {name: torch.from_dlpack(tensor) for name, tensor in weights.items()}
         self.slots = with_parts(slots_in(model), weights)
-        self.stored = self._stored_names()
-        self.new = {name: self.live[stored] for name, stored in self.stored.items()}
+        converted = {name: torch.from_dlpack(capsule) for name, capsule in weights._converted().items()}
+        self.new = find_live_tensors(model, self.slots, self.live, converted)
         self.faults = self._misfits() + self._follow_views() + self._offloaded_modules()
-
-    def _stored_names(self) -> dict[str, str]:
-        """Maps the model's names to names in the weights: the same name, or the name of a tie."""
-        names = {name: name for name in self.slots if name in self.live}
-        # transformers also loads a base model's checkpoint into a model with a head, and the reverse.
-        if prefix := getattr(self.model, "base_model_prefix", ""):
-            for name in self.slots.keys() - names.keys():
-                other = name.removeprefix(f"{prefix}.") if hasattr(self.model, prefix) else f"{prefix}.{name}"
-                if other in self.live and other not in self.slots and self.slots[name].is_saved:
-                    names[name] = other
-        by_tensor = {id(self.slots[name].tensor): stored for name, stored in names.items()}
-        tied = {name: by_tensor.get(id(slot.tensor)) for name, slot in self.slots.items()}
-        return {name: stored for name, stored in tied.items() if stored is not None} | names
 
     def _misfits(self) -> list[str]:
         """A 16-bit model takes the few tensors that the weights keep in float32, such as a router's bias."""
@@ -63,7 +52,7 @@ class _ModuleBinding:
     def _follow_views(self) -> list[str]:
         """A tensor that the weights lack may be a view of a tensor that they have, and must then view the live one."""
         bases: dict[int | None, list[str]] = {}
-        for name in self.stored:
+        for name in self.new:
             bases.setdefault(storage_of(self.slots[name].tensor), []).append(name)
         bases.pop(None, None)
         faults = []
@@ -98,34 +87,36 @@ class _ModuleBinding:
     def lacking(self) -> dict[str, Slot]:
         return {name: slot for name, slot in self.slots.items() if name not in self.new}
 
-    def _is_ignored(self, name: str) -> bool:
+    def _is_ignored(self, name: str, is_under_prefix: bool) -> bool:
         """Whether transformers would pass over a stored tensor: an old buffer, or the head of a model that has none."""
-        prefix = getattr(self.model, "base_model_prefix", "")
-        is_under_prefix = (
-            bool(prefix)
-            and not hasattr(self.model, prefix)
-            and any(stored != own for own, stored in self.stored.items() if stored.startswith(f"{prefix}."))
-        )
         patterns = [_COMPUTED_BUFFERS, *(getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ())]
-        return (is_under_prefix and not name.startswith(f"{prefix}.")) or any(
-            re.search(pattern, name) for pattern in patterns
-        )
+        if getattr(getattr(self.model, "base_model", None), "pooler", True) is None:
+            patterns.append(r"(^|\.)(pooler|seq_relationship)\.")
+        is_head = is_under_prefix and not name.startswith(f"{self.model.base_model_prefix}.")
+        return is_head or any(re.search(pattern, name) for pattern in patterns)
 
     def leftovers(self) -> list[str]:
         """The faults of a binding that is meant to be whole."""
         faults = []
+        unsaved = getattr(self.model, "_keys_to_ignore_on_save", None) or ()
         for name, slot in self.lacking().items():
-            if slot.is_saved:
+            if slot.is_saved and (name not in unsaved or slot.tensor.is_meta):
                 faults.append(f"{name}: the weights have no such tensor")
             elif slot.tensor.is_meta and slot.tensor.numel() > 0:
                 faults.append(
                     f"{name}: it is on the meta device, and no checkpoint has it; create it on a real device first"
                 )
-        taken = {(tensor.data_ptr(), tensor.shape) for tensor in self.new.values()}
+        untaken = untaken_names(self.live, self.new.values())
+        prefix = getattr(self.model, "base_model_prefix", "")
+        is_under_prefix = (
+            bool(prefix)
+            and not hasattr(self.model, prefix)
+            and any(name.startswith(f"{prefix}.") and name not in self.slots for name in self.live.keys() - untaken)
+        )
         return faults + [
-            f"{name}: the model has no place for it"
-            for name, tensor in self.live.items()
-            if tensor.numel() > 0 and (tensor.data_ptr(), tensor.shape) not in taken and not self._is_ignored(name)
+            f"{name}: the model has no place for it{_COMPONENT_ADVICE if ':' in name else ''}"
+            for name in untaken
+            if ":" in name or not self._is_ignored(name, is_under_prefix)
         ]
 
     def replace(self) -> list[Any]:
@@ -143,9 +134,7 @@ class _ModuleBinding:
 def _bind_module(model: Any, weights: Weights, strict: bool) -> Bond:
     model = getattr(model, "_orig_mod", model)  # The model that torch.compile wrapped.
     binding = _ModuleBinding(model, weights)
-    is_renamed = hasattr(model, "save_pretrained") and any(slot.is_saved for slot in binding.lacking().values())
-    renamed = "\nsave_pretrained renames or splits some weights, unless it is given save_original_format=False."
-    _refuse(binding.faults + (binding.leftovers() if strict else []), bool(binding.new), renamed if is_renamed else "")
+    _refuse(binding.faults + (binding.leftovers() if strict else []), bool(binding.new))
     parameters = binding.replace()
     return Bond(weights._leases, max(parameters, key=lambda parameter: parameter.numel(), default=None))
 

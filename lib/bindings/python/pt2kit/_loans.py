@@ -24,12 +24,22 @@ def _whole(name: str, tensor: Any) -> Any:
     return tensor.to_local()
 
 
+def _full_precision(tensor: Any) -> Any:
+    """The weight inside a wrapper of torchao's float8 training, or any other tensor as it is."""
+    kind = type(tensor).__name__
+    if kind == "WeightWithDynamicFloat8CastTensor":
+        return tensor._tensor
+    return tensor._data if kind.endswith("TrainingWeightWrapperTensor") else tensor
+
+
 def _plain(name: str, tensor: Any) -> Any:
     """A PyTorch tensor whose memory holds its values."""
     import torch
 
     if hasattr(tensor, "device_mesh"):
         tensor = _whole(name, tensor.detach())
+    if type(tensor).__module__.startswith("torchao."):
+        tensor = _full_precision(tensor)
     if tensor.is_meta:
         raise Error(f"{name} is on the meta device, so it has no values", kind="refused")
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

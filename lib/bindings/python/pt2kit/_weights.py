@@ -106,6 +106,14 @@ class Weights(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._tensors)
 
+    def _converted(self) -> dict[str, object]:
+        """A DLPack capsule for each tensor that transformers would make of these weights under another name or layout."""
+        model = self._model.capsule
+        return {
+            core.converted_name(model, i).decode(errors="surrogateescape"): core.converted_tensor(model, i)
+            for i in range(core.converted_count(model))
+        }
+
     @property
     def version(self) -> str | None:
         """The version from the last delta that named one."""

@@ -1,0 +1,172 @@
+#include "lib/delta/file_plan.h"
+
+#include <algorithm>
+
+#include "formats/checkpoint/components.h"
+#include "formats/checkpoint/model_config.h"
+#include "formats/support/text.h"
+#include "lib/open/file_comparison.h"
+#include "lib/open/model_files.h"
+
+namespace pt2kit {
+namespace {
+
+/// The recipe of a quantizer describes the target's codes, whatever the source has.
+bool describes_storage(const std::string& name) { return Path(name).filename() == kRecipeName; }
+
+class FilePlanner {
+ public:
+  FilePlanner(Operation& operation, DeltaFile& delta, Plan& plan, Faults& faults)
+      : operation_(operation),
+        delta_(delta),
+        plan_(plan),
+        faults_(faults),
+        folder_(plan.list_folder ? plan.list_folder() : std::nullopt) {}
+
+  void run(const NameRules& rules) {
+    const bool takes_files = folder_ && folder_->can_change && rules.only.empty() && !faults_.allows(Check::config);
+    std::vector<FileChange> files = delta_.packed ? delta_.files : files_of_folder();
+    std::erase_if(files, [&](const FileChange& file) {
+      return matches_any(rules.exclude, file.name) || describes_storage(file.name) || is_of_bystander(file.name);
+    });
+    for (const FileChange& file : files) {
+      if (delta_.packed && (!may_be_carried(file.name) || (folder_ && folder_->weight_files.contains(file.name))))
+        refuse("{} carries {}, which a delta may not change as a file", delta_.set.name, printable(file.name));
+      // A target that lacks a file of the delta's base is another kind of folder, such as one component alone.
+      if (takes_files && (!file.before || !file.after || present(file.name))) {
+        take(file);
+      } else {
+        judge_loss(file);
+      }
+    }
+    delta_.has_files_planned = takes_files || std::ranges::count(rules.exclude, kConfigName) > 0;
+    if (!taken_.empty()) plan_.report.notes.push_back("takes the files " + printable(first_few(taken_)));
+    if (!lost_.empty())
+      plan_.report.warnings.push_back(
+          fmt::format("only the weights of {} are taken, and these files of it are new or differ: {}", delta_.set.name,
+                      printable(first_few(lost_))));
+  }
+
+ private:
+  std::vector<FileChange> files_of_folder() {
+    if (!folder_ || !delta_.set.is_folder) return {};
+    std::vector<std::string> heads = heads_among(folder_->names);
+    std::erase_if(heads, [&](const std::string& name) { return folder_->weight_files.contains(name); });
+    std::vector<FileChange> files;
+    // One component's own folder is a source for that component of the target.
+    const Target& target = plan_.source();
+    const bool is_for_component = delta_.set.components.empty() && delta_.set.chosen_model.empty() &&
+                                  (target.is_component(plan_.models[0]) || !target.models[0].is_main);
+    if (is_for_component && plan_.models.size() > 1)
+      fail_usage("{} holds several models; name the one that {} is for with --model", target.name, delta_.set.name);
+    const std::string prefix = is_for_component ? target.models[plan_.models[0]].name + "/" : "";
+    for (auto& [name, content] : files_of_model(operation_, delta_.set, heads))
+      files.push_back({prefix + name, nullptr, std::move(content)});
+    drop_components(delta_.set, [&](const Component& component) {
+      const bool is_new = std::ranges::count(target.models, component.name, &Model::name) == 0;
+      if (is_new) add_files_of(component, files);
+      return is_new;
+    });
+    return files;
+  }
+
+  void add_files_of(const Component& component, std::vector<FileChange>& files) {
+    const Path top = parent_folder(lead_of(operation_, {delta_.set.name}));
+    if (component.is_pickled() && component.files[0].ends_with(".json"))
+      refuse("{}: the component {} is pickled in shards; save it as safetensors", delta_.set.name,
+             printable(component.name));
+    for (const std::string& name : component.files)
+      files.push_back({name, nullptr, operation_.inputs().open(top / name)});
+    for (const char* pickle : {"/pytorch_model.bin", "/diffusion_pytorch_model.bin"}) {
+      const std::string stale = component.name + pickle;
+      if (component.is_folder() && !component.is_pickled() && present(stale))
+        files.push_back({stale, nullptr, nullptr});
+    }
+  }
+
+  /// Whether a file belongs to a model that `--model` leaves out.
+  bool is_of_bystander(const std::string& name) const {
+    const Target& target = plan_.source();
+    if (!target.is_checkpoint || plan_.models.size() == target.models.size()) return false;
+    const auto owns = [&](const Model& model) { return name.starts_with(model.name + "/"); };
+    const Model& chosen = target.models[plan_.models[0]];
+    return chosen.is_main ? std::ranges::any_of(target.models, owns) : !owns(chosen);
+  }
+
+  /// The file as the plan's earlier deltas leave it.
+  Bytes present(const std::string& name) const {
+    const auto planned = plan_.files.find(name);
+    return planned != plan_.files.end() ? planned->second.after : folder_ ? folder_->open(name) : nullptr;
+  }
+
+  void take(const FileChange& file) {
+    const Bytes before = present(file.name);
+    const Bytes after = file_for_target(file.name, before, file.after);
+    if (after == before) return;
+    plan_.files.try_emplace(file.name, FileChange{file.name, before, nullptr}).first->second.after = after;
+    taken_.push_back(file.name);
+  }
+
+  void judge_loss(const FileChange& file) {
+    if (Path(file.name).filename() == kConfigName && judge_config(file)) return;
+    if (!file.after || (folder_ && folder_->has_same && folder_->has_same(file.name, *file.after))) return;
+    const Bytes own = folder_ && (is_settings_file(file.name) || !folder_->has_same) ? present(file.name) : nullptr;
+    const std::optional<ConfigChanges> changes = own ? compare_files(file.name, *own, *file.after) : ConfigChanges();
+    if (!changes) return;
+    if (holds_weights(file.name)) {
+      faults_.add({Check::config,
+                   fmt::format("{}: the weights of this component differ, and would stay as they were", file.name),
+                   "Serve that folder itself, or begin a new channel with it."});
+    } else if (Path(file.name).filename() == kConfigName && !changes->of_model.empty()) {
+      judge_lost_settings(file.name, delta_.set.name, *changes, faults_, plan_.report.warnings);
+    } else {
+      lost_.push_back(file.name);
+    }
+  }
+
+  /// Judges the config of a model, and returns false if the file is none.
+  bool judge_config(const FileChange& file) {
+    const Target& target = plan_.source();
+    const std::string folder = Path(file.name).parent_path().string();
+    const auto model = std::ranges::find(target.models, folder.empty() ? kMainModel : folder, &Model::name);
+    // The matcher compares the configs of a folder's models.
+    if (!delta_.packed) return model != target.models.end();
+    const bool has_own = model != target.models.end() && !model->clues.model_config.empty();
+    const Json before = has_own ? model_config_of(model->clues) : file.before ? read_json(*file.before) : Json();
+    judge_lost_settings(file.name, delta_.set.name,
+                        config_changes(before, file.after ? read_json(*file.after) : Json()), faults_,
+                        plan_.report.warnings);
+    return true;
+  }
+
+  Operation& operation_;
+  DeltaFile& delta_;
+  Plan& plan_;
+  Faults& faults_;
+  std::optional<TargetFolder> folder_;
+  std::vector<std::string> taken_;
+  std::vector<std::string> lost_;
+};
+
+}  // namespace
+
+TargetFolder target_folder_at(Operation& operation, const Checkpoint& checkpoint) {
+  const Path top = parent_folder(checkpoint.lead);
+  TargetFolder folder{.can_change = true};
+  for (const Path& path : operation.inputs().list(top)) folder.names.push_back(path.filename().string());
+  for (const Checkpoint::Shard& shard : checkpoint.shards) folder.weight_files.insert(shard.name);
+  for (const Component& component : checkpoint.components)
+    folder.weight_files.insert(component.files.begin(), component.files.end());
+  if (!is_component_list(checkpoint.lead)) folder.weight_files.insert(checkpoint.lead.filename().string());
+  folder.open = [&inputs = operation.inputs(), top](const std::string& name) {
+    return inputs.is_present(top / name) && !inputs.is_folder(top / name) ? inputs.peek(top / name) : nullptr;
+  };
+  return folder;
+}
+
+void plan_files(Operation& operation, DeltaFile& delta, const NameRules& rules, Plan& plan, Faults& faults) {
+  if (!delta.is_from_channel && (delta.packed ? !delta.files.empty() : delta.set.is_folder))
+    FilePlanner(operation, delta, plan, faults).run(rules);
+}
+
+}  // namespace pt2kit

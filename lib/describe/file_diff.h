@@ -1,0 +1,13 @@
+#pragma once
+
+#include "lib/open/operation.h"
+#include "pt2kit/diff.h"
+
+namespace pt2kit {
+
+/// Compares the files of two folders that both have more than weights. `--only` chooses tensors, so it leaves every
+/// file out.
+std::vector<FileDifference> file_differences(Operation& operation, const TensorSet& before, const TensorSet& after,
+                                             const NameRules& rules);
+
+}  // namespace pt2kit
