@@ -24,7 +24,7 @@ struct Transfers::Run {
   uint64_t begin = 0;
   uint64_t end = 0;
   State state = State::waiting;
-  std::unique_ptr<std::byte[]> data = {};  // NOLINT(modernize-avoid-c-arrays): a vector would zero it.
+  RunData data = {};
   std::exception_ptr failure = {};
   uint64_t last_use = 0;
   uint64_t bytes_read = 0;
@@ -77,6 +77,7 @@ void Transfers::close() noexcept {
   changed_.notify_all();
   for (std::thread& fetcher : fetchers_) fetcher.join();
   runs_.clear();
+  spare_buffers_.clear();
   // Each fetcher had an arena of its own, which would keep its buffers for as long as a server runs.
   if (!fetchers_.empty()) malloc_trim(0);
   fetchers_.clear();
@@ -126,7 +127,11 @@ void Transfers::evict() {
     const auto oldest = std::ranges::min_element(
         runs_, {}, [](const auto& item) { return std::pair(!item.second->is_used_up(), item.second->last_use); });
     if (!oldest->second->is_used_up() && held_bytes_ <= kCacheBytes + lag_bytes_ && runs_.size() <= kMostRuns) return;
-    held_bytes_ -= oldest->second->end - oldest->second->begin;
+    Run& run = *oldest->second;
+    held_bytes_ -= run.end - run.begin;
+    if (oldest->second.use_count() == 1 && run.end - run.begin == kRunBytes && run.data &&
+        spare_buffers_.size() < kMostAheadBytes / kRunBytes)
+      spare_buffers_.push_back(std::move(run.data));
     runs_.erase(oldest);
   }
 }
@@ -151,10 +156,14 @@ void Transfers::queue_ahead(const Bytes& slow, uint64_t offset, uint64_t end, ui
 
 void Transfers::fetch(Run& run, std::unique_lock<std::mutex>& lock) {
   run.state = Run::State::running;
+  if (run.end - run.begin == kRunBytes && !spare_buffers_.empty()) {
+    run.data = std::move(spare_buffers_.back());
+    spare_buffers_.pop_back();
+  }
   lock.unlock();
   try {
     // NOLINTNEXTLINE(modernize-avoid-c-arrays)
-    run.data = std::make_unique_for_overwrite<std::byte[]>(run.end - run.begin);
+    if (!run.data) run.data = std::make_unique_for_overwrite<std::byte[]>(run.end - run.begin);
     run.source->read(run.begin, {run.data.get(), run.end - run.begin});
   } catch (const std::exception&) {
     run.failure = std::current_exception();

@@ -40,6 +40,7 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
  private:
   class Cached;
   struct Run;
+  using RunData = std::unique_ptr<std::byte[]>;  // NOLINT(modernize-avoid-c-arrays): a vector would zero it.
   using RunKey = std::pair<const ByteSource*, uint64_t>;
 
   void read(const Bytes& slow, uint64_t page_bytes, uint64_t offset, ByteSpan out);
@@ -57,6 +58,8 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
   std::map<RunKey, std::shared_ptr<Run>> runs_;
   std::deque<std::weak_ptr<Run>> queue_;
   std::vector<std::thread> fetchers_;
+  /// The buffers of evicted runs. Freed buffers would pile up in the allocator's arena of each fetcher.
+  std::vector<RunData> spare_buffers_;
   uint64_t held_bytes_ = 0;
   uint64_t uses_ = 0;
 };

@@ -50,7 +50,7 @@ Json PublishRequest::json() const {
                {"delta_bytes", report.delta_bytes},
                {"snapshot_bytes", report.snapshot_bytes},
                {"values_changed", report.values_changed}};
-  body.update(json_changes(report, {}));
+  body = json_joined(std::move(body), json_changes(report, {}));
   body.erase("output");
   return body;
 }

@@ -4,6 +4,19 @@
 
 namespace pt2kit {
 
+Json json_object(std::initializer_list<JsonMember> members) {
+  Json::object_t object;
+  object.reserve(members.size());
+  for (const auto& [key, value] : members) object.emplace_back(key, std::move(value));
+  return Json(std::move(object));
+}
+
+Json json_joined(Json first, Json second) {
+  first.get_ref<Json::object_t&>().reserve(first.size() + second.size());
+  for (auto& [key, value] : second.get_ref<Json::object_t&>()) first[key] = std::move(value);
+  return first;
+}
+
 Json json_number(double value) {
   if (std::isfinite(value)) return value;
   return std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf";
@@ -13,12 +26,12 @@ Json json_delta(const DeltaInfo& delta) {
   const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   Json tensors = Json::array();
   for (const DeltaTensorInfo& tensor : delta.tensors) {
-    tensors.push_back({{"name", tensor.name},
-                       {"form", tensor.form},
-                       {"dtype", tensor.dtype},
-                       {"shape", tensor.shape},
-                       {"elements", tensor.elements},
-                       {"bytes", tensor.bytes}});
+    tensors.push_back(json_object({{"name", tensor.name},
+                                   {"form", tensor.form},
+                                   {"dtype", tensor.dtype},
+                                   {"shape", tensor.shape},
+                                   {"elements", tensor.elements},
+                                   {"bytes", tensor.bytes}}));
   }
   return {{"base_version", or_null(delta.base_version)},
           {"version", or_null(delta.version)},
@@ -31,41 +44,39 @@ Json json_delta(const DeltaInfo& delta) {
 Json json_changes(const ChangeReport& report, const std::filesystem::path& output) {
   Json changes = Json::array();
   for (const TensorChange& change : report.changes) {
-    changes.push_back({{"model", change.model},
-                       {"name", change.name},
-                       {"source", change.source},
-                       {"source_name", change.source_name},
-                       {"form", change.form},
-                       {"from", change.from},
-                       {"to", change.to},
-                       {"elements", change.elements},
-                       {"max_error", json_number(change.max_error)},
-                       {"flushed_to_zero", change.flushed_to_zero},
-                       {"saturated", change.saturated},
-                       {"nan", change.nan},
-                       {"erased", change.erased},
-                       {"quantization", nullptr}});
+    changes.push_back(json_object({{"model", change.model},
+                                   {"name", change.name},
+                                   {"source", change.source},
+                                   {"source_name", change.source_name},
+                                   {"form", change.form},
+                                   {"from", change.from},
+                                   {"to", change.to},
+                                   {"elements", change.elements},
+                                   {"max_error", json_number(change.max_error)},
+                                   {"flushed_to_zero", change.flushed_to_zero},
+                                   {"saturated", change.saturated},
+                                   {"nan", change.nan},
+                                   {"erased", change.erased},
+                                   {"quantization", nullptr}}));
     if (change.scheme.empty()) continue;
     changes.back()["quantization"] = {{"scheme", change.scheme},
                                       {"recipe", change.recipe.empty() ? Json() : Json(change.recipe)},
                                       {"relative_error", json_number(change.relative_error)},
                                       {"erased_share", change.erased_share ? Json(*change.erased_share) : Json()}};
   }
-  return {{"bytes_written", report.bytes_written},
-          {"changes", std::move(changes)},
-          {"unused", report.unused},
-          {"unchanged", report.unchanged},
-          {"notes", report.notes},
-          {"warnings", report.warnings},
-          {"output", output.empty() ? Json() : Json(output.string())}};
+  return json_object({{"bytes_written", report.bytes_written},
+                      {"changes", std::move(changes)},
+                      {"unused", report.unused},
+                      {"unchanged", report.unchanged},
+                      {"notes", report.notes},
+                      {"warnings", report.warnings},
+                      {"output", output.empty() ? Json() : Json(output.string())}});
 }
 
 std::string document_text(std::string_view command, Json body) {
   constexpr int kFormatVersion = 1;
   Json document = {{"format_version", kFormatVersion}, {"command", command.empty() ? Json() : Json(command)}};
-  document.get_ref<Json::object_t&>().reserve(body.size() + 2);
-  for (auto& [key, value] : body.get_ref<Json::object_t&>()) document[key] = std::move(value);
-  // The text is ASCII, so that no name can steer a terminal.
+  document = json_joined(std::move(document), std::move(body));
   return document.dump(2, ' ', true, Json::error_handler_t::replace) + "\n";
 }
 

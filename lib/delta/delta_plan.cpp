@@ -30,7 +30,7 @@ void DeltaPlanner::add(DeltaFile delta, bool is_last) {
     check_version_follows(delta, plan_);
     pack_xor_delta(delta, plan_, matcher_.names(), options_.reverse, operation_.job());
   }
-  if (!delta.lora) plan_files(operation_, delta, options_.names, plan_, faults());
+  if (!delta.lora) plan_files(operation_, delta, matcher_.names(), plan_, faults());
   const MatchedSource& source = matcher_.match(std::move(delta));
   const bool is_named_by_user = is_last && !options_.version.empty();
   report_unused(source);

@@ -23,9 +23,11 @@ class FilePlanner {
         faults_(faults),
         folder_(plan.list_folder ? plan.list_folder() : std::nullopt) {}
 
-  void run(const NameRules& rules) {
+  void run(const NameMatcher& names) {
+    const NameRules& rules = names.rules();
     const bool takes_files = folder_ && folder_->can_change && rules.only.empty() && !faults_.allows(Check::config);
     std::vector<FileChange> files = delta_.packed ? delta_.files : files_of_folder();
+    for (const FileChange& file : files) names.record_file(file.name);
     std::erase_if(files, [&](const FileChange& file) {
       return matches_any(rules.exclude, file.name) || describes_storage(file.name) || is_of_bystander(file.name);
     });
@@ -164,9 +166,9 @@ TargetFolder target_folder_at(Operation& operation, const Checkpoint& checkpoint
   return folder;
 }
 
-void plan_files(Operation& operation, DeltaFile& delta, const NameRules& rules, Plan& plan, Faults& faults) {
+void plan_files(Operation& operation, DeltaFile& delta, const NameMatcher& names, Plan& plan, Faults& faults) {
   if (!delta.is_from_channel && (delta.packed ? !delta.files.empty() : delta.set.is_folder))
-    FilePlanner(operation, delta, plan, faults).run(rules);
+    FilePlanner(operation, delta, plan, faults).run(names);
 }
 
 }  // namespace pt2kit

@@ -11,7 +11,8 @@ namespace {
 constexpr size_t kMostSettings = 20;
 
 /// The files of one side, by their names below the folder of the model that is compared.
-std::map<std::string, Bytes> files_of(Operation& operation, const TensorSet& set, const NameRules& rules) {
+std::map<std::string, Bytes> files_of(Operation& operation, const TensorSet& set, const NameRules& rules,
+                                      std::vector<std::string>& excluded) {
   if (!set.is_folder) return {};
   const Path lead = lead_of(operation, {set.name});
   std::vector<std::string> names;
@@ -24,7 +25,11 @@ std::map<std::string, Bytes> files_of(Operation& operation, const TensorSet& set
   for (auto& [name, content] : files_of_model(operation, set, heads_among(std::move(names)))) {
     const size_t skipped = name.starts_with(set.chosen_model + "/") ? set.chosen_model.size() + 1 : 0;
     const bool is_of_storage = matches_any({"*quant*config.json", "*" + kRecipeName}, name);
-    if (!is_of_storage && !matches_any(rules.exclude, name)) files.emplace(name.substr(skipped), std::move(content));
+    if (matches_any(rules.exclude, name)) {
+      excluded.push_back(name);
+    } else if (!is_of_storage) {
+      files.emplace(name.substr(skipped), std::move(content));
+    }
   }
   return files;
 }
@@ -32,10 +37,10 @@ std::map<std::string, Bytes> files_of(Operation& operation, const TensorSet& set
 }  // namespace
 
 std::vector<FileDifference> file_differences(Operation& operation, const TensorSet& before, const TensorSet& after,
-                                             const NameRules& rules) {
+                                             const NameRules& rules, std::vector<std::string>& excluded) {
   if (!rules.only.empty() || !before.is_folder || !after.is_folder) return {};
-  const std::map<std::string, Bytes> old_files = files_of(operation, before, rules);
-  const std::map<std::string, Bytes> new_files = files_of(operation, after, rules);
+  const std::map<std::string, Bytes> old_files = files_of(operation, before, rules, excluded);
+  const std::map<std::string, Bytes> new_files = files_of(operation, after, rules, excluded);
   std::vector<FileDifference> differences;
   if (old_files.empty() || new_files.empty()) return differences;
   for (const auto& [name, content] : old_files) {

@@ -62,6 +62,8 @@ class NameMatcher {
   /// Whether several models hold this name.
   bool is_ambiguous(const std::string& name) const;
   std::string rename(const std::string& name) const { return rename_(name); }
+  /// Records a file that `--exclude` may be meant for, so that such a glob is not idle.
+  void record_file(const std::string& name) const { record_globs_matching({}, name); }
   /// Warns of each rule that matched no name on either side, since it is probably mistyped. Call it after the last
   /// source.
   void warn_of_idle_rules(std::vector<std::string>& warnings) const;

@@ -33,7 +33,8 @@ bool is_ignored_half(const TensorPair& pair, const IgnoredTensors& ignored) {
 }  // namespace
 
 std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& new_set, const NameRules& rules,
-                                     ConvertedValues& values, std::vector<std::string>& notes) {
+                                     ConvertedValues& values, std::vector<std::string>& notes,
+                                     std::span<const std::string> excluded_files) {
   refuse_named_ties(rules);
   const NameMatcher matcher(old_set, rules);
   std::vector<SourceItem> items;
@@ -50,6 +51,7 @@ std::vector<TensorPair> pair_tensors(const TensorSet& old_set, const TensorSet& 
   for (const TensorSet* set : {&old_set, &new_set})
     notes.insert(notes.end(), set->warnings.begin(), set->warnings.end());
   std::ranges::copy(new_set.idle_map_rules, std::back_inserter(notes));
+  for (const std::string& file : excluded_files) matcher.record_file(file);
   matcher.warn_of_idle_rules(notes);
 
   std::vector<TensorPair> pairs;

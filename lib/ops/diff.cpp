@@ -25,10 +25,11 @@ DiffReport diff(const Path& old_path, const Path& new_path, const DiffOptions& o
     dequantize_sides(before.set, after.set, options.names, operation.inputs());
     after.set = mapped(std::move(after.set), options.names.map, operation.inputs());
     DiffReport report;
+    std::vector<std::string> excluded_files;
+    report.files = file_differences(operation, before.set, after.set, options.names, excluded_files);
     ConvertedValues converted;
     const std::vector<TensorPair> pairs =
-        pair_tensors(before.set, after.set, options.names, converted, report.warnings);
-    report.files = file_differences(operation, before.set, after.set, options.names);
+        pair_tensors(before.set, after.set, options.names, converted, report.warnings, excluded_files);
     report.graph = graph_differences(before, after, options.model, report.warnings);
     const OutputFile* page = options.html.empty() ? nullptr : &operation.create(options.html);
     compare_tensors(pairs, options, operation.job(), report);

@@ -7,13 +7,11 @@ import pt2kit
 import torch
 import transformers
 from timing import Figure, Figures, both, cost_of, seconds_of
-from workloads import step_some
 
 
 def conversion() -> Figures:
     """A trainer with fused experts publishes to a channel that stores them apart, and to one that stores them fused."""
-    sizes = {"hidden_size": 1024, "moe_intermediate_size": 256, "num_experts": 64, "num_hidden_layers": 8}
-    config = transformers.Qwen3MoeConfig(**sizes, vocab_size=32_000, num_attention_heads=16)
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=1, vocab_size=4000)  # One layer of Qwen3-30B-A3B.
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     state, publishers, times = model.state_dict(), {}, {}
     for layout in ("apart", "fused"):
@@ -22,13 +20,14 @@ def conversion() -> Figures:
         model.save_pretrained(layout, save_original_format=layout == "apart")
         pt2kit.publish(f"{layout}-channel", layout)
         publishers[layout], times[layout] = pt2kit.Publisher(f"{layout}-channel"), list[float]()
-    for step in range(10):
-        step_some(state)
+    for step in range(16):
+        for tensor in state.values():
+            tensor.view(torch.int16).view(-1)[step::100] ^= 1
         for layout in sorted(publishers, reverse=step % 2 == 0):
             times[layout].append(seconds_of(partial(publishers[layout].publish, state)))
-    converted, plain = (sorted(times[layout][1:])[4] for layout in ("apart", "fused"))
+    converted, plain = (sorted(times[layout][1:])[7] for layout in ("apart", "fused"))
     yield Figure(
-        "a publish with 1,536 converted tensors: times one with none",
+        "a publish with 384 converted tensors: times one with none",
         converted / plain,
         both(converted, plain),
         at_most=1.1,

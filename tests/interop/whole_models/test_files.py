@@ -57,6 +57,12 @@ def test_a_delta_carries_files_and_its_undo_brings_them_back(folders, delta, is_
     assert texts_in("out") == texts_in("old") and torch.equal(logits_of("out"), logits_of("old"))
 
 
+def test_an_excluded_file_is_left_alone_without_a_warning(folders):
+    run("apply-delta old new --exclude '*.jinja' --strict -o out")
+    assert texts_in("out").keys() == texts_in("old").keys()
+    assert not run("diff out new --exclude '*.jinja' --exclude merges.txt").stderr
+
+
 def test_a_change_of_the_config_alone_is_a_delta():
     tiny_llama().save_pretrained("old")
     shutil.copytree("old", "new")
