@@ -103,7 +103,7 @@ void FirstVersion::add_converted(const Path& source) {
   if (std::ranges::any_of(opened.set.tensors, [&](const NamedTensor& item) { return wrapped.occurs_in(item.name); }))
     names.rename_regex.emplace_back(wrappers, "$1");
   models_ = plan_models(opened, {.names = names, .dtype = options_.dtype});
-  for (const auto& [name, extraction] : models_) {
+  for (const auto& [name, extraction, may_be_sharded] : models_) {
     files_.push_back({name.string(), [&extraction = extraction, &job = operation_.job()](const OutputFile& file) {
                         write_safetensors(file, extraction.tensors, extraction.metadata, job);
                       }});

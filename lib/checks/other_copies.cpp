@@ -6,6 +6,7 @@
 #include "formats/packed/packed_file.h"
 #include "formats/support/text.h"
 #include "lib/open/model_files.h"
+#include "lib/open/other_files.h"
 
 namespace pt2kit {
 namespace {
@@ -72,12 +73,14 @@ void plan_other_copies(Operation& operation, const Checkpoint& checkpoint, const
                                               : other_copies(operation.inputs(), folder, checkpoint, plan);
   // The Trainer's settings and .env hold tokens. transformers would add an adapter to weights that may have it already.
   std::vector<std::string> training;
-  for (const Path& path : operation.inputs().list(folder)) {
-    const std::string name = path.filename().string();
-    if (name == kTrainerSettingsName ||
-        matches_any({".env", "checkpoint-[0-9]*", "adapter_config.json", "adapter_model.*"}, name))
-      training.push_back(name);
-  }
+  const auto is_of_training = [&](const Path& name) {
+    const std::string file = name.filename().string();
+    const bool is_dropped = file == kTrainerSettingsName || file == ".env" ||
+                            matches_any({"checkpoint-[0-9]*", "adapter_config.json", "adapter_model.*"}, name.string());
+    if (is_dropped) training.push_back(name.string());
+    return is_dropped;
+  };
+  list_other_files(operation.inputs(), checkpoint, is_of_training);
   for (const auto& [names, what] : {std::pair(copies, "other copies of the old weights"),
                                     std::pair(training, "files of the training that made the old weights")}) {
     plan.dropped_files.insert(names.begin(), names.end());

@@ -30,7 +30,7 @@ void DeltaPlanner::add(DeltaFile delta, bool is_last) {
     check_version_follows(delta, plan_);
     pack_xor_delta(delta, plan_, matcher_.names(), options_.reverse, operation_.job());
   }
-  if (!delta.lora) plan_files(operation_, delta, matcher_.names(), plan_, faults());
+  plan_files(operation_, delta, matcher_.names(), plan_, faults());
   const MatchedSource& source = matcher_.match(std::move(delta));
   const bool is_named_by_user = is_last && !options_.version.empty();
   report_unused(source);
@@ -74,6 +74,11 @@ void DeltaPlanner::add_changes(const MatchedSource& source) {
     for (const QuantizedIndex::Entry* entry : match.quantized)
       can_change &= std::ranges::all_of(entry->parts, [&](WeightId part) { return has_values(part, source); });
     if (can_change) planner_.add(source, match, pass_);
+    if (!faults().empty() && match.quantized.empty() && match.item->form == Form::whole &&
+        match.item->shape != target_.at(id).meta.layout.shape)
+      faults().advise(
+          "No delta changes a shape. For a model that has grown, as by new tokens, serve its own folder, or publish "
+          "it with --snapshot and load it again.");
   }
   for (Change& change : std::span(plan_.changes).subspan(first))
     change.is_base_vouched_for = does_version_show_base(source.file, plan_);

@@ -14,6 +14,16 @@ namespace {
 /// The recipe of a quantizer describes the target's codes, whatever the source has.
 bool describes_storage(const std::string& name) { return Path(name).filename() == kRecipeName; }
 
+/// Whether a config is that of another class than `own`, as a base model's or a tower's is. Such a config says nothing
+/// of the weights that only the target has.
+bool is_of_other_class(const ByteSource& own, const ByteSource& given) {
+  const Json ours = read_json(own);
+  const Json theirs = read_json(given);
+  return std::ranges::any_of(std::array{"model_type", "architectures", "_class_name"}, [&](const char* key) {
+    return !member_or_null(ours, key).is_null() && !member_or_null(theirs, key).is_null() && ours[key] != theirs[key];
+  });
+}
+
 class FilePlanner {
  public:
   FilePlanner(Operation& operation, DeltaFile& delta, Plan& plan, Faults& faults)
@@ -31,17 +41,21 @@ class FilePlanner {
     std::erase_if(files, [&](const FileChange& file) {
       return matches_any(rules.exclude, file.name) || describes_storage(file.name) || is_of_bystander(file.name);
     });
+    bool takes_configs = takes_files;
     for (const FileChange& file : files) {
-      if (delta_.packed && (!may_be_carried(file.name) || (folder_ && folder_->weight_files.contains(file.name))))
-        refuse("{} carries {}, which a delta may not change as a file", delta_.set.name, printable(file.name));
+      check_may_be_carried(file, files);
+      const bool keeps_config = Path(file.name).filename() == kConfigName && file.after && present(file.name) &&
+                                is_of_other_class(*present(file.name), *file.after);
+      takes_configs &= !keeps_config;
       // A target that lacks a file of the delta's base is another kind of folder, such as one component alone.
-      if (takes_files && (!file.before || !file.after || present(file.name))) {
+      if (takes_files && !keeps_config && (!file.before || !file.after || present(file.name))) {
         take(file);
       } else {
         judge_loss(file);
       }
     }
-    delta_.has_files_planned = takes_files || std::ranges::count(rules.exclude, kConfigName) > 0;
+    if (!delta_.packed) remove_overriding_files(files, rules);
+    delta_.has_files_planned = takes_configs || std::ranges::count(rules.exclude, kConfigName) > 0;
     if (!taken_.empty()) plan_.report.notes.push_back("takes the files " + printable(first_few(taken_)));
     if (!lost_.empty())
       plan_.report.warnings.push_back(
@@ -50,15 +64,45 @@ class FilePlanner {
   }
 
  private:
+  /// A file of tensors may only be removed, and only with its component's place in the list, as an undo removes it.
+  void check_may_be_carried(const FileChange& file, const std::vector<FileChange>& files) const {
+    const bool holds_tensors = folder_ && folder_->weight_files.contains(file.name);
+    const bool is_main =
+        holds_tensors && std::ranges::none_of(plan_.source().models, [&](const Model& model) {
+          return !model.is_main && (file.name == model.name || file.name.starts_with(model.name + "/"));
+        });
+    const bool is_dropped = !file.after && !is_main &&
+                            (!Path(file.name).has_parent_path() || std::ranges::any_of(files, [](const auto& other) {
+                              return is_component_list(other.name);
+                            }));
+    if (delta_.packed && (!may_be_carried(file.name) || (holds_tensors && !is_dropped)))
+      refuse("{} carries {}, which a delta may not change as a file", delta_.set.name, printable(file.name));
+  }
+
+  void remove_overriding_files(const std::vector<FileChange>& files, const NameRules& rules) {
+    std::map<std::string, Bytes> given;
+    for (const FileChange& file : files) given.emplace(file.name, file.after);
+    for (const auto& [config, content] : given) {
+      if (Path(config).filename() != kTokenizerConfigName || std::ranges::count(taken_, config) == 0) continue;
+      for (const std::string& name : files_overriding_tokenizer(given, config)) {
+        if (!present(name) || matches_any(rules.exclude, name)) continue;
+        plan_.files.try_emplace(name, FileChange{name, present(name), nullptr}).first->second.after = nullptr;
+        plan_.report.notes.push_back(
+            fmt::format("removes {}, which would override the new tokenizer", printable(name)));
+      }
+    }
+  }
+
   std::vector<FileChange> files_of_folder() {
     if (!folder_ || !delta_.set.is_folder) return {};
-    std::vector<std::string> heads = heads_among(folder_->names);
+    std::vector<std::string> heads = delta_.lora ? std::vector<std::string>() : heads_among(folder_->names);
     std::erase_if(heads, [&](const std::string& name) { return folder_->weight_files.contains(name); });
     std::vector<FileChange> files;
     // One component's own folder is a source for that component of the target.
     const Target& target = plan_.source();
     const bool is_for_component = delta_.set.components.empty() && delta_.set.chosen_model.empty() &&
                                   (target.is_component(plan_.models[0]) || !target.models[0].is_main);
+    if (is_for_component && plan_.models.size() > 1 && delta_.lora) return {};
     if (is_for_component && plan_.models.size() > 1)
       fail_usage("{} holds several models; name the one that {} is for with --model", target.name, delta_.set.name);
     const std::string prefix = is_for_component ? target.models[plan_.models[0]].name + "/" : "";

@@ -37,14 +37,17 @@ std::vector<ExtractedModel> plan_models(const Source& source, const ExtractOptio
     const Path file = name == kMainModel       ? Path(file_name_for(one.set))
                       : component->is_folder() ? Path(name) / file_name_for(one.set)
                                                : Path(name);
-    models.push_back({file, plan_extraction(one, name == kMainModel ? options : for_component)});
+    // Only transformers and diffusers read an index.
+    const Json config = model_config_of(one.set.clues.at(""));
+    models.push_back({file, plan_extraction(one, name == kMainModel ? options : for_component),
+                      name == kMainModel || config.contains("model_type") || config.contains("_diffusers_version")});
   }
   return models;
 }
 
 ChangeReport judge_models(std::vector<ExtractedModel>& models, const ValueRules& rules) {
   ChangeReport all;
-  for (auto& [file, extraction] : models) {
+  for (auto& [file, extraction, may_be_sharded] : models) {
     judge(extraction, rules);
     ChangeReport& report = extraction.report;
     for (TensorChange& change : report.changes) {

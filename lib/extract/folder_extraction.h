@@ -8,6 +8,7 @@ namespace pt2kit {
 struct ExtractedModel {
   Path file;
   Extraction extraction;
+  bool may_be_sharded = true;
 };
 
 /// Plans an extraction for each model of a source. The rules for names apply only to the main model.

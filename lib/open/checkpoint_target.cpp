@@ -112,13 +112,16 @@ bool begins_as_torch_zip(std::string_view start) {
 
 }  // namespace
 
-std::optional<VersionFile> Checkpoint::version_file(const Provenance& result, const std::vector<uint32_t>& crcs) const {
+std::optional<VersionFile> Checkpoint::version_file(const Provenance& result, const std::vector<uint32_t>& crcs,
+                                                    const std::map<std::string, FileChange>& files) const {
   if (!result.describes_values()) return std::nullopt;
   VersionFile record{.version = result.version,
                      .is_modified = result.is_modified,
                      .channel_entry = result.channel_entry,
                      .adapters = result.adapters};
-  for (size_t i = 0; i < shards.size(); ++i) record.files[shards[i].name] = {shards[i].bytes->size(), crcs[i]};
+  for (size_t i = 0; i < shards.size(); ++i) {
+    if (!files.contains(shards[i].name)) record.files[shards[i].name] = {shards[i].bytes->size(), crcs[i]};
+  }
   return record;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "formats/checkpoint/version_file.h"
+#include "formats/packed/carried_files.h"
 #include "formats/target/target.h"
 #include "lib/open/location.h"
 
@@ -27,8 +28,10 @@ struct Checkpoint : Target {
   std::vector<Doubt> doubts;
   std::vector<Component> components;
 
-  /// The version file for a result with this provenance. Nothing if the provenance says nothing of the values.
-  std::optional<VersionFile> version_file(const Provenance& result, const std::vector<uint32_t>& crcs) const;
+  /// The version file for a result with this provenance. Nothing if the provenance says nothing of the values. A shard
+  /// that `files` removes is not recorded.
+  std::optional<VersionFile> version_file(const Provenance& result, const std::vector<uint32_t>& crcs,
+                                          const std::map<std::string, FileChange>& files) const;
 };
 
 /// Whether a location holds no archive, and may be a checkpoint. It takes no lock.

@@ -46,6 +46,7 @@ DeltaFile open_delta(Operation& operation, Location& location, const std::string
   if (is_lora(path, operation.inputs())) {
     delta.lora = read_lora(path, operation.reading());
     delta.set = std::move(delta.lora->whole);
+    delta.set.is_folder = operation.inputs().is_folder(path);
     operation.settle_doubts(delta.set);
     return delta;
   }

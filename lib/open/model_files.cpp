@@ -182,6 +182,19 @@ std::map<std::string, Bytes> files_of_model(Operation& operation, const TensorSe
   return files;
 }
 
+std::vector<std::string> files_overriding_tokenizer(const std::map<std::string, Bytes>& files,
+                                                    const std::string& tokenizer_config) {
+  const auto beside = [&](const char* name) { return Path(tokenizer_config).replace_filename(name).string(); };
+  std::vector<std::string> names{beside("special_tokens_map.json"), beside("added_tokens.json")};
+  if (!member_or_null(read_json(*files.at(tokenizer_config)), "chat_template").is_null())
+    names.push_back(beside("chat_template.jinja"));
+  if (std::ranges::any_of(std::array{"vocab.json", "vocab.txt", "tokenizer.model", "spiece.model"},
+                          [&](const char* name) { return files.contains(beside(name)); }))
+    names.push_back(beside("tokenizer.json"));
+  std::erase_if(names, [&](const std::string& name) { return files.contains(name); });
+  return names;
+}
+
 std::vector<std::string> heads_among(std::vector<std::string> names) {
   std::erase_if(names, [](const std::string& name) {
     return !holds_weights(name) || name.ends_with(".json") || name.find('/') != std::string::npos ||

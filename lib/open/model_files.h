@@ -7,6 +7,8 @@ namespace pt2kit {
 /// transformers' Trainer pickles its settings into this file, with the hub token if it was given one.
 constexpr std::string_view kTrainerSettingsName = "training_args.bin";
 
+inline const std::string kTokenizerConfigName = "tokenizer_config.json";
+
 /// The files beside a checkpoint's shards that a channel takes, by their names below its folder.
 struct ModelFiles {
   std::vector<Path> files;
@@ -29,6 +31,11 @@ bool may_be_carried(const std::string& name);
 /// the folder that count too. The result is empty if the source is no folder.
 std::map<std::string, Bytes> files_of_model(Operation& operation, const TensorSet& source,
                                             const std::vector<std::string>& heads = {});
+
+/// The files that transformers would let override the tokenizer in `files`, and that `files` lacks. Its releases save
+/// a tokenizer in different files, so another tokenizer may have left these behind.
+std::vector<std::string> files_overriding_tokenizer(const std::map<std::string, Bytes>& files,
+                                                    const std::string& tokenizer_config);
 
 /// The files of weights at the top of a folder that are no copy of its main model, such as `mm_projector.bin`.
 std::vector<std::string> heads_among(std::vector<std::string> names);

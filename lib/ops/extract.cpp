@@ -11,28 +11,35 @@
 namespace pt2kit {
 namespace {
 
-bool keeps_every_name(const NameRules& rules) {
+bool keeps_every_name(const TensorSet& set, const NameRules& rules) {
   return rules.rename.empty() && rules.rename_regex.empty() && rules.map.empty() && rules.only.empty() &&
-         rules.exclude.empty();
+         std::ranges::none_of(set.tensors, [&](const NamedTensor& item) {
+           return matches_weight(rules.exclude, item.model, item.bare_name());
+         });
 }
 
 /// Writes each model where its loader looks for it, and the folder's other files beside them.
-ChangeReport extract_folder(Operation& operation, const Source& source, const Path& output,
-                            const ExtractOptions& options) {
-  const std::map<std::string, Bytes> files = files_of_model(operation, source.set);
+ChangeReport extract_folder(Operation& operation, const Source& source, const Path& output, ExtractOptions options) {
+  std::map<std::string, Bytes> files = files_of_model(operation, source.set);
+  std::erase_if(files, [&](const auto& file) { return matches_any(options.names.exclude, file.first); });
+  options.names.exclude.clear();
   std::vector<ExtractedModel> models = plan_models(source, options);
-  for (auto& [file, extraction] : models) {
+  for (auto& [file, extraction, may_be_sharded] : models) {
     operation.create_folders_for(output, file);
-    write_checkpoint(operation, output / file, file.stem().native().ends_with("model") ? options.max_shard_bytes : 0,
-                     extraction);
+    write_checkpoint(operation, output / file, may_be_sharded ? options.max_shard_bytes : 0, extraction);
   }
   const std::string prefix = source.set.chosen_model + "/";
   for (const auto& [stored, content] : files) {
-    const Path name = stored.substr(stored.starts_with(prefix) ? prefix.size() : 0);
+    const size_t skipped = stored.starts_with(prefix) ? prefix.size() : 0;
+    const Path name = stored.substr(skipped);
     // A folder may be converted where it lies, and then has its files already.
     const Bytes written =
         is_same_file(content->name(), output / name) ? nullptr : extracted_file(name, content, options);
     if (!written) continue;
+    if (name.filename() == kTokenizerConfigName) {
+      for (const std::string& stale : files_overriding_tokenizer(files, stored))
+        operation.remove_afterwards(output / stale.substr(skipped));
+    }
     operation.create_folders_for(output, name);
     operation.create(output / name, OutputFile::Links::replace).write_all(0, *written);
   }
@@ -56,7 +63,7 @@ ChangeReport extract(const Path& source_path, const Path& output, const ExtractO
       source.set = dequantized(source.set, find_quantized(source.set), [](const QuantizedWeight&) { return true; });
     source.set = mapped(std::move(source.set), options.names.map, operation.inputs());
     if (!output.has_filename()) operation.create_folder(output.parent_path());
-    if (is_folder(output) && source.set.is_folder && !by_rank && keeps_every_name(options.names))
+    if (is_folder(output) && source.set.is_folder && !by_rank && keeps_every_name(source.set, options.names))
       return extract_folder(operation, source, output, options);
     Extraction extraction = plan_extraction(source, options);
     const Path path = checkpoint_path(output, options.shard);

@@ -120,7 +120,8 @@ class SliceLayout {
   void match_names(const std::vector<Slice>& slices) {
     for (const Slice& slice : slices) {
       try {
-        if (!index_by_name_.contains(slice.name)) refuse("the source has no tensor of this name");
+        if (!index_by_name_.contains(slice.name))
+          refuse("the source has no tensor of this name; a slice takes a name as 'pt2 inspect --tensors' lists it");
         add(slice, index_by_name_.at(slice.name));
       } catch (const Error& error) {
         faults_.add_error(slice.name, error);

@@ -20,7 +20,7 @@ class CheckpointWriter {
 
   uint64_t write_file(const Path& output) {
     write_shard(0, create(output));
-    auto record = checkpoint_.version_file(plan_.provenance, crcs_);
+    auto record = checkpoint_.version_file(plan_.provenance, crcs_, plan_.files);
     if (record) record->files = {{output.filename().string(), record->files.begin()->second}};
     write_version(record, output);
     return size_;
@@ -40,12 +40,18 @@ class CheckpointWriter {
     operation_.create_folder(output, folder);
     for (const Path& name : others.folders) operation_.create_folder(output / name, folder / name);
     for (const auto& [name, file] : plan_.files) operation_.create_folders_for(output, name);
-    for (size_t shard = 0; shard < checkpoint_.shards.size(); ++shard)
-      write_shard(shard, create(output / checkpoint_.shards[shard].name));
+    for (size_t shard = 0; shard < checkpoint_.shards.size(); ++shard) {
+      const std::string& name = checkpoint_.shards[shard].name;
+      if (plan_.files.contains(name)) {
+        crcs_.push_back(0);  // The shard's component is removed.
+      } else {
+        write_shard(shard, create(output / name));
+      }
+    }
     for (const auto& [name, bytes] : copies) {
       if (name != lead) copy(bytes, output / name);
     }
-    write_version(checkpoint_.version_file(plan_.provenance, crcs_), output / lead);
+    write_version(checkpoint_.version_file(plan_.provenance, crcs_, plan_.files), output / lead);
     // An index appears last, so that it never names a shard that is not there.
     if (copies.contains(lead)) copy(copies.at(lead), output / lead);
     return size_;

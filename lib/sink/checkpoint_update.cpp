@@ -26,7 +26,7 @@ CheckpointUpdate::CheckpointUpdate(const File& lead, const Checkpoint& checkpoin
     const Checkpoint::Shard& shard = checkpoint.shards[i];
     crcs[i] ^= shard.crc ? *shard.crc : crc_of(*shard.bytes, job);
   }
-  update_.version = checkpoint.version_file(plan.provenance, crcs);
+  update_.version = checkpoint.version_file(plan.provenance, crcs, plan.files);
   // The version alone changes under the same protocol, which needs a file to mark.
   if (update_.shards.empty()) position_in(0, 0);
 }
@@ -81,8 +81,8 @@ void CheckpointUpdate::write_shards(Job& job) {
 
 void CheckpointUpdate::stamp_shards() const {
   if (!update_.version) return;
-  for (const Checkpoint::Shard& shard : checkpoint_.shards)
-    stamp_crc(File::open(shard.bytes->name(), O_RDONLY), update_.version->files.at(shard.name).crc);
+  for (const auto& [name, digest] : update_.version->files)
+    stamp_crc(File::open(parent_folder(checkpoint_.lead) / name, O_RDONLY), digest.crc);
 }
 
 uint64_t CheckpointUpdate::commit(Operation& operation) {

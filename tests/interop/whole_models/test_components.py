@@ -107,6 +107,27 @@ def test_a_sentence_transformer_takes_its_own_state_dict_and_is_bound():
         assert (found.encode("blue whale") == model.encode("blue whale")).all()
 
 
+@pytest.mark.parametrize("way", ["--in-place", "-o out"])
+def test_the_undo_of_a_new_component_removes_it(way):
+    (model := tiny_encoder()).save("new", create_model_card=False)
+    (before := SentenceTransformer(modules=list(trained(model))[:2])).save("old", create_model_card=False)
+    run("apply-delta old new --in-place --save-undo undo --new-version 2")
+    assert SentenceTransformer("old").encode("blue").shape == (4,)
+    run(f"apply-delta old undo {way}")
+    folder = "old" if way == "--in-place" else "out"
+    assert (SentenceTransformer(folder).encode("blue") == before.encode("blue")).all()
+    assert not run(f"verify {folder}").stderr
+
+
+def test_only_what_its_loader_can_read_is_sharded_and_no_component_keeps_a_secret():
+    (model := tiny_encoder()).save("old", create_model_card=False)
+    checkpoint({}, "old/2_Dense/.env")
+    run("extract old --max-shard-size 1000 -o sharded/")
+    assert (SentenceTransformer("sharded").encode("blue") == model.encode("blue")).all()
+    run("apply-delta old sharded -o out")
+    assert ".env" not in os.listdir("out/2_Dense")
+
+
 def test_a_head_in_a_file_of_its_own_follows_the_model():
     for name in ("old", "new"):
         tiny_llama().save_pretrained(name)

@@ -10,7 +10,7 @@ import torch
 import transformers
 from harness import FIXTURES, TOKENS, assert_weights, checkpoint, refuse, run, run_json, tiny_llama, trained
 from safetensors.torch import load_file
-from situations import edit_json
+from situations import adapter, edit_json
 
 TEMPLATE = "{{ messages }}"
 
@@ -63,6 +63,42 @@ def test_an_excluded_file_is_left_alone_without_a_warning(folders):
     assert not run("diff out new --exclude '*.jinja' --exclude merges.txt").stderr
 
 
+def test_a_base_model_does_not_bring_its_config_to_a_model_with_a_head():
+    config = tiny_llama(id2label=dict(enumerate("abc")), pad_token_id=0).config
+    (model := transformers.LlamaForSequenceClassification(config).eval()).save_pretrained("old")
+    (base := tiny_llama(pad_token_id=0).model).save_pretrained("base")
+    run("apply-delta old base -o out")
+    model.model.load_state_dict(base.state_dict())
+    found = transformers.AutoModelForSequenceClassification.from_pretrained("out")
+    assert found.config.id2label[2] == "c" and torch.equal(found(TOKENS[None]).logits, model(TOKENS[None]).logits)
+
+
+def save_tokenizer(folder, **settings):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "end"]
+    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}, **settings).save_pretrained(folder)
+
+
+@pytest.mark.parametrize("line", ["apply-delta old new --in-place", "extract new -o old"])
+def test_no_old_file_overrides_a_new_tokenizer(folders, line):
+    save_tokenizer("old", chat_template="old")
+    Path("old/special_tokens_map.json").write_text('{"sep_token": "[SEP]"}')
+    save_tokenizer("new", sep_token="end")
+    Path("new/chat_template.jinja").unlink()
+    edit_json("new/tokenizer_config.json", chat_template="new")
+    run(line)
+    found = transformers.AutoTokenizer.from_pretrained("old")
+    assert (found.sep_token, found.chat_template) == ("end", "new")
+
+
+def test_an_adapter_brings_the_tokenizer_that_it_was_trained_with():
+    (model := tiny_llama()).save_pretrained("old")
+    save_tokenizer("old")
+    adapter(model, "lora", modules=["q_proj"])
+    save_tokenizer("lora", chat_template=TEMPLATE)
+    run("apply-delta old lora -o out")
+    assert transformers.AutoTokenizer.from_pretrained("out").chat_template == TEMPLATE
+
+
 def test_a_change_of_the_config_alone_is_a_delta():
     tiny_llama().save_pretrained("old")
     shutil.copytree("old", "new")
@@ -108,6 +144,8 @@ def test_extract_into_a_folder_gives_a_model_that_loads(folders):
     narrowed = transformers.AutoModelForCausalLM.from_pretrained("new", dtype=torch.bfloat16)
     assert torch.equal(logits_of("out"), narrowed(TOKENS[None]).logits)
     assert Path("out/chat_template.jinja").read_text() == TEMPLATE
+    run("extract new --exclude '*.jinja' --strict -o bare/")
+    assert texts_in("bare").keys() == {"config.json", "generation_config.json"}
 
 
 def test_stored_deltas_and_journals_with_files_still_open():
