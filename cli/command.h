@@ -32,6 +32,9 @@ class Command {
   virtual bool writes_files() const { return true; }
 };
 
+/// The signal that has asked the work to stop, or 0.
+int caught_signal();
+
 /// Prints a command's one JSON document.
 void print_json(std::string_view command, pt2kit::Json body);
 

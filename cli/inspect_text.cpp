@@ -5,6 +5,7 @@
 
 #include <span>
 #include "cli/output.h"
+#include "lib/text/history_text.h"
 
 namespace pt2 {
 namespace {
@@ -158,17 +159,33 @@ void print_graphs(const ModelInfo& model) {
 
 void print_versions(const std::vector<pt2kit::VersionInfo>& versions) {
   constexpr size_t kMostRows = 20;
-  Table table("lrlrr", {"version", "entry", "published (UTC)", "delta", "snapshot"});
+  Table table("lrlrrl", {"version", "entry", "published (UTC)", "delta", "snapshot", ""});
   const auto size_text = [](uint64_t bytes) { return bytes == 0 ? "-" : bytes_text(bytes); };
   for (const pt2kit::VersionInfo& version : std::span(versions).last(std::min(versions.size(), kMostRows)))
-    table.add({version.version, std::to_string(version.number),
-               version.time.substr(0, 10) + " " + version.time.substr(11, 8), size_text(version.delta_bytes),
-               size_text(version.snapshot_bytes)});
+    table.add({version.version, std::to_string(version.number), pt2kit::short_time(version.time),
+               size_text(version.delta_bytes), size_text(version.snapshot_bytes), pt2kit::remarks_text(version)});
   print_line();
   table.print();
   if (versions.size() > kMostRows)
     say("  and {} before these, back to {}, which --json lists", count_text(versions.size() - kMostRows),
         versions.front().version);
+}
+
+void print_tags(const pt2kit::InspectReport& report) {
+  constexpr size_t kMostRows = 10;
+  std::vector<std::string> tags;
+  for (const pt2kit::VersionInfo& version : report.versions) {
+    for (const std::string& tag : version.tags) tags.push_back(fmt::format("{} is {}", tag, version.version));
+  }
+  print_line();
+  field("tags", tags.empty() ? "none" : listed(tags));
+  Table table("llll", {"tag", "moved to", "moved (UTC)", ""});
+  const auto& moves = report.tag_history;
+  for (const pt2kit::TagMove& move : std::span(moves).last(std::min(moves.size(), kMostRows)))
+    table.add({move.tag, move.version.value_or("(deleted)"), pt2kit::short_time(move.time),
+               pt2kit::remarks_text({}, move.meta)});
+  print_line();
+  table.print();
 }
 
 }  // namespace
@@ -226,6 +243,7 @@ void print_inspection(const std::filesystem::path& path, const pt2kit::InspectRe
     if (sections.graph) print_graphs(model);
   }
   if (!report.versions.empty()) print_versions(report.versions);
+  if (!report.tag_history.empty()) print_tags(report);
 }
 
 }  // namespace pt2

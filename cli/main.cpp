@@ -15,13 +15,13 @@ namespace pt2 {
 namespace {
 
 std::atomic<bool> cancelled = false;
-std::atomic<int> caught_signal = 0;
+std::atomic<int> last_signal = 0;
 
 /// The first signal asks the work to stop and clean up. A second one ends the process at once.
 void catch_signals() {
   struct sigaction action{};
   action.sa_handler = [](int signal) {
-    caught_signal = signal;
+    last_signal = signal;
     cancelled = true;
   };
   action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
@@ -74,6 +74,8 @@ Status run(int count, char** arguments, Context& context) {
 
 }  // namespace
 
+int caught_signal() { return last_signal; }
+
 void print_json(std::string_view command, pt2kit::Json body) {
   const std::string text = pt2kit::document_text(command, std::move(body));
   clear_progress();
@@ -91,6 +93,6 @@ int main(int count, char** arguments) {
     pt2::report_failure(context);
   }
   // Dying by the signal tells a calling script to stop too.
-  if (pt2::caught_signal != 0) std::raise(pt2::caught_signal);
+  if (pt2::last_signal != 0) std::raise(pt2::last_signal);
   return static_cast<int>(pt2::Status::failed);
 }

@@ -23,8 +23,14 @@ class Publish final : public CommandFor<pt2kit::PublishRequest> {
       parts.push_back(fmt::format("{} changed, in a delta of {}", counted(report.values_changed, "value"),
                                   bytes_text(report.delta_bytes)));
     if (report.snapshot_bytes > 0) parts.push_back("a snapshot of " + bytes_text(report.snapshot_bytes));
-    print_wrapped("published  ", fmt::format("version {} of {}: {}", report.version,
-                                             pt2kit::shown_location(request.channel), listed(parts)));
+    if (parts.empty())
+      parts.emplace_back(report.published || request.version.dry_run ? "nothing to store"
+                                                                     : "the channel has it already");
+    print_wrapped(
+        report.published          ? "published  "
+        : request.version.dry_run ? "dry run    "
+                                  : "unchanged  ",
+        fmt::format("version {} of {}: {}", report.version, pt2kit::shown_location(request.channel), listed(parts)));
   }
 };
 

@@ -4,36 +4,6 @@
 #include "formats/support/text.h"
 
 namespace pt2kit {
-namespace {
-
-/// Finds the last of some records that are numbered with no gaps, from `known` on. The search doubles its stride, so a
-/// hint may be far behind.
-template <typename Find>
-auto last_record(uint64_t known, const Find& find) {
-  decltype(find(known)) last;
-  bool has_passed_end = false;
-  for (uint64_t stride = 1; stride > 0; stride = has_passed_end ? stride / 2 : stride * 2) {
-    auto found = find(known + stride);
-    has_passed_end |= !found;
-    if (!found) continue;
-    last = std::move(found);
-    known += stride;
-  }
-  return last;
-}
-
-/// A record with a sound checksum and the wrong members is damaged all the same.
-template <typename Work>
-auto reading_record(const std::string& name, const Work& work) {
-  try {
-    return reading_json(name + " is damaged", work);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::invalid) throw;
-    fail_damaged("{}", error.what());
-  }
-}
-
-}  // namespace
 
 std::shared_ptr<Channel> Channel::find(const StoreAddress& address, const std::shared_ptr<Transfers>& transfers) {
   std::optional<std::string> marker =
@@ -43,169 +13,167 @@ std::shared_ptr<Channel> Channel::find(const StoreAddress& address, const std::s
   return std::make_shared<Channel>(address, std::move(*marker), transfers);
 }
 
-Channel::Channel(StoreAddress address, std::string marker, std::shared_ptr<Transfers> transfers)
-    : address_(std::move(address)), marker_(std::move(marker)), transfers_(std::move(transfers)) {
-  const std::string file = store().name_of(key_of(kChannelMarkerKey));
-  const Record record = Record::parse(marker_, file);
-  id_ = reading_record(file, [&] { return to_text(record.members.at("channel")); });
-  if (id_.size() != 32 || id_.find_first_not_of("0123456789abcdef") != std::string::npos)
-    fail_damaged("{} is damaged: its identity is malformed", file);
+const LogEnd<LogEntry>& Channel::log_end() {
+  if (log_end_) return *log_end_;
+  const LogEnd<LogEntry>& end = log_end_.emplace(find_end<LogEntry>());
+  if (end.last) entries_.emplace(end.last->number, *end.last);
+  return end;
 }
 
-std::optional<Record> Channel::read_record(const std::string& key) const {
-  const std::optional<std::string> text = store().read(key_of(key), kChannelRecordBytes);
-  if (!text) return std::nullopt;
-  Record record = Record::parse(*text, store().name_of(key_of(key)));
-  if (member_or_null(record.members, "channel") != id_)
-    fail_damaged("{} belongs to another channel", store().name_of(key_of(key)));
-  return record;
+const LogEnd<PruneRecord>& Channel::prunes_end() {
+  return prunes_end_ ? *prunes_end_ : prunes_end_.emplace(find_end<PruneRecord>());
 }
 
-template <typename Kind>
-std::optional<Kind> Channel::find_numbered(const std::string& key, uint64_t number) const {
-  const std::optional<Record> record = read_record(key);
-  if (!record) return std::nullopt;
-  return reading_record(store().name_of(key_of(key)), [&] {
-    Kind found = Kind::from(*record);
-    if (found.number != number) fail_damaged("it holds number {}", found.number);
-    return found;
+const LogEnd<TagRecord>& Channel::tags_end() {
+  return tags_end_ ? *tags_end_ : tags_end_.emplace(find_end<TagRecord>());
+}
+
+const LogEntry& Channel::entry(uint64_t number) {
+  if (const auto found = entries_.find(number); found != entries_.end()) return found->second;
+  // The hint stands in for the newest record, if that is lost.
+  const std::optional<std::string> damage = damage_in([&] { entries_.emplace(number, read<LogEntry>(number)); });
+  if (damage && (log_end().number != number || log_end().damage)) fail_damaged("{}", *damage);
+  return entries_.at(number);
+}
+
+void Channel::prefetch(uint64_t first, uint64_t last) {
+  // A record may name any number, so the work is done in parts, and ends at a part that has no entry.
+  for (bool has_found = true; has_found && first <= last; first += kLongestChain) {
+    std::vector<std::optional<LogEntry>> found(std::min(last - first + 1, kLongestChain));
+    transfers().for_each(found.size(), [&](size_t i) {
+      if (!entries_.contains(first + i)) damage_in([&] { found[i] = read<LogEntry>(first + i); });
+    });
+    for (std::optional<LogEntry>& one : found) {
+      if (one) entries_.emplace(one->number, std::move(*one));
+    }
+    has_found = entries_.lower_bound(first) != entries_.lower_bound(first + found.size());
+  }
+}
+
+std::vector<uint64_t> Channel::kept_numbers(const PruneRecord& prune) {
+  std::set<uint64_t> tagged;
+  for (const auto& [label, tag] : tags()) {
+    if (tag.entry < prune.first) tagged.insert(tag.entry);
+  }
+  std::vector<uint64_t> numbers(tagged.begin(), tagged.end());
+  constexpr uint64_t kMostKept = 10'000'000;
+  const uint64_t last = log_end().number;
+  if (last > prune.first + kMostKept) fail_damaged("{} is damaged: it claims {} entries", name(), last);
+  prefetch(prune.first, last);
+  for (uint64_t number = prune.first; number <= last; ++number) numbers.push_back(number);
+  return numbers;
+}
+
+const LogEntry& Channel::source_of(const LogEntry& later, uint64_t floor) {
+  constexpr uint64_t kAtOnce = 64;
+  if (!entries_.contains(later.from) && floor < later.from)
+    prefetch(later.from - std::min(later.from - floor, kAtOnce), later.from);
+  const LogEntry& earlier = entry(later.from);
+  if (earlier.hash != later.parent)
+    fail_damaged("{} does not follow the entry {}, so one of them is from another history",
+                 name_of_file(key_of_record<LogEntry>(later.number)), later.from);
+  return earlier;
+}
+
+// The first use's record is also the hint for the later ones.
+Channel::NameUse Channel::last_use_of(const std::string& version) const {
+  NameUse last;
+  const auto take = [&](const std::string& key, const Record& record) {
+    reading_record(name_of_file(key), [&] {
+      if (record.members.at("version") != version) fail_damaged("it names another version");
+      last.entry = std::max(last.entry, count_at(record.members, "number"));
+      last.use = record.members.contains("use") ? count_at(record.members, "use") : 1;
+    });
+  };
+  damage_in([&] {
+    if (const std::optional<Record> first = read_record(name_key(version))) take(name_key(version), *first);
   });
-}
-
-void Channel::fail_missing(const std::string& key) const {
-  fail_damaged("{} is missing{}", store().name_of(key_of(key)), store().doubt());
-}
-
-LogEntry Channel::entry(uint64_t number) const {
-  if (newest_ && newest_->number == number) return *newest_;
-  auto found = find_numbered<LogEntry>(entry_key(number), number);
-  if (!found) fail_missing(entry_key(number));
-  return std::move(*found);
-}
-
-PruneRecord Channel::prune(uint64_t number) const {
-  auto found = number == 0 ? PruneRecord() : find_numbered<PruneRecord>(prune_key(number), number);
-  if (!found) fail_missing(prune_key(number));
-  return std::move(*found);
-}
-
-uint64_t Channel::last_listed(const std::string& folder) const {
-  int64_t last = 0;
-  for (const Store::Item& item : store().list(key_of(folder)).value_or(std::vector<Store::Item>())) {
-    if (item.name.size() == 15 && item.name.ends_with(".json"))
-      last = std::max(last, parse_integer(item.name.substr(0, 10)).value_or(0));
-  }
-  return static_cast<uint64_t>(last);
-}
-
-// The hint is not synced, so an unreadable hint is no fault. Without the hint, a search would take a lost entry for the
-// end of the log.
-uint64_t Channel::hinted_number() const {
-  try {
-    if (const std::optional<Record> hint = read_record(kHintKey))
-      return reading_record(kHintKey, [&] { return count_at(hint->members, "number"); });
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::invalid) throw;
-  }
-  return last_listed("log");
-}
-
-void Channel::check_no_gap() {
-  entries(version({}).number, last_listed("log"));
-  for (uint64_t number = last_listed("prunes"); number > 0; --number) prune(number);
-}
-
-const std::optional<LogEntry>& Channel::newest() {
-  if (knows_newest_) return newest_;
-  const uint64_t hinted = hinted_number();
-  newest_ = last_record(hinted, [&](uint64_t number) { return find_numbered<LogEntry>(entry_key(number), number); });
-  if (!newest_ && hinted > 0) newest_ = entry(hinted);
-  knows_newest_ = true;
-  return newest_;
-}
-
-const PruneRecord& Channel::newest_prune() {
-  if (!newest_prune_)
-    newest_prune_ = last_record(0, [&](uint64_t number) {
-                      return find_numbered<PruneRecord>(prune_key(number), number);
-                    }).value_or(PruneRecord());
-  return *newest_prune_;
+  std::optional<std::string> text;
+  const uint64_t use =
+      probe_after(std::max<uint64_t>(last.use, 1), [&](uint64_t later) { return name_key(version, later); }, text);
+  if (text) take(name_key(version, use), parse(name_key(version, use), *text));
+  return last;
 }
 
 // Only the newest version may still lack its name's record.
 std::optional<uint64_t> Channel::number_of(const std::string& version) {
-  if (const std::optional<LogEntry>& last = newest(); last && last->version == version) return last->number;
-  const std::optional<Record> record = read_record(name_key(version));
-  if (!record) return std::nullopt;
-  return reading_record(store().name_of(key_of(name_key(version))), [&] {
-    if (record->members.at("version") != version) fail_damaged("it names another version");
-    return count_at(record->members, "number");
-  });
+  if (const std::optional<LogEntry>& last = log_end().last; last && last->version == version) return last->number;
+  const uint64_t number = last_use_of(version).entry;
+  return number == 0 ? std::nullopt : std::optional(number);
 }
 
-LogEntry Channel::version(const std::optional<std::string>& text) {
-  const std::optional<LogEntry>& last = newest();
-  if (!last) fail_not_found("the channel {} has no version yet{}", name(), store().doubt());
-  if (!text || text == last->version) return *last;
-  const std::optional<uint64_t> number = number_of(*text);
-  if (!number)
-    fail_not_found("the channel {} has no version {}; its newest is {}", name(), printable(*text),
-                   printable(last->version));
-  if (const uint64_t first = newest_prune().first; *number < first)
-    fail_not_found("version {} of {} was pruned; the oldest that it keeps is {}", printable(*text), name(),
-                   printable(entry(first).version));
-  LogEntry found = entry(*number);
-  if (found.version != text)
-    fail_damaged("{} is damaged: its entry {} is not version {}", name(), *number, printable(*text));
+std::string Channel::default_name(uint64_t number) {
+  const std::string text = std::to_string(number);
+  bool is_taken = true;
+  // A racing publisher may have recorded this very number, and then this attempt will lose anyway.
+  damage_in([&] { is_taken = number_of(text).value_or(number) < number; });
+  return is_taken ? "#" + text : text;
+}
+
+bool Channel::is_called(const LogEntry& entry, const std::string& text) {
+  return entry.version == text || text == fmt::format("#{}", entry.number);
+}
+
+const LogEntry& Channel::tagged_entry(const std::string& tag, const TagRecord::Tagged& tagged) {
+  const LogEntry& found = entry(tagged.entry);
+  if (found.hash != tagged.entry_hash)
+    fail_damaged("the tag {} of {} names a version of another history; move it with 'pt2 tag'", printable(tag), name());
   return found;
 }
 
-std::vector<LogEntry> Channel::entries(uint64_t first, uint64_t last) const {
-  std::vector<LogEntry> all;
-  // A record may name any number, so the list grows only as entries are found.
-  for (uint64_t next = first; next <= last; next = first + all.size()) {
-    const size_t known = all.size();
-    all.resize(known + std::min(last - next + 1, kLongestChain));
-    transfers_->for_each(all.size() - known, [&](size_t i) { all[known + i] = entry(next + i); });
-  }
-  for (size_t i = 1; i < all.size(); ++i) {
-    if (all[i].parent != all[i - 1].hash)
-      fail_damaged("{} does not follow the entry before it, so one of them is from another history",
-                   store().name_of(key_of(entry_key(all[i].number))));
-  }
-  return all;
+LogEntry Channel::version(const std::optional<std::string>& text) {
+  const std::map<std::string, TagRecord::Tagged> all =
+      text ? tags_end().last.value_or(TagRecord()).tags : std::map<std::string, TagRecord::Tagged>();
+  if (text && all.contains(*text)) return tagged_entry(*text, tags().at(*text));
+  const std::optional<LogEntry>& last = text ? log_end().last : log_end().sound();
+  if (!last) fail_not_found("the channel {} has no version yet{}", name(), store().doubt());
+  if (!text || is_called(*last, *text)) return *last;
+
+  std::optional<uint64_t> number = number_of(*text);
+  if (const int64_t given = text->starts_with('#') ? parse_integer(text->substr(1)).value_or(0) : 0;
+      !number && given > 0 && static_cast<uint64_t>(given) <= log_end().number)
+    number = given;
+  if (!number)
+    fail_not_found("the channel {} has no version {}; its newest is {}", name(), printable(*text),
+                   printable(last->version));
+  const auto is_it = [&](const auto& item) { return item.second.entry == *number; };
+  if (const uint64_t first = newest_prune().first; *number < first && std::ranges::none_of(all, is_it))
+    fail_not_found("version {} of {} was pruned; the oldest that it keeps is {}", printable(*text), name(),
+                   printable(entry(first).version));
+  if (!is_called(entry(*number), *text))
+    fail_damaged("{} is damaged: its entry {} is not version {}", name(), *number, printable(*text));
+  return entry(*number);
 }
 
-// A prune may have given up the entry since it was read. The entry's objects then stay for the grace period.
-uint64_t Channel::base_of(const LogEntry& entry) {
-  while (newest_prune().first > entry.number) newest_prune_ = prune(newest_prune().number - 1);
-  return std::max(entry.snapshot_at, newest_prune().first);
-}
-
-std::optional<StoredObject> Channel::snapshot_of(const LogEntry& entry) {
-  if (entry.snapshot || newest_prune().first != entry.number) return entry.snapshot;
-  if (newest_prune().first_hash != entry.hash)
-    fail_damaged("{} is from another history", store().name_of(key_of(prune_key(newest_prune().number))));
-  return newest_prune().snapshot;
-}
-
-Bytes Channel::open_object(const std::string& name, uint64_t size) const {
-  const std::string key = key_below(kObjectsFolder, name);
-  Bytes bytes = store().open(key_of(key), size);
-  if (!bytes) fail_missing(key);
-  if (bytes->size() != size)
-    fail_damaged("{} is cut off or damaged: it has {} bytes, and should have {}", bytes->name(), bytes->size(), size);
-  return bytes;
-}
-
+// A replica of an earlier release holds an id that has no time.
 std::string Channel::entry_id_of(const LogEntry& entry) const {
-  return fmt::format("{}/{}/{}", id_, entry.number, entry.hash);
+  return fmt::format("{}/{}/{}{}", id(), entry.number, entry.hash,
+                     entry.is_of_format_1 ? "" : fmt::format("/{}", entry.time));
 }
 
 std::optional<uint64_t> Channel::number_in(const std::string& entry_id) const {
   const std::vector<std::string_view> parts = split(entry_id, '/');
-  const int64_t number = parts.size() == 3 && parts[0] == id_ ? parse_integer(parts[1]).value_or(0) : 0;
+  const int64_t number = parts.size() >= 3 && parts[0] == id() ? parse_integer(parts[1]).value_or(0) : 0;
   return number > 0 ? std::optional<uint64_t>(number) : std::nullopt;
+}
+
+const LogEntry* Channel::find_entry(const std::string& entry_id) {
+  const std::optional<uint64_t> number = number_in(entry_id);
+  const LogEntry* found = nullptr;
+  if (number) damage_in([&] { found = &entry(*number); });
+  return found != nullptr && entry_id_of(*found) == entry_id ? found : nullptr;
+}
+
+// A cache or a mirror may lag behind a replica, and only a publisher may decide to go back. An entry that is younger
+// than the replica's shows that a publisher has gone on from a restored backup.
+void Channel::check_not_behind(const std::string& entry_id) {
+  const std::optional<uint64_t> number = number_in(entry_id);
+  if (!number || find_entry(entry_id) != nullptr || *number <= log_end().number) return;
+  const std::vector<std::string_view> parts = split(entry_id, '/');
+  const LogEntry newest = version({});
+  if (parts.size() > 3 ? newest.time > parse_integer(parts[3]) : !newest.is_of_format_1) return;
+  fail_conflict("{} ends at entry {}, and these weights are at its entry {}; it is a stale copy, or has lost versions",
+                name(), newest.number, *number);
 }
 
 }  // namespace pt2kit

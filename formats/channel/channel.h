@@ -1,70 +1,66 @@
 #pragma once
 
-#include "formats/channel/records.h"
-#include "formats/store/store.h"
+#include "formats/channel/record_store.h"
 
 namespace pt2kit {
 
-/// A channel as one operation reads it. The newest version and the newest prune are looked up once, on first use. Only
-/// one thread may use a channel.
-class Channel {
+/// A channel as one operation reads it. The end of each log is looked up once, on first use. Only one thread may call
+/// the methods that are not const.
+class Channel : public RecordStore {
  public:
+  /// The last use of a version's name. Both numbers are 0 if the name was never used.
+  struct NameUse {
+    uint64_t use = 0;
+    uint64_t entry = 0;
+  };
+
+  using RecordStore::RecordStore;
   /// Opens the channel at an address. Returns null if there is none.
   static std::shared_ptr<Channel> find(const StoreAddress& address, const std::shared_ptr<Transfers>& transfers);
-  Channel(StoreAddress address, std::string marker, std::shared_ptr<Transfers> transfers);
 
-  std::string name() const { return address_.name(); }
-  const std::string& id() const { return id_; }
-  const std::string& marker() const { return marker_; }
-  Store& store() const { return *address_.store; }
-  /// Turns a key inside the channel into a key of the store.
-  std::string key_of(std::string_view key) const { return key_below(address_.key, key); }
-  Transfers& transfers() const { return *transfers_; }
+  const LogEnd<LogEntry>& log_end();
+  const LogEnd<PruneRecord>& prunes_end();
+  const LogEnd<TagRecord>& tags_end();
+  /// The newest prune that can be read.
+  PruneRecord newest_prune() { return prunes_end().last.value_or(PruneRecord()); }
+  std::map<std::string, TagRecord::Tagged> tags() { return tags_end().sound().value_or(TagRecord()).tags; }
 
-  /// The newest entry, or nothing before the first publish has finished.
-  const std::optional<LogEntry>& newest();
-  /// The entry of the version that `text` names, or the newest entry. Fails if that version was pruned.
+  /// The entry that a tag, a version's name or "#NUMBER" stands for, or with no text the newest entry. Fails if that
+  /// version was pruned.
   LogEntry version(const std::optional<std::string>& text);
-  /// The number of a version, even of one that was pruned.
+  /// The number of the newest entry that has a name, even if it was pruned.
   std::optional<uint64_t> number_of(const std::string& version);
-  LogEntry entry(uint64_t number) const;
-  /// The entries from `first` to `last`, each checked to follow the one before.
-  std::vector<LogEntry> entries(uint64_t first, uint64_t last) const;
+  NameUse last_use_of(const std::string& version) const;
+  /// What to call a new entry that is given no name: its number, or "#NUMBER" if that number is a version's name.
+  std::string default_name(uint64_t number);
+  /// Whether a text is the name of an entry, or its "#NUMBER".
+  static bool is_called(const LogEntry& entry, const std::string& text);
 
-  /// Fails if a listing shows records beyond one that is missing.
-  void check_no_gap();
-
-  const PruneRecord& newest_prune();
-  PruneRecord prune(uint64_t number) const;
-  /// The entry whose snapshot a version is built from.
-  uint64_t base_of(const LogEntry& entry);
-  /// The manifest of an entry's own snapshot, or of the snapshot that the newest prune wrote for the entry.
-  std::optional<StoredObject> snapshot_of(const LogEntry& entry);
-
-  /// Reads a record of this channel, if it exists. Any thread may call `read_record` and `open_object`.
-  std::optional<Record> read_record(const std::string& key) const;
-  /// Opens an object, and fails unless it exists and has this size. Its bytes are not checked yet.
-  Bytes open_object(const std::string& name, uint64_t size) const;
+  const LogEntry& entry(uint64_t number);
+  /// Reads the entries from `first` to `last` together, so that `entry` has the sound ones at hand.
+  void prefetch(uint64_t first, uint64_t last);
+  /// The entries that a prune keeps, oldest first: those that a tag names, and those from its `first` on. Their records
+  /// are read ahead.
+  std::vector<uint64_t> kept_numbers(const PruneRecord& prune);
+  /// The entry whose weights an entry began from. The entries down to `floor` are likely to be wanted next.
+  const LogEntry& source_of(const LogEntry& later, uint64_t floor);
 
   /// The text that a replica records to say that it holds this entry's version.
   std::string entry_id_of(const LogEntry& entry) const;
   /// The entry's number in an id from `entry_id_of`. Returns nothing for an id of another channel.
   std::optional<uint64_t> number_in(const std::string& entry_id) const;
+  /// The entry that has an id. Returns null if that entry is lost, or is of another history.
+  const LogEntry* find_entry(const std::string& entry_id);
+  /// Fails as a conflict if the channel ends before the entry that has an id, and has gained nothing since that entry.
+  void check_not_behind(const std::string& entry_id);
 
  private:
-  template <typename Kind>
-  std::optional<Kind> find_numbered(const std::string& key, uint64_t number) const;
-  [[noreturn]] void fail_missing(const std::string& key) const;
-  uint64_t last_listed(const std::string& folder) const;
-  uint64_t hinted_number() const;
+  const LogEntry& tagged_entry(const std::string& tag, const TagRecord::Tagged& tagged);
 
-  StoreAddress address_;
-  std::string marker_;
-  std::string id_;
-  std::shared_ptr<Transfers> transfers_;
-  bool knows_newest_ = false;
-  std::optional<LogEntry> newest_;
-  std::optional<PruneRecord> newest_prune_;
+  std::optional<LogEnd<LogEntry>> log_end_;
+  std::optional<LogEnd<PruneRecord>> prunes_end_;
+  std::optional<LogEnd<TagRecord>> tags_end_;
+  std::map<uint64_t, LogEntry> entries_;
 };
 
 }  // namespace pt2kit

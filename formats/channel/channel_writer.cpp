@@ -24,26 +24,110 @@ void check_empty(const StoreAddress& address) {
            printable(first_few(names)));
 }
 
+std::string marker_for(const std::string& id) { return Record::text_of({{"channel", id}}); }
+
+/// The identity in a record, or "" if the record cannot be read.
+std::string identity_in(const StoreAddress& address, const std::string& key, uint64_t* number = nullptr) {
+  const std::string full = key_below(address.key, key);
+  std::string id;
+  damage_in([&] {
+    std::optional<std::string> text = address.store->read(full, kChannelRecordBytes);
+    if (!text) return;
+    const Record record = Record::parse(std::move(*text), address.store->name_of(full));
+    reading_record(key, [&] {
+      if (number != nullptr) *number = count_at(record.members, "number");
+      id = to_text(record.members.at("channel"));
+    });
+  });
+  return id;
+}
+
+void replace_record(const Channel& channel, const std::string& key, const std::string& text) {
+  const std::unique_ptr<OutputFile> file = channel.store().begin(channel.key_of(key));
+  file->write(0, as_bytes(text));
+  channel.store().finish(channel.key_of(key), *file);
+}
+
+/// Stores a marker of this format, which keeps an earlier release from pruning what a tag or a revert needs, and tests
+/// the store's conditional writes.
+void begin_writing(const Channel& channel) {
+  const std::string marker = marker_for(channel.id());
+  if (channel.marker() != marker) replace_record(channel, kChannelMarkerKey, marker);
+  channel.store().check_creates_once(channel.key_of(kChannelMarkerKey), marker);
+}
+
+/// A later record is found without its hint, so a hint that cannot be written is no failure.
+template <typename Kind>
+void try_to_write_hint(const Channel& channel, const std::string& text) {
+  try {
+    channel.store().put(channel.key_of(Kind::kHintKey), text);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+void record_name(const Channel& channel, const LogEntry& entry) {
+  const auto text_for = [&](uint64_t use) {
+    return channel.text_of({{"version", entry.version}, {"number", entry.number}, {"use", use}});
+  };
+  const std::string first = channel.key_of(name_key(entry.version));
+  if (channel.store().create(first, text_for(1))) return;
+  Channel::NameUse last;
+  // If the record of the last use is damaged, the hint takes its place.
+  if (damage_in([&] { last = channel.last_use_of(entry.version); })) return channel.store().put(first, text_for(1));
+  if (last.entry >= entry.number) return;
+  if (last.use > 0)
+    channel.store().create(channel.key_of(name_key(entry.version, last.use + 1)), text_for(last.use + 1));
+  channel.store().put(first, text_for(last.use + 1));
+}
+
+/// The last publisher may have been killed before it recorded its version's name. And the hint, which is about to be
+/// replaced, may be the only copy of the last entry.
+void complete_entry(const Channel& channel, const LogEntry& last) {
+  bool has_name = false;
+  damage_in([&] {
+    const std::optional<Record> record = channel.read_record(name_key(last.version));
+    has_name = record && member_or_null(record->members, "number") == last.number;
+  });
+  if (!has_name) record_name(channel, last);
+  if (damage_in([&] { channel.read<LogEntry>(last.number); }))
+    replace_record(channel, key_of_record<LogEntry>(last.number), last.text);
+}
+
 }  // namespace
 
 std::shared_ptr<Channel> make_channel(const StoreAddress& address, const std::shared_ptr<Transfers>& transfers) {
   if (auto channel = Channel::find(address, transfers)) return channel;
   check_empty(address);
-  address.store->create(key_below(address.key, kChannelMarkerKey),
-                        Record::text_of({{"channel", random_letters() + random_letters()}}));
+  address.store->create(key_below(address.key, kChannelMarkerKey), marker_for(random_letters() + random_letters()));
   auto channel = Channel::find(address, transfers);
   if (!channel) fail_io("{} cannot be read back{}", address.name(), address.store->doubt());
   return channel;
 }
 
-Batch::Batch(Channel& channel, Kind kind, uint64_t number)
+std::shared_ptr<Channel> find_channel_to_write(const StoreAddress& address,
+                                               const std::shared_ptr<Transfers>& transfers) {
+  address.store->check_writable();
+  std::shared_ptr<Channel> channel;
+  const std::optional<std::string> damage = damage_in([&] { channel = Channel::find(address, transfers); });
+  if (channel && (channel->log_end().last || channel->log_end().number == 0)) return channel;
+  uint64_t number = 0;
+  const std::string id = identity_in(address, LogEntry::kHintKey, &number);
+  if (!id.empty() && id == identity_in(address, key_of_record<LogEntry>(number))) {
+    // The extra member tells `begin_writing` that this is not the stored marker.
+    return std::make_shared<Channel>(address, Record::text_of({{"channel", id}, {"lost", true}}), transfers);
+  }
+  if (damage) fail_damaged("{}", *damage);
+  return channel;
+}
+
+Batch::Batch(Channel* channel, Kind kind, uint64_t number)
     : channel_(channel), name_(fmt::format("{}{:010}-{}", kind == Kind::prune ? "p" : "", number, random_letters())) {
-  channel.store().check_creates_once(channel.key_of(kChannelMarkerKey), channel.marker());
+  if (!is_dry_run()) begin_writing(*channel);
 }
 
 Batch::~Batch() {
   try {
-    for (const std::string& key : objects_) channel_.store().remove(key);
+    for (const std::string& key : objects_) channel_->store().remove(key);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a prune removes them.
   }
 }
@@ -56,43 +140,34 @@ std::optional<std::pair<Batch::Kind, uint64_t>> Batch::slot_of(const std::string
 }
 
 std::unique_ptr<OutputFile> Batch::begin(const std::string& object) const {
-  return channel_.store().begin(channel_.key_of(key_below(kObjectsFolder, object)));
+  if (is_dry_run()) return std::make_unique<OutputFile>(scratch_folder() / object, OutputFile::Links::replace);
+  return channel_->store().begin(channel_->key_of(key_below(kObjectsFolder, object)));
 }
 
 void Batch::finish(const std::string& object, OutputFile& file) {
+  if (is_dry_run()) return;
   bytes_written_ += file.file().size();
-  channel_.store().finish(objects_.emplace_back(channel_.key_of(key_below(kObjectsFolder, object))), file);
-}
-
-std::string Batch::text_of(Json members) const {
-  members["channel"] = channel_.id();
-  return Record::text_of(members);
-}
-
-std::string Batch::name_record(const LogEntry& entry) const {
-  return text_of({{"version", entry.version}, {"number", entry.number}});
+  channel_->store().finish(objects_.emplace_back(channel_->key_of(key_below(kObjectsFolder, object))), file);
 }
 
 bool Batch::decide(const std::string& key, const std::string& text) {
-  channel_.transfers().check_cancelled();
+  channel_->transfers().check_cancelled();
   // After an error the record may exist or may still arrive, so its objects must stay.
   std::vector<std::string> objects = std::exchange(objects_, {});
-  if (channel_.store().create(channel_.key_of(key), text)) return true;
+  if (channel_->store().create(channel_->key_of(key), text)) return true;
   objects_ = std::move(objects);
   return false;
 }
 
 bool Batch::commit(LogEntry& entry, std::vector<std::string>& warnings) {
-  Store& store = channel_.store();
-  // The last publisher may have been killed before it wrote its version's name record.
-  if (const auto& last = channel_.newest(); last && !channel_.read_record(name_key(last->version)))
-    store.create(channel_.key_of(name_key(last->version)), name_record(*last));
-  const std::string text = text_of(entry.members());
-  entry.hash = Record::parse(text, channel_.name()).hash;
-  if (!decide(entry_key(entry.number), text)) return false;
+  if (is_dry_run()) return true;
+  if (const std::optional<LogEntry>& last = channel_->log_end().last) complete_entry(*channel_, *last);
+  entry.text = channel_->text_of(entry.members());
+  entry.hash = Record::parse(entry.text, channel_->name()).hash;
+  if (!decide(key_of_record<LogEntry>(entry.number), entry.text)) return false;
   try {
-    store.create(channel_.key_of(name_key(entry.version)), name_record(entry));
-    store.put(channel_.key_of(kHintKey), text_of({{"number", entry.number}}));
+    record_name(*channel_, entry);
+    channel_->store().put(channel_->key_of(LogEntry::kHintKey), entry.text);
   } catch (const Error& error) {
     warnings.push_back(
         fmt::format("the version is published, and the next publish will finish its index: {}", error.what()));
@@ -100,7 +175,21 @@ bool Batch::commit(LogEntry& entry, std::vector<std::string>& warnings) {
   return true;
 }
 
-bool Batch::commit(const PruneRecord& prune) { return decide(prune_key(prune.number), text_of(prune.members())); }
+bool Batch::commit(const PruneRecord& prune) {
+  const std::string text = channel_->text_of(prune.members());
+  if (!decide(key_of_record<PruneRecord>(prune.number), text)) return false;
+  try_to_write_hint<PruneRecord>(*channel_, text);
+  return true;
+}
+
+bool commit_tag(Channel& channel, const TagRecord& move) {
+  begin_writing(channel);
+  const std::string text = channel.text_of(move.members());
+  channel.transfers().check_cancelled();
+  if (!channel.store().create(channel.key_of(key_of_record<TagRecord>(move.number)), text)) return false;
+  try_to_write_hint<TagRecord>(channel, text);
+  return true;
+}
 
 void back_off(const std::string& channel, unsigned lost, const Job& job) {
   constexpr unsigned kMostLost = 100;

@@ -6,113 +6,157 @@
 namespace pt2kit {
 namespace {
 
-constexpr int64_t kChannelFormat = 1;
-constexpr std::string_view kHashOpening = R"({"sha256":")";
-constexpr size_t kHashedFrom = kHashOpening.size() + 64 + 2;
-
-std::optional<StoredObject> object_from(const Json& json) {
-  if (json.is_null()) return std::nullopt;
-  StoredObject object{to_text(json.at("object")), count_at(json, "size"), to_text(json.at("sha256"))};
-  if (object.name.empty() || object.name.starts_with('.') ||
-      object.name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-.") != std::string::npos)
-    fail_damaged("{} is not a name that an object may have", printable(object.name));
-  return object;
+/// An entry of format 1 follows the entry before it, and has the first version's files.
+void add_members_of_format_1(LogEntry& entry) {
+  entry.bases = {entry.version};
+  entry.from = entry.number - 1;
+  entry.depth = entry.number - entry.snapshot_at;
+  if (entry.delta.has_value() != (entry.number > 1)) fail_damaged("its members contradict each other");
 }
 
-Json json_of(const std::optional<StoredObject>& object) {
-  return object ? Json{{"object", object->name}, {"size", object->size}, {"sha256", object->sha256}} : Json();
+void add_members_of_format_2(LogEntry& entry, const Json& json) {
+  for (const Json& base : to_array(json.at("bases"))) entry.bases.push_back(to_text(base));
+  entry.meta = meta_in(json);
+  entry.from = count_at(json, "from");
+  entry.depth = count_at(json, "depth");
+  entry.files = StoredObject::from(json.at("files"));
+  entry.files_at = count_at(json, "files_at");
+  entry.graph_at = count_at(json, "graph_at");
+  entry.kind = name_at(json, "kind");
+  entry.dtype = name_at(json, "dtype");
 }
 
-Time time_at(const Json& object) {
-  const auto time = parse_time(to_text(object.at("time")));
-  if (!time || *time < 0) fail_damaged("its time is not one");
-  return *time;
+bool is_consistent(const LogEntry& entry) {
+  const bool has_weights = entry.from == 0 ? entry.snapshot && !entry.delta : entry.delta || entry.reverts_to;
+  return has_weights && entry.from < entry.number && entry.snapshot_at > 0 && entry.snapshot_at <= entry.number &&
+         entry.snapshot.has_value() == (entry.snapshot_at == entry.number) &&
+         (!entry.reverts_to || (entry.reverts_to > 0U && entry.reverts_to < entry.number));
 }
 
 }  // namespace
 
-std::string entry_key(uint64_t number) { return fmt::format("log/{:010}.json", number); }
-std::string prune_key(uint64_t number) { return fmt::format("prunes/{:010}.json", number); }
-std::string name_key(const std::string& version) { return fmt::format("names/{}.json", sha256_of(as_bytes(version))); }
-
-uint64_t count_at(const Json& object, const std::string& key) {
-  const int64_t count = integer_at(object, key);
-  if (count < 0) fail_damaged("its {} is negative", key);
-  return static_cast<uint64_t>(count);
+std::string name_key(const std::string& version, uint64_t use) {
+  return fmt::format("names/{}{}.json", sha256_of(as_bytes(version)), use > 1 ? fmt::format(".{}", use) : "");
 }
 
-Record Record::parse(std::string_view text, std::string_view name) {
-  const Json members = text.starts_with('{') && text.size() <= kChannelRecordBytes
-                           ? Json::parse(
-                                 text, [](int depth, Json::parse_event_t, Json&) { return depth < 8; }, false)
-                           : Json();
-  if (const Json& format = member_or_null(members, "format_version");
-      format.is_number_integer() && format > kChannelFormat)
-    fail_invalid("{}: channel format {} is newer than this pt2kit knows; upgrade pt2kit", name, format.dump());
-  const std::string hash = sha256_of(as_bytes(text.substr(std::min(kHashedFrom, text.size()))));
-  if (!members.is_object() || !text.starts_with(fmt::format(R"({}{}",)", kHashOpening, hash)))
-    fail_damaged("{} is damaged: {}", name,
-                 text.starts_with('<') ? "it is HTML or XML, perhaps a server's error page"
-                                       : "it does not match the checksum that it should begin with");
-  return {members, hash};
+std::vector<std::string> bases_for(const std::vector<std::string>& names) {
+  constexpr size_t kMostBases = 3;
+  std::vector<std::string> bases;
+  for (const std::string& name : names) {
+    if (!name.empty() && bases.size() < kMostBases && std::ranges::count(bases, name) == 0) bases.push_back(name);
+  }
+  return bases;
 }
 
-std::string Record::text_of(const Json& members) {
-  const std::string rest =
-      fmt::format(R"("format_version":{},{})", kChannelFormat, dump_json(members).substr(1)) + "\n";
-  return fmt::format(R"({}{}",{})", kHashOpening, sha256_of(as_bytes(rest)), rest);
-}
-
-LogEntry LogEntry::from(const Record& record) {
+LogEntry LogEntry::read(const Record& record) {
   const Json& json = record.members;
-  const LogEntry entry{
-      .number = count_at(json, "number"),
-      .parent = to_text(json.at("parent")),
-      .version = to_text(json.at("version")),
-      .time = time_at(json),
-      .delta = object_from(json.at("delta")),
-      .snapshot = object_from(json.at("snapshot")),
-      .snapshot_at = count_at(json, "snapshot_at"),
-      .snapshot_bytes = count_at(json, "snapshot_bytes"),
-      .delta_bytes = count_at(json, "delta_bytes"),
-      .reverts_to = json.contains("reverts_to") ? std::optional(count_at(json, "reverts_to")) : std::nullopt,
-      .adapters = MergedAdapters::from(member_or_null(json, "adapters")),
-      .hash = record.hash};
-  if (entry.delta.has_value() != (entry.number > 1) ||
-      entry.snapshot.has_value() != (entry.snapshot_at == entry.number) || entry.snapshot_at == 0 ||
-      entry.snapshot_at > entry.number ||
-      (entry.reverts_to && (entry.reverts_to == 0U || entry.reverts_to >= entry.number)) ||
-      entry.version.size() > kVersionBytes || entry.version.find('\0') != std::string::npos)
-    fail_damaged("its members contradict each other");
+  LogEntry entry{.number = count_at(json, "number"),
+                 .version = name_at(json, "version"),
+                 .time = time_at(json),
+                 .parent = to_text(json.at("parent")),
+                 .delta = StoredObject::from(json.at("delta")),
+                 .reverts_to = json.contains("reverts_to") ? std::optional(count_at(json, "reverts_to")) : std::nullopt,
+                 .snapshot = StoredObject::from(json.at("snapshot")),
+                 .snapshot_at = count_at(json, "snapshot_at"),
+                 .snapshot_bytes = count_at(json, "snapshot_bytes"),
+                 .delta_bytes = count_at(json, "delta_bytes"),
+                 .adapters = MergedAdapters::from(member_or_null(json, "adapters")),
+                 .hash = record.hash,
+                 .text = record.text,
+                 .is_of_format_1 = record.is_of_format_1()};
+  if (entry.is_of_format_1) {
+    add_members_of_format_1(entry);
+  } else {
+    add_members_of_format_2(entry, json);
+  }
+  if (!is_consistent(entry)) fail_damaged("its members contradict each other");
   return entry;
 }
 
 Json LogEntry::members() const {
-  Json json = {{"number", number},           {"parent", parent},
-               {"version", version},         {"time", time_text(time)},
-               {"delta", json_of(delta)},    {"snapshot", json_of(snapshot)},
-               {"snapshot_at", snapshot_at}, {"snapshot_bytes", snapshot_bytes},
-               {"delta_bytes", delta_bytes}};
+  Json json = {{"number", number},
+               {"version", version},
+               {"bases", bases},
+               {"time", time_text(time)},
+               {"from", from},
+               {"parent", parent},
+               {"delta", StoredObject::json_of(delta)},
+               {"snapshot", StoredObject::json_of(snapshot)},
+               {"snapshot_at", snapshot_at},
+               {"snapshot_bytes", snapshot_bytes},
+               {"depth", depth},
+               {"delta_bytes", delta_bytes},
+               {"files", StoredObject::json_of(files)},
+               {"files_at", files_at},
+               {"graph_at", graph_at},
+               {"kind", kind},
+               {"dtype", dtype}};
   if (reverts_to) json["reverts_to"] = *reverts_to;
   if (!adapters.empty()) json["adapters"] = adapters.json();
+  if (!meta.empty()) json["meta"] = meta;
   return json;
 }
 
-PruneRecord PruneRecord::from(const Record& record) {
+LogEntry LogEntry::successor(uint64_t new_number) const {
+  // A revert of a revert skips it, so that reverts alone never make a chain longer.
+  const bool is_bare = !delta && !snapshot;
+  return {.number = new_number,
+          .from = is_bare ? from : number,
+          .parent = is_bare ? parent : hash,
+          .snapshot_at = snapshot_at,
+          .snapshot_bytes = snapshot_bytes,
+          .depth = is_bare ? depth : depth + 1,
+          .delta_bytes = delta_bytes,
+          .files = files,
+          .files_at = files_at,
+          .graph_at = graph_at,
+          .kind = kind,
+          .dtype = dtype,
+          .adapters = adapters};
+}
+
+PruneRecord PruneRecord::read(const Record& record) {
   const Json& json = record.members;
-  return {.number = count_at(json, "number"),
-          .first = count_at(json, "first"),
-          .first_hash = to_text(json.at("first_hash")),
-          .time = time_at(json),
-          .snapshot = object_from(json.at("snapshot"))};
+  PruneRecord prune{count_at(json, "number"), count_at(json, "first"), time_at(json)};
+  if (record.is_of_format_1()) {
+    if (const std::optional<StoredObject> manifest = StoredObject::from(json.at("snapshot")))
+      prune.snapshots.push_back({prune.first, to_text(json.at("first_hash")), *manifest});
+    return prune;
+  }
+  for (const Json& item : to_array(json.at("snapshots"))) {
+    if (const std::optional<StoredObject> manifest = StoredObject::from(item.at("snapshot")))
+      prune.snapshots.push_back({count_at(item, "entry"), to_text(item.at("entry_hash")), *manifest});
+  }
+  return prune;
 }
 
 Json PruneRecord::members() const {
-  return {{"number", number},
-          {"first", first},
-          {"first_hash", first_hash},
-          {"time", time_text(time)},
-          {"snapshot", json_of(snapshot)}};
+  Json list = Json::array();
+  for (const auto& [entry, entry_hash, manifest] : snapshots)
+    list.push_back({{"entry", entry}, {"entry_hash", entry_hash}, {"snapshot", StoredObject::json_of(manifest)}});
+  return {{"number", number}, {"first", first}, {"time", time_text(time)}, {"snapshots", std::move(list)}};
+}
+
+std::optional<StoredObject> PruneRecord::snapshot_of(const LogEntry& entry) const {
+  const auto found = std::ranges::find(snapshots, entry.hash, &Snapshot::entry_hash);
+  return entry.snapshot || found == snapshots.end() ? entry.snapshot : found->manifest;
+}
+
+TagRecord TagRecord::read(const Record& record) {
+  const Json& json = record.members;
+  TagRecord move{count_at(json, "number"), time_at(json), name_at(json, "tag"), meta_in(json)};
+  for (const auto& [name, tagged] : to_object(json.at("tags")))
+    move.tags[name] = {count_at(tagged, "entry"), to_text(tagged.at("entry_hash"))};
+  return move;
+}
+
+Json TagRecord::members() const {
+  Json all = Json::object();
+  for (const auto& [name, tagged] : tags)
+    add_member(all, name, {{"entry", tagged.entry}, {"entry_hash", tagged.entry_hash}});
+  Json json = {{"number", number}, {"time", time_text(time)}, {"tag", tag}, {"tags", std::move(all)}};
+  if (!meta.empty()) json["meta"] = meta;
+  return json;
 }
 
 }  // namespace pt2kit

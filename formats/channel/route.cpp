@@ -34,67 +34,133 @@ void fetch_object(const Channel& channel, const StoredObject& object, const std:
     fail_damaged("{} is damaged: its bytes do not match their SHA-256", bytes->name());
 }
 
+uint64_t distance(uint64_t a, uint64_t b) { return a > b ? a - b : b - a; }
+
+/// The snapshot before an entry's own origin, and the newest version's snapshot. Only one that has the entry's own
+/// files will do.
+std::optional<Origin> other_origin(Channel& channel, const LogEntry& entry, bool is_earlier) {
+  const LogEntry& near =
+      is_earlier ? *origin_of(channel, entry, channel.newest_prune()).base : channel.entry(channel.log_end().number);
+  if (is_earlier && near.from == 0) return std::nullopt;
+  const LogEntry& base = channel.entry(is_earlier ? channel.source_of(near, near.from).snapshot_at : near.snapshot_at);
+  const bool is_usable = base.snapshot && base.files_at == entry.files_at && base.number != entry.snapshot_at;
+  std::optional<Route> route = is_usable ? route_between(channel, base, entry) : std::nullopt;
+  return route && base.snapshot ? std::optional(Origin{&base, *base.snapshot, std::move(*route)}) : std::nullopt;
+}
+
 }  // namespace
 
-std::shared_ptr<PackedDelta> fetch_deltas(const Channel& channel, std::span<const LogEntry> entries, Job& job) {
+std::optional<Route> route_between(Channel& channel, const LogEntry& start, const LogEntry& goal) {
+  Route back;
+  Route forth;
+  for (const LogEntry *a = &start, *b = &goal; a->number != b->number;) {
+    const bool is_backwards = a->number > b->number;
+    const LogEntry*& later = is_backwards ? a : b;
+    if (later->from == 0 || back.size() + forth.size() > kLongestChain) return std::nullopt;
+    (is_backwards ? back : forth).push_back({later, is_backwards});
+    later = &channel.source_of(*later, std::min(a->number, b->number));
+  }
+  back.insert(back.end(), forth.rbegin(), forth.rend());
+  return back;
+}
+
+std::shared_ptr<PackedDelta> fetch_deltas(const Channel& channel, const Route& route, const LogEntry& goal, Job& job) {
   constexpr uint64_t kMostBytes = uint64_t{1} << 43;
+  Route links;
   std::vector<StoredObject> objects;
   std::vector<uint64_t> starts{0};
-  for (const LogEntry& entry : entries.subspan(1)) {
-    objects.push_back(entry.delta.value_or(StoredObject()));
-    starts.push_back(starts.back() + objects.back().size);
+  for (const Link& link : route) {
+    const std::optional<StoredObject>& delta = link.entry->delta;
+    if (!delta) continue;
+    links.push_back(link);
+    objects.push_back(*delta);
+    starts.push_back(starts.back() + delta->size);
     if (starts.back() > kMostBytes)
       fail_damaged("{} is damaged: its deltas claim {} bytes", channel.name(), starts.back());
   }
   const auto spool =
-      make_spool(fmt::format("the change from version {} to {} of {}", printable(entries.front().version),
-                             printable(entries.back().version), channel.name()),
-                 starts.back());
+      make_spool(fmt::format("the change to version {} of {}", printable(goal.version), channel.name()), starts.back());
   job.expect(spool->size());
   channel.transfers().for_each(objects.size(),
                                [&](size_t i) { fetch_object(channel, objects[i], spool, starts[i], job); });
   PackedChain chain(spool);
   for (size_t i = 0; i < objects.size(); ++i) {
     job.check_cancelled();
-    in_context(fmt::format("the delta of version {}", printable(entries[i + 1].version)), [&] {
+    in_context(fmt::format("the delta of version {}", printable(links[i].entry->version)), [&] {
       const TensorSet set = read_safetensors(slice(spool, starts[i], objects[i].size));
       if (!is_packed_delta(set)) fail_damaged("it is not a packed delta");
-      chain.add(read_packed_delta(set));
+      PackedDelta delta = read_packed_delta(set);
+      if (links[i].is_backwards) delta.reverse();
+      chain.add(delta);
     });
   }
   return std::make_shared<PackedDelta>(chain.finish());
 }
 
-std::vector<LogEntry> entries_from_base(Channel& channel, const LogEntry& entry) {
-  const uint64_t base = channel.base_of(entry);
-  if (entry.number - base > kLongestChain)
-    fail_damaged("{} is damaged: version {} lies more than {} deltas after its snapshot", channel.name(),
-                 printable(entry.version), kLongestChain);
-  return channel.entries(base, entry.number);
-}
-
 std::shared_ptr<PackedDelta> fetch_route(Channel& channel, const std::string& entry_id, const LogEntry& goal,
                                          Job& job) {
-  const std::optional<uint64_t> start = channel.number_in(entry_id);
-  if (!start) return nullptr;
-  // A cache or a mirror may lag behind the replica, and only a publisher may decide to go back.
-  if (const LogEntry newest = channel.version({}); *start > newest.number)
-    fail_conflict(
-        "{} ends at entry {}, and these weights are at its entry {}; it is a stale copy, or has lost versions",
-        channel.name(), newest.number, *start);
-  const auto [low, high] = std::minmax(*start, goal.number);
-  if (high - low > kLongestChain || low < channel.newest_prune().first) return nullptr;
-  const LogEntry present = channel.entry(*start);
-  if (channel.entry_id_of(present) != entry_id) return nullptr;
-  const bool is_forwards = present.number < goal.number;
-  const uint64_t by_deltas =
-      is_forwards ? goal.delta_bytes - present.delta_bytes : present.delta_bytes - goal.delta_bytes;
-  if (by_deltas > goal.snapshot_bytes &&
-      by_deltas > goal.snapshot_bytes + goal.delta_bytes - channel.entry(channel.base_of(goal)).delta_bytes)
-    return nullptr;
-  std::shared_ptr<PackedDelta> delta = fetch_deltas(channel, channel.entries(low, high), job);
-  if (!is_forwards) delta->reverse();
+  const LogEntry* const present = channel.find_entry(entry_id);
+  if (present == nullptr) return nullptr;
+  const auto is_too_much = [&](uint64_t bytes) {
+    if (bytes <= goal.snapshot_bytes) return false;
+    uint64_t after_snapshot = UINT64_MAX;
+    damage_in([&] { after_snapshot = goal.delta_bytes - channel.entry(goal.snapshot_at).delta_bytes; });
+    return bytes - goal.snapshot_bytes > after_snapshot;
+  };
+  // No route is shorter than this, so a reader that is far behind reads no entries to find that out.
+  if (is_too_much(distance(present->delta_bytes, goal.delta_bytes))) return nullptr;
+  std::shared_ptr<PackedDelta> delta;
+  damage_in([&] {
+    const std::optional<Route> route = route_between(channel, *present, goal);
+    if (!route) return;
+    uint64_t bytes = 0;
+    for (const Link& link : *route) bytes += link.entry->delta.value_or(StoredObject()).size;
+    if (!is_too_much(bytes)) delta = fetch_deltas(channel, *route, goal, job);
+  });
   return delta;
+}
+
+Snapshot Origin::files_of(const Channel& channel, const LogEntry& version) const {
+  Snapshot snapshot = Snapshot::read(channel, manifest);
+  if (version.files && version.files_at != base->files_at) snapshot.overlay(Snapshot::read(channel, *version.files));
+  return snapshot;
+}
+
+Origin origin_of(Channel& channel, const LogEntry& entry, const PruneRecord& prune) {
+  Route route;
+  for (const LogEntry* at = &entry;; at = &channel.source_of(*at, at->number - std::min(at->depth, at->number - 1))) {
+    if (const std::optional<StoredObject> manifest = prune.snapshot_of(*at))
+      return {at, *manifest, {route.rbegin(), route.rend()}};
+    if (route.size() > kLongestChain)
+      fail_damaged("{} is damaged: version {} lies more than {} deltas after its snapshot", channel.name(),
+                   printable(entry.version), kLongestChain);
+    route.push_back({at});
+  }
+}
+
+void with_sound_origin(Channel& channel, const LogEntry& entry, const std::function<void(const Origin&)>& attempt) {
+  const std::optional<std::string> damage =
+      damage_in([&] { attempt(origin_of(channel, entry, entry.snapshot ? PruneRecord() : channel.newest_prune())); });
+  if (!damage) return;
+  for (const bool is_earlier : {true, false}) {
+    std::optional<Origin> other;
+    const auto try_other = [&] {
+      other = other_origin(channel, entry, is_earlier);
+      if (other) attempt(*other);
+    };
+    if (!damage_in(try_other) && other) return;
+  }
+  fail_damaged("{}", *damage);
+}
+
+Snapshot files_of_version(Channel& channel, const LogEntry& entry) {
+  Snapshot files;
+  const auto take = [&](const Origin& origin) { files = origin.files_of(channel, entry); };
+  const std::optional<std::string> damage = damage_in([&] { with_sound_origin(channel, entry, take); });
+  if (!damage) return files;
+  const LogEntry& base = entry.snapshot ? entry : channel.entry(entry.snapshot_at);
+  if (!base.snapshot) fail_damaged("{}", *damage);
+  return Origin{&base, *base.snapshot, {}}.files_of(channel, entry);
 }
 
 }  // namespace pt2kit

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include "formats/checkpoint/version_file.h"
 #include "formats/io/buffer.h"
 #include "formats/io/sha256.h"
 #include "formats/packed/chunk_codec.h"
@@ -12,9 +13,6 @@
 
 namespace pt2kit {
 namespace {
-
-constexpr uint64_t kHashedBlockBytes = 1 << 20;
-constexpr uint64_t kDigestLetters = 64;
 
 constexpr uint64_t kHashedPageBytes = 4096;
 
@@ -114,7 +112,7 @@ class SnapshotTree final : public FileTree {
   Bytes open(const std::string& name) override {
     if (!index_.contains(name)) fail_damaged("{} has no file {}", root_, printable(name));
     Bytes& bytes = opened_[index_.at(name)];
-    return bytes ? bytes : bytes = snapshot_.open(*channel_, index_.at(name), key_below(root_, name));
+    return bytes ? bytes : bytes = snapshot_.files[index_.at(name)].open(*channel_, key_below(root_, name));
   }
 
   std::vector<std::string> list(const std::string& folder) override {
@@ -140,8 +138,7 @@ bool is_snapshot_name(const std::string& name) {
   return stays_inside(name) && name.size() <= limits::kNameBytes &&
          std::ranges::none_of(parts, [](std::string_view part) {
            return part.empty() || part == "." || part == ".git" ||
-                  matches_any({"*.pt2-version", "*.pt2-journal", "*.pt2-pulling", ".pt2kit-*", kChannelMarkerKey},
-                              std::string(part));
+                  matches_any({".pt2kit-*", kChannelMarkerKey}, std::string(part)) || is_own_file(std::string(part));
          });
 }
 
@@ -167,19 +164,20 @@ Snapshot Snapshot::read(const Channel& channel, const StoredObject& manifest) {
     fail_damaged("{} is damaged: its bytes do not match their SHA-256", object->name());
   const Json document = parse_json(text, object->name());
   return reading_json(object->name(), [&] {
-    Snapshot snapshot{manifest.name};
+    Snapshot snapshot;
     std::set<std::string> names;
     const Json::array_t& files = to_array(document.at("files"));
     for (const Json& json : files) {
-      const Member& file =
-          snapshot.files.emplace_back(Member{to_text(json.at("name")), count_at(json, "size"),
-                                             to_text(json.at("blocks")), member_or_null(json, "pages") == true});
+      const Member& file = snapshot.files.emplace_back(
+          Member{to_text(json.at("name")), count_at(json, "size"), to_text(json.at("blocks")),
+                 member_or_null(json, "pages") == true, fmt::format("{}.{}", manifest.name, snapshot.files.size())});
       const bool is_archive = file.name.empty() && files.size() == 1;
       if ((!is_archive && !is_snapshot_name(file.name)) || !names.insert(file.name).second)
         fail_damaged("'{}' is not a name that a file of a snapshot may have", printable(file.name));
       if (file.blocks.size() != divide_up(file.size, kHashedBlockBytes) * kDigestLetters)
         fail_damaged("the hashes of '{}' do not cover its size", printable(file.name));
     }
+    for (const Json& name : member_or_null(document, "removed")) snapshot.removed.insert(to_text(name));
     return snapshot;
   });
 }
@@ -190,10 +188,23 @@ std::string Snapshot::manifest_text() const {
     list.push_back({{"name", file.name}, {"size", file.size}, {"blocks", file.blocks}});
     if (file.has_pages) list.back()["pages"] = true;
   }
-  return dump_json({{"files", std::move(list)}}) + "\n";
+  Json document = {{"files", std::move(list)}};
+  if (!removed.empty()) document["removed"] = removed;
+  return dump_json(document) + "\n";
 }
 
-std::string Snapshot::object_of(size_t file) const { return fmt::format("{}.{}", manifest, file); }
+void Snapshot::overlay(const Snapshot& changes) {
+  if (find("") != nullptr || changes.find("") != nullptr) fail_damaged("an archive's version has other files");
+  std::erase_if(files, [&](const Member& file) {
+    return changes.removed.contains(file.name) || changes.find(file.name) != nullptr;
+  });
+  files.insert(files.end(), changes.files.begin(), changes.files.end());
+}
+
+const Snapshot::Member* Snapshot::find(const std::string& name) const {
+  const auto found = std::ranges::find(files, name, &Member::name);
+  return found == files.end() ? nullptr : &*found;
+}
 
 uint64_t Snapshot::bytes() const {
   uint64_t total = 0;
@@ -204,14 +215,14 @@ uint64_t Snapshot::bytes() const {
 void Snapshot::check(const Channel& channel, Job& job) const {
   constexpr uint64_t kPieceBytes = 4 * kHashedBlockBytes;
   job.expect(bytes());
-  for (size_t i = 0; i < files.size(); ++i) {
-    const CheckedBytes file({}, channel.open_object(object_of(i), files[i].size), files[i].blocks);
+  for (const Member& member : files) {
+    const CheckedBytes file({}, channel.open_object(member.object, member.size), member.blocks);
     const Bytes table =
-        files[i].has_pages ? channel.open_object(pages_object_of(i), page_table_bytes(file.size())) : nullptr;
+        member.has_pages ? channel.open_object(member.pages_object(), page_table_bytes(file.size())) : nullptr;
     channel.transfers().for_each(divide_up(file.size(), kPieceBytes), [&](size_t piece) {
       const Buffer content(std::min(kPieceBytes, file.size() - piece * kPieceBytes));
       file.read(piece * kPieceBytes, content.span());
-      const std::string pages = table ? page_hashes(content.span(), piece * kPieceBytes, files[i].blocks) : "";
+      const std::string pages = table ? page_hashes(content.span(), piece * kPieceBytes, member.blocks) : "";
       if (table && pages != table->read_string(page_table_bytes(piece * kPieceBytes), pages.size()))
         fail_damaged("{} is damaged: it does not hold the hashes of the snapshot's pages", table->name());
       job.advance(content.size());
@@ -219,17 +230,16 @@ void Snapshot::check(const Channel& channel, Job& job) const {
   }
 }
 
-Bytes Snapshot::open(const Channel& channel, size_t file, std::string name) const {
-  const Member& member = files[file];
-  const Bytes object = channel.open_object(object_of(file), member.size);
-  Bytes by_blocks = channel.transfers().cached(std::make_shared<CheckedBytes>(std::move(name), object, member.blocks),
+Bytes Snapshot::Member::open(const Channel& channel, std::string shown_name) const {
+  const Bytes stored = channel.open_object(object, size);
+  Bytes by_blocks = channel.transfers().cached(std::make_shared<CheckedBytes>(std::move(shown_name), stored, blocks),
                                                kHashedBlockBytes);
   // A request to a remote store costs as much as a whole block does.
-  if (!member.has_pages || is_url(channel.name())) return by_blocks;
-  const uint64_t table_bytes = page_table_bytes(member.size);
-  Bytes table = channel.store().open(channel.key_of(key_below(kObjectsFolder, pages_object_of(file))), table_bytes);
+  if (!has_pages || is_url(channel.name())) return by_blocks;
+  const uint64_t table_bytes = page_table_bytes(size);
+  Bytes table = channel.store().open(channel.key_of(key_below(kObjectsFolder, pages_object())), table_bytes);
   if (!table || table->size() != table_bytes) return by_blocks;
-  return std::make_shared<PagedBytes>(std::move(by_blocks), object, std::move(table), member.blocks);
+  return std::make_shared<PagedBytes>(std::move(by_blocks), stored, std::move(table), blocks);
 }
 
 std::shared_ptr<FileTree> tree_of(std::shared_ptr<const Channel> channel, Snapshot snapshot, std::string root) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include "formats/channel/channel.h"
 #include "formats/io/file_tree.h"
 
@@ -14,28 +15,36 @@ struct Snapshot {
 
     /// Whether an object holds a hash for each page too, so that a few values can be read without their blocks.
     bool has_pages = false;
+    std::string object = {};  // The name of the object that holds the file.
 
     /// Describes a file, hashing it on all threads. The hashes of its pages go to `pages`, if that is given.
     static Member of(std::string name, const ByteSource& content, const Job& job, const OutputFile* pages = nullptr);
     bool has_content_of(const Member& other) const {
       return name == other.name && size == other.size && blocks == other.blocks;
     }
+    std::string pages_object() const { return object + ".pages"; }
+    /// Opens the file. Every read from the result is checked against the hashes.
+    Bytes open(const Channel& channel, std::string shown_name) const;
   };
 
-  std::string manifest;  // The name of the manifest's object.
   std::vector<Member> files = {};
+  /// A manifest of changed files also names those that are removed.
+  std::set<std::string> removed = {};
 
   static Snapshot read(const Channel& channel, const StoredObject& manifest);
   std::string manifest_text() const;
-  std::string object_of(size_t file) const;
-  std::string pages_object_of(size_t file) const { return object_of(file) + ".pages"; }
+  /// Applies a manifest of changed files.
+  void overlay(const Snapshot& changes);
+  /// The file of a name, or null.
+  const Member* find(const std::string& name) const;
   uint64_t bytes() const;
   /// Reads every file, and fails if one is damaged.
   void check(const Channel& channel, Job& job) const;
-  /// Opens one file. Every read from the result is checked against the hashes.
-  Bytes open(const Channel& channel, size_t file, std::string name) const;
 };
 
+/// The part of a file that one SHA-256 covers, and the letters of that hash.
+constexpr uint64_t kHashedBlockBytes = 1 << 20;
+constexpr uint64_t kDigestLetters = 64;
 /// The smallest file that gets a page table. A smaller file is read whole as quickly as by pages.
 constexpr uint64_t kSmallestPagedFile = uint64_t{16} << 20;
 

@@ -173,7 +173,8 @@ void judge_lost_settings(const std::string& file, const std::string& source, con
   };
   for (const std::string& change : changes.of_model)
     faults.add({Check::config, problem(change),
-                "A model with another config is another model: serve its own folder, or begin a new channel with it."});
+                "A model with another config is another model: serve its own folder, or publish it with --snapshot and "
+                "load it again."});
   if (!changes.of_use.empty()) warnings.push_back(printable(problem(join(changes.of_use, " and "))));
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include "formats/io/json.h"
 #include "formats/io/output_file.h"
+#include "formats/support/text.h"
 
 namespace pt2kit {
 namespace {
@@ -31,6 +32,9 @@ VersionFile VersionFile::parse(std::string_view text, std::string_view name) {
                           static_cast<uint32_t>(integer_at(digest, "crc32"))};
     if (const Json& entry_id = member_or_null(document, "channel"); !entry_id.is_null())
       read.channel_entry = to_text(entry_id);
+    if (document.contains("bases")) read.bases = document.at("bases").get<std::vector<std::string>>();
+    if (document.contains("pulled_files"))
+      read.pulled_files = document.at("pulled_files").get<std::map<std::string, std::string>>();
     return read;
   });
 }
@@ -44,6 +48,8 @@ std::string VersionFile::text() const {
                    {"files", std::move(digests)}};
   if (!channel_entry.empty()) document["channel"] = channel_entry;
   if (!adapters.empty()) document["adapters"] = adapters.json();
+  if (bases) document["bases"] = *bases;
+  if (pulled_files && !channel_entry.empty()) document["pulled_files"] = *pulled_files;
   return dump_json(document) + "\n";
 }
 
@@ -58,6 +64,12 @@ void VersionFile::remove(const Path& lead) {
   if (!is_present(path)) return;
   if (unlink(path.c_str()) != 0) fail_errno("remove", path.string());
   sync_parent_folder(path);
+}
+
+bool is_own_file(const std::string& name) {
+  return matches_any({"*.pt2-version", "*.pt2-journal", "*.pt2-pulling", "*.pt2-next", "*.pt2-swap", "*.pt2-served",
+                      ".pt2kit-*.partial"},
+                     name);
 }
 
 // If stamping fails, the file is merely read again the next time.

@@ -22,6 +22,9 @@ struct VersionFile {
   std::map<std::string, Digest> files = {};  // The digest of each file, by its name below the checkpoint's folder.
   std::string channel_entry = {};
   MergedAdapters adapters = {};
+  // `Provenance` explains the next two members.
+  std::optional<std::vector<std::string>> bases = {};
+  std::optional<std::map<std::string, std::string>> pulled_files = {};
 
   /// `lead` is the checkpoint's index, or its first file.
   static Path path_beside(const Path& lead);
@@ -30,6 +33,9 @@ struct VersionFile {
   void publish(const Path& lead) const;
   static void remove(const Path& lead);
 };
+
+/// Whether a name is that of a file or folder that pt2kit keeps beside a model for itself.
+bool is_own_file(const std::string& name);
 
 // Stores a file's CRC in the nanoseconds of its modification time. Any write changes the time, so a file that still has
 // its stamp need not be read to know its CRC.

@@ -45,7 +45,9 @@ DecodedChunk PackedDelta::decode(const PackedTensor& tensor, const PackedChunk& 
     if (payload.hash && payload.hash != Payload::hash_for(bytes))
       fail_decoding(tensor, "a chunk does not match its hash");
     try {
-      return decode_chunk(tensor.dtype, payload.mode, bytes, count);
+      DecodedChunk steps = decode_chunk(tensor.dtype, payload.mode, bytes, count);
+      if (payload.is_reversed) reverse_steps(tensor.dtype, steps);
+      return steps;
     } catch (const Error& error) {
       fail_decoding(tensor, error.what());
     }
@@ -57,16 +59,15 @@ DecodedChunk PackedDelta::decode(const PackedTensor& tensor, const PackedChunk& 
     for (const Payload& later : std::span(chunk.payloads).subspan(1)) sum.add(decode_one(later));
     decoded = sum.total();
   }
-  if (is_reversed) reverse_steps(tensor.dtype, decoded);
   return decoded;
 }
 
 void PackedDelta::reverse() {
-  is_reversed = !is_reversed;
   for (PackedTensor& tensor : tensors) {
     for (PackedChunk& chunk : tensor.chunks) {
       std::swap(chunk.base_hash, chunk.result_hash);
       chunk.checksum_change = -chunk.checksum_change;
+      for (Payload& payload : chunk.payloads) payload.is_reversed = !payload.is_reversed;
     }
   }
 }

@@ -11,6 +11,7 @@ struct Payload {
   uint32_t size = 0;
   uint64_t offset = 0;
   std::optional<uint32_t> hash = {};  // Version 1 of the format has no hash of a payload.
+  bool is_reversed = false;           // Whether the steps are taken backwards.
 
   static uint32_t hash_for(std::string_view bytes) { return static_cast<uint32_t>(hash_of(as_bytes(bytes))); }
   bool operator==(const Payload&) const = default;
@@ -69,7 +70,6 @@ struct PackedDelta {
   Bytes payloads;
   std::vector<PackedTensor> tensors;
   std::vector<HashGroup> groups = {};
-  bool is_reversed = false;  // Whether the steps are taken backwards.
 
   DecodedChunk decode(const PackedTensor& tensor, const PackedChunk& chunk) const;
   [[noreturn]] void fail_decoding(const PackedTensor& tensor, std::string_view cause) const;

@@ -74,6 +74,7 @@ Provenance read_provenance(const Container& container) {
       provenance.channel_entry = to_text(entry_id);
     if (const Json& digest = member_or_null(document, "weights_digest"); !digest.is_null())
       provenance.weights_digest = to_text(digest);
+    if (document.contains("bases")) provenance.bases = document.at("bases").get<std::vector<std::string>>();
     provenance.is_modified = member_or_null(document, "modified") == true;
     if (provenance.weights_digest.empty()) {
       provenance.adapters.changed_since =
@@ -92,6 +93,8 @@ std::string provenance_text(const Container& container, const Provenance& proven
   document.erase("modified");
   document.erase("channel");
   if (!provenance.channel_entry.empty()) document["channel"] = provenance.channel_entry;
+  document.erase("bases");
+  if (provenance.bases) document["bases"] = *provenance.bases;
   document.erase("weights_digest");
   document.erase("adapters");
   if (!provenance.adapters.empty()) document["adapters"] = provenance.adapters.json();

@@ -1,18 +1,9 @@
 #include "formats/support/clock.h"
 
-#include <fmt/chrono.h>
-#include <chrono>
 #include <cstdlib>
 #include <ctime>
 
 namespace pt2kit {
-
-Time time_now() {
-  return std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::system_clock::now().time_since_epoch())
-      .count();
-}
-
-std::string time_text(Time time) { return fmt::format("{:%FT%T}.{:03}Z", fmt::gmtime(time / 1000), time % 1000); }
 
 std::optional<Time> parse_time(const std::string& text) {
   std::tm fields{};

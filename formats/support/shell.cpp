@@ -9,6 +9,7 @@
 #include <csignal>
 #include <vector>
 #include "formats/support/fail.h"
+#include "formats/support/stopwatch.h"
 
 namespace pt2kit {
 namespace {
@@ -53,12 +54,33 @@ pid_t start_shell(const ShellCommand& command, int output) {
   const std::vector<char*> environment = pointers_to(variables);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  if (command.most_seconds) posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
   pid_t child = 0;
   int failure = posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
-  if (failure == 0) failure = posix_spawn(&child, "/bin/sh", &actions, nullptr, arguments.data(), environment.data());
+  if (failure == 0)
+    failure = posix_spawn(&child, "/bin/sh", &actions, &attributes, arguments.data(), environment.data());
+  posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   if (failure != 0) fail_errno("run", "/bin/sh", failure);
   return child;
+}
+
+/// Asks a command to end, and kills it after a few seconds. The child is reaped last, so its id stays its own.
+void end_shell(const ShellCommand& command, pid_t child) {
+  constexpr double kSecondsToEnd = 5;
+  siginfo_t ended{};
+  const auto is_running = [&] {
+    return waitid(P_PID, static_cast<id_t>(child), &ended, WEXITED | WNOHANG | WNOWAIT) == 0 && ended.si_pid == 0;
+  };
+  const pid_t target = command.most_seconds ? -child : child;
+  if (is_running()) {
+    kill(target, SIGTERM);
+    for (const Stopwatch watch; is_running() && watch.seconds() < kSecondsToEnd;) poll(nullptr, 0, 5);
+    kill(target, SIGKILL);
+  }
+  waitpid(child, nullptr, 0);
 }
 
 }  // namespace
@@ -67,14 +89,19 @@ int run_shell(const ShellCommand& command, const Job& job) {
   const Pipe pipe;
   const pid_t child = start_shell(command, command.output != nullptr ? pipe.ends[1] : command.descriptor);
   int status = 0;
+  const Stopwatch watch;
   try {
     for (pid_t ended = 0; ended != child; pipe.read_some(command.output)) {
       job.check_cancelled();
+      if (command.most_seconds && watch.seconds() > *command.most_seconds) {
+        end_shell(command, child);
+        return kTimedOutStatus;
+      }
       ended = waitpid(child, &status, WNOHANG);
       if (ended < 0 && errno != EINTR) fail_errno("wait for", "a command");
     }
   } catch (const std::exception&) {
-    if (waitpid(child, &status, WNOHANG) == 0 && kill(child, SIGTERM) == 0) waitpid(child, &status, 0);
+    end_shell(command, child);
     throw;
   }
   while (pipe.read_some(command.output)) job.check_cancelled();

@@ -137,6 +137,19 @@ struct Provenance {
   /// is not stored.
   std::set<std::string> tied_to_channel = {};
 
+  /// The versions that a delta may name as its base, if that is not just `version`. A version that is only the number
+  /// of a channel's entry is no base, and a revert has the bases of the version that it restores.
+  std::optional<std::vector<std::string>> bases = {};
+  /// A digest of each file of a replica that holds no weights, as the last pull left it.
+  std::optional<std::map<std::string, std::string>> pulled_files = {};
+
+  bool is_base(const std::string& name) const { return bases ? std::ranges::count(*bases, name) > 0 : version == name; }
+  /// Whether a user or a trainer gave the version its name.
+  bool has_name() const { return version && is_base(*version); }
+  void set_version(std::optional<std::string> name) {
+    version = std::move(name);
+    bases.reset();
+  }
   /// Whether the record says something of the values, and so must be stored with a checksum of them.
   bool describes_values() const { return version || !adapters.empty(); }
 

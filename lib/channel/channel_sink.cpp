@@ -13,9 +13,10 @@ namespace pt2kit {
 namespace {
 
 /// A snapshot is due before a new reader would have to fetch more than twice the model.
-bool needs_snapshot(Channel& channel, const LogEntry& last, const LogEntry& next) {
-  const LogEntry base = channel.entry(channel.base_of(last));
-  return next.number - base.number >= kLongestChain || next.delta_bytes - base.delta_bytes > last.snapshot_bytes;
+bool is_snapshot_due(Channel& channel, const LogEntry& next) {
+  uint64_t bytes = UINT64_MAX;
+  damage_in([&] { bytes = next.delta_bytes - channel.entry(next.snapshot_at).delta_bytes; });
+  return next.depth >= kLongestChain || bytes > next.snapshot_bytes;
 }
 
 /// Whether each old value is needed only while it is compared, so that the comparison may overwrite it.
@@ -37,19 +38,28 @@ void EntryWriter::set_snapshot(const WrittenSnapshot& snapshot) {
   entry.snapshot = snapshot.manifest;
   entry.snapshot_at = entry.number;
   entry.snapshot_bytes = snapshot.bytes;
+  entry.depth = 0;
+  entry.files.reset();
 }
 
 void EntryWriter::commit(std::vector<std::string>& warnings) {
   entry.time = time_now();
-  is_committed_ = batch.commit(entry, warnings);
+  if (batch.commit(entry, warnings)) state_ = batch.is_dry_run() ? State::rehearsed : State::published;
+}
+
+void EntryWriter::stand_on(const LogEntry& newest) {
+  entry = newest;
+  state_ = State::needless;
 }
 
 std::optional<PublishReport> EntryWriter::report(ChangeReport changes) const {
-  if (!is_committed_) return std::nullopt;
+  if (state_ == State::open) return std::nullopt;
   PublishReport report;
   static_cast<ChangeReport&>(report) = std::move(changes);
   report.version = entry.version;
   report.number = entry.number;
+  report.published = is_published();
+  if (state_ == State::needless) return report;
   report.delta_bytes = entry.delta ? entry.delta->size : 0;
   report.snapshot_bytes = entry.snapshot ? entry.snapshot_bytes : 0;
   report.values_changed = values_changed;
@@ -57,9 +67,9 @@ std::optional<PublishReport> EntryWriter::report(ChangeReport changes) const {
   return report;
 }
 
-ChannelSink::ChannelSink(std::shared_ptr<Channel> channel, LogEntry last, LogEntry next,
+ChannelSink::ChannelSink(std::shared_ptr<Channel> channel, const LogEntry& base, EntryWriter& writer,
                          std::optional<WeightCopy>& copy)
-    : channel_(std::move(channel)), last_(std::move(last)), writer_(*channel_, std::move(next)), copy_(copy) {}
+    : channel_(std::move(channel)), base_(base), writer_(writer), copy_(copy) {}
 
 // Restoring the copy cannot be cancelled. If the copy is dropped, the next publish reads it from the channel again.
 ChannelSink::~ChannelSink() {
@@ -67,7 +77,7 @@ ChannelSink::~ChannelSink() {
   try {
     if (copy_state_ == CopyState::changing) {
       copy_.reset();
-    } else if (writer_.is_committed()) {
+    } else if (writer_.is_published()) {
       copy_->record(*channel_, writer_.entry);
     } else {
       const std::shared_ptr<PackedDelta> way_back = read_back();
@@ -95,7 +105,7 @@ void ChannelSink::write_delta(const Plan& plan, Job& job) {
 
   file_ = writer_.batch.begin(writer_.batch.object_name("safetensors"));
   if (packing.updates_before) copy_state_ = CopyState::changing;
-  const std::map<std::string, std::string> versions{{kBaseVersionKey, last_.version},
+  const std::map<std::string, std::string> versions{{kBaseVersionKey, base_.version},
                                                     {kVersionKey, writer_.entry.version}};
   writer_.values_changed = write_packed(*file_, std::move(packing), versions, job).tables.changed_words();
   delta_ = file_bytes(file_->file().duplicate());
@@ -109,22 +119,29 @@ std::shared_ptr<PackedDelta> ChannelSink::read_back() const {
 }
 
 void ChannelSink::commit(Operation& operation, Plan& plan) {
+  if (repeats_base && !needs_snapshot && writer_.values_changed == 0 && plan.files.empty())
+    return writer_.stand_on(base_);
   LogEntry& entry = writer_.entry;
   entry.delta = {writer_.batch.object_name("safetensors"), delta_->size(), sha256_of(*delta_)};
-  entry.delta_bytes = last_.delta_bytes + delta_->size();
+  entry.delta_bytes += delta_->size();
+  if (!plan.files.empty()) {
+    entry.files = write_changed_files(*channel_, entry.files, plan.files, writer_.batch, operation.job());
+    entry.files_at = entry.number;
+  }
   writer_.batch.finish(entry.delta->name, *file_);
   if (copy_ && copy_state_ == CopyState::old_values) {
     copy_state_ = CopyState::changing;
     copy_->advance(read_back(), operation.job());
     copy_state_ = CopyState::new_values;
   }
-  if (needs_snapshot(*channel_, last_, entry)) {
-    std::vector<LogEntry> entries = entries_from_base(*channel_, last_);
-    entries.push_back(entry);
-    writer_.set_snapshot(
-        write_new_snapshot(operation, channel_, std::move(entries), writer_.batch, copy_ ? &*copy_ : nullptr));
-  }
+  if (!writer_.batch.is_dry_run() && (needs_snapshot || is_snapshot_due(*channel_, entry)))
+    writer_.set_snapshot(write_new_snapshot(operation, channel_, entry, writer_.batch, copy_ ? &*copy_ : nullptr));
   writer_.commit(plan.report.warnings);
+}
+
+void SnapshotSink::run(Operation& operation, Plan& plan) {
+  writer_.set_snapshot(write_snapshot(operation, target_, plan, writer_.entry.version, writer_.batch));
+  operation.defer([this, &plan] { writer_.commit(plan.report.warnings); });
 }
 
 }  // namespace pt2kit

@@ -1,9 +1,12 @@
 #include "lib/channel/follower.h"
 
 #include "formats/channel/route.h"
+#include "formats/checkpoint/config_changes.h"
+#include "formats/checkpoint/model_config.h"
 #include "formats/support/text.h"
 #include "lib/channel/version_limit.h"
 #include "lib/logical/weight_spans.h"
+#include "lib/open/open_target.h"
 #include "lib/open/source.h"
 
 namespace pt2kit {
@@ -41,6 +44,28 @@ std::set<WeightId> matched_weights(const DeltaPlanner& planner) {
 Follower::Follower(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& goal,
                    const std::string& entry_id, const DeltaOptions& options)
     : operation_(operation), channel_(channel), goal_(goal), entry_id_(entry_id), options_(options) {}
+
+void Follower::check_is_same_model(Plan& plan) {
+  const LogEntry* const present = channel_->find_entry(entry_id_);
+  if (!channel_->number_in(entry_id_) || (present != nullptr && present->files_at == goal_.files_at)) return;
+  Faults faults(operation_.rules().allow);
+  const std::string version = fmt::format("version {}", printable(goal_.version));
+  if (present != nullptr && present->graph_at != goal_.graph_at)
+    faults.add({Check::config, version + " has another graph", "Load the model again."});
+  const OpenTarget opened = open_model(operation_, locate(operation_, channel_, goal_, Needs::names));
+  for (const size_t index : plan.models) {
+    const Model& own = plan.source().models[index];
+    const auto theirs = std::ranges::find(opened.weights().models, own.name, &Model::name);
+    if (theirs == opened.weights().models.end()) continue;
+    const ConfigChanges changes = config_changes(model_config_of(own.clues), model_config_of(theirs->clues));
+    for (const std::string& change : changes.of_model)
+      faults.add({Check::config, fmt::format("{} changes {}", version, change), "Load the model again."});
+    if (!changes.of_use.empty())
+      operation_.warn(printable(
+          fmt::format("{} changes {}, which a live model does not take", version, join(changes.of_use, " and "))));
+  }
+  faults.refuse_if_any(fmt::format("{} stays on its version, since it would be another model", plan.source().name));
+}
 
 bool Follower::plan_by_deltas(Plan& plan) {
   const std::shared_ptr<PackedDelta> route =
@@ -80,6 +105,8 @@ void Follower::plan_whole(Plan& plan) {
              fmt::format("{}: the channel has no values for it, so it would stay the old model's", name),
              "Publish the model's whole state dict, or load the model from the channel."});
     }
+    if (channel_->number_in(entry_id_))
+      planner.faults().advise("If the channel's model has other shapes or names now, load the model again.");
     if (!kept.empty())
       plan.report.warnings.push_back(fmt::format("{} has no values for {}, which stay as they were", channel_->name(),
                                                  printable(first_few(kept))));
@@ -97,9 +124,10 @@ void Follower::plan_version(Plan& plan, const std::function<bool(DeltaPlanner&)>
   planner.finish(fmt::format("cannot pull {} into {}", channel_->name(), plan.source().name));
 
   // The planner calls the weights modified only if part of the version was left out.
-  if (!plan.provenance.is_modified) plan.provenance.channel_entry = channel_->entry_id_of(goal_);
-  plan.provenance.is_modified |= !is_exact;
-  plan.provenance.adapters = goal_.adapters;
+  const bool is_part_left_out = plan.provenance.is_modified;
+  record_entry(*channel_, goal_, plan.provenance);
+  if (is_part_left_out) plan.provenance.channel_entry.clear();
+  plan.provenance.is_modified = is_part_left_out || !is_exact;
 
   const std::optional<uint64_t> present = channel_->number_in(entry_id_);
   if (!present || !options_.max_change) return;

@@ -13,6 +13,8 @@ class Follower {
   Follower(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& goal,
            const std::string& entry_id, const DeltaOptions& options);
 
+  /// Refuses a goal whose config or graph makes it another model, for weights that cannot take a new one.
+  void check_is_same_model(Plan& plan);
   /// Returns false if no deltas lead to the goal, or if a snapshot is cheaper. The plan must then be dropped.
   bool plan_by_deltas(Plan& plan);
   /// Replaces the weights whole, by name.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/channel/channel_writer.h"
-#include "lib/open/location.h"
+#include "lib/open/source.h"
 #include "lib/plan/plan.h"
 #include "pt2kit/channel.h"
 
@@ -12,12 +12,16 @@ struct Publication {
   Path source = {};
   DeltaPaths deltas = {};
   std::optional<std::string> reverted = {};
-  std::string version = {};
+  NewVersion version = {};
 };
 
-/// Plans the change from a channel's newest version, which is the plan's source. Returns the version that its deltas
-/// name, if they do.
-std::optional<std::string> plan_next_version(Operation& operation, const std::shared_ptr<Channel>& channel, Plan& plan,
-                                             const Publication& publication, const PublishOptions& options);
+/// Plans the change from a version of a channel, which is the plan's source and has the entry `base`.
+void plan_next_version(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& base, Plan& plan,
+                       const Publication& publication, const PublishOptions& options);
+
+/// How the graph of an archive differs from that of a channel's version.
+std::vector<std::string> graph_changes(Operation& operation, const std::shared_ptr<Channel>& channel,
+                                       const LogEntry& base, const Source& source, const std::string& model,
+                                       std::vector<std::string>& warnings);
 
 }  // namespace pt2kit

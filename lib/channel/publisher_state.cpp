@@ -1,35 +1,23 @@
 #include "lib/channel/publisher_state.h"
 
-#include "formats/channel/route.h"
-#include "formats/packed/packed_file.h"
 #include "formats/support/text.h"
-#include "lib/channel/channel_sink.h"
-#include "lib/channel/first_version.h"
 #include "lib/extract/dtype_choice.h"
 
 namespace pt2kit {
 namespace {
 
-void check_version_text(const std::string& version) {
-  if (version.size() > kVersionBytes || version.find('\0') != std::string::npos || !is_utf8(version))
-    fail_usage("a version is UTF-8 text of at most {} bytes, with no null character", kVersionBytes);
+void check_is_newest(Channel& channel, const std::string& expected) {
+  if (expected.empty()) return;
+  const LogEntry newest = channel.version({});
+  const std::map<std::string, TagRecord::Tagged> tags = channel.tags();
+  if (!Channel::is_called(newest, expected) && !(tags.contains(expected) && tags.at(expected).entry == newest.number))
+    fail_conflict("the newest version of {} is {}, and --if-at demands {}", channel.name(), printable(newest.version),
+                  printable(expected));
 }
 
-void check_unused(Channel& channel, const std::string& version, bool is_given) {
-  check_version_text(version);
-  // A later entry means that this attempt will lose its race, and the next attempt looks again.
-  if (const auto number = channel.number_of(version); number && *number <= channel.version({}).number)
-    (is_given ? fail_conflict : refuse)("{} has had a version {} already, as its entry {}; {}", channel.name(),
-                                        printable(version), *number,
-                                        is_given ? "each is used once" : "give this one another with --new-version");
-}
-
-void warn_of_other_dtype(const Target& target, const std::string& wanted, ChangeReport& report) {
-  const std::optional<DType> dtype = chosen_dtype(wanted);
-  if (dtype && std::ranges::none_of(target.tensor_ids(target.select_models({})),
-                                    [&](WeightId id) { return target.at(id).meta.dtype == dtype; }))
-    report.warnings.push_back(
-        fmt::format("the channel did not begin in {}, and keeps its own dtypes", name_of(*dtype)));
+std::string healing_text(const std::string& damage) {
+  return fmt::format(
+      "{}. So this version is stored whole, which mends the channel; 'pt2 verify' names the lost versions", damage);
 }
 
 }  // namespace
@@ -40,89 +28,132 @@ PublisherState::PublisherState(Path location, PublishOptions options)
   validate_check_names(options_.allow);
   if (!is_url(location_.native())) address_in_folder(location_);
   // A trainer may change its folder later.
-  if (options_.keep_copy && !is_url(location_.native())) location_ = std::filesystem::absolute(location_);
+  for (Path* path : {&location_, &options_.files}) {
+    if (options_.keep_copy && !path->empty() && !is_url(path->native())) *path = std::filesystem::absolute(*path);
+  }
 }
 
 PublishReport PublisherState::publish(const Publication& publication, const Execution& execution) {
-  check_version_text(publication.version);
+  check_name_text("a version", publication.version.name, kVersionBytes);
+  check_meta(publication.version.meta);
   std::unique_lock lock(mutex_, std::defer_lock);
   for (const Job waiting(execution, thread_interrupt()); !lock.try_lock();) waiting.pause(0.005);
   is_publishing_ = true;
   const std::shared_ptr<void> at_end(nullptr, [this](void*) { is_publishing_ = false; });
+  Progress progress;
   for (unsigned lost = 1;; ++lost) {
     Operation operation(execution);
     operation.follow(options_, options_.names.exclude);
-    if (std::optional<PublishReport> report = try_publish(operation, publication)) return std::move(*report);
+    if (std::optional<PublishReport> report = try_publish(operation, publication, progress)) {
+      // These warnings are no fault of the source, so --strict does not refuse them.
+      report->warnings.insert(report->warnings.begin(), progress.warnings.begin(), progress.warnings.end());
+      return std::move(*report);
+    }
     back_off(shown_location(location_), lost, operation.job());
   }
 }
 
-std::optional<PublishReport> PublisherState::try_publish(Operation& operation, const Publication& publication) {
+void PublisherState::check_same_channel(const Channel* channel) const {
+  if (channel_id_.empty() || (channel != nullptr && channel->id() == channel_id_)) return;
+  (channel == nullptr ? fail_not_found : fail_conflict)(
+      "the channel that this publisher wrote to is no longer at {}; is its disk mounted? A new Publisher {}",
+      shown_location(location_), channel == nullptr ? "begins another channel" : "writes to the channel that is there");
+}
+
+std::optional<PublishReport> PublisherState::try_publish(Operation& operation, const Publication& publication,
+                                                         Progress& progress) {
   const StoreAddress address = find_address(location_, operation.transfers());
-  address.store->check_writable();
-  const ChannelName named =
-      publication.source.empty() ? open_channel(operation, location_) : find_channel(operation, location_);
-  if (named.version)
-    fail_usage("a publish follows the newest version, so name the channel {} without one; --revert goes back",
-               named.channel->name());
-  const bool is_first = !publication.source.empty() && (!named.channel || !named.channel->newest());
-  return is_first ? try_first(operation, address, publication) : try_next(operation, named.channel, publication);
+  std::shared_ptr<Channel> channel = find_channel_to_write(address, operation.transfers());
+  check_same_channel(channel.get());
+  if (!channel && (publication.source.empty() || find_channel(operation, location_).channel))
+    channel = open_channel_to_write(operation, location_);
+  const bool is_first = !publication.source.empty() && (!channel || channel->log_end().number == 0);
+  return is_first ? try_first(operation, address, publication) : try_next(operation, channel, publication, progress);
 }
 
 std::optional<PublishReport> PublisherState::try_first(Operation& operation, const StoreAddress& address,
                                                        const Publication& publication) {
-  LogEntry entry{.number = 1, .version = publication.version.empty() ? "1" : publication.version};
-  FirstVersion first(operation, publication.source, entry.version, options_);
-  entry.adapters = first.adapters();
-  const std::shared_ptr<Channel> channel = make_channel(address, operation.transfers());
-  if (channel->newest()) return std::nullopt;
-  EntryWriter writer(*channel, std::move(entry));
+  const NewVersion& version = publication.version;
+  if (!version.if_at.empty())
+    fail_conflict("{} has no version yet, and --if-at demands {}", address.name(), printable(version.if_at));
+  LogEntry entry{.number = 1, .version = version.name, .meta = version.meta};
+  FreshVersion first(operation, publication.source, options_, {}, entry);
+  const std::shared_ptr<Channel> channel = version.dry_run ? nullptr : make_channel(address, operation.transfers());
+  if (channel && channel->log_end().number > 0) return std::nullopt;
+  EntryWriter writer(channel.get(), std::move(entry));
   writer.set_snapshot(write_snapshot(writer.batch, first.files(), operation.job()));
   ChangeReport report;
   operation.defer([&] { writer.commit(report.warnings); });
   operation.finish(report.warnings, [&] { first.conclude(report); });
+  if (channel && writer.is_published()) {
+    channel_id_ = channel->id();
+    memory_.last_written = writer.entry;
+  }
   return writer.report(std::move(report));
 }
 
-std::optional<PublishReport> PublisherState::try_next(Operation& operation, const std::shared_ptr<Channel>& channel,
-                                                      const Publication& publication) {
-  const LogEntry last = channel->version({});
-  if (!publication.version.empty()) check_unused(*channel, publication.version, true);
-  if (options_.keep_copy) bring_copy_to(operation, channel, last);
-  const std::optional<OpenTarget> opened =
-      copy_ ? std::nullopt : std::optional(open_model(operation, locate(operation, channel, last)));
-  const Target& target = copy_ ? copy_->target() : opened.value().weights();
-  Plan plan(target, target.select_models(publication.reverted ? "" : options_.model));
-  const std::optional<std::string> own_version = plan_next_version(operation, channel, plan, publication, options_);
-  warn_of_other_dtype(target, options_.dtype, plan.report);
-  LogEntry entry{.number = last.number + 1,
-                 .parent = last.hash,
-                 .version = publication.version,
-                 .snapshot_at = last.snapshot_at,
-                 .snapshot_bytes = last.snapshot_bytes,
-                 .adapters = plan.provenance.adapters};
-  if (publication.reverted) entry.reverts_to = channel->version(publication.reverted).number;
-  if (entry.version.empty())
-    check_unused(*channel, entry.version = own_version.value_or(std::to_string(entry.number)), false);
-
-  ChannelSink sink(channel, last, std::move(entry), copy_);
-  return sink.report(carry_out(operation, plan, sink));
+// A delta on top of a restored backup would pass over the versions that were lost, so the trainer must hear of that.
+void PublisherState::check_same_history(Channel& channel, const Publication& publication, Progress& progress) {
+  if (!memory_.last_written) return;
+  const LogEntry& own = *memory_.last_written;
+  bool is_gone = own.number > channel.log_end().number;
+  if (!is_gone) damage_in([&] { is_gone = channel.entry(own.number).hash != own.hash; });
+  if (!is_gone) return;
+  const std::string loss =
+      fmt::format("{} no longer has version {}, which this publisher wrote; was a backup restored?", channel.name(),
+                  printable(own.version));
+  memory_.last_written.reset();
+  if (publication.source.empty() && !publication.reverted) fail_conflict("{} Publish the whole weights", loss);
+  progress.warnings.push_back(loss);
 }
 
-void PublisherState::bring_copy_to(Operation& operation, const std::shared_ptr<Channel>& channel,
-                                   const LogEntry& entry) {
-  const std::string entry_id = copy_ ? copy_->target().provenance.channel_entry : "";
-  if (entry_id == channel->entry_id_of(entry)) return;
-  const std::shared_ptr<const PackedDelta> route = fetch_route(*channel, entry_id, entry, operation.job());
-  std::optional<WeightCopy> copy = std::exchange(copy_, std::nullopt);  // A failure leaves no half-changed copy.
-  if (copy && route) {
-    copy->advance(route, operation.job());
-    copy->record(*channel, entry);
-  } else {
-    copy.reset();
-    copy.emplace(open_model(operation, locate(operation, channel, entry)).weights(), operation.job());
+/// Whether `--snapshot` is given a source that describes itself, or asks for another dtype.
+bool PublisherState::is_stored_afresh(Operation& operation, Channel& channel, const Publication& publication) const {
+  if (!publication.version.snapshot || publication.source.empty()) return false;
+  const std::optional<DType> dtype = chosen_dtype(options_.dtype);
+  const Location& source = locate(operation, publication.source);
+  return (dtype && name_of(*dtype) != channel.log_end().last.value_or(LogEntry()).dtype) ||
+         !looks_like_checkpoint(source, operation.inputs()) ||
+         (!source.loan && operation.inputs().is_folder(source.path));
+}
+
+/// Chooses the next way after damage, which may also be the source's own. That damage fails every way in turn.
+void PublisherState::go_round(const Error& damage, const Publication& publication, Progress& progress) {
+  const NameRules& names = options_.names;
+  if (progress.way == Way::afresh) throw damage;
+  const bool is_whole = !publication.source.empty() && names.only.empty() && options_.model.empty();
+  if (!is_whole || (options_.max_change && !publication.version.snapshot))
+    fail_damaged("{}. If the channel is what is damaged, publishing whole weights mends it{}", damage.what(),
+                 options_.max_change ? ", with --snapshot or without --max-change" : "");
+  if (progress.way == Way::as_change) progress.warnings.push_back(healing_text(damage.what()));
+  progress.way = progress.way == Way::as_change && !options_.max_change ? Way::into_last_layout : Way::afresh;
+  memory_.copy.reset();
+}
+
+std::optional<PublishReport> PublisherState::try_next(Operation& operation, const std::shared_ptr<Channel>& channel,
+                                                      const Publication& publication, Progress& progress) {
+  check_same_history(*channel, publication, progress);
+  check_is_newest(*channel, publication.version.if_at);
+  if (is_stored_afresh(operation, *channel, publication)) progress.way = Way::afresh;
+  PublishAttempt attempt(operation, channel, publication, options_, memory_);
+  std::optional<PublishReport> report;
+  try {
+    report = progress.way == Way::as_change          ? attempt.as_change()
+             : progress.way == Way::into_last_layout ? attempt.into_last_layout()
+                                                     : attempt.afresh(progress.is_misfit);
+  } catch (const Error& error) {
+    const bool is_misfit = attempt.is_misfit() && publication.version.snapshot && !publication.source.empty();
+    if (error.kind() != ErrorKind::damaged && !is_misfit) throw;
+    if (is_misfit) {
+      progress = {Way::afresh, true, std::move(progress.warnings)};
+    } else {
+      go_round(error, publication, progress);
+    }
   }
-  copy_ = std::move(copy);
+  if (report && report->published) channel_id_ = channel->id();
+  if (const std::optional<std::string>& damage = attempt.damage(); report && damage)
+    progress.warnings.push_back(healing_text(*damage));
+  return report;
 }
 
 }  // namespace pt2kit

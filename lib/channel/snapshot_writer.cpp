@@ -20,16 +20,32 @@ SnapshotFile file_of(std::string name, PartRun run, Job& job) {
           }};
 }
 
-void add_file(Snapshot& snapshot, const SnapshotFile& file, Batch& batch, Job& job) {
-  const size_t index = snapshot.files.size();
-  const std::unique_ptr<OutputFile> output = batch.begin(snapshot.object_of(index));
+Snapshot::Member write_member(const std::string& object, const SnapshotFile& file, Batch& batch, Job& job) {
+  const std::unique_ptr<OutputFile> output = batch.begin(object);
   file.write(*output);
   const Bytes content = file_bytes(output->file().duplicate());
   const std::unique_ptr<OutputFile> pages =
-      content->size() >= kSmallestPagedFile ? batch.begin(snapshot.pages_object_of(index)) : nullptr;
-  snapshot.files.push_back(Snapshot::Member::of(file.name, *content, job, pages.get()));
-  batch.finish(snapshot.object_of(index), *output);
-  if (pages) batch.finish(snapshot.pages_object_of(index), *pages);
+      content->size() >= kSmallestPagedFile ? batch.begin(object + ".pages") : nullptr;
+  Snapshot::Member member = Snapshot::Member::of(file.name, *content, job, pages.get());
+  batch.finish(object, *output);
+  if (pages) batch.finish(object + ".pages", *pages);
+  return member;
+}
+
+/// Writes some files, adds them to `snapshot`, and writes its manifest.
+WrittenSnapshot write_manifest(const std::string& manifest, Snapshot snapshot, const std::vector<SnapshotFile>& files,
+                               Batch& batch, Job& job) {
+  for (const SnapshotFile& file : files) {
+    if (!is_utf8(file.name) || (!file.name.empty() && !is_snapshot_name(file.name)))
+      refuse("a channel cannot hold a file named {}", printable(file.name));
+  }
+  for (const SnapshotFile& file : files)
+    snapshot.files.push_back(write_member(fmt::format("{}.{}", manifest, snapshot.files.size()), file, batch, job));
+  const std::string text = snapshot.manifest_text();
+  const std::unique_ptr<OutputFile> output = batch.begin(manifest);
+  output->write(0, as_bytes(text));
+  batch.finish(manifest, *output);
+  return {{manifest, text.size(), sha256_of(as_bytes(text))}, snapshot.bytes()};
 }
 
 }  // namespace
@@ -38,52 +54,70 @@ SnapshotFile copied_file(std::string name, const Bytes& content, Job& job) {
   return file_of(std::move(name), {{part_of(content)}}, job);
 }
 
-std::vector<SnapshotFile> weight_files_of(Operation& operation, const OpenTarget& target, const std::string& version) {
-  const auto plan = std::make_shared<Plan>(target.weights(), target.weights().select_models({}));
-  plan->provenance = {.version = version, .stand_in_inputs = plan->provenance.stand_in_inputs};
+std::vector<SnapshotFile> weight_files_of(Operation& operation, const OpenTarget& target, Plan& plan,
+                                          const std::string& version) {
+  plan.provenance = {.version = version, .stand_in_inputs = plan.provenance.stand_in_inputs};
   const auto* checkpoint = std::get_if<Checkpoint>(&target.content);
   if (checkpoint == nullptr)
-    return {{"", [plan, &target, &operation](const OutputFile& file) {
-               PendingArchive(target.archive().container, *plan).write(file, operation.job());
+    return {{"", [&plan, &target, &operation](const OutputFile& file) {
+               PendingArchive(target.archive().container, plan).write(file, operation.job());
              }}};
   std::vector<SnapshotFile> files;
-  for (PartRun& run : shard_runs(*checkpoint, *plan))
+  for (PartRun& run : shard_runs(*checkpoint, plan))
     files.push_back(file_of(checkpoint->is_folder ? checkpoint->shards[files.size()].name : "model.safetensors",
                             std::move(run), operation.job()));
   return files;
 }
 
 WrittenSnapshot write_snapshot(Batch& batch, const std::vector<SnapshotFile>& files, Job& job) {
-  Snapshot snapshot{batch.object_name("snapshot")};
-  for (const SnapshotFile& file : files) {
-    if (!is_utf8(file.name) || (!file.name.empty() && !is_snapshot_name(file.name)))
-      refuse("a channel cannot hold a file named {}", printable(file.name));
-  }
-  for (const SnapshotFile& file : files) add_file(snapshot, file, batch, job);
-  const std::string text = snapshot.manifest_text();
-  const std::unique_ptr<OutputFile> output = batch.begin(snapshot.manifest);
-  output->write(0, as_bytes(text));
-  batch.finish(snapshot.manifest, *output);
-  return {{snapshot.manifest, text.size(), sha256_of(as_bytes(text))}, snapshot.bytes()};
+  return write_manifest(batch.object_name("snapshot"), {}, files, batch, job);
 }
 
-WrittenSnapshot write_new_snapshot(Operation& operation, const std::shared_ptr<Channel>& channel,
-                                   std::vector<LogEntry> entries, Batch& batch, const WeightCopy* copy) {
-  const std::string version = entries.back().version;
-  Location& location = locate(operation, channel, std::move(entries));
-  location.needs_values = copy == nullptr;
-  OpenTarget target = open_model(operation, location);
-  if (copy != nullptr) std::visit([&](Target& weights) { copy->lend_values_to(weights); }, target.content);
-  std::vector<SnapshotFile> files = weight_files_of(operation, target, version);
+WrittenSnapshot write_snapshot(Operation& operation, const OpenTarget& target, Plan& plan, const std::string& version,
+                               Batch& batch) {
+  std::vector<SnapshotFile> files = weight_files_of(operation, target, plan, version);
   if (const auto* checkpoint = std::get_if<Checkpoint>(&target.content)) {
     // A channel that pt2kit 0.1 began may hold the Trainer's settings, and they are not published again.
-    const auto is_settings = [](const Path& name) { return name == kTrainerSettingsName; };
-    for (const Path& name : list_other_files(operation.inputs(), *checkpoint, is_settings).files) {
+    const auto is_left_out = [&](const Path& name) {
+      return name == kTrainerSettingsName || plan.files.contains(name.string());
+    };
+    for (const Path& name : list_other_files(operation.inputs(), *checkpoint, is_left_out).files) {
       const Bytes content = operation.inputs().open(parent_folder(checkpoint->lead) / name);
       files.push_back(copied_file(name.string(), content, operation.job()));
     }
   }
+  for (const auto& [name, file] : plan.files) {
+    if (file.after) files.push_back(copied_file(name, file.after, operation.job()));
+  }
   return write_snapshot(batch, files, operation.job());
+}
+
+WrittenSnapshot write_new_snapshot(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& entry,
+                                   Batch& batch, const WeightCopy* copy) {
+  OpenTarget target =
+      open_model(operation, locate(operation, channel, entry, copy == nullptr ? Needs::values : Needs::names));
+  if (copy != nullptr) std::visit([&](Target& weights) { copy->lend_values_to(weights); }, target.content);
+  Plan plan(target.weights(), target.weights().select_models({}));
+  return write_snapshot(operation, target, plan, entry.version, batch);
+}
+
+StoredObject write_changed_files(const Channel& channel, const std::optional<StoredObject>& earlier,
+                                 const std::map<std::string, FileChange>& changes, Batch& batch, Job& job) {
+  const Snapshot before = earlier ? Snapshot::read(channel, *earlier) : Snapshot();
+  Snapshot after{.removed = before.removed};
+  std::vector<SnapshotFile> files;
+  for (const Snapshot::Member& file : before.files) {
+    if (!changes.contains(file.name)) files.push_back(copied_file(file.name, file.open(channel, file.name), job));
+  }
+  for (const auto& [name, file] : changes) {
+    if (file.after) {
+      files.push_back(copied_file(name, file.after, job));
+      after.removed.erase(name);
+    } else {
+      after.removed.insert(name);
+    }
+  }
+  return write_manifest(batch.object_name("files"), std::move(after), files, batch, job).manifest;
 }
 
 }  // namespace pt2kit

@@ -4,6 +4,7 @@
 #include "formats/channel/snapshot.h"
 #include "lib/channel/weight_copy.h"
 #include "lib/open/open_target.h"
+#include "lib/plan/plan.h"
 #include "pt2kit/channel.h"
 
 namespace pt2kit {
@@ -16,8 +17,10 @@ struct SnapshotFile {
 
 SnapshotFile copied_file(std::string name, const Bytes& content, Job& job);
 
-/// The files of an archive, or the shards of a checkpoint, as they are. `target` must outlive the result.
-std::vector<SnapshotFile> weight_files_of(Operation& operation, const OpenTarget& target, const std::string& version);
+/// The files of an archive, or the shards of a checkpoint, as a plan leaves them. `target` and `plan` must outlive the
+/// result.
+std::vector<SnapshotFile> weight_files_of(Operation& operation, const OpenTarget& target, Plan& plan,
+                                          const std::string& version);
 
 struct WrittenSnapshot {
   StoredObject manifest;
@@ -25,9 +28,15 @@ struct WrittenSnapshot {
 };
 
 WrittenSnapshot write_snapshot(Batch& batch, const std::vector<SnapshotFile>& files, Job& job);
-/// Writes the version of the last of some entries, from the snapshot of the first. If a `copy` holds that version's
-/// weights, only the snapshot's other content is read.
-WrittenSnapshot write_new_snapshot(Operation& operation, const std::shared_ptr<Channel>& channel,
-                                   std::vector<LogEntry> entries, Batch& batch, const WeightCopy* copy = nullptr);
+/// Writes all the files of a version that was opened from its channel, as a plan leaves them.
+WrittenSnapshot write_snapshot(Operation& operation, const OpenTarget& target, Plan& plan, const std::string& version,
+                               Batch& batch);
+/// Writes the version of an entry. If a `copy` holds that version's weights, only the other content is read.
+WrittenSnapshot write_new_snapshot(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& entry,
+                                   Batch& batch, const WeightCopy* copy = nullptr);
+
+/// Writes the files that differ from a snapshot's, once `changes` follow those of the manifest `earlier`.
+StoredObject write_changed_files(const Channel& channel, const std::optional<StoredObject>& earlier,
+                                 const std::map<std::string, FileChange>& changes, Batch& batch, Job& job);
 
 }  // namespace pt2kit

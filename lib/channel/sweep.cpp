@@ -7,79 +7,116 @@
 namespace pt2kit {
 namespace {
 
-using Slot = std::pair<Batch::Kind, uint64_t>;
+/// The name of a delta or a manifest, for that object and for the manifest's files.
+std::string group_of(const std::string& object) { return object.substr(0, object.find('.', object.find('.') + 1)); }
 
-/// Whether a reader that knows of `prune` never asks for the object.
-bool is_given_up(const std::string& object, Slot slot, const PruneRecord& prune) {
-  if (slot.first == Batch::Kind::prune) return slot.second < prune.number;
-  return slot.second < prune.first || (slot.second == prune.first && object.ends_with(".safetensors"));
-}
-
-class Sweep {
+/// The objects that a reader may ask for, if it knows of one prune and of some tags.
+class NeededObjects {
  public:
-  Sweep(Channel& channel, Time deadline) : channel_(channel), deadline_(deadline), settled_(channel.newest_prune()) {
-    while (settled_.number > 0 && settled_.time > deadline) settled_ = channel.prune(settled_.number - 1);
+  NeededObjects(Channel& channel, PruneRecord prune) : channel_(channel), prune_(std::move(prune)) {
+    for (const uint64_t number : channel.kept_numbers(prune_)) add_version(number);
   }
 
-  void run(PruneReport& report) {
-    const std::vector<Store::Item> items = list();
-    std::map<Slot, std::set<std::string>> batches;
-    for (const Store::Item& item : items) {
-      if (const auto slot = Batch::slot_of(item.name)) batches[*slot].insert(StoredObject::batch_of(item.name));
+  void add_version(uint64_t number) {
+    const LogEntry* entry = &channel_.entry(number);
+    add(entry->files);
+    if (number > prune_.first) add(entry->delta);  // A follower takes this delta even beside a snapshot.
+    for (; walked_.insert(entry->number).second; entry = &channel_.source_of(*entry, entry->snapshot_at)) {
+      if (const std::optional<StoredObject> manifest = prune_.snapshot_of(*entry)) return add(manifest);
+      add(entry->delta);
     }
-    std::vector<std::string> doomed;
-    for (const Store::Item& item : items) {
-      const auto slot = Batch::slot_of(item.name);
-      if (!slot) continue;
-      // An entry always has objects, so if its slot has only one batch, that batch is the entry's.
-      const bool may_be_stray = slot->first == Batch::Kind::prune || batches.at(*slot).size() > 1;
-      if (is_given_up(item.name, *slot, settled_) || (may_be_stray && is_stray(item.name, *slot))) {
-        doomed.push_back(channel_.key_of(key_below(kObjectsFolder, item.name)));
-        report.bytes_deleted += item.size;
-      } else if (is_given_up(item.name, *slot, channel_.newest_prune())) {
-        report.bytes_waiting += item.size;
-      }
-    }
-    channel_.transfers().for_each(doomed.size(), [&](size_t i) { channel_.store().remove(doomed[i]); });
-    report.objects_deleted = doomed.size();
   }
+
+  bool has(const std::string& object) const { return groups_.contains(group_of(object)); }
 
  private:
-  std::vector<Store::Item> list() const {
-    auto items = channel_.store().list(channel_.key_of(kObjectsFolder));
-    if (!items) fail_io("cannot delete from {}: listing its objects is not allowed", channel_.name());
-    return std::move(*items);
-  }
-
-  /// Whether another batch took the object's slot long enough ago. An object whose slot is free may belong to a writer
-  /// that is still at work.
-  bool is_stray(const std::string& object, Slot slot) {
-    const auto [kind, number] = slot;
-    if (number > (kind == Batch::Kind::prune ? channel_.newest_prune().number : channel_.version({}).number))
-      return false;
-    const auto lost_to = [&](const std::optional<StoredObject>& winner, Time time) {
-      return time <= deadline_ && (!winner || StoredObject::batch_of(winner->name) != StoredObject::batch_of(object));
-    };
-    if (kind == Batch::Kind::prune) {
-      const PruneRecord prune = channel_.prune(number);
-      return lost_to(prune.snapshot, prune.time);
-    }
-    const LogEntry entry = channel_.entry(number);
-    return lost_to(entry.delta ? entry.delta : entry.snapshot, entry.time);
+  void add(const std::optional<StoredObject>& object) {
+    if (object) groups_.insert(group_of(object->name));
   }
 
   Channel& channel_;
-  Time deadline_;
-  PruneRecord settled_;  // The newest prune that every reader has had the grace period to learn of.
+  PruneRecord prune_;
+  std::set<uint64_t> walked_;
+  std::set<std::string> groups_;
 };
 
+std::vector<Store::Item> list_objects(const Channel& channel) {
+  auto items = channel.store().list(channel.key_of(kObjectsFolder));
+  if (!items) fail_io("cannot delete from {}: listing its objects is not allowed", channel.name());
+  std::erase_if(*items, [](const Store::Item& item) { return !Batch::slot_of(item.name); });
+  return std::move(*items);
+}
+
+/// The newest prune that every reader has had the grace period to learn of.
+PruneRecord settled_prune(Channel& channel, Time deadline) {
+  PruneRecord prune = channel.prunes_end().sound().value_or(PruneRecord());
+  for (uint64_t number = prune.number; number > 0 && prune.time > deadline;) {
+    if (--number == 0) return {};
+    damage_in([&] { prune = channel.read<PruneRecord>(number); });
+  }
+  return prune;
+}
+
+/// The entries that a tag has named at some time since the deadline.
+std::set<uint64_t> recently_tagged(Channel& channel, Time deadline) {
+  std::set<uint64_t> numbers;
+  TagRecord move = channel.tags_end().sound().value_or(TagRecord());
+  for (uint64_t number = move.number; number > 1 && move.time > deadline;) {
+    damage_in([&] { move = channel.read<TagRecord>(--number); });
+    for (const auto& [name, tagged] : move.tags) numbers.insert(tagged.entry);
+  }
+  return numbers;
+}
+
+// The objects are listed first. An object whose slot is free may belong to a writer that is still at work, and one
+// whose slot was taken lately may belong to a writer that has yet to learn that it lost.
+std::vector<std::string> find_garbage(Channel& channel, Time deadline, PruneReport& report) {
+  const std::vector<Store::Item> items = list_objects(channel);
+  const PruneRecord settled = settled_prune(channel, deadline);
+  const NeededObjects now(channel, channel.newest_prune());
+  NeededObjects recently(channel, settled);
+  for (const uint64_t number : recently_tagged(channel, deadline)) recently.add_version(number);
+
+  std::vector<std::string> garbage;
+  for (const Store::Item& item : items) {
+    const auto [kind, number] = Batch::slot_of(item.name).value_or(std::pair(Batch::Kind::entry, UINT64_MAX));
+    const bool is_of_prune = kind == Batch::Kind::prune;
+    if (now.has(item.name) || number > (is_of_prune ? channel.newest_prune().number : channel.log_end().number))
+      continue;
+    const bool is_settled =
+        is_of_prune ? number <= settled.number : number < settled.first || channel.entry(number).time <= deadline;
+    if (is_settled && !recently.has(item.name)) {
+      garbage.push_back(channel.key_of(key_below(kObjectsFolder, item.name)));
+      report.bytes_deleted += item.size;
+    } else {
+      report.bytes_waiting += item.size;
+    }
+  }
+  return garbage;
+}
+
 }  // namespace
+
+uint64_t bytes_needed_after(Channel& channel, const PruneRecord& prune) {
+  const NeededObjects needed(channel, prune);
+  uint64_t bytes = 0;
+  for (const Store::Item& item : list_objects(channel)) bytes += needed.has(item.name) ? item.size : 0;
+  return bytes;
+}
 
 void sweep_objects(Channel& channel, double grace_seconds, PruneReport& report) {
   constexpr Time kDay = 24L * 3600 * 1000;
   const auto grace = static_cast<Time>(std::min(grace_seconds, 1e12) * 1000);
   // With no grace, another machine's clock does not matter.
-  Sweep(channel, grace == 0 ? INT64_MAX : time_now() - grace).run(report);
+  const Time deadline = grace == 0 ? INT64_MAX : time_now() - grace;
+  report.bytes_waiting = 0;
+  report.warnings.clear();
+  std::vector<std::string> garbage;
+  if (const auto damage = damage_in([&] { garbage = find_garbage(channel, deadline, report); }))
+    report.warnings.push_back(fmt::format(
+        "{}. Nothing is deleted until the versions that need it are given up, and no tag names them", *damage));
+  channel.transfers().for_each(garbage.size(), [&](size_t i) { channel.store().remove(garbage[i]); });
+  report.objects_deleted += garbage.size();
   // A writer may well be at work for longer than a short grace period.
   channel.store().discard_unfinished(channel.key_of(kObjectsFolder), time_now() - std::max(grace, kDay));
 }

@@ -5,9 +5,6 @@
 
 namespace pt2kit {
 
-/// Runs a plan without writing, and holds it to its `max_change`.
-void judge_change(Plan& plan, Job& job);
-
 /// Judges each version on the way from entry `present` to `goal` against `limit`. Versions that a revert took back are
 /// no part of that way, and a revert counts as no change from the version that it restores. One version is read from
 /// the channel into memory. Returns false if the way has just one version, or if its versions were pruned.

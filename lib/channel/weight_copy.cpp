@@ -7,6 +7,7 @@
 #include "gpu/memory_bytes.h"
 #include "lib/edit/channel_edits.h"
 #include "lib/edit/storage_plan.h"
+#include "lib/open/location.h"
 
 namespace pt2kit {
 namespace {
@@ -66,8 +67,14 @@ void WeightCopy::advance(const std::shared_ptr<const PackedDelta>& delta, const 
 
 void WeightCopy::record(const Channel& channel, const LogEntry& entry) {
   target_.name = channel.name() + "@" + printable(entry.version);
-  target_.provenance = {
-      .version = entry.version, .channel_entry = channel.entry_id_of(entry), .adapters = entry.adapters};
+  target_.provenance = {};
+  record_entry(channel, entry, target_.provenance);
+}
+
+void WeightCopy::take_configs(const Target& version, const LogEntry& entry) {
+  for (size_t i = 0; i < std::min(version.models.size(), target_.models.size()); ++i)
+    target_.models[i].clues = version.models[i].clues;
+  files_at_ = entry.files_at;
 }
 
 void WeightCopy::lend_values_to(Target& version) const {

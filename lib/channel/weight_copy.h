@@ -17,11 +17,16 @@ class WeightCopy {
   void advance(const std::shared_ptr<const PackedDelta>& delta, const Job& job);
   /// Says which entry's values the copy now holds.
   void record(const Channel& channel, const LogEntry& entry);
+  /// Whether the copy's configs may differ from those of an entry.
+  bool has_other_files_than(const LogEntry& entry) const { return files_at_ != entry.files_at; }
+  /// Takes the configs of the version that the copy holds.
+  void take_configs(const Target& version, const LogEntry& entry);
   /// Makes another version of the same channel read the copy's values instead of its own.
   void lend_values_to(Target& version) const;
 
  private:
   Target target_;
+  std::optional<uint64_t> files_at_;
 };
 
 }  // namespace pt2kit

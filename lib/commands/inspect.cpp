@@ -103,12 +103,22 @@ Json InspectRequest::json() const {
                {"warnings", report.warnings}, {"delta", report.delta ? json_delta(*report.delta) : Json()},
                {"models", Json::array()}};
   for (const ModelInfo& model : report.models) body["models"].push_back(json_model(model, options));
+  if (!report.versions.empty())
+    body = json_joined(std::move(body),
+                       {{"versions", Json::array()}, {"tags", Json::object()}, {"tag_history", Json::array()}});
   for (const VersionInfo& version : report.versions) {
     body["versions"].push_back({{"version", version.version},
                                 {"number", version.number},
                                 {"time", version.time},
                                 {"delta_bytes", version.delta_bytes},
-                                {"snapshot_bytes", version.snapshot_bytes}});
+                                {"snapshot_bytes", version.snapshot_bytes},
+                                {"meta", version.meta},
+                                {"reverts", json_text(version.reverts)}});
+    for (const std::string& name : version.tags) body["tags"][name] = version.version;
+  }
+  for (const TagMove& move : report.tag_history) {
+    body["tag_history"].push_back(
+        {{"tag", move.tag}, {"version", json_text(move.version)}, {"time", move.time}, {"meta", move.meta}});
   }
   return body;
 }

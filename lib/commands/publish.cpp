@@ -15,12 +15,17 @@ void PublishRequest::declare_version(OptionSet& set) {
   set.text("SOURCE", "", source, "An archive or a checkpoint with all the weights");
   set.list("--delta", "DELTA", deltas, "Publish the newest version with this applied");
   set.text("--revert", "VERSION", reverted, "Publish an old version again, with any --delta applied");
-  set.text("--new-version", "TEXT", version, "Its name; by default the entry's number");
+  set.text("--new-version", "TEXT", version.name, "Its name; by default the entry's number");
+  set.text("--if-at", "VERSION", version.if_at, "Fail unless this version is the newest");
+  set.meta(version.meta);
+  set.flag("--snapshot", version.snapshot, "Store it whole; it may have other shapes or names");
+  set.flag("--dry-run", version.dry_run, "Check everything, and publish nothing");
 }
 
 void PublishRequest::declare_publisher(OptionSet& set) {
   set.text("--dtype", "DTYPE", options.dtype, "Cast the floats of a first checkpoint");
-  set.list("--include", "GLOB", options.include, "Also publish these files of a first folder");
+  set.list("--include", "GLOB", options.include, "Also publish these files of the folder");
+  set.text("--files", "FOLDER", options.files, "Take the config and the tokenizer from here");
   set.values(options);
   set.recipe(options);
   set.max_change(options.max_change);
@@ -47,6 +52,7 @@ void PublishRequest::run_with(Publisher& publisher, const Execution& execution) 
 Json PublishRequest::json() const {
   Json body = {{"version", report.version},
                {"number", report.number},
+               {"published", report.published},
                {"delta_bytes", report.delta_bytes},
                {"snapshot_bytes", report.snapshot_bytes},
                {"values_changed", report.values_changed}};

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "formats/support/clock.h"
+
 namespace pt2kit {
 
 Json json_object(std::initializer_list<JsonMember> members) {
@@ -73,11 +75,23 @@ Json json_changes(const ChangeReport& report, const std::filesystem::path& outpu
                       {"output", output.empty() ? Json() : Json(output.string())}});
 }
 
-std::string document_text(std::string_view command, Json body) {
+namespace {
+
+std::string text_of(std::string_view command, Json body, int indent) {
   constexpr int kFormatVersion = 1;
-  Json document = {{"format_version", kFormatVersion}, {"command", command.empty() ? Json() : Json(command)}};
-  document = json_joined(std::move(document), std::move(body));
-  return document.dump(2, ' ', true, Json::error_handler_t::replace) + "\n";
+  const Json head = {{"format_version", kFormatVersion}, {"command", command.empty() ? Json() : Json(command)}};
+  // The text is ASCII, so that no name can steer a terminal.
+  return json_joined(head, std::move(body)).dump(indent, ' ', true, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace
+
+std::string document_text(std::string_view command, Json body) { return text_of(command, std::move(body), 2); }
+
+std::string event_time() { return time_text(time_now()); }
+
+std::string event_text(std::string_view event, Json body) {
+  return text_of("pull", json_joined({{"event", event}, {"time", event_time()}}, std::move(body)), -1);
 }
 
 }  // namespace pt2kit

@@ -165,7 +165,7 @@ struct PublishRequest final : Request {
   std::filesystem::path source;
   DeltaPaths deltas;
   std::string reverted;
-  std::string version;
+  NewVersion version;
   PublishOptions options;
   PublishReport report;
 };
@@ -181,6 +181,35 @@ struct PullRequest final : Request {
   bool follows = false;
   FollowOptions options;
   PullReport report;
+};
+
+/// Makes a follower give each of its events to `take`, as a name and a JSON body.
+void report_events(FollowOptions& options, const std::filesystem::path& replica,
+                   const std::function<void(std::string_view, Json)>& take);
+Json json_pull(const PullReport& report, const std::filesystem::path& replica);
+
+struct TagRequest final : Request {
+  static constexpr const char* kName = "tag";
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path channel;
+  std::string name;
+  bool deletes = false;
+  TagOptions options;
+  TagReport report;
+};
+
+struct StatusRequest final : Request {
+  static constexpr const char* kName = "status";
+  void declare(OptionSet& set) override;
+  void run(const Execution& execution) override;
+  Json json() const override;
+
+  std::filesystem::path channel;
+  StatusOptions options;
+  StatusReport report;
 };
 
 struct PruneRequest final : Request {
@@ -201,8 +230,8 @@ void for_each_command(const Visit& visit) {
   [&]<typename... Requests>(std::tuple<Requests...>* /*table*/) {
     (visit.template operator()<Requests>(), ...);
   }(static_cast<std::tuple<InspectRequest, VerifyRequest, MaterializeRequest, ExternalizeRequest, ExtractRequest,
-                           DiffRequest, MakeDeltaRequest, ApplyDeltaRequest, PublishRequest, PullRequest, PruneRequest,
-                           RunRequest, BenchmarkRequest>*>(nullptr));
+                           DiffRequest, MakeDeltaRequest, ApplyDeltaRequest, PublishRequest, TagRequest, PullRequest,
+                           StatusRequest, PruneRequest, RunRequest, BenchmarkRequest>*>(nullptr));
 }
 
 }  // namespace pt2kit

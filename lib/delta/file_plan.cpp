@@ -35,7 +35,7 @@ class FilePlanner {
 
   void run(const NameMatcher& names) {
     const NameRules& rules = names.rules();
-    const bool takes_files = folder_ && folder_->can_change && rules.only.empty() && !faults_.allows(Check::config);
+    const bool takes_files = folder_ && rules.only.empty() && !faults_.allows(Check::config);
     std::vector<FileChange> files = delta_.packed ? delta_.files : files_of_folder();
     for (const FileChange& file : files) names.record_file(file.name);
     std::erase_if(files, [&](const FileChange& file) {
@@ -44,6 +44,7 @@ class FilePlanner {
     bool takes_configs = takes_files;
     for (const FileChange& file : files) {
       check_may_be_carried(file, files);
+      if (has_already(file)) continue;
       const bool keeps_config = Path(file.name).filename() == kConfigName && file.after && present(file.name) &&
                                 is_of_other_class(*present(file.name), *file.after);
       takes_configs &= !keeps_config;
@@ -145,6 +146,12 @@ class FilePlanner {
     return planned != plan_.files.end() ? planned->second.after : folder_ ? folder_->open(name) : nullptr;
   }
 
+  /// Whether the target has a file already, as far as that shows without reading the target's own.
+  bool has_already(const FileChange& file) const {
+    return file.after && folder_ && folder_->has_same && !plan_.files.contains(file.name) &&
+           folder_->has_same(file.name, *file.after);
+  }
+
   void take(const FileChange& file) {
     const Bytes before = present(file.name);
     const Bytes after = file_for_target(file.name, before, file.after);
@@ -155,14 +162,14 @@ class FilePlanner {
 
   void judge_loss(const FileChange& file) {
     if (Path(file.name).filename() == kConfigName && judge_config(file)) return;
-    if (!file.after || (folder_ && folder_->has_same && folder_->has_same(file.name, *file.after))) return;
+    if (!file.after) return;
     const Bytes own = folder_ && (is_settings_file(file.name) || !folder_->has_same) ? present(file.name) : nullptr;
     const std::optional<ConfigChanges> changes = own ? compare_files(file.name, *own, *file.after) : ConfigChanges();
     if (!changes) return;
     if (holds_weights(file.name)) {
       faults_.add({Check::config,
                    fmt::format("{}: the weights of this component differ, and would stay as they were", file.name),
-                   "Serve that folder itself, or begin a new channel with it."});
+                   "Serve that folder itself."});
     } else if (Path(file.name).filename() == kConfigName && !changes->of_model.empty()) {
       judge_lost_settings(file.name, delta_.set.name, *changes, faults_, plan_.report.warnings);
     } else {
@@ -198,12 +205,9 @@ class FilePlanner {
 
 TargetFolder target_folder_at(Operation& operation, const Checkpoint& checkpoint) {
   const Path top = parent_folder(checkpoint.lead);
-  TargetFolder folder{.can_change = true};
+  TargetFolder folder;
   for (const Path& path : operation.inputs().list(top)) folder.names.push_back(path.filename().string());
-  for (const Checkpoint::Shard& shard : checkpoint.shards) folder.weight_files.insert(shard.name);
-  for (const Component& component : checkpoint.components)
-    folder.weight_files.insert(component.files.begin(), component.files.end());
-  if (!is_component_list(checkpoint.lead)) folder.weight_files.insert(checkpoint.lead.filename().string());
+  folder.weight_files = checkpoint.weight_files();
   folder.open = [&inputs = operation.inputs(), top](const std::string& name) {
     return inputs.is_present(top / name) && !inputs.is_folder(top / name) ? inputs.peek(top / name) : nullptr;
   };

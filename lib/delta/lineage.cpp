@@ -15,7 +15,7 @@ bool covers_whole_model(const Matcher& matcher, const MatchedSource& source) {
 bool does_version_show_base(const DeltaFile& delta, const Plan& plan) {
   if (delta.is_from_channel) return true;
   const auto base = delta.metadata_value(kBaseVersionKey);
-  return delta.checks_whole_base() && base && base == plan.provenance.version && !plan.provenance.is_modified;
+  return delta.checks_whole_base() && base && plan.provenance.is_base(*base) && !plan.provenance.is_modified;
 }
 
 void check_version_follows(const DeltaFile& delta, const Plan& plan) {
@@ -24,7 +24,7 @@ void check_version_follows(const DeltaFile& delta, const Plan& plan) {
   const auto next = delta.metadata_value(kVersionKey);
   // A packed delta knows its own result by hash, and changes nothing there.
   const bool is_harmless_replay = delta.checks_whole_base() && next && next == version;
-  if (base && version && base != version && !is_harmless_replay) {
+  if (base && version && plan.provenance.has_name() && !plan.provenance.is_base(*base) && !is_harmless_replay) {
     fail_wrong_base("{} is for version {}, but the weights are at version {}: {}", delta.set.name, printable(*base),
                     printable(*version),
                     next == version ? "it was applied before" : "a step was skipped, or is being replayed");
@@ -36,12 +36,17 @@ void check_base_is_known(Plan& plan, const Matcher& matcher, const MatchedSource
   const Provenance& provenance = plan.provenance;
   const auto base = delta.metadata_value(kBaseVersionKey);
   // Version 0 stands for the weights before any delta.
-  const bool is_known = !provenance.is_changed_elsewhere && (provenance.version || base == "0");
+  const bool is_known = base && !provenance.is_changed_elsewhere &&
+                        (provenance.has_name() || provenance.is_base(*base) || (!provenance.version && base == "0") ||
+                         (delta.packed && base == provenance.version));
   if (base && !is_known && !delta.checks_whole_base() && !covers_whole_model(matcher, source)) {
     faults.add({Check::unknown_base,
                 fmt::format("{} is for version {}, and {}", delta.set.name, *base,
                             provenance.is_changed_elsewhere
                                 ? "another program has changed the weights since their version was recorded"
+                            : provenance.version
+                                ? fmt::format("the weights' version {} is only the number of an entry in a channel",
+                                              *provenance.version)
                                 : "the weights have no recorded version"),
                 "Apply that version's whole weights first, with --new-version to record it."});
   } else if (provenance.is_modified && provenance.version && !delta.metadata_value(kBaseModifiedKey) &&
@@ -56,20 +61,21 @@ void record_delta_version(Plan& plan, const Matcher& matcher, const MatchedSourc
   plan.provenance.is_changed_elsewhere = false;  // The flag `is_modified` carries this fact on.
   const auto next = delta.metadata_value(kVersionKey);
   if (plan.is_named_by_caller) {
-    if (next && !next->empty()) plan.provenance.version = next;
+    plan.version_of_sources = next && !next->empty() ? next : std::nullopt;
+    if (plan.version_of_sources) plan.provenance.set_version(next);
     return;
   }
   if (!next) return set_modified(plan, fmt::format("{} names no version", delta.set.name));
   if (delta.packed && next->empty()) {
     if (source.leaves_part_out) return set_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
     plan.report.notes.emplace_back("the weights are back to those from before any version");
-    plan.provenance.version.reset();
+    plan.provenance.set_version(std::nullopt);
     plan.provenance.is_modified = false;
     return;
   }
   const bool is_replay = next == plan.provenance.version;
   if (!is_replay) plan.report.notes.push_back(fmt::format("the version is now {}", *next));
-  plan.provenance.version = next;
+  plan.provenance.set_version(next);
   if (plan.provenance.is_modified && covers_whole_model(matcher, source)) plan.provenance.is_modified = false;
   if (source.leaves_part_out) set_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
   if (delta.metadata_value(kModifiedKey))
@@ -86,7 +92,7 @@ void set_modified(Plan& plan, const std::string& cause) {
 }
 
 void record_version(Plan& plan, const std::string& version) {
-  plan.provenance.version = version;
+  plan.provenance.set_version(version);
   plan.provenance.is_modified = plan.provenance.is_changed_elsewhere = false;
   plan.report.notes.push_back(fmt::format("the version is now {}", version));
 }

@@ -2,14 +2,12 @@
 
 #include "formats/channel/channel.h"
 #include "pt2kit/inspect.h"
-#include "pt2kit/verify.h"
 
 namespace pt2kit {
 
-/// The versions that are kept, oldest first.
+/// The versions that a channel keeps, oldest first. A version whose record is lost is left out.
 std::vector<VersionInfo> list_versions(Channel& channel);
-
-/// Reads every record and object that the kept versions need.
-void check_channel(Channel& channel, Job& job, VerifyReport& report);
+/// The last moves of a channel's tags, oldest first.
+std::vector<TagMove> list_tag_moves(Channel& channel);
 
 }  // namespace pt2kit

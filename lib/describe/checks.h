@@ -6,7 +6,6 @@
 namespace pt2kit {
 
 constexpr std::string_view kFetchAgain = "fetch or export it again";
-constexpr std::string_view kRestore = "restore it from a copy, or begin a new channel";
 
 inline void add_fault(VerifyReport& report, std::string subject, std::string problem, std::string_view remedy) {
   report.findings.push_back(

@@ -237,7 +237,7 @@ class Filler {
     if (overwrites_values_) {
       plan_.report.notes.push_back(
           fmt::format("the weights are no longer version {}, so none is recorded", *plan_.provenance.version));
-      plan_.provenance.version.reset();
+      plan_.provenance.set_version(std::nullopt);
       plan_.provenance.is_modified = false;
     } else if (!keeps_to_version_) {
       set_modified(plan_, "the placeholders get values that were not taken from this archive");

@@ -112,13 +112,23 @@ bool begins_as_torch_zip(std::string_view start) {
 
 }  // namespace
 
+std::set<std::string> Checkpoint::weight_files() const {
+  std::set<std::string> names;
+  for (const Shard& shard : shards) names.insert(shard.name);
+  for (const Component& component : components) names.insert(component.files.begin(), component.files.end());
+  if (!is_component_list(lead)) names.insert(lead.filename().string());
+  return names;
+}
+
 std::optional<VersionFile> Checkpoint::version_file(const Provenance& result, const std::vector<uint32_t>& crcs,
                                                     const std::map<std::string, FileChange>& files) const {
   if (!result.describes_values()) return std::nullopt;
   VersionFile record{.version = result.version,
                      .is_modified = result.is_modified,
                      .channel_entry = result.channel_entry,
-                     .adapters = result.adapters};
+                     .adapters = result.adapters,
+                     .bases = result.bases,
+                     .pulled_files = result.pulled_files};
   for (size_t i = 0; i < shards.size(); ++i) {
     if (!files.contains(shards[i].name)) record.files[shards[i].name] = {shards[i].bytes->size(), crcs[i]};
   }
@@ -174,7 +184,7 @@ Checkpoint describe_checkpoint(Operation& operation, Location& location, const s
   }
   if (set.metadata.contains(kVersionKey)) checkpoint.provenance.version = set.metadata.at(kVersionKey);
   checkpoint.provenance.adapters = adapters_in(set);
-  bring_to_version(operation, location, checkpoint);
+  bring_to_version(location, checkpoint);
   return checkpoint;
 }
 
@@ -219,7 +229,9 @@ void read_version(Operation& operation, Checkpoint& checkpoint, Scrutiny scrutin
     checkpoint.provenance = {.version = record.version,
                              .is_modified = record.is_modified,
                              .channel_entry = record.channel_entry,
-                             .adapters = record.adapters};
+                             .adapters = record.adapters,
+                             .bases = record.bases,
+                             .pulled_files = record.pulled_files};
     return;
   }
   checkpoint.provenance = {

@@ -28,6 +28,8 @@ struct Checkpoint : Target {
   std::vector<Doubt> doubts;
   std::vector<Component> components;
 
+  /// The files that hold or index the tensors.
+  std::set<std::string> weight_files() const;
   /// The version file for a result with this provenance. Nothing if the provenance says nothing of the values. A shard
   /// that `files` removes is not recorded.
   std::optional<VersionFile> version_file(const Provenance& result, const std::vector<uint32_t>& crcs,

@@ -24,7 +24,7 @@ CrcAudit* audit_for(Operation& operation, const Location& location) {
 
 Archive archive_in(Operation& operation, Location& location, Container container) {
   Archive archive = read_archive(std::move(container), {audit_for(operation, location)});
-  bring_to_version(operation, location, archive);
+  bring_to_version(location, archive);
   return archive;
 }
 

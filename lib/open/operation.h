@@ -106,6 +106,8 @@ class Operation {
   Location& keep(std::shared_ptr<Location> location) { return *kept_locations_.emplace_back(std::move(location)); }
   /// What `locate` has found, by the text that it was given. An entry is null if the search failed.
   std::map<std::string, Location*> locations;
+  /// The entry that `locate` has mounted as each CHANNEL@VERSION. Several entries may have one name.
+  std::map<std::string, uint64_t> mounted_entries;
 
  private:
   struct NewFolders {

@@ -21,10 +21,7 @@ OtherFiles list_other_files(const InputFiles& inputs, const Checkpoint& checkpoi
         fail_invalid("{} has more files than the limit of {}", top.string(), limits::kEntries);
       if (name == ".git" || name == ".cache") {
         others.left_out.push_back(name.string());
-      } else if (!shards.contains(name) &&
-                 !matches_any({"*.pt2-version", "*.pt2-journal", "*.pt2-pulling", "*.pt2-next", ".pt2kit-*.partial"},
-                              name.string()) &&
-                 !skips(name)) {
+      } else if (!shards.contains(name) && !is_own_file(name.string()) && !skips(name)) {
         (inputs.is_folder(path) ? others.folders : others.files).push_back(name);
       }
     }

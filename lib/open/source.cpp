@@ -27,7 +27,7 @@ void take_values_of_version(Operation& operation, Location& location, TensorSet&
 
 MergedAdapters adapters_of(Operation& operation, const Location& location, const Source& source) {
   if (source.archive) return source.archive->provenance.adapters;
-  if (location.named.channel) return location.entries.back().adapters;
+  if (location.named.channel) return location.entry.adapters;
   const Path lead = lead_of(operation, location);
   const std::optional<VersionFile> record = read_version_file(operation, lead);
   if (!record || record->adapters.empty()) return record ? MergedAdapters() : adapters_in(source.set);

@@ -11,15 +11,17 @@ namespace pt2kit {
 
 InspectReport inspect(const Path& path, const InspectOptions& options, const Execution& execution) {
   return operate(execution, options.stats ? OnDamage::warn : OnDamage::ignore, [&](Operation& operation) {
-    Location& location = locate(operation, path);
-    location.needs_values = options.stats;
+    Location& location = locate(operation, path, options.stats ? Needs::values : Needs::names);
     std::optional<Archive> archive = open_if_archive(operation, location);
     if (archive && !location.tree) check_folder_digest(archive->container, archive->provenance, operation.job());
     InspectReport report = archive ? list_archive(*archive, options, operation.job())
                                    : list_delta(open_delta(operation, location, options.key), options, operation.job());
-    if (const auto& [channel, version] = location.named; channel) {
-      report.version = location.entries.back().version;
-      if (!version) report.versions = list_versions(*channel);
+    if (const std::shared_ptr<Channel>& channel = location.named.channel) {
+      report.version = location.entry.version;
+      if (!location.named.version) {
+        report.versions = list_versions(*channel);
+        report.tag_history = list_tag_moves(*channel);
+      }
     } else if (report.kind == "checkpoint" &&
                operation.inputs().is_present(VersionFile::path_beside(lead_of(operation, location)))) {
       Checkpoint checkpoint = describe_checkpoint(operation, location, options.key);

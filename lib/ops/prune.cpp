@@ -6,12 +6,39 @@
 namespace pt2kit {
 namespace {
 
-std::shared_ptr<Channel> open_to_prune(Operation& operation, const Path& location) {
-  const ChannelName named = open_channel(operation, location);
-  if (named.version)
-    fail_usage("prune keeps the newest versions, so name the channel {} without one", named.channel->name());
-  named.channel->store().check_writable();
-  return named.channel;
+/// A snapshot takes room before the grace period frees any, and a prune after each step would write one each time. So a
+/// snapshot must free half as much again as it takes.
+bool is_worth_a_snapshot(Channel& channel, const PruneRecord& prune, const LogEntry& first) {
+  constexpr size_t kMostSnapshots = 100;
+  const Origin origin = origin_of(channel, first, prune);
+  if (prune.snapshots.size() >= kMostSnapshots ||
+      2 * (first.delta_bytes - origin.base->delta_bytes) < first.snapshot_bytes)
+    return false;
+  PruneRecord with_it = prune;
+  with_it.snapshots.push_back({first.number, first.hash, {}});
+  return bytes_needed_after(channel, prune) - bytes_needed_after(channel, with_it) >= first.snapshot_bytes / 2 * 3;
+}
+
+void add_snapshot_if_worth_it(Operation& operation, const std::shared_ptr<Channel>& channel, PruneRecord& prune,
+                              Batch& batch) {
+  try {
+    const LogEntry& first = channel->entry(prune.first);
+    if (is_worth_a_snapshot(*channel, prune, first))
+      prune.snapshots.push_back(
+          {first.number, first.hash, write_new_snapshot(operation, channel, first, batch).manifest});
+  } catch (const Error& error) {
+    // The prune frees less without the snapshot, which is still better than nothing on a full disk.
+    if (error.kind() != ErrorKind::io && error.kind() != ErrorKind::damaged) throw;
+  }
+}
+
+/// Reads a snapshot that is about to be the only way to the oldest version.
+void check_new_origin(Operation& operation, Channel& channel, const PruneRecord& last, const PruneRecord& next) {
+  std::optional<Origin> origin;
+  damage_in([&] { origin = origin_of(channel, channel.entry(next.first), next); });
+  if (!origin || !origin->base->snapshot || origin->base->number <= last.first) return;
+  if (const auto damage = damage_in([&] { Snapshot::read(channel, origin->manifest).check(channel, operation.job()); }))
+    fail_damaged("{}. Publish with --snapshot, and then keep no version before that one", *damage);
 }
 
 /// Returns false if another prune came first.
@@ -19,14 +46,16 @@ bool give_up_versions(Operation& operation, const std::shared_ptr<Channel>& chan
                       PruneReport& report) {
   const PruneRecord last = channel->newest_prune();
   const uint64_t newest = channel->version({}).number;
-  if (newest < last.first || newest - last.first < keep) return true;
-  const LogEntry first = channel->entry(newest - keep + 1);
-  PruneRecord prune{.number = last.number + 1, .first = first.number, .first_hash = first.hash};
-  Batch batch(*channel, Batch::Kind::prune, prune.number);
-  if (!first.snapshot)
-    prune.snapshot = write_new_snapshot(operation, channel, entries_from_base(*channel, first), batch).manifest;
-  // The snapshot is about to be the only way to its version.
-  if (first.snapshot) Snapshot::read(*channel, *first.snapshot).check(*channel, operation.job());
+  PruneRecord prune{.number = channel->prunes_end().number + 1,
+                    .first = std::max(last.first, newest - std::min(keep, newest) + 1),
+                    .snapshots = last.snapshots};
+  if (prune.first == last.first && !channel->prunes_end().damage) return true;
+  std::erase_if(prune.snapshots, [&](const PruneRecord::Snapshot& old) {
+    return !channel->store().open(channel->key_of(key_below(kObjectsFolder, old.manifest.name)), old.manifest.size);
+  });
+  check_new_origin(operation, *channel, last, prune);
+  Batch batch(channel.get(), Batch::Kind::prune, prune.number);
+  add_snapshot_if_worth_it(operation, channel, prune, batch);
   prune.time = time_now();
   if (!batch.commit(prune)) return false;
   report.versions_dropped = prune.first - last.first;
@@ -41,14 +70,22 @@ PruneReport prune(const Path& channel, const PruneOptions& options, const Execut
   if (!(options.grace_seconds >= 0)) fail_usage("the grace period must not be negative");
   return operate(execution, OnDamage::ignore, [&](Operation& operation) {
     PruneReport report;
-    for (unsigned lost = 1; !give_up_versions(operation, open_to_prune(operation, channel), options.keep, report);
-         ++lost)
+    // Deleting comes first, because the prune's own record needs room too.
+    std::shared_ptr<Channel> opened = open_channel_to_write(operation, channel);
+    sweep_objects(*opened, options.grace_seconds, report);
+    for (unsigned lost = 1; !give_up_versions(operation, opened, options.keep, report); ++lost) {
       back_off(shown_location(channel), lost, operation.job());
-    const std::shared_ptr<Channel> pruned = open_to_prune(operation, channel);
-    const uint64_t first = pruned->newest_prune().first;
-    report.oldest_version = pruned->entry(first).version;
-    report.versions_kept = pruned->version({}).number - first + 1;
-    sweep_objects(*pruned, options.grace_seconds, report);
+      opened = open_channel_to_write(operation, channel);
+    }
+    opened = open_channel_to_write(operation, channel);
+    sweep_objects(*opened, options.grace_seconds, report);
+    const uint64_t first = opened->newest_prune().first;
+    report.oldest_version = fmt::format("#{}", first);
+    report.versions_kept = opened->log_end().number - first + 1;
+    damage_in([&] {
+      report.versions_kept = opened->kept_numbers(opened->newest_prune()).size();
+      report.oldest_version = opened->entry(first).version;
+    });
     return report;
   });
 }

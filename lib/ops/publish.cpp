@@ -5,25 +5,24 @@ namespace pt2kit {
 Publisher::Publisher(const Path& channel, const PublishOptions& options)
     : state_(with_error_kinds([&] { return std::make_shared<PublisherState>(channel, options); })) {}
 
-PublishReport Publisher::publish(const Path& source, const std::string& version, const Execution& execution) {
+PublishReport Publisher::publish(const Path& source, const NewVersion& version, const Execution& execution) {
   if (source.empty()) fail_usage("no source was given");
   return with_error_kinds([&] { return state_->publish({.source = source, .version = version}, execution); });
 }
 
-PublishReport Publisher::publish_delta(const DeltaPaths& deltas, const std::string& version,
+PublishReport Publisher::publish_delta(const DeltaPaths& deltas, const NewVersion& version,
                                        const Execution& execution) {
   if (deltas.empty()) fail_usage("no delta was given");
   return with_error_kinds([&] { return state_->publish({.deltas = deltas, .version = version}, execution); });
 }
 
 PublishReport Publisher::publish_delta_on(const std::string& old_version, const DeltaPaths& deltas,
-                                          const std::string& version, const Execution& execution) {
+                                          const NewVersion& version, const Execution& execution) {
   return with_error_kinds(
       [&] { return state_->publish({.deltas = deltas, .reverted = old_version, .version = version}, execution); });
 }
 
-PublishReport Publisher::revert(const std::string& old_version, const std::string& version,
-                                const Execution& execution) {
+PublishReport Publisher::revert(const std::string& old_version, const NewVersion& version, const Execution& execution) {
   return publish_delta_on(old_version, {}, version, execution);
 }
 

@@ -6,7 +6,7 @@
 #include "formats/checkpoint/components.h"
 #include "formats/support/limits.h"
 #include "formats/support/pattern.h"
-#include "lib/describe/channel_info.h"
+#include "lib/describe/channel_check.h"
 #include "lib/describe/checks.h"
 #include "lib/describe/host.h"
 #include "lib/open/file_comparison.h"
@@ -44,7 +44,7 @@ void verify_archive(Operation& operation, Location& location, const VerifyOption
   std::unique_ptr<Archive> archive;
   as_finding(path, report, [&] {
     archive = std::make_unique<Archive>(read_archive(std::move(container), {operation.audit(), &faults}));
-    bring_to_version(operation, location, *archive);
+    bring_to_version(location, *archive);
   });
   for (const std::string& fault : faults)
     add_fault(report, fault.substr(0, fault.find(": ")), fault.substr(fault.find(": ") + 2), kFetchAgain);
@@ -133,25 +133,25 @@ void check_trainer_settings(Operation& operation, const Path& version, VerifyRep
               "revoke any secret in it, and publish the model to a new channel");
 }
 
-void verify_located(Operation& operation, const Path& given, const VerifyOptions& options, VerifyReport& report) {
-  Location& location = locate(operation, given);
-  if (location.named.channel && !location.named.version)
-    check_channel(*location.named.channel, operation.job(), report);
-  if (!report.passed()) return;
-  const uint64_t stored_bytes = report.bytes_checked;
-  (looks_like_checkpoint(location, operation.inputs()) ? verify_checkpoint : verify_archive)(operation, location,
-                                                                                             options, report);
-  if (location.named.channel)
-    as_finding(location.path, report, [&] { check_trainer_settings(operation, location.path, report); });
-  if (stored_bytes > 0) report.bytes_checked = stored_bytes;  // The newest version was read from the stored objects.
-}
-
 bool names_channel(Operation& operation, const Path& path) {
   try {
     return find_channel(operation, path).channel != nullptr;
   } catch (const Error& error) {
     return error.kind() == ErrorKind::damaged;  // The channel's marker is what is damaged.
   }
+}
+
+void verify_located(Operation& operation, const Path& given, const VerifyOptions& options, VerifyReport& report) {
+  const ChannelName named =
+      !find_loan(given) && names_channel(operation, given) ? find_channel(operation, given) : ChannelName();
+  if (named.channel && !named.version && !check_channel(*named.channel, operation.job(), report)) return;
+  Location& location = locate(operation, given);
+  const uint64_t stored_bytes = report.bytes_checked;
+  (looks_like_checkpoint(location, operation.inputs()) ? verify_checkpoint : verify_archive)(operation, location,
+                                                                                             options, report);
+  if (location.named.channel)
+    as_finding(location.path, report, [&] { check_trainer_settings(operation, location.path, report); });
+  if (stored_bytes > 0) report.bytes_checked = stored_bytes;  // The newest version was read from the stored objects.
 }
 
 }  // namespace
@@ -164,7 +164,7 @@ VerifyReport verify(const Path& path, const VerifyOptions& options, const Execut
       verify_located(operation, path, options, report);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::damaged || !names_channel(operation, path)) throw;
-      add_fault(report, shown_location(path), error.what(), kRestore);
+      add_fault(report, shown_location(path), error.what(), kMendChannel);
     }
     operation.inputs().check_unchanged();
     return report;

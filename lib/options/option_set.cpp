@@ -47,6 +47,23 @@ void OptionSet::pairs(const std::string& name, const std::string& value_name, Pa
   });
 }
 
+void OptionSet::meta(std::map<std::string, std::string>& meta) {
+  option("--meta", "KEY=VALUE", "Record this with it", Times::any, [&meta](const std::string& given) {
+    const size_t at = given.find('=');
+    if (at == std::string::npos) fail_usage("expected KEY=VALUE, found '{}'", given);
+    meta[given.substr(0, at)] = given.substr(at + 1);
+  });
+}
+
+void OptionSet::following(FollowOptions& options) {
+  text("--at", "VERSION", options.at, "This version or tag instead of the newest");
+  duration("--interval", options.interval_seconds, "How often --follow looks; by default 1s");
+  text("--exec", "COMMAND", options.exec, "Run for each version until it succeeds");
+  duration("--exec-timeout", options.exec_timeout_seconds, "End the command after this long");
+  text("--status-file", "FILE", options.status_file, "Keep the replica's status in this file");
+  text("--report", "NAME", options.report, "Write that status into the channel too");
+}
+
 void OptionSet::number(const std::string& name, std::optional<double>& value, const std::string& help) {
   option(name, "X", help, Times::optional, [&value](std::string_view given) {
     value = parse_number<double>(given, "a number that is not negative, such as 0.01 or 1e-5");

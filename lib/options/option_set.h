@@ -2,10 +2,12 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 #include "pt2kit/benchmark.h"
+#include "pt2kit/pull.h"
 
 namespace pt2kit {
 
@@ -69,6 +71,9 @@ class OptionSet {
   void delta(DeltaOptions& options);
   void max_change(std::optional<double>& limit);
   void html(Path& page);
+  void meta(std::map<std::string, std::string>& meta);
+  /// Declares the flags that a replica and a live follower share.
+  void following(FollowOptions& options);
   /// Declares the flags of the commands that run a model.
   void forward(LoadOptions& load_options, DeltaOptions& delta_options, ForwardOptions& options);
   void threads(Execution& execution);

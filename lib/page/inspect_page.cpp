@@ -5,6 +5,7 @@
 #include "lib/page/charts.h"
 #include "lib/page/pages.h"
 #include "lib/text/figure_text.h"
+#include "lib/text/history_text.h"
 
 namespace pt2kit {
 namespace {
@@ -48,6 +49,23 @@ Html table_of_values(std::span<const Measured> tensors) {
   return html_table(rows);
 }
 
+void add_history(HtmlPage& page, const InspectReport& report) {
+  constexpr size_t kMostRows = 100;
+  if (report.versions.empty()) return;
+  std::vector<std::vector<std::string>> versions{{"version", "entry", "published (UTC)", "stored", "remarks"}};
+  for (auto version = report.versions.rbegin(); version != report.versions.rend(); ++version) {
+    if (versions.size() > kMostRows && version->tags.empty()) continue;
+    versions.push_back({version->version, std::to_string(version->number), short_time(version->time),
+                        bytes_text(version->delta_bytes + version->snapshot_bytes), remarks_text(*version)});
+  }
+  page.section("Versions", "The newest come first. Every tagged version is listed.", html_table(versions));
+  std::vector<std::vector<std::string>> moves{{"tag", "moved to", "moved (UTC)", "remarks"}};
+  for (auto move = report.tag_history.rbegin(); move != report.tag_history.rend(); ++move)
+    moves.push_back(
+        {move->tag, move->version.value_or("(deleted)"), short_time(move->time), remarks_text({}, move->meta)});
+  if (moves.size() > 1) page.section("Tags", "The newest moves come first.", html_table(moves));
+}
+
 }  // namespace
 
 std::string inspect_page(const Path& path, const InspectReport& report) {
@@ -86,6 +104,7 @@ std::string inspect_page(const Path& path, const InspectReport& report) {
   if (!unsound.empty()) remarks.insert(remarks.begin(), "Not finite: " + first_few(std::move(unsound)));
   if (measured.empty()) remarks.emplace_back("No floating values were read. --stats reads them.");
   page.remarks(remarks);
+  add_history(page, report);
   page.section("Largest magnitude by layer", "Of each floating tensor. Point at a cell for its name.",
                heat_map(peaks, "all zeros"));
   page.section("Most extreme", "Those that are not finite come first. The other figures cover the finite values.",

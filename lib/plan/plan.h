@@ -45,8 +45,6 @@ struct AdapterSum {
 
 /// The files in a target's folder.
 struct TargetFolder {
-  /// Whether a plan may change the files. A channel's stay as they are.
-  bool can_change = false;
   std::vector<std::string> names = {};
   /// The files that hold or index the tensors of the target's models.
   std::set<std::string> weight_files = {};
@@ -100,6 +98,8 @@ class Plan {
   /// Whether the caller names the result's version. The deltas' versions then only show whether the deltas follow each
   /// other.
   bool is_named_by_caller = false;
+  /// The version that the last source of such a plan names, if it names one.
+  std::optional<std::string> version_of_sources;
   /// The models in which a weight was filled, emptied or moved, so that their configs must be written anew.
   std::set<size_t> restructured;
   /// The weights that become placeholders.

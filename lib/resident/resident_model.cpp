@@ -1,6 +1,6 @@
 #include "pt2kit/resident_model.h"
 
-#include "lib/resident/resident_state.h"
+#include "lib/resident/followed_weights.h"
 
 namespace pt2kit {
 namespace {
@@ -22,6 +22,9 @@ PreparedDelta::~PreparedDelta() = default;
 const ChangeReport& PreparedDelta::report() const { return staged_->report; }
 
 std::optional<std::string> PreparedDelta::version() const { return staged_->provenance.version; }
+
+bool PreparedDelta::is_idle() const { return staged_->is_idle; }
+uint64_t PreparedDelta::entry() const { return staged_->entry; }
 
 ResidentModel::ResidentModel(const Path& archive, const LoadOptions& options, const Execution& execution)
     : state_(with_error_kinds([&] { return std::make_shared<ResidentState>(archive, options, execution); })) {}
@@ -102,6 +105,17 @@ std::optional<ChangeReport> ResidentModel::pull(const Path& channel, const std::
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::conflict) throw;  // A conflict means that another thread committed first.
     }
+  }
+}
+
+void ResidentModel::follow(const Path& channel, const FollowOptions& options, const DeltaOptions& rules,
+                           const Execution& execution) {
+  try {
+    const std::shared_ptr<ResidentState> state = state_;
+    FollowedWeights followed(*state, rules);
+    FollowLoop(channel, followed, options, true, execution).follow();
+  } catch (const std::bad_alloc&) {
+    throw current_error();
   }
 }
 

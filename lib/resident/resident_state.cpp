@@ -76,6 +76,18 @@ std::unique_ptr<StagedDelta> ResidentState::prepare(const DeltaPaths& deltas, co
 
 std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, const std::string& at,
                                                          const DeltaOptions& options) {
+  std::unique_lock lock(provenance_mutex_);
+  ChannelWatch watch = watch_;
+  lock.unlock();
+  Operation operation({.threads = job_.threads()}, OnDamage::ignore);
+  const Goal goal = watch.find(operation, channel, at);
+  lock.lock();
+  watch_ = std::move(watch);
+  lock.unlock();
+  return prepare_pull(goal, options);
+}
+
+std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Goal& goal, const DeltaOptions& options) {
   if (!options.version.empty() || options.reverse)
     fail_usage("a pull takes the channel's version as it is, so new-version and reverse do not apply");
   const std::lock_guard lock(updating_);
@@ -84,26 +96,36 @@ std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, co
   ValueRules rules = options;
   rules.allow_nan |= weights.options.allow_nan;  // A model that was loaded with such values goes on taking them.
   operation.follow(rules, options.names.exclude);
-  const ChannelName named = open_channel(operation, channel);
-  const LogEntry goal = entry_named(named, at);
   const Provenance present = provenance();
-  if (present.channel_entry == named.channel->entry_id_of(goal))
-    return std::make_unique<StagedDelta>(
-        StagedDelta{.owner = identity_, .generation = generation_, .provenance = present, .is_idle = true});
-  Follower follower(operation, named.channel, goal, present.channel_entry, options);
+  if (present.channel_entry == goal.channel->entry_id_of(goal.entry))
+    return std::make_unique<StagedDelta>(StagedDelta{.owner = identity_,
+                                                     .generation = generation_,
+                                                     .provenance = present,
+                                                     .is_idle = true,
+                                                     .entry = goal.entry.number});
+  goal.channel->check_not_behind(present.channel_entry);
+  Follower follower(operation, goal.channel, goal.entry, present.channel_entry, options);
+  const auto staged_by = [&](const char* way, Plan& plan) {
+    std::unique_ptr<StagedDelta> staged = stage(operation, plan, options, false);
+    staged->entry = goal.entry.number;
+    staged->way = way;
+    staged->bytes_read = follower.bytes_to_read();
+    return staged;
+  };
   try {
     Plan plan = begin_plan(options);
-    if (follower.plan_by_deltas(plan)) return stage(operation, plan, options, false);
+    follower.check_is_same_model(plan);
+    if (follower.plan_by_deltas(plan)) return staged_by("deltas", plan);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::wrong_base || !options.save_undo.empty()) throw;
     operation.warn(
         fmt::format("all the weights are fetched, since these are not those of {} bit for bit: they have other dtypes, "
                     "or were written to",
-                    named.channel->name()));
+                    goal.channel->name()));
   }
   Plan plan = begin_plan(options);
   follower.plan_whole(plan);
-  return stage(operation, plan, options, false);
+  return staged_by("snapshot", plan);
 }
 
 std::unique_ptr<StagedDelta> ResidentState::stage(Operation& operation, Plan& plan, const DeltaOptions& options,

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <mutex>
 #include "formats/support/after_fork.h"
+#include "lib/channel/channel_watch.h"
 #include "lib/plan/plan.h"
 #include "lib/resident/live_statistics.h"
 #include "lib/resident/load.h"
@@ -24,6 +25,7 @@ class ResidentState {
 
   std::unique_ptr<StagedDelta> prepare(const DeltaPaths& deltas, const DeltaOptions& options);
   std::unique_ptr<StagedDelta> prepare_pull(const Path& channel, const std::string& at, const DeltaOptions& options);
+  std::unique_ptr<StagedDelta> prepare_pull(const Goal& goal, const DeltaOptions& options);
   /// Commits a delta, which keeps its staging, since giving host memory back can take longer than the pause.
   void commit(StagedDelta& delta);
   void release_staging();
@@ -60,6 +62,7 @@ class ResidentState {
 
   mutable std::mutex provenance_mutex_;
   Provenance provenance_;
+  ChannelWatch watch_;  // The mutex of the provenance guards this too.
   AfterFork after_fork_{[this] { repair_in_child(); }};
 };
 

@@ -21,6 +21,10 @@ struct StagedDelta {
   std::vector<std::unique_ptr<Commit>> commits;
 
   bool is_idle = false;  // Whether this is a pull that found nothing new. Its commit does not even pause the readers.
+  // A pull records the entry that it reaches, and how.
+  uint64_t entry = 0;
+  std::string way = "none";
+  uint64_t bytes_read = 0;
 
   /// Gives the staging back.
   void drop_writes() {

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -121,7 +121,7 @@ def small_changes() -> Figures:
     pairs = []
     for _ in range(STEPS):
         save_rows(2_000_000, "new-rows.st")
-        relay_rows = f"{pt2('publish channel --delta new-rows.st')} && {pt2('pull channel replica.pt2')}"
+        relay_rows = f"{pt2('publish channel --delta new-rows.st')} && {pt2('pull channel replica.pt2 --in-place')}"
         pairs.append((from_rest(relay_rows), from_rest(COPY)))
     rows = load_file("new-rows.st")
     table = torch.from_dlpack(pt2kit.load("replica.pt2")["0.weight"])
@@ -148,20 +148,60 @@ def seconds_until_served(version: str, replicas: list[str]) -> float:
     )
 
 
-def followers() -> Figures:
-    state: State = table_and_layers(100_000, 4).state_dict()
-    channel, replicas = "s3://models/policy", [f"follower{number}" for number in range(32)]
-    fresh(*replicas)
-    with contextlib.ExitStack() as stack:
-        port, _ = stack.enter_context(
-            servers.seaweed(Path(stack.enter_context(tempfile.TemporaryDirectory(dir="."))).resolve())
-        )
+@contextlib.contextmanager
+def seaweed() -> Iterator[None]:
+    """Starts SeaweedFS, and points this process and its children at it."""
+    with tempfile.TemporaryDirectory(dir=".") as folder, servers.seaweed(Path(folder).resolve()) as (port, _):
         os.environ.update(
             AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}",
             AWS_ACCESS_KEY_ID=servers.KEY,
             AWS_SECRET_ACCESS_KEY=servers.SECRET,
             no_proxy="127.0.0.1",
         )
+        yield
+
+
+def operations() -> Figures:
+    make_gigabyte()
+    fresh("channel", "small", "replica")
+    state: State = table_and_layers(2_000_000, 64).state_dict()
+    publisher = pt2kit.Publisher("channel")
+    publisher.publish(state)
+    pt2kit.pull("channel", "replica")
+    rows = []
+    for _ in range(STEPS):
+        step_some(state)
+        publisher.publish(state)
+        took = from_rest(f"/usr/bin/time -f %M -o peak {pt2('pull channel replica')}")
+        rows.append((took, from_rest(COPY), int(Path("peak").read_text()) * 1024 / 1e6))
+    require_bits(load_file("replica/model.safetensors"), state, "the safe pull")
+    ours, copy, megabytes = map(statistics.median, zip(*rows, strict=True))
+    yield Figure("a safe pull of 1%: time over cp + sync", ours / copy, both(ours, copy), at_most=1.3)
+    yield Figure("a safe pull of 1%: MB", megabytes, at_most=128)
+
+    for step in range(STEPS + 1):
+        pt2kit.publish("small", {"w": torch.full([1000], float(step))})
+    for what, line in {"a tag": "tag {} stable {}", "a revert": "publish {} --revert {}"}.items():
+        large, small = (
+            statistics.median(from_rest(pt2(line.format(channel, step + 1))) for step in range(STEPS))
+            for channel in ("channel", "small")
+        )
+        yield Figure(f"{what}: time for 1 GB over 4 kB", large / small, both(large, small), at_most=1.5)
+
+    with seaweed():
+        pt2kit.publish("s3://models/fleet", "small")
+        for number in range(1000):
+            pt2kit.pull("s3://models/fleet", "small-replica", report=f"server-{number}")
+        yield Figure("seconds for the status of 1,000 replicas", from_rest(pt2("status s3://models/fleet")), at_most=5)
+        fresh("small-replica")
+
+
+def followers() -> Figures:
+    state: State = table_and_layers(100_000, 4).state_dict()
+    channel, replicas = "s3://models/policy", [f"follower{number}" for number in range(32)]
+    fresh(*replicas)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(seaweed())
         publisher = pt2kit.Publisher(channel)
         size = publisher.publish(state, "0")["snapshot_bytes"]
         for replica in replicas:

@@ -34,6 +34,7 @@ GROUPS = {
         training.training,
         channels.relay,
         channels.small_changes,
+        channels.operations,
         channels.followers,
         channels.history,
         quantized.fp8,

@@ -22,7 +22,7 @@ from torch import nn
 PATCH, FILL, WHOLE, PULL, ALONE = "patch", "fill", "whole", "pull", "alone"
 INTO_A_TARGET = frozenset({PATCH, FILL, WHOLE})
 # The sinks, by name, that take no files from a source.
-ONLY_WEIGHTS = frozenset({"published delta", "live", "load", "publish"})
+ONLY_WEIGHTS = frozenset({"live", "load"})
 
 
 @dataclass

@@ -204,6 +204,37 @@ PyObject* pull(pt2kit_model* model, const char* channel, const Options& options)
   return flag_result(interruptible([&] { return pt2kit_pull(model, channel, options.data(), options.size()); }));
 }
 
+/// Calls a Python function that takes at most a text, and gives its answer as a truth value. An exception counts as
+/// true.
+int ask(PyObject* function, const char* text) {
+  const PyGILState_STATE state = PyGILState_Ensure();
+  PyObject* answer = text == nullptr ? PyObject_CallNoArgs(function) : PyObject_CallFunction(function, "y", text);
+  if (answer == nullptr) PyErr_WriteUnraisable(function);
+  const int truth = answer == nullptr || answer == Py_True ? 1 : 0;
+  Py_DecRef(answer);
+  PyGILState_Release(state);
+  return truth;
+}
+
+thread_local PyObject* should_stop = nullptr;
+
+/// Runs on a thread of its own, until `stop_test` returns True.
+PyObject* follow(pt2kit_model* model, const char* channel, const Options& options, PyObject* on_event,
+                 PyObject* stop_test) {
+  should_stop = stop_test;
+  pt2kit_set_interrupt([] { return ask(should_stop, nullptr); });
+  const pt2kit_follow_event send = [](void* function, const char* json) {
+    return ask(static_cast<PyObject*>(function), json);
+  };
+  const int status =
+      without_gil([&] { return pt2kit_follow(model, channel, options.data(), options.size(), send, on_event); });
+  pt2kit_set_interrupt(nullptr);
+  return flag_result(status);
+}
+
+PyObject* delta_is_idle(pt2kit_delta* delta) { return flag_result(pt2kit_delta_is_idle(delta)); }
+PyObject* delta_entry(pt2kit_delta* delta) { return PyLong_FromUnsignedLongLong(pt2kit_delta_entry(delta)); }
+
 PyObject* commit(pt2kit_model* model, pt2kit_delta* delta) {
   return flag_result(interruptible([&] { return pt2kit_commit(model, delta); }));
 }
@@ -265,6 +296,9 @@ std::array methods = {
     method<prepare>("prepare"),
     method<prepare_pull>("prepare_pull"),
     method<pull>("pull"),
+    method<follow>("follow"),
+    method<delta_entry>("delta_entry"),
+    method<delta_is_idle>("delta_is_idle"),
     method<commit>("commit"),
     method<lease_take>("lease_take"),
     method<lease_try>("lease_try"),

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +10,7 @@
 #include "pt2kit/apply_delta.h"
 #include "pt2kit/changes.h"
 #include "pt2kit/execution.h"
+#include "pt2kit/pull.h"
 
 namespace pt2kit {
 
@@ -26,8 +27,26 @@ struct PublishOptions : ValueRules {
   bool keep_copy = true;
   /// The limit works as in `DeltaOptions`. A revert is not judged.
   std::optional<double> max_change = {};
-  /// Globs for files of the first version's folder that are published although no loader is known to read them.
+  /// Globs for files of a source's folder that are published although no loader is known to read them.
   std::vector<std::string> include = {};
+  /// A folder whose config, tokenizer and other files go with each version, for a source that has none.
+  std::filesystem::path files = {};
+};
+
+/// What holds for one version alone. A plain text converts to this, as the version's name.
+struct NewVersion {
+  NewVersion(std::string given = {}) : name(std::move(given)) {}
+  NewVersion(const char* given) : name(given) {}
+
+  /// An empty name means the version that the delta or a first source names, or else the entry's number.
+  std::string name;
+  /// The publish fails as a conflict unless this version is the newest. An empty text demands nothing.
+  std::string if_at = {};
+  std::map<std::string, std::string> meta = {};
+  /// Stores the whole weights. The source may then have other shapes and names than the channel.
+  bool snapshot = false;
+  /// Checks everything, and leaves the channel as it is.
+  bool dry_run = false;
 };
 
 struct PublishReport : ChangeReport {
@@ -35,72 +54,55 @@ struct PublishReport : ChangeReport {
   uint64_t number = 0;  // The number of the version's entry, from 1.
   uint64_t delta_bytes = 0;
   uint64_t snapshot_bytes = 0;  // The size is 0 unless the publish wrote a snapshot.
-  uint64_t values_changed = 0;
+  uint64_t values_changed = 0;  // A revert and a source that is stored whole are not compared, and give 0.
+  /// False after a dry run, and if the newest version had this name and these weights already.
+  bool published = false;
 };
 
 class PublisherState;
 
 /// Adds versions to a channel, each whole or not at all. Any thread may call a publisher, and any number of publishers
-/// may race. An empty `version` means the version that the delta names, or else the entry's number.
+/// may race.
 class PT2KIT_API Publisher {
  public:
   explicit Publisher(const std::filesystem::path& channel, const PublishOptions& options = {});
 
   /// Publishes a source that has all the weights: an archive, a checkpoint or `LentTensors`. The first source begins
   /// the channel.
-  PublishReport publish(const std::filesystem::path& source, const std::string& version = {},
+  PublishReport publish(const std::filesystem::path& source, const NewVersion& version = {},
                         const Execution& execution = {});
   /// Publishes deltas of any form, which must apply to the newest version.
-  PublishReport publish_delta(const DeltaPaths& deltas, const std::string& version = {},
+  PublishReport publish_delta(const DeltaPaths& deltas, const NewVersion& version = {},
                               const Execution& execution = {});
   /// Publishes deltas on top of any version that is kept. A LoRA is added to the current weights, so use this to switch
   /// adapters.
   PublishReport publish_delta_on(const std::string& old_version, const DeltaPaths& deltas,
-                                 const std::string& version = {}, const Execution& execution = {});
+                                 const NewVersion& version = {}, const Execution& execution = {});
   /// Publishes a new version with the weights of an old version.
-  PublishReport revert(const std::string& old_version, const std::string& version = {},
-                       const Execution& execution = {});
+  PublishReport revert(const std::string& old_version, const NewVersion& version = {}, const Execution& execution = {});
 
  private:
   std::shared_ptr<PublisherState> state_;
 };
 
-struct PullOptions {
-  /// The version to pull. An empty text means the newest.
-  std::string at = {};
-  /// A command for /bin/sh, run if the replica changed, with PT2_VERSION and PT2_DEST in its environment.
-  std::string exec = {};
-  /// The descriptor that gets the command's standard output.
-  int exec_output = 1;
+struct TagOptions {
+  /// The version that the tag is to name. An empty text deletes the tag.
+  std::string version = {};
+  /// The move fails as a conflict unless the tag names this version now. An empty text demands nothing.
+  std::string if_at = {};
+  std::map<std::string, std::string> meta = {};
 };
 
-struct PullReport {
-  std::string version;
+struct TagReport {
+  std::optional<std::string> version;  // The version is empty if the tag was deleted.
+  uint64_t number = 0;
   std::optional<std::string> previous_version;
-  std::string way;  // "snapshot", "deltas", or "none" if the replica was that version already.
-  uint64_t bytes_read = 0;
-  std::optional<int> exec_status;
-  std::vector<std::string> warnings;
-
-  bool changed() const { return way != "none"; }
+  bool changed = false;
 };
 
-/// Makes `replica` a version of the channel, all or nothing. `replica` must be new, an empty folder, or a replica of
-/// that channel.
-PT2KIT_API PullReport pull(const std::filesystem::path& channel, const std::filesystem::path& replica,
-                           const PullOptions& options = {}, const Execution& execution = {});
-
-struct FollowOptions : PullOptions {
-  double interval_seconds = 1;
-  /// This is called after the first pull, and after each later pull that changed the replica.
-  std::function<void(const PullReport&)> on_pull = {};
-  /// This is called for a failure that may pass, unless it repeats the last failure.
-  std::function<void(const Error&)> on_outage = {};
-};
-
-/// Pulls each new version. It throws when it is cancelled, or on a failure that waiting cannot mend.
-[[noreturn]] PT2KIT_API void follow(const std::filesystem::path& channel, const std::filesystem::path& replica,
-                                    const FollowOptions& options = {}, const Execution& execution = {});
+/// Makes, moves or deletes a tag, in one step.
+PT2KIT_API TagReport tag(const std::filesystem::path& channel, const std::string& name, const TagOptions& options,
+                         const Execution& execution = {});
 
 struct PruneOptions {
   uint64_t keep = 0;

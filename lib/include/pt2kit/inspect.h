@@ -123,6 +123,17 @@ struct VersionInfo {
   std::string time;     // When it was published, as "2026-01-31T12:00:00.000Z".
   uint64_t delta_bytes = 0;
   uint64_t snapshot_bytes = 0;  // The size is 0 unless the version has a snapshot.
+  std::map<std::string, std::string> meta = {};
+  std::optional<std::string> reverts = {};  // The version that this one restores, or begins from.
+  std::vector<std::string> tags = {};
+};
+
+/// One move of a channel's tag.
+struct TagMove {
+  std::string tag;
+  std::optional<std::string> version;  // The version is empty if the tag was deleted.
+  std::string time;
+  std::map<std::string, std::string> meta = {};
 };
 
 struct InspectReport {
@@ -138,6 +149,8 @@ struct InspectReport {
   bool modified = false;
   /// A channel's versions, oldest first. The rest of the report then describes the newest version.
   std::vector<VersionInfo> versions = {};
+  /// The last 100 moves of a channel's tags, oldest first.
+  std::vector<TagMove> tag_history = {};
 };
 
 struct InspectOptions {

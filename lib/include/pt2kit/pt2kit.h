@@ -61,7 +61,8 @@ void pt2kit_loan_free(pt2kit_loan* loan);
 /* Adds versions to a channel, and keeps the newest weights in memory. It takes the options of "publish" that hold for
  * every version, such as "dtype". */
 pt2kit_publisher* pt2kit_publisher_open(const char* channel, const pt2kit_option* options, size_t option_count);
-/* As pt2kit_run, with one of "source", "delta" and "revert", and perhaps "new-version" and "threads". */
+/* As pt2kit_run, with one of "source", "delta" and "revert", and perhaps "new-version", "if-at", "meta", "snapshot",
+ * "dry-run" and "threads". */
 char* pt2kit_publish(pt2kit_publisher* publisher, const pt2kit_option* options, size_t option_count,
                      pt2kit_progress progress, void* context);
 void pt2kit_publisher_free(pt2kit_publisher* publisher);
@@ -125,6 +126,19 @@ pt2kit_delta* pt2kit_prepare_pull(const pt2kit_model* model, const char* channel
                                   size_t option_count);
 /* Prepares a pull and commits it. Returns 1, or 0 if the weights were that version already. */
 int pt2kit_pull(pt2kit_model* model, const char* channel, const pt2kit_option* options, size_t option_count);
+/* The number of the channel's entry that a prepared pull reaches, or 0. The option "at" takes it as "#NUMBER". */
+uint64_t pt2kit_delta_entry(const pt2kit_delta* delta);
+/* Returns 1 for a prepared pull that found nothing new, and else 0. */
+int pt2kit_delta_is_idle(const pt2kit_delta* delta);
+
+/* Gets each event of a follower as one line of JSON, as "pt2 pull --follow --json" prints it. The event "updated" comes
+ * first for each new version. If the function returns nonzero for that event, the follower fails, and sends it again.
+ */
+typedef int (*pt2kit_follow_event)(void* context, const char* json);
+/* Pulls each new version on the calling thread, until the function of pt2kit_set_interrupt stops it, and then returns
+ * 0. It takes the options of a pull, and "interval", "status-file", "report", "exec" and "exec-timeout". */
+int pt2kit_follow(pt2kit_model* model, const char* channel, const pt2kit_option* options, size_t option_count,
+                  pt2kit_follow_event on_event, void* context);
 /* Frees the memory that is kept for the next delta. */
 int pt2kit_release_staging(pt2kit_model* model);
 

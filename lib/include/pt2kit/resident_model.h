@@ -6,6 +6,7 @@
 #include "pt2kit/apply_delta.h"
 #include "pt2kit/inspect.h"
 #include "pt2kit/materialize.h"
+#include "pt2kit/pull.h"
 #include "pt2kit/shard.h"
 #include "pt2kit/verify.h"
 
@@ -61,6 +62,10 @@ class PT2KIT_API PreparedDelta {
   const ChangeReport& report() const;
   /// The version that the weights have once the delta is committed.
   std::optional<std::string> version() const;
+  /// The number of the channel's entry that the weights then hold, or 0. Unlike a name, it is never used twice.
+  uint64_t entry() const;
+  /// Whether this is a pull that found nothing new.
+  bool is_idle() const;
 
  private:
   friend class ResidentModel;
@@ -122,6 +127,10 @@ class PT2KIT_API ResidentModel {
   /// Prepares a pull and commits it. Returns nothing if the weights were that version already.
   std::optional<ChangeReport> pull(const std::filesystem::path& channel, const std::string& at = {},
                                    const DeltaOptions& options = {});
+  /// Pulls as `pt2kit::follow` does, on the calling thread, until it is cancelled. A version that is refused is an
+  /// outage, which a later version may end.
+  [[noreturn]] void follow(const std::filesystem::path& channel, const FollowOptions& options = {},
+                           const DeltaOptions& rules = {}, const Execution& execution = {});
 
   /// Frees the memory that is kept for the next delta, apart from what prepared deltas now hold.
   void release_staging();

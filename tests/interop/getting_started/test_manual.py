@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from harness import COMMANDS, FIXTURES, ROOT, TOKENS, Scorer, archive, checkpoint, run
+from harness import COMMANDS, FIXTURES, ROOT, TOKENS, Scorer, archive, checkpoint, run, run_json
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -31,10 +31,12 @@ def test_the_gate_for_ci_passes_a_small_step_and_stops_a_large_one():
     weight = archive(Scorer()).head.weight
     checkpoint({"tokens": TOKENS}, "inputs.safetensors")
     run("publish channel in.pt2")
-    for factor, status, verdict in ((1.01, 0, "passed"), (2, 1, "failed")):
+    run("tag channel stable 1")
+    for factor, status, verdict in ((1.01, 0, "passed"), (2, 1, "failed"), (2.01, 1, "failed")):
         run(f"publish channel --delta {checkpoint({'head.weight': weight * factor})}")
         assert subprocess.run(["bash", "-ec", script], env=os.environ | settings).returncode == status
         assert f"**next.pt2 {verdict}" in Path("summary").read_text()
+        assert run_json("inspect channel")["tags"] == {"stable": "2"}
     assert "divergence is in head" in Path("gate.html").read_text()
 
 
@@ -53,4 +55,4 @@ def test_each_example_of_the_readme_gives_the_output_that_it_shows():
             result = run(line, 2 if "pt2: error" in shown else 1 if "failed" in shown else 0)
             assert without_figures(result.stderr + result.stdout) == without_figures(shown)
             commands += 1
-    assert commands == 6 and names["weights"].version == "2"
+    assert commands == 7 and names["weights"].version == "2"

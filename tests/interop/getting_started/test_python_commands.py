@@ -51,7 +51,7 @@ def test_each_function_returns_what_its_command_prints():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_is_a_keyword(command):
     function = getattr(pt2kit, command.replace("-", "_"))
-    counts = {"make-delta": 3, "inspect": 1, "verify": 1, "run": 1, "benchmark": 1, "prune": 1}
+    counts = {"make-delta": 3, "inspect": 1, "verify": 1, "run": 1, "benchmark": 1, "prune": 1, "status": 1}
     paths = ["absent"] * counts.get(command, 2)
     required = {"keep": 1} if command == "prune" else {}
     flags = set(re.findall(r"^ +(?:-\w, *)?--([-\w]+)", run(f"{command} --help").stdout, re.MULTILINE))

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from harness import TOKENS, Scorer, checkpoint, refuse, run, tiny_llama
+from harness import TOKENS, Scorer, checkpoint, run, tiny_llama
 from quantizers import by_torchao
-from situations import adapter, edit_json
+from situations import adapter
 
 IDS = TOKENS[None]
 
@@ -61,20 +61,6 @@ def test_a_config_of_transformers_4_that_was_saved_again_for_training_is_no_chan
     config.update({"use_cache": False, "attention_dropout": 0.1, "dtype": "float32"})
     config.save_pretrained("source")
     run("apply-delta target source --strict -o out")
-
-
-def test_tokens_and_templates_that_stay_behind_are_named():
-    line = "publish channel source"
-    for name in ("target", "source"):
-        tiny_llama().save_pretrained(name)
-    run("publish channel target")
-    edit_json("source/generation_config.json", transformers_version="9", output_attentions=False)
-    run(f"{line} --strict")
-    for name in ("config.json", "generation_config.json"):
-        edit_json(f"source/{name}", eos_token_id=7)
-    Path("source/chat_template.jinja").write_text("{{ messages }}")
-    refuse(f"{line} --strict", "eos_token_id from 2 to 7", "chat_template.jinja, generation_config.json")
-    assert "chat_template.jinja" in run(line).stderr
 
 
 def test_no_copy_or_replica_gets_the_files_of_a_training():

@@ -182,7 +182,7 @@ class TestRowsOfALargeTable:
         run("pull channel replica")
         for _ in range(2):
             assert self.publish_rows() < self.SIZE / 20
-            assert bytes_read_by(pt2kit.pull, "channel", "replica") < self.SIZE / 20
+            assert bytes_read_by(pt2kit.pull, "channel", "replica", in_place=True) < self.SIZE / 20
         assert torch.equal(load_file("replica/model.safetensors")["table"], self.table)
 
     def test_the_page_table_is_as_the_manual_says(self):

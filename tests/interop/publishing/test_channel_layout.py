@@ -59,23 +59,54 @@ def history(count, size=2000):
     return states
 
 
+def files_in(reference):
+    manifest = checked_object(reference)
+    document = json.loads(manifest.read_text())
+    files = dict.fromkeys(document.get("removed", ()))
+    for index, file in enumerate(document["files"]):
+        content = files[file["name"]] = Path(f"{manifest}.{index}").read_bytes()
+        assert file["blocks"] == "".join(sha256(content[at : at + 2**20]) for at in range(0, file["size"], 2**20))
+    return files
+
+
+def read_by_the_manual(number):
+    """Writes the files of an entry into the folder "read"."""
+    entries, prunes = numbered("log"), numbered("prunes")
+    of_prunes = {item["entry_hash"]: item["snapshot"] for item in prunes[-1]["snapshots"]}
+    way = [entries[number - 1]]
+    while not (snapshot := way[-1]["snapshot"] or of_prunes.get(way[-1]["sha256"])):
+        way.append(entries[way[-1]["from"] - 1])
+        assert way[-2]["parent"] == way[-1]["sha256"]
+    files = files_in(snapshot)
+    if way[0]["files"] and way[0]["files_at"] != way[-1]["files_at"]:
+        files |= files_in(way[0]["files"])
+    shutil.rmtree("read", ignore_errors=True)
+    Path("read").mkdir()
+    for name, content in files.items():
+        Path("read", name).write_bytes(content) if content is not None else None
+    for entry in reversed(way[:-1]):
+        if entry["delta"]:
+            run(f"apply-delta read {checked_object(entry['delta'])} --allow unknown-base --in-place")
+            Path("read/model.safetensors.pt2-version").unlink()  # A revert gives the same weights another name.
+
+
 def test_the_manual_is_enough_to_read_a_channel():
     states = history(5, size=300_000)
-    run("prune channel --keep 3 --grace 0s")
-    entries, (prune,) = numbered("log"), numbered("prunes")
-    assert {item["channel"] for item in [*entries, prune]} == {record("channel/pt2-channel.json")["channel"]}
-    assert [entry["parent"] for entry in entries] == ["", *(entry["sha256"] for entry in entries[:-1])]
-    assert record(f"channel/names/{sha256(b'4')}.json")["number"] == 4 and record("channel/latest.json")["number"] == 5
-    base = max(entries[-1]["snapshot_at"], prune["first"])
-    assert prune["first_hash"] == entries[base - 1]["sha256"]
-    manifest = checked_object(entries[base - 1]["snapshot"] or prune["snapshot"])
-    (file,) = json.loads(manifest.read_text())["files"]
-    content = Path(f"{manifest}.0").read_bytes()
-    assert file["blocks"] == "".join(sha256(content[at : at + 2**20]) for at in range(0, file["size"], 2**20))
-    Path(file["name"]).write_bytes(content)
-    for entry in entries[base:]:
-        run(f"apply-delta {file['name']} {checked_object(entry['delta'])} --allow unknown-base --in-place")
-    assert_same_state(load_file(file["name"]), states[-1])
+    run("tag channel stable 2")
+    run("publish channel --revert 3")
+    Path("files").mkdir()
+    Path("files/merges.txt").write_text("a b")
+    run(f"publish channel {checkpoint(last := nudged(states[2]))} --files files --new-version 4")
+    run("prune channel --keep 2 --grace 0s")
+    records = [*numbered("log"), *numbered("prunes"), *numbered("tags")]
+    assert {item["channel"] for item in records} == {record("channel/pt2-channel.json")["channel"]}
+    assert [record(f"channel/names/{sha256(b'4')}{use}.json")["number"] for use in ("", ".2")] == [7, 7]
+    assert record("channel/latest.json") == numbered("log")[-1]
+    tagged = numbered("tags")[-1]["tags"]["stable"]["entry"]
+    for number, state in {tagged: states[1], 6: states[2], 7: last}.items():
+        read_by_the_manual(number)
+        assert_same_state(load_file("read/model.safetensors"), state)
+        assert Path("read/merges.txt").exists() == (number == 7)
 
 
 def test_no_damaged_cut_missing_or_swapped_file_reaches_a_replica():
@@ -116,7 +147,7 @@ def test_no_damaged_cut_missing_or_swapped_file_reaches_a_replica():
                 assert_same_state(load_file(f"{replica}/model.safetensors"), expected) if expected else None
                 assert Path(replica).exists() == bool(expected)
                 shutil.rmtree(replica, ignore_errors=True)
-            is_spare = path.name == "latest.json" or path.stem == sha256(b"3")
+            is_spare = path.name in ("latest.json", "0000000003.json") or path.parent.name == "names"
             if not is_spare:
                 assert (path.name, content) == ("pt2-channel.json", None) or not pt2kit.verify("channel")["passed"], (
                     path,
@@ -134,6 +165,7 @@ def test_verify_finds_a_sound_delta_that_does_not_fit_the_version_before():
     Path("other/objects", foreign["delta"]["object"]).rename(checked_object(entry["delta"]))
     entry["delta"] |= {key: foreign["delta"][key] for key in ("size", "sha256")}
     write_record("channel/log/0000000002.json", entry)
+    Path("channel/latest.json").unlink()
     assert "it does not fit" in run("verify channel", 1).stdout
 
 
@@ -145,6 +177,7 @@ def rewrite_manifest(change):
     path.write_text(json.dumps(manifest))
     entry["snapshot"] |= {"size": path.stat().st_size, "sha256": sha256(path.read_bytes())}
     write_record("channel/log/0000000001.json", entry)
+    Path("channel/latest.json").unlink(missing_ok=True)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +212,7 @@ def test_no_size_number_or_object_name_is_believed():
     history(2)
     path = "channel/log/0000000002.json"
     sound = record(path)
+    Path("channel/latest.json").unlink()
     for change in [
         {"size": 2**62},
         {"size": 2**40},
@@ -197,12 +231,12 @@ def test_no_size_number_or_object_name_is_believed():
     ]:
         write_record(path, sound | change)
         assert error_of("pull channel replica").startswith("damaged")
-    write_record(path, sound | {"format_version": 2})
+    write_record(path, sound | {"format_version": 3})
     assert "upgrade pt2kit" in error_of("pull channel replica")
     write_record(path, sound | {"a later member": [1]})
     run("verify channel")
-    write_record("channel/latest.json", record("channel/latest.json") | {"number": 2**62})
-    assert error_of("inspect channel").startswith("damaged")
+    write_record("channel/latest.json", sound | {"number": 2**62})
+    assert versions_of("channel") == ["1", "2"]
     Path("channel/latest.json").unlink()
     Path(path).unlink()
     rewrite_manifest(lambda files, _: files[0].update(size=2**50))
@@ -221,6 +255,33 @@ def test_a_channel_and_a_replica_of_format_1(release):
     assert_weights("replica.pt2", old)
     run("publish channel new.safetensors")
     run("diff channel new.safetensors")
+    for line in ("tag channel stable new", "publish channel --revert 'old again'", "prune channel --keep 1 --grace 0"):
+        run(line)
+    for version, state in {"@stable": new, "": old}.items():
+        run(f"pull channel{version} replica.pt2")
+        assert_weights("replica.pt2", state)
+    run("verify channel")
+
+
+def test_a_channel_and_a_replica_of_format_2():
+    shutil.copytree(FIXTURES / "v6", ".", dirs_exist_ok=True)
+    report = run_json("inspect channel")
+    assert [(item["version"], item["meta"], item["reverts"]) for item in report["versions"]] == [
+        ("old", {}, None),
+        ("step", {"loss": "0.5"}, None),
+        ("4", {}, "old"),
+        ("step", {}, None),
+    ]
+    assert report["tags"] == {"stable": "old"}
+    run("verify channel")
+    assert [(item["name"], item["state"]) for item in run_json("status channel")["replicas"]] == [("web-1", "current")]
+    assert run("pull channel@stable replica --exec 'echo again'").stdout == "replica is at version old already\n"
+    for version, folder in {"@step": "new", "@4": "old", "@#3": "new", "@stable": "old"}.items():
+        for replica in ("replica", "fresh"):
+            run(f"pull channel{version} {replica}")
+            assert_same_state(load_file(f"{replica}/model.safetensors"), load_file(f"{folder}/model.safetensors"))
+            assert Path(replica, "merges.txt").read_text() == Path(folder, "merges.txt").read_text()
+        shutil.rmtree("fresh")
 
 
 def test_a_snapshot_cannot_name_files_beside_its_channel():
@@ -239,7 +300,8 @@ def test_a_snapshot_cannot_name_files_beside_its_channel():
 def test_a_lost_entry_is_not_taken_for_the_end():
     history(5)
     Path("channel/log/0000000003.json").unlink()
-    write_record("channel/latest.json", record("channel/latest.json") | {"number": 2})
+    write_record("channel/latest.json", record("channel/log/0000000002.json"))
     assert "0000000003.json is missing" in run("verify channel", 1).stdout.replace("\n           ", " ")
     Path("channel/latest.json").unlink()
-    assert "is missing" in error_of("publish channel new.safetensors")
+    assert "is missing" in error_of("publish channel --delta new.safetensors")
+    assert run_json("publish channel new.safetensors")["number"] == 6

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from urllib.parse import quote
 
 import huggingface_hub
+import pt2kit
 import pytest
 import servers
 import torch
@@ -83,6 +84,7 @@ def test_any_characters_in_a_key_and_an_object_in_parts(s3):
     states = publish_steps(channel, 3, size=5_000_000)
     assert sum("partNumber" in path for _, path, _ in s3.proxy.requests) == 3
     assert_pulls(f"{channel}@2", states[1])
+    run(f"publish {channel} {channel} --snapshot")
     assert run_json(f"prune {channel} --keep 1 --grace 0s")["objects_deleted"] == 5  # With a page table.
     assert assert_pulls(channel, states[2])["way"] == "snapshot"
     run(f"verify {channel}")
@@ -152,7 +154,7 @@ def test_a_store_that_goes_away_at_the_deciding_write_keeps_the_objects(s3, monk
     line = f"publish {s3.channel} {checkpoint(state)} --new-version next"
     assert "is not known" in error_of(line)
     s3.proxy.answer = sound
-    assert error_of(line).startswith("conflict")
+    assert not run_json(line)["published"]
     assert_pulls(s3.channel, state)
 
 
@@ -427,3 +429,23 @@ def test_the_hub(monkeypatch):
         assert "no such revision" in error_of("inspect hf://team/model@v9")
         assert error_of("inspect hf://team/model/absent.safetensors").startswith("not_found")
         assert "OWNER/NAME" in error_of("inspect hf://model")
+
+
+@pytest.mark.parametrize("tag", ["", "@stable"])
+def test_a_poll_that_finds_nothing_takes_three_small_requests(s3, tag):
+    publish_steps(s3.channel, 2)
+    run(f"tag {s3.channel} stable 1")
+    weights = pt2kit.load(s3.channel + tag)
+    weights.pull(s3.channel + tag)
+    s3.proxy.requests.clear()
+    assert not weights.pull(s3.channel + tag) and len(s3.proxy.requests) <= 3
+
+
+def test_of_racing_moves_of_a_tag_on_s3_one_wins(s3):
+    publish_steps(s3.channel, 5)
+    run(f"tag {s3.channel} stable 1")
+    lines = [[os.environ["PT2"], "tag", s3.channel, "stable", str(number), "--if-at", "1"] for number in range(2, 6)]
+    statuses = [process.wait() for process in [subprocess.Popen(line) for line in lines]]
+    assert sorted(statuses) == [0, 2, 2, 2]
+    run(f"pull {s3.channel}@stable replica --report one")
+    assert run_json(f"status {s3.channel}")["replicas"][0]["version"] == str(2 + statuses.index(0))

@@ -85,6 +85,7 @@ struct SmallChannel {
   Path channel = folder / "channel";
   Path replica = folder / "replica";
   bool is_archive = false;
+  bool is_in_place = false;
 };
 
 TEST_CASE_FIXTURE(SmallChannel, "a publisher that fails or is killed at any step leaves the old history or the new") {
@@ -99,7 +100,7 @@ TEST_CASE_FIXTURE(SmallChannel, "a publisher that fails or is killed at any step
             if (found == before) publish(before + 1);
             CHECK((inspect(channel).versions.back().snapshot_bytes > 0) == (before != 1));
             publish(before + 2);
-            CHECK_FAILS_AS(publish(before + 1), conflict, "already");
+            CHECK(inspect(Path(channel) += fmt::format("@{}", before + 1)).version == std::to_string(before + 1));
             CHECK(verify(channel).passed());
             check_pulls(before + 2);
           });
@@ -112,9 +113,11 @@ TEST_CASE_FIXTURE(
     "a replica that is killed at any step of a pull is one version, or says that it is none, and recovers") {
   SUBCASE("a checkpoint") {}
   SUBCASE("an archive") { is_archive = true; }
+  SUBCASE("a checkpoint in place") { is_in_place = true; }
+  SUBCASE("an archive in place") { is_archive = is_in_place = true; }
   begin_with(3);
   for (const std::string start : {"nothing", "an empty folder", "1"}) {
-    if (is_archive && start == "an empty folder") continue;
+    if ((is_archive && start == "an empty folder") || (is_in_place && start != "1")) continue;
     const auto reset = [&] {
       fs::remove_all(replica);
       if (start == "1") pull(channel, replica, {.at = "1"});
@@ -125,11 +128,12 @@ TEST_CASE_FIXTURE(
         std::string found;
         if (error_of([&] { inspect(replica), found = values_in(replica, "w"); }) == "no error")
           CHECK(bool(found == values_of(3) || (start == "1" && found == values_of(1))));
+        if (start == "1" && !is_in_place) CHECK_FALSE(found.empty());
         if (succeeded) CHECK(found == values_of(3));
         check_pulls(3);
         CHECK_FALSE(is_present(folder / ".replica.pt2-pulling"));
       };
-      at_each_step(kind, reset, [&] { pull(channel, replica, {}, kOneThread); }, check);
+      at_each_step(kind, reset, [&] { pull(channel, replica, {.in_place = is_in_place}, kOneThread); }, check);
     }
   }
 }
@@ -155,7 +159,7 @@ TEST_CASE_FIXTURE(SmallChannel,
         prune(channel, {.keep = 2, .grace_seconds = 0});
         std::vector<Path> objects = list_folder(channel / "objects");
         std::erase_if(objects, &OutputFile::is_temporary);
-        CHECK(objects.size() == 4);  // A manifest, its two files, and a delta.
+        CHECK(objects.size() == 5);  // A manifest, its two files, and two deltas.
         check_pulls(3);
       });
 }

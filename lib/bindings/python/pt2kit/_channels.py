@@ -21,27 +21,30 @@ class Publisher:
         self._publisher = Handle(core.publisher_open(c_text(channel, "the channel"), flags))
 
     def publish(
-        self, source: Source, version: Version = None, *, threads: int | None = None, progress: Progress = None
+        self, source: Source, version: Version = None, *, progress: Progress = None, **options: OptionValue
     ) -> Report:
-        """Publishes all the weights, such as a state dict's. They may change again once this returns."""
-        return self._run({"source": source}, progress, new_version=version, threads=threads)
+        """Publishes all the weights, such as a state dict's. They may change again once this returns.
+
+        The options of one version are `meta`, `if_at`, `snapshot`, `dry_run` and `threads`.
+        """
+        return self._run({"source": source}, progress, new_version=version, **options)
 
     def publish_delta(
         self,
         *deltas: Sources,
         version: Version = None,
         on: Version = None,
-        threads: int | None = None,
         progress: Progress = None,
+        **options: OptionValue,
     ) -> Report:
         """Publishes the newest version, or the one that `on` names, with deltas of any form applied."""
-        return self._run({"delta": deltas}, progress, revert=on, new_version=version, threads=threads)
+        return self._run({"delta": deltas}, progress, revert=on, new_version=version, **options)
 
     def revert(
-        self, old_version: str | int, version: Version = None, *, threads: int | None = None, progress: Progress = None
+        self, old_version: str | int, version: Version = None, *, progress: Progress = None, **options: OptionValue
     ) -> Report:
         """Publishes an old version's weights again, as a new one."""
-        return self._run({}, progress, revert=old_version, new_version=version, threads=threads)
+        return self._run({}, progress, revert=old_version, new_version=version, **options)
 
     def _run(self, sources: Mapping[str, object], progress: Progress, **options: OptionValue) -> Report:
         return _run_on(core.publish, self._publisher.capsule, sources, progress, options)
@@ -69,6 +72,18 @@ def publish(
         dtype=None if dtype is None else str(dtype),
         **options,
     )
+
+
+def tag(
+    channel: StrPath, name: str, version: Version = None, *, if_at: Version = None, **options: OptionValue
+) -> Report:
+    """Makes the tag `name` stand for a version, or with `delete=True` deletes it."""
+    return _run("tag", {}, None, channel=channel, tag=name, version=version, if_at=if_at, **options)
+
+
+def status(channel: StrPath, **options: OptionValue) -> Report:
+    """Lists the replicas that have reported. One that is not current is no exception: see "passed" in the report."""
+    return _run("status", {}, None, channel=channel, **options)
 
 
 def pull(

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 core: Any = importlib.import_module("._core", __package__)
 
 StrPath = str | os.PathLike[str]
-OptionValue = StrPath | bool | int | float | Iterable[StrPath] | Mapping[str, str] | None
+OptionValue = StrPath | bool | int | float | Iterable[StrPath] | Mapping[str, object] | None
 Flags = list[tuple[bytes, bytes | None]]
 
 

@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ._cuda import with_current_gpu
+from ._following import Follower, Update
 from ._leases import Lease, Leases
 from ._loans import Loans, Source, Sources, exported
 from ._native import Handle, OptionValue, StrPath, c_text, core, option_list, pass_on_warnings
@@ -77,6 +78,15 @@ class PreparedDelta:
         """The version that the weights have once the delta is committed."""
         version: str | None = core.delta_version(self._handle.capsule)
         return version
+
+    @property
+    def entry(self) -> int | None:
+        """The number of the channel's entry that a prepared pull reaches. Unlike a name, it is never used twice."""
+        return int(core.delta_entry(self._handle.capsule)) or None
+
+    @property
+    def _changes_weights(self) -> bool:
+        return not core.delta_is_idle(self._handle.capsule)
 
 
 class Weights(Mapping[str, Tensor]):
@@ -166,6 +176,29 @@ class Weights(Mapping[str, Tensor]):
         self._leases.has_changed |= bool(has_changed)
         pass_on_warnings()
         return bool(has_changed)
+
+    def follow(
+        self,
+        channel: StrPath,
+        *,
+        interval: float | str | None = None,
+        on_update: Callable[[Update], object] | None = None,
+        status_file: StrPath | None = None,
+        report: str | None = None,
+        **options: OptionValue,
+    ) -> Follower:
+        """Pulls in a thread, through any outage, as `pt2 pull --follow` does. The result is a context manager.
+
+        `on_update` gets the report of each pull that changed the weights, and is called again later if it raises.
+        """
+
+        def take_update(update: Update) -> None:
+            self._leases.has_changed = True
+            if on_update is not None:
+                on_update(update)
+
+        flags = option_list({"interval": interval, "status_file": status_file, "report": report, **options})
+        return Follower(self._model, c_text(channel, "the channel"), flags, take_update)
 
     def _call_with_channel(self, function: Any, channel: StrPath, options: Mapping[str, OptionValue]) -> object:
         self._leases.refuse_if_held()

@@ -63,20 +63,20 @@ class ShardedWeights:
 
     def pull(self, channel: StrPath, at: str | int | None = None, **options: OptionValue) -> bool:
         """Every rank reaches the version that rank 0 finds, or none does. False if they were at it already."""
-        before = self.check_versions(), self.local.modified
-        self._pull(channel, at, options)
-        return before != (self.local.version, self.local.modified)
+        self.check_versions()
+        return self._pull(channel, at, options)
 
-    def _pull(self, channel: StrPath, at: str | int | None, options: Mapping[str, OptionValue]) -> None:
+    def _pull(self, channel: StrPath, at: str | int | None, options: Mapping[str, OptionValue]) -> bool:
         prepared = self._on_all_ranks("prepare the pull", lambda: self.local.prepare_pull(channel, at, **options))
-        versions = self._votes.gather(prepared.version)
-        if any(version != versions[0] for version in versions):
+        entries = self._votes.gather(prepared.entry)
+        if any(entry != entries[0] for entry in entries):
             del prepared  # Its staging may be as large as the weights.
             prepared = self._on_all_ranks(
-                "prepare the pull", lambda: self.local.prepare_pull(channel, versions[0], **options)
+                "prepare the pull", lambda: self.local.prepare_pull(channel, f"#{entries[0]}", **options)
             )
         self.local.commit(prepared)
         self._commits += 1
+        return prepared._changes_weights
 
     def check_versions(self) -> str | None:
         """Returns the version that all ranks hold, or raises if they differ in it or in their number of commits."""

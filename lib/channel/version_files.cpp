@@ -1,0 +1,85 @@
+#include "lib/channel/version_files.h"
+
+#include "formats/checkpoint/components.h"
+#include "formats/checkpoint/model_config.h"
+#include "formats/support/text.h"
+#include "lib/open/file_comparison.h"
+
+namespace pt2kit {
+namespace {
+
+void take_file(Plan& plan, const TargetFolder& own, const std::string& name, const Bytes& given) {
+  if (own.has_same(name, *given)) {
+    plan.files.erase(name);
+    return;
+  }
+  const Bytes before = own.open(name);
+  const Bytes after = file_for_target(name, before, given);
+  if (after == before) return;
+  if (!plan.files.contains(name)) plan.report.notes.push_back("takes the file " + printable(name));
+  plan.files[name] = {name, before, after};
+}
+
+/// The names that a list of components gives its parts.
+std::set<std::string> parts_in(const Bytes& list) {
+  std::set<std::string> names;
+  const Json document = list ? read_json(*list) : Json();
+  for (const auto& [key, value] : document.items()) {
+    if (value.is_array()) names.insert(key);
+    if (value.is_object()) names.insert(member_or_null(value, "path").dump());
+  }
+  return names;
+}
+
+// Every version between two snapshots has the same tensors, so that its deltas can be added up.
+void check_tensors_stay(const Plan& plan) {
+  Faults faults;
+  for (const auto& [name, file] : plan.files) {
+    if (matches_any({"*.safetensors", "*.safetensors.index.json"}, name) ||
+        (is_component_list(name) && parts_in(file.before) != parts_in(file.after)))
+      faults.add("{}: it changes which weights the model has", name);
+  }
+  faults.advise("--snapshot publishes a model that has other shapes or names.");
+  faults.refuse_if_any(fmt::format("cannot add a delta to {}", plan.source().name));
+}
+
+}  // namespace
+
+std::map<std::string, Bytes> files_to_publish(Operation& operation, const Path& folder,
+                                              const std::vector<std::string>& include) {
+  if (!operation.inputs().is_folder(folder)) fail_not_found("--files {}: there is no such folder", folder.string());
+  Checkpoint without_weights;
+  without_weights.is_folder = true;
+  without_weights.lead = folder / ".none";
+  std::map<std::string, Bytes> files;
+  for (const Path& name : choose_model_files(operation.inputs(), without_weights, include).files) {
+    const Bytes& content = files[name.string()] = operation.inputs().open(folder / name);
+    if (is_settings_file(name.string())) read_json(*content);
+  }
+  return files;
+}
+
+void plan_published_files(Operation& operation, Plan& plan, const Path& source, const PublishOptions& options) {
+  if (!options.files.empty() && !plan.source().is_checkpoint)
+    fail_usage("{} is an archive, which has no files beside it, so --files does not apply", plan.source().name);
+  const std::optional<TargetFolder> own = source.empty() && options.files.empty() ? std::nullopt : plan.list_folder();
+  for (const Path& folder : {source, options.files}) {
+    if (folder.empty() || !own) continue;
+    // A file that was included once goes on following its source.
+    std::vector<std::string> include = options.include;
+    std::ranges::copy_if(own->names, std::back_inserter(include),
+                         [](const std::string& name) { return name != kTrainerSettingsName && !may_be_carried(name); });
+    const std::map<std::string, Bytes> files = files_to_publish(operation, locate(operation, folder).path, include);
+    for (const auto& [name, content] : files) {
+      const bool is_planned = folder != options.files && may_be_carried(name);
+      const bool is_weights =
+          own->weight_files.contains(name) || (holds_weights(name) && !matches_any(options.include, name));
+      if (!is_planned && !is_weights && Path(name).filename() != kRecipeName &&
+          !matches_any(options.names.exclude, name))
+        take_file(plan, *own, name, content);
+    }
+  }
+  check_tensors_stay(plan);
+}
+
+}  // namespace pt2kit
