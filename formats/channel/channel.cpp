@@ -6,26 +6,26 @@
 namespace pt2kit {
 
 std::shared_ptr<Channel> Channel::find(const StoreAddress& address, const std::shared_ptr<Transfers>& transfers) {
-  std::optional<std::string> marker =
-      address.store->read(key_below(address.key, kChannelMarkerKey), kChannelRecordBytes);
+  const Bytes file = address.store->open(key_below(address.key, kChannelMarkerKey), kChannelRecordBytes);
+  if (!file) return nullptr;
+  std::string marker = file->read_all(kChannelRecordBytes);
   // Some servers answer any path with a page.
-  if (!marker || trimmed(*marker).starts_with('<')) return nullptr;
-  return std::make_shared<Channel>(address, std::move(*marker), transfers);
+  return trimmed(marker).starts_with('<') ? nullptr : std::make_shared<Channel>(address, std::move(marker), transfers);
 }
 
 const LogEnd<LogEntry>& Channel::log_end() {
   if (log_end_) return *log_end_;
-  const LogEnd<LogEntry>& end = log_end_.emplace(find_end<LogEntry>());
+  const LogEnd<LogEntry>& end = log_end_.emplace(find_end(hinted_end<LogEntry>()));
   if (end.last) entries_.emplace(end.last->number, *end.last);
   return end;
 }
 
 const LogEnd<PruneRecord>& Channel::prunes_end() {
-  return prunes_end_ ? *prunes_end_ : prunes_end_.emplace(find_end<PruneRecord>());
+  return prunes_end_ ? *prunes_end_ : prunes_end_.emplace(find_end(hinted_end<PruneRecord>()));
 }
 
 const LogEnd<TagRecord>& Channel::tags_end() {
-  return tags_end_ ? *tags_end_ : tags_end_.emplace(find_end<TagRecord>());
+  return tags_end_ ? *tags_end_ : tags_end_.emplace(find_end(hinted_end<TagRecord>()));
 }
 
 const LogEntry& Channel::entry(uint64_t number) {
@@ -40,7 +40,7 @@ void Channel::prefetch(uint64_t first, uint64_t last) {
   // A record may name any number, so the work is done in parts, and ends at a part that has no entry.
   for (bool has_found = true; has_found && first <= last; first += kLongestChain) {
     std::vector<std::optional<LogEntry>> found(std::min(last - first + 1, kLongestChain));
-    transfers().for_each(found.size(), [&](size_t i) {
+    for_each(found.size(), [&](size_t i) {
       if (!entries_.contains(first + i)) damage_in([&] { found[i] = read<LogEntry>(first + i); });
     });
     for (std::optional<LogEntry>& one : found) {
@@ -48,6 +48,26 @@ void Channel::prefetch(uint64_t first, uint64_t last) {
     }
     has_found = entries_.lower_bound(first) != entries_.lower_bound(first + found.size());
   }
+}
+
+void Channel::look_ahead(const std::optional<std::string>& text, std::optional<uint64_t> other) {
+  if (log_end_ || tags_end_ || !store().is_remote()) return;
+  if (!text) return read_entry_during(other, [&] { log_end(); });
+  LogEnd<TagRecord> hinted;
+  read_entry_during(other, [&] { hinted = hinted_end<TagRecord>(); });
+  const std::map<std::string, TagRecord::Tagged> tags = hinted.last.value_or(TagRecord()).tags;
+  read_entry_during(tags.contains(*text) ? std::optional(tags.at(*text).entry) : std::nullopt,
+                    [&] { tags_end_ = find_end(hinted); });
+}
+
+void Channel::read_entry_during(std::optional<uint64_t> number, const std::function<void()>& work) {
+  if (!number || entries_.contains(*number)) return work();
+  std::optional<LogEntry> found;
+  for_each(2, [&](size_t task) {
+    if (task == 0) return work();
+    damage_in([&] { found = read<LogEntry>(*number); });
+  });
+  if (found) remember(*found);
 }
 
 std::vector<uint64_t> Channel::kept_numbers(const PruneRecord& prune) {

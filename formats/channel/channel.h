@@ -39,6 +39,11 @@ class Channel : public RecordStore {
   const LogEntry& entry(uint64_t number);
   /// Reads the entries from `first` to `last` together, so that `entry` has the sound ones at hand.
   void prefetch(uint64_t first, uint64_t last);
+  /// Reads together what `version` needs for a text, and another entry, so that a remote store is waited for less
+  /// often.
+  void look_ahead(const std::optional<std::string>& text, std::optional<uint64_t> other);
+  /// Takes an entry that is known to be this channel's, so that its record need not be read.
+  void remember(const LogEntry& known) { entries_.emplace(known.number, known); }
   /// The entries that a prune keeps, oldest first: those that a tag names, and those from its `first` on. Their records
   /// are read ahead.
   std::vector<uint64_t> kept_numbers(const PruneRecord& prune);
@@ -55,6 +60,7 @@ class Channel : public RecordStore {
   void check_not_behind(const std::string& entry_id);
 
  private:
+  void read_entry_during(std::optional<uint64_t> number, const std::function<void()>& work);
   const LogEntry& tagged_entry(const std::string& tag, const TagRecord::Tagged& tagged);
 
   std::optional<LogEnd<LogEntry>> log_end_;

@@ -42,17 +42,11 @@ std::string identity_in(const StoreAddress& address, const std::string& key, uin
   return id;
 }
 
-void replace_record(const Channel& channel, const std::string& key, const std::string& text) {
-  const std::unique_ptr<OutputFile> file = channel.store().begin(channel.key_of(key));
-  file->write(0, as_bytes(text));
-  channel.store().finish(channel.key_of(key), *file);
-}
-
 /// Stores a marker of this format, which keeps an earlier release from pruning what a tag or a revert needs, and tests
 /// the store's conditional writes.
 void begin_writing(const Channel& channel) {
   const std::string marker = marker_for(channel.id());
-  if (channel.marker() != marker) replace_record(channel, kChannelMarkerKey, marker);
+  if (channel.marker() != marker) channel.store().put_durably(channel.key_of(kChannelMarkerKey), marker);
   channel.store().check_creates_once(channel.key_of(kChannelMarkerKey), marker);
 }
 
@@ -90,7 +84,7 @@ void complete_entry(const Channel& channel, const LogEntry& last) {
   });
   if (!has_name) record_name(channel, last);
   if (damage_in([&] { channel.read<LogEntry>(last.number); }))
-    replace_record(channel, key_of_record<LogEntry>(last.number), last.text);
+    channel.store().put_durably(channel.key_of(key_of_record<LogEntry>(last.number)), last.text);
 }
 
 }  // namespace
@@ -126,10 +120,7 @@ Batch::Batch(Channel* channel, Kind kind, uint64_t number)
 }
 
 Batch::~Batch() {
-  try {
-    for (const std::string& key : objects_) channel_->store().remove(key);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a prune removes them.
-  }
+  if (!objects_.empty()) channel_->store().abandon(objects_);
 }
 
 std::optional<std::pair<Batch::Kind, uint64_t>> Batch::slot_of(const std::string& object) {
@@ -140,7 +131,7 @@ std::optional<std::pair<Batch::Kind, uint64_t>> Batch::slot_of(const std::string
 }
 
 std::unique_ptr<OutputFile> Batch::begin(const std::string& object) const {
-  if (is_dry_run()) return std::make_unique<OutputFile>(scratch_folder() / object, OutputFile::Links::replace);
+  if (is_dry_run()) return OutputFile::scratch(object);
   return channel_->store().begin(channel_->key_of(key_below(kObjectsFolder, object)));
 }
 
@@ -150,7 +141,17 @@ void Batch::finish(const std::string& object, OutputFile& file) {
   channel_->store().finish(objects_.emplace_back(channel_->key_of(key_below(kObjectsFolder, object))), file);
 }
 
+void Batch::upload(const std::string& object, const Bytes& content) {
+  bytes_written_ += content->size();
+  channel_->store().upload(objects_.emplace_back(channel_->key_of(key_below(kObjectsFolder, object))), content);
+}
+
+void Batch::wait_for_objects() const {
+  if (!is_dry_run()) channel_->store().wait_for_objects();
+}
+
 bool Batch::decide(const std::string& key, const std::string& text) {
+  wait_for_objects();
   channel_->transfers().check_cancelled();
   // After an error the record may exist or may still arrive, so its objects must stay.
   std::vector<std::string> objects = std::exchange(objects_, {});

@@ -28,9 +28,13 @@ class Batch {
   static std::optional<std::pair<Kind, uint64_t>> slot_of(const std::string& object);
 
   bool is_dry_run() const { return channel_ == nullptr; }
+  /// Whether the store takes `upload`, and goes on storing an object after that call or `finish` has returned.
+  bool uploads_in_background() const { return !is_dry_run() && channel_->store().is_remote(); }
   std::string object_name(std::string_view suffix) const { return name_ + "." + std::string(suffix); }
   std::unique_ptr<OutputFile> begin(const std::string& object) const;
   void finish(const std::string& object, OutputFile& file);
+  void upload(const std::string& object, const Bytes& content);
+  void wait_for_objects() const;
   uint64_t bytes_written() const { return bytes_written_; }
 
   /// Writes the entry, and sets its hash and its text. Returns false if another writer took the number first.

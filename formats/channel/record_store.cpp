@@ -40,14 +40,6 @@ void RecordStore::fail_missing(const std::string& key) const {
   fail_damaged("{} is missing{}", name_of_file(key), store().doubt());
 }
 
-Bytes RecordStore::open_file(const std::string& key, uint64_t size) const {
-  Bytes bytes = store().open(key_of(key), size);
-  if (!bytes) fail_missing(key);
-  if (bytes->size() != size)
-    fail_damaged("{} is cut off or damaged: it has {} bytes, and should have {}", bytes->name(), bytes->size(), size);
-  return bytes;
-}
-
 template <typename Kind>
 Kind RecordStore::parse_numbered(uint64_t number, std::optional<std::string> text) const {
   const std::string key = key_of_record<Kind>(number);
@@ -108,8 +100,7 @@ LogEnd<Kind> RecordStore::hinted_end() const {
 }
 
 template <typename Kind>
-LogEnd<Kind> RecordStore::find_end() const {
-  LogEnd<Kind> end = hinted_end<Kind>();
+LogEnd<Kind> RecordStore::find_end(LogEnd<Kind> end) const {
   if (end.number == 0) {
     // Most channels have no tags or prunes, and need no listing to show that.
     if (!std::is_same_v<Kind, LogEntry> && !read_text(key_of_record<Kind>(1))) return {};
@@ -128,8 +119,11 @@ LogEnd<Kind> RecordStore::find_end() const {
 template LogEntry RecordStore::read(uint64_t) const;
 template PruneRecord RecordStore::read(uint64_t) const;
 template TagRecord RecordStore::read(uint64_t) const;
-template LogEnd<LogEntry> RecordStore::find_end() const;
-template LogEnd<PruneRecord> RecordStore::find_end() const;
-template LogEnd<TagRecord> RecordStore::find_end() const;
+template LogEnd<LogEntry> RecordStore::hinted_end() const;
+template LogEnd<LogEntry> RecordStore::find_end(LogEnd<LogEntry>) const;
+template LogEnd<PruneRecord> RecordStore::hinted_end() const;
+template LogEnd<PruneRecord> RecordStore::find_end(LogEnd<PruneRecord>) const;
+template LogEnd<TagRecord> RecordStore::hinted_end() const;
+template LogEnd<TagRecord> RecordStore::find_end(LogEnd<TagRecord>) const;
 
 }  // namespace pt2kit

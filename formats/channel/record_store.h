@@ -61,8 +61,16 @@ class RecordStore {
   std::optional<Record> read_record(const std::string& key) const;
   /// The text of a record of this channel.
   std::string text_of(Json members) const;
-  /// Opens a file of the channel, and fails unless it exists and has this size. Its bytes are not checked yet.
-  Bytes open_file(const std::string& key, uint64_t size) const;
+  /// Like `Job::for_each`, for tasks that each call the store.
+  void for_each(size_t count, const std::function<void(size_t)>& task) const {
+    transfers().for_each(count, store().calls_at_once(), task);
+  }
+  /// Fails as damaged unless a file of the channel exists and has this size.
+  void check_present(const std::string& key, uint64_t size) const {
+    store().check_size(key_of(key), store().size_of(key_of(key)), size);
+  }
+  /// Opens a file of the channel, whose bytes the caller must check. A read may be the first to find it missing.
+  Bytes open_file(const std::string& key, uint64_t size) const { return store().open_hashed(key_of(key), size); }
   Bytes open_object(const std::string& name, uint64_t size) const {
     return open_file(key_below(kObjectsFolder, name), size);
   }
@@ -70,9 +78,12 @@ class RecordStore {
   /// Reads a record of a log, and fails unless it is there.
   template <typename Kind>
   Kind read(uint64_t number) const;
-  /// Finds the end of a log. With a current hint that takes two requests.
+  /// Where a log's hint says that the log ends.
   template <typename Kind>
-  LogEnd<Kind> find_end() const;
+  LogEnd<Kind> hinted_end() const;
+  /// Finds the end of a log, from its hint. With a current hint that takes one more request.
+  template <typename Kind>
+  LogEnd<Kind> find_end(LogEnd<Kind> end) const;
   /// The last number that a listing of a log shows, or 0.
   uint64_t last_listed(const std::string& folder) const;
   /// The last number after `known` whose key is taken, or else `known`. `text` gets that record's text.
@@ -83,8 +94,6 @@ class RecordStore {
  private:
   template <typename Kind>
   Kind parse_numbered(uint64_t number, std::optional<std::string> text) const;
-  template <typename Kind>
-  LogEnd<Kind> hinted_end() const;
   std::optional<std::string> read_text(const std::string& key) const;
   [[noreturn]] void fail_missing(const std::string& key) const;
 

@@ -5,7 +5,6 @@
 #include "formats/io/sha256.h"
 #include "formats/packed/packed_chain.h"
 #include "formats/packed/packed_file.h"
-#include "formats/store/remote_store.h"
 #include "formats/support/fail.h"
 
 namespace pt2kit {
@@ -19,19 +18,33 @@ std::shared_ptr<WritableBytes> make_spool(std::string name, uint64_t size) {
                                   : scratch_bytes(std::move(name), size);
 }
 
-void fetch_object(const Channel& channel, const StoredObject& object, const std::shared_ptr<WritableBytes>& spool,
-                  uint64_t start, Job& job) {
-  constexpr uint64_t kPieceBytes = uint64_t{2} << 20;
-  Bytes bytes = channel.open_object(object.name, object.size);
-  if (bytes->size() > 8 * kPieceBytes) bytes = channel.transfers().cached(bytes, RemoteStore::kPageBytes);
-  for (uint64_t at = 0; at < object.size; at += kPieceBytes) {
-    const Buffer piece(std::min(kPieceBytes, object.size - at));
-    bytes->read(at, piece.span());
-    spool->write(start + at, piece.span());
-    job.advance(piece.size());
+/// Fetches objects into a spool, where each begins at its place in `starts`. A remote store is asked for all of a
+/// step's delta at once, in pieces.
+void fetch_objects(const Channel& channel, const std::vector<StoredObject>& objects,
+                   const std::vector<uint64_t>& starts, const std::shared_ptr<WritableBytes>& spool, Job& job) {
+  const Store& store = channel.store();
+  const uint64_t piece_bytes =
+      store.is_remote()
+          ? std::clamp<uint64_t>(divide_up<uint64_t>(spool->size(), store.calls_at_once()), 512 << 10, 8 << 20)
+          : uint64_t{2} << 20;
+  std::vector<Bytes> opened;
+  std::vector<uint64_t> first_pieces{0};
+  for (const StoredObject& object : objects) {
+    opened.push_back(channel.open_object(object.name, object.size));
+    first_pieces.push_back(first_pieces.back() + divide_up(object.size, piece_bytes));
   }
-  if (sha256_of(*slice(spool, start, object.size)) != object.sha256)
-    fail_damaged("{} is damaged: its bytes do not match their SHA-256", bytes->name());
+  channel.for_each(first_pieces.back(), [&](size_t index) {
+    const auto i = static_cast<size_t>(std::ranges::upper_bound(first_pieces, index) - first_pieces.begin()) - 1;
+    const uint64_t at = (index - first_pieces[i]) * piece_bytes;
+    const Buffer piece(std::min(piece_bytes, objects[i].size - at));
+    opened[i]->read(at, piece.span());
+    spool->write(starts[i] + at, piece.span());
+    job.advance(piece.size());
+  });
+  job.for_each(objects.size(), [&](size_t i) {
+    if (sha256_of(*slice(spool, starts[i], objects[i].size)) != objects[i].sha256)
+      fail_damaged("{} is damaged: its bytes do not match their SHA-256", opened[i]->name());
+  });
 }
 
 uint64_t distance(uint64_t a, uint64_t b) { return a > b ? a - b : b - a; }
@@ -81,8 +94,7 @@ std::shared_ptr<PackedDelta> fetch_deltas(const Channel& channel, const Route& r
   const auto spool =
       make_spool(fmt::format("the change to version {} of {}", printable(goal.version), channel.name()), starts.back());
   job.expect(spool->size());
-  channel.transfers().for_each(objects.size(),
-                               [&](size_t i) { fetch_object(channel, objects[i], spool, starts[i], job); });
+  fetch_objects(channel, objects, starts, spool, job);
   PackedChain chain(spool);
   for (size_t i = 0; i < objects.size(); ++i) {
     job.check_cancelled();

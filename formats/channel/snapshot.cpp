@@ -219,7 +219,7 @@ void Snapshot::check(const Channel& channel, Job& job) const {
     const CheckedBytes file({}, channel.open_object(member.object, member.size), member.blocks);
     const Bytes table =
         member.has_pages ? channel.open_object(member.pages_object(), page_table_bytes(file.size())) : nullptr;
-    channel.transfers().for_each(divide_up(file.size(), kPieceBytes), [&](size_t piece) {
+    channel.for_each(divide_up(file.size(), kPieceBytes), [&](size_t piece) {
       const Buffer content(std::min(kPieceBytes, file.size() - piece * kPieceBytes));
       file.read(piece * kPieceBytes, content.span());
       const std::string pages = table ? page_hashes(content.span(), piece * kPieceBytes, member.blocks) : "";
@@ -233,9 +233,9 @@ void Snapshot::check(const Channel& channel, Job& job) const {
 Bytes Snapshot::Member::open(const Channel& channel, std::string shown_name) const {
   const Bytes stored = channel.open_object(object, size);
   Bytes by_blocks = channel.transfers().cached(std::make_shared<CheckedBytes>(std::move(shown_name), stored, blocks),
-                                               kHashedBlockBytes);
+                                               kHashedBlockBytes, channel.store().is_remote());
   // A request to a remote store costs as much as a whole block does.
-  if (!has_pages || is_url(channel.name())) return by_blocks;
+  if (!has_pages || channel.store().is_remote()) return by_blocks;
   const uint64_t table_bytes = page_table_bytes(size);
   Bytes table = channel.store().open(channel.key_of(key_below(kObjectsFolder, pages_object())), table_bytes);
   if (!table || table->size() != table_bytes) return by_blocks;

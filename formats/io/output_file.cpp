@@ -58,11 +58,18 @@ OutputFile::OutputFile(const Path& path, Links links, Readers readers)
   file_ = File(descriptor, path.string());
 }
 
+std::unique_ptr<OutputFile> OutputFile::scratch(const std::string& name) {
+  auto file = std::make_unique<OutputFile>(scratch_folder() / name, Links::replace, Readers{.mode = 0600});
+  file->is_scratch_ = true;
+  return file;
+}
+
 OutputFile::~OutputFile() {
   if (!temporary_.empty()) unlink(temporary_.c_str());
 }
 
 void OutputFile::reserve(uint64_t size) const {
+  if (is_scratch_) return file_.resize(size);
   if (size == 0 || fallocate(file_.descriptor(), 0, 0, static_cast<off_t>(size)) == 0) return;
   if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)
     fail_errno(fmt::format("write {} bytes to", size), file_.name());
@@ -71,7 +78,7 @@ void OutputFile::reserve(uint64_t size) const {
 
 void OutputFile::write(uint64_t offset, ConstByteSpan data) const {
   file_.write(offset, data);
-  file_.start_writeback(offset, data.size());
+  if (!is_scratch_) file_.start_writeback(offset, data.size());
 }
 
 bool OutputFile::copy(const ByteSource& from, uint64_t from_offset, uint64_t size, uint64_t offset) const {
@@ -84,7 +91,7 @@ bool OutputFile::copy(const ByteSource& from, uint64_t from_offset, uint64_t siz
     if (done <= 0) return false;  // A real fault comes back, with its cause, on the caller's own read or write.
     left -= static_cast<uint64_t>(done);
   }
-  file_.start_writeback(offset, size);
+  if (!is_scratch_) file_.start_writeback(offset, size);
   return true;
 }
 
@@ -144,6 +151,10 @@ bool OutputFile::publish_if_absent() {
   set_aside();
   if (link(temporary_.c_str(), path_.c_str()) != 0) {
     if (errno == EEXIST) return false;
+    if (errno == EPERM || errno == ENOSYS || errno == EOPNOTSUPP)
+      fail_io(
+          "cannot create {}: its file system has no hard links. If that is a mounted bucket, name the bucket by s3://",
+          file_.name());
     fail_errno("make the hard link", file_.name());
   }
   sync_parent_folder(path_);

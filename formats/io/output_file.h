@@ -29,6 +29,9 @@ class OutputFile {
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
 
+  /// A file in the temporary folder that is never published, and so need not reach the disk.
+  static std::unique_ptr<OutputFile> scratch(const std::string& name);
+
   /// Claims the space now, so that a full disk is found before the work and not after it.
   void reserve(uint64_t size) const;
   void write(uint64_t offset, ConstByteSpan data) const;
@@ -64,6 +67,7 @@ class OutputFile {
   Path temporary_;  // The temporary path is empty while the file has no name.
   File file_;
   Readers readers_;
+  bool is_scratch_ = false;
 };
 
 }  // namespace pt2kit

@@ -1,13 +1,8 @@
 #include "formats/store/aws_settings.h"
 
-#include <mutex>
 #include "formats/io/file.h"
-#include "formats/io/json.h"
-
-#include "formats/support/after_fork.h"
 #include "formats/support/fail.h"
 #include "formats/support/machine.h"
-#include "formats/support/shell.h"
 #include "formats/support/text.h"
 
 namespace pt2kit {
@@ -47,53 +42,6 @@ bool read_section(const Path& path, const std::string& kind, const std::string& 
   return is_found;
 }
 
-// No message may quote what the command printed.
-AwsCredentials run_credential_process(const std::string& command, const Job& job) {
-  std::string output;
-  if (const int status = run_shell({.text = command, .output = &output}, job); status != 0)
-    fail_io("the profile's credential_process ended with status {}", status);
-  const Json document = Json::parse(output, nullptr, false);
-  const auto text_at = [&](std::string_view key) {
-    const Json& value = member_or_null(document, key);
-    return value.is_string() ? to_text(value) : "";
-  };
-  const std::string expiry = text_at("Expiration");
-  const AwsCredentials found{text_at("AccessKeyId"), text_at("SecretAccessKey"), text_at("SessionToken"),
-                             expiry.empty() ? INT64_MAX : parse_time(expiry).value_or(0)};
-  if (member_or_null(document, "Version") != 1 || found.key_id.empty() || found.secret.empty())
-    fail_invalid("the profile's credential_process did not print JSON with Version 1, AccessKeyId and SecretAccessKey");
-  return found;
-}
-
-/// The credentials that each command last gave, so that a follower does not run the command for every look at its
-/// channel.
-struct ProcessCredentials {
-  struct Known {
-    AwsCredentials credentials;
-    Time renewal = 0;
-  };
-
-  std::mutex mutex;
-  std::map<std::string, Known>* by_command = new std::map<std::string, Known>;
-  AfterFork after_fork{[this] {
-    std::construct_at(&mutex);
-    by_command = nullptr;  // Another thread may have been changing the map.
-  }};
-};
-
-AwsCredentials credentials_from(const std::string& command, const Job& job) {
-  constexpr Time kLongestKept = 15L * 60 * 1000;
-  static auto* const all = new ProcessCredentials;
-  const std::lock_guard lock(all->mutex);
-  if (all->by_command == nullptr) all->by_command = new std::map<std::string, ProcessCredentials::Known>;
-  ProcessCredentials::Known& known = (*all->by_command)[command];
-  if (const Time now = time_now(); now >= known.renewal) {
-    known.credentials = run_credential_process(command, job);
-    known.renewal = now + std::min((known.credentials.expiry - now) / 2, kLongestKept);
-  }
-  return known.credentials;
-}
-
 }  // namespace
 
 AwsSettings::AwsSettings()
@@ -102,49 +50,72 @@ AwsSettings::AwsSettings()
   const Path keys = with_home(environment("AWS_SHARED_CREDENTIALS_FILE").value_or("~/.aws/credentials"));
   const bool in_config = read_section(config, "profile ", profile_name_, profile_);
   Profile own;
+  // A tool that rotates keys empties the file for a moment, so a follower must be able to outlive this failure.
   if (!read_section(keys, "", profile_name_, own) && !in_config && profile_name_ != "default")
-    fail_usage("AWS_PROFILE is {}, and neither {} nor {} has that profile", printable(profile_name_), config.string(),
-               keys.string());
+    fail_not_found("AWS_PROFILE is {}, and neither {} nor {} has that profile", printable(profile_name_),
+                   config.string(), keys.string());
   // The keys come whole from one file, and those of the config only if there is no process either.
   if (own.contains("aws_access_key_id") || own.contains("credential_process") ||
       profile_.contains("credential_process"))
     std::erase_if(profile_, [](const auto& setting) { return setting.first.starts_with("aws_"); });
   for (const auto& [name, value] : own) profile_[name] = value;
-  if (const std::string services = setting("services"); !services.empty())
+  if (const std::string services = of_profile("services"); !services.empty())
     read_section(config, "services ", services, profile_);
+  refuse_what_is_not_honoured();
 }
 
-std::string AwsSettings::setting(const std::string& name, const std::string& usual) const {
-  return profile_.contains(name) ? profile_.at(name) : usual;
+void AwsSettings::refuse_what_is_not_honoured() const {
+  for (const auto& [variable, name] : {std::pair("AWS_USE_FIPS_ENDPOINT", "use_fips_endpoint"),
+                                       {"AWS_USE_DUALSTACK_ENDPOINT", "use_dualstack_endpoint"},
+                                       {"AWS_USE_DUALSTACK_ENDPOINT", "s3.use_dualstack_endpoint"},
+                                       {"", "s3.use_accelerate_endpoint"}}) {
+    if (is_true(variable, name))
+      fail_usage(
+          "pt2kit does not honour the AWS setting {}. Turn it off, and name that endpoint in AWS_ENDPOINT_URL_S3 "
+          "and AWS_ENDPOINT_URL_STS",
+          environment(variable) ? variable : name);
+  }
+  if (const std::string version = of_profile("s3.signature_version");
+      !version.empty() && !is_word_of("s3v4 v4", version))
+    fail_usage("pt2kit signs only by Signature Version 4, and the profile's signature_version is {}",
+               printable(version));
 }
 
-std::string AwsSettings::endpoint() const {
-  return environment("AWS_ENDPOINT_URL_S3")
-      .value_or(environment("AWS_ENDPOINT_URL").value_or(setting("s3.endpoint_url", setting("endpoint_url"))));
+std::string AwsSettings::of_profile(const std::string& name) const {
+  return profile_.contains(name) ? profile_.at(name) : "";
+}
+
+std::string AwsSettings::value(const char* variable, const std::string& name) const {
+  return environment(variable).value_or(of_profile(name));
+}
+
+bool AwsSettings::is_true(const char* variable, const std::string& name) const {
+  return lower_case(value(variable, name)) == "true";
+}
+
+std::string AwsSettings::endpoint(const std::string& service) const {
+  if (is_true("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "ignore_configured_endpoint_urls")) return {};
+  std::string url = environment(service == "s3" ? "AWS_ENDPOINT_URL_S3" : "AWS_ENDPOINT_URL_STS")
+                        .value_or(value("AWS_ENDPOINT_URL", service + ".endpoint_url"));
+  if (url.empty()) url = of_profile("endpoint_url");
+  if (!url.empty() && !url.starts_with("https://") && !url.starts_with("http://"))
+    fail_usage("the endpoint for {} must begin with https:// or http://", service == "s3" ? "S3" : "STS");
+  return url;
 }
 
 std::string AwsSettings::region() const {
-  return environment("AWS_REGION").value_or(environment("AWS_DEFAULT_REGION").value_or(setting("region", "us-east-1")));
+  const std::string region = environment("AWS_REGION").value_or(value("AWS_DEFAULT_REGION", "region"));
+  if (region.empty()) return "us-east-1";
+  if (!is_plain_aws_name(lower_case(region))) fail_usage("'{}' is not the name of a region", printable(region));
+  return region;
 }
 
-std::string AwsSettings::addressing_style() const { return setting("s3.addressing_style", "auto"); }
+std::string amazon_endpoint(const std::string& service, const std::string& region) {
+  return fmt::format("https://{}.{}.amazonaws.com{}", service, region, region.starts_with("cn-") ? ".cn" : "");
+}
 
-AwsCredentials AwsSettings::credentials(const Job& job) const {
-  const auto variable = [](const char* name) { return std::string(trimmed(environment(name).value_or(""))); };
-  AwsCredentials found{variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"), variable("AWS_SESSION_TOKEN")};
-  if (found.key_id.empty() && found.secret.empty()) {
-    if (profile_.contains("role_arn") || profile_.contains("sso_session") || profile_.contains("sso_start_url"))
-      fail_usage(
-          "the profile {0} takes a role or signs in by SSO, which pt2kit does not do. Use another profile with: "
-          "credential_process = aws configure export-credentials --profile {0}",
-          printable(profile_name_));
-    found = {setting("aws_access_key_id"), setting("aws_secret_access_key"), setting("aws_session_token")};
-  }
-  if (found.key_id.empty() != found.secret.empty())
-    fail_usage("an AWS access key needs both its id and its secret, and only one is set");
-  return found.key_id.empty() && profile_.contains("credential_process")
-             ? credentials_from(setting("credential_process"), job)
-             : found;
+bool is_plain_aws_name(std::string_view name) {
+  return !name.empty() && name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-") == std::string_view::npos;
 }
 
 }  // namespace pt2kit

@@ -26,22 +26,32 @@ std::vector<std::string> signature_headers(const HttpRequest& request, const Aws
   const std::string moment = fmt::format("{:%Y%m%dT%H%M%SZ}", fmt::gmtime(time / 1000));
   const std::string scope = fmt::format("{}/{}/s3/aws4_request", moment.substr(0, 8), region);
   const Url url = Url::parse(request.url);
-  const std::string body_hash = sha256_of(as_bytes(request.body));
-  std::map<std::string, std::string> covered{
-      {"host", url.host + url.port}, {"x-amz-content-sha256", body_hash}, {"x-amz-date", moment}};
-  if (!credentials.session_token.empty()) covered["x-amz-security-token"] = credentials.session_token;
-
+  std::map<std::string, std::string> covered;
+  for (const std::string_view header : request.headers) {
+    const std::string name = lower_case(header.substr(0, header.find(':')));
+    if (name.starts_with("content-") || name.starts_with("x-amz-"))
+      covered[name] = trimmed(header.substr(name.size() + 1));
+  }
   std::vector<std::string> headers;
+  const auto add = [&](const std::string& name, const std::string& value) {
+    covered[name] = value;
+    headers.push_back(name + ": " + value);
+  };
+  add("host", url.host + url.port);
+  add("x-amz-date", moment);
+  if (!credentials.session_token.empty()) add("x-amz-security-token", credentials.session_token);
+  if (!covered.contains("x-amz-content-sha256"))
+    add("x-amz-content-sha256", request.body ? sha256_of(*request.body) : sha256_of(ConstByteSpan()));
+
   std::vector<std::string> names;
   std::string lines;
   for (const auto& [name, value] : covered) {
-    headers.push_back(name + ": " + value);
     names.push_back(name);
     lines += name + ":" + value + "\n";
   }
   const std::string canonical =
       fmt::format("{}\n{}\n{}\n{}\n{}\n{}", request.method, url.path, url.query.empty() ? "" : url.query.substr(1),
-                  lines, join(names, ";"), body_hash);
+                  lines, join(names, ";"), covered.at("x-amz-content-sha256"));
 
   const std::string secret = "AWS4" + credentials.secret;
   std::vector<unsigned char> key(secret.begin(), secret.end());

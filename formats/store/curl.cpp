@@ -4,9 +4,9 @@
 #include <unistd.h>
 #include <algorithm>
 #include <array>
-#include <mutex>
-#include "formats/support/after_fork.h"
+#include "formats/store/network_settings.h"
 #include "formats/support/fail.h"
+#include "formats/support/process_wide.h"
 
 namespace pt2kit {
 namespace {
@@ -37,6 +37,7 @@ Curl load_curl() {
   find(calls.set_url, "curl_url_set");
   find(calls.get_url, "curl_url_get");
   find(calls.free_url, "curl_url_cleanup");
+  find(calls.parse_date, "curl_getdate");
   find(calls.free_text, "curl_free");
   decltype(&curl_global_init) start = nullptr;
   find(start, "curl_global_init");
@@ -45,29 +46,18 @@ Curl load_curl() {
   return calls;
 }
 
+// The child of a fork drops these handles unclosed, since closing a connection would send data on it.
 struct HandlePool {
-  std::mutex mutex;
-  std::array<CURL*, 16> idle{};
+  std::array<CURL*, kMostConnections> idle{};
   size_t count = 0;
-  // The connections belong to the parent, and even closing them would send data on them.
-  AfterFork after_fork{[this] {
-    std::construct_at(&mutex);
-    count = 0;
-  }};
 };
-
-// The pool is never destroyed, since a request may end during exit.
-HandlePool& handle_pool() {
-  static auto* const pool = new HandlePool;
-  return *pool;
-}
 
 void give_back(CURL* handle) {
   curl().reset(handle);
-  HandlePool& pool = handle_pool();
-  const std::lock_guard lock(pool.mutex);
-  if (pool.count == pool.idle.size()) return curl().cleanup(handle);
-  pool.idle[pool.count++] = handle;
+  with_process_wide<HandlePool>([&](HandlePool& pool) {
+    if (pool.count == pool.idle.size()) return curl().cleanup(handle);
+    pool.idle[pool.count++] = handle;
+  });
 }
 
 }  // namespace
@@ -87,10 +77,8 @@ const char* machine_certificates() {
 }
 
 std::shared_ptr<CURL> borrow_curl() {
-  HandlePool& pool = handle_pool();
-  std::unique_lock lock(pool.mutex);
-  CURL* handle = pool.count > 0 ? pool.idle[--pool.count] : nullptr;
-  lock.unlock();
+  CURL* handle = with_process_wide<HandlePool>(
+      [](HandlePool& pool) { return pool.count > 0 ? pool.idle[--pool.count] : nullptr; });
   if (handle == nullptr) handle = curl().init();
   if (handle == nullptr) throw std::bad_alloc();
   return {handle, &give_back};

@@ -24,6 +24,7 @@ struct Curl {
   decltype(&curl_url_set) set_url;
   decltype(&curl_url_get) get_url;
   decltype(&curl_url_cleanup) free_url;
+  decltype(&curl_getdate) parse_date;
   decltype(&curl_free) free_text;
 };
 

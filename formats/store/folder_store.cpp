@@ -44,8 +44,31 @@ class FolderStore final : public Store {
 
   void put(const std::string& key, std::string_view content) override { filled(key, content)->publish_unsynced(); }
 
-  void remove(const std::string& key) override {
+  void put_durably(const std::string& key, std::string_view content) override { filled(key, content)->publish(); }
+
+  // Over NFS, a link that is sent twice finds its own first attempt.
+  bool create(const std::string& key, std::string_view content) override {
+    std::optional<Error> failure;
+    try {
+      if (filled(key, content)->publish_if_absent()) return true;
+    } catch (const Error& error) {
+      failure = error;
+    }
+    if (const std::optional<std::string> found = read(key, UINT32_MAX)) return found == content;
+    if (failure) throw Error(*failure);
+    fail_io("{} is taken and cannot be read, so whether it was written is not known", name_of(key));
+  }
+
+  bool remove(const std::string& key) override {
     if (unlink(name_of(key).c_str()) != 0 && errno != ENOENT) fail_errno("remove", name_of(key));
+    return true;
+  }
+
+  void abandon(const std::vector<std::string>& keys) noexcept override {
+    try {
+      for (const std::string& key : keys) remove(key);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a prune removes them.
+    }
   }
 
   void discard_unfinished(const std::string& folder, Time before) override {
@@ -57,10 +80,6 @@ class FolderStore final : public Store {
   }
 
  private:
-  bool try_create(const std::string& key, std::string_view content) override {
-    return filled(key, content)->publish_if_absent();
-  }
-
   std::optional<File> open_if_present(const std::string& key) const {
     const std::string path = name_of(key);
     if (access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG))

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <random>
 #include <utility>
 #include "formats/io/file.h"
 #include "formats/store/curl.h"
+#include "formats/store/network_settings.h"
 #include "formats/store/url.h"
+#include "formats/support/clock.h"
 #include "formats/support/fail.h"
 #include "formats/support/machine.h"
 #include "formats/support/text.h"
@@ -15,18 +15,12 @@
 namespace pt2kit {
 namespace {
 
-int64_t whole_setting(const char* name, int64_t usual, int64_t least) {
-  const auto text = environment(name);
-  const auto value = text ? parse_integer(*text) : usual;
-  if (!value || *value < least || *value > 1'000'000)
-    fail_usage("{} must be a whole number from {} to 1000000", name, least);
-  return *value;
-}
-
 /// The pause that a reply asks for, by Retry-After or by the hub's `RateLimit: "api";r=0;t=55`.
 int64_t seconds_asked_for(const HttpReply& reply) {
   const std::string limit = reply.status == 429 ? reply.header("ratelimit") : "";
-  int64_t seconds = parse_integer(reply.header("retry-after")).value_or(0);
+  const int64_t now = reply.date_in("date").value_or(time_now() / 1000);
+  int64_t seconds =
+      parse_integer(reply.header("retry-after")).value_or(reply.date_in("retry-after").value_or(now) - now);
   for (const std::string_view part : split(limit, ';')) {
     if (trimmed(part).starts_with("t="))
       seconds = std::max(seconds, std::min<int64_t>(parse_integer(trimmed(part).substr(2)).value_or(0), 3600) + 1);
@@ -54,7 +48,9 @@ class Exchange {
     reply.body = spool_ ? file_bytes(std::move(*spool_), request_.name) : memory_bytes(request_.name, std::move(body_));
     const bool is_busy = reply.status == 408 || reply.status == 429 || (reply.status >= 500 && reply.status != 501) ||
                          (request_.is_passing_failure != nullptr && request_.is_passing_failure(reply));
-    return is_busy ? fmt::format("the server answered {}", reply.status) : "";
+    if (!is_busy) return {};
+    const std::string reason = request_.reason_in ? request_.reason_in(reply) : "";
+    return fmt::format("the server answered {}{}{}", reply.status, reason.empty() ? "" : " ", reason);
   }
 
   HttpReply reply;
@@ -67,12 +63,12 @@ class Exchange {
   }
 
   [[noreturn]] void refuse_metadata() const {
-    refuse("{} leads to an instance metadata address, which pt2kit never contacts", request_.name);
+    refuse("{} leads to an instance metadata address, which pt2kit does not contact", request_.name);
   }
 
   /// Behind a proxy, the address that a socket is opened to says nothing.
   void check_host(const std::string& url) const {
-    if (names_metadata_host(url)) refuse_metadata();
+    if (!request_.is_to_local_agent && names_metadata_host(url)) refuse_metadata();
   }
 
   void set_request() {
@@ -83,11 +79,15 @@ class Exchange {
     if (!request_.range.empty()) set(CURLOPT_RANGE, request_.range.c_str());
     if (request_.method != "GET") set(CURLOPT_CUSTOMREQUEST, request_.method.c_str());
     if (request_.method == "PUT" || request_.method == "POST") {
-      set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request_.body.size()));
-      set(CURLOPT_POSTFIELDS, request_.body.empty() ? "" : request_.body.data());
+      set(CURLOPT_UPLOAD, 1L);
+      set(CURLOPT_INFILESIZE_LARGE, static_cast<curl_off_t>(request_.body ? request_.body->size() : 0));
+      set(CURLOPT_UPLOAD_BUFFERSIZE, 512L << 10);
     }
     std::vector<std::string> headers = request_.sign ? request_.sign(request_) : std::vector<std::string>();
     headers.insert(headers.end(), request_.headers.begin(), request_.headers.end());
+    // Waiting for leave to send a body would cost a round trip, and the ranges of a compressed reply are not the
+    // file's.
+    headers.insert(headers.end(), {"Expect:", "Accept-Encoding: identity"});
     for (const std::string& header : headers) {
       if (header.find_first_of("\r\n") != std::string::npos)
         fail_usage("a token or a key for {} holds a line break", request_.name);
@@ -103,9 +103,11 @@ class Exchange {
     const int64_t protocols = CURLPROTO_HTTPS | (request_.url.starts_with("https:") ? 0 : CURLPROTO_HTTP);
     set(CURLOPT_PROTOCOLS, protocols);
     set(CURLOPT_REDIR_PROTOCOLS, protocols);
-    set(CURLOPT_FOLLOWLOCATION, request_.follows_redirects ? 1L : 0L);
+    set(CURLOPT_FOLLOWLOCATION, request_.follows_redirects && !request_.is_to_local_agent ? 1L : 0L);
     set(CURLOPT_MAXREDIRS, 10L);
-    const int64_t seconds = whole_setting("PT2KIT_TIMEOUT", 30, 1);
+    if (request_.is_to_local_agent) set(CURLOPT_NOPROXY, "*");
+    if (request_.is_cleanup) set(CURLOPT_TIMEOUT, 5L);
+    const int64_t seconds = timeout_seconds();
     set(CURLOPT_CONNECTTIMEOUT, seconds);
     set(CURLOPT_LOW_SPEED_TIME, seconds * (request_.is_slow ? 60 : 1));
     set(CURLOPT_LOW_SPEED_LIMIT, 100L);
@@ -115,9 +117,10 @@ class Exchange {
       set(CURLOPT_CAINFO, bundle);
       set(CURLOPT_CAPATH, nullptr);
     }
-    for (const char* name : {"SSL_CERT_FILE", "CURL_CA_BUNDLE", request_.certificates_variable}) {
+    for (const char* name : {"SSL_CERT_FILE", "CURL_CA_BUNDLE"}) {
       if (const auto bundle = environment(name)) set(CURLOPT_CAINFO, bundle->c_str());
     }
+    if (!request_.certificates.empty()) set(CURLOPT_CAINFO, request_.certificates.c_str());
   }
 
   /// Runs `work` inside a callback. No exception may pass through libcurl, so an exception is kept for later, and the
@@ -136,9 +139,21 @@ class Exchange {
   void set_callbacks() {
     set(CURLOPT_ERRORBUFFER, detail_.data());
     set(CURLOPT_NOPROGRESS, 0L);
-    for (const CURLoption option :
-         {CURLOPT_HEADERDATA, CURLOPT_WRITEDATA, CURLOPT_XFERINFODATA, CURLOPT_OPENSOCKETDATA})
+    for (const CURLoption option : {CURLOPT_HEADERDATA, CURLOPT_WRITEDATA, CURLOPT_READDATA, CURLOPT_SEEKDATA,
+                                    CURLOPT_XFERINFODATA, CURLOPT_OPENSOCKETDATA})
       set(option, this);
+    set(
+        CURLOPT_READFUNCTION, +[](char* data, size_t, size_t size, void* self) -> size_t {
+          const auto give = [&](Exchange& exchange) {
+            size = exchange.give_body(std::as_writable_bytes(std::span(data, size)));
+          };
+          return in_callback(self, give) ? size : CURL_READFUNC_ABORT;
+        });
+    set(
+        CURLOPT_SEEKFUNCTION, +[](void* self, curl_off_t offset, int) {
+          static_cast<Exchange*>(self)->sent_ = static_cast<uint64_t>(offset);
+          return CURL_SEEKFUNC_OK;
+        });
     set(
         CURLOPT_HEADERFUNCTION, +[](char* data, size_t, size_t size, void* self) {
           return in_callback(self, [&](Exchange& exchange) { exchange.take_header({data, size}); }) ? size : 0;
@@ -154,7 +169,7 @@ class Exchange {
     set(
         CURLOPT_OPENSOCKETFUNCTION, +[](void* self, curlsocktype, curl_sockaddr* to) {
           const bool is_allowed = in_callback(self, [&](const Exchange& exchange) {
-            if (is_metadata_address(to->addr)) exchange.refuse_metadata();
+            if (!exchange.request_.is_to_local_agent && is_metadata_address(to->addr)) exchange.refuse_metadata();
           });
           return is_allowed ? socket(to->family, to->socktype | SOCK_CLOEXEC, to->protocol) : CURL_SOCKET_BAD;
         });
@@ -172,7 +187,32 @@ class Exchange {
     if (reply.status / 100 == 3) check_host(reply.header("location"));
   }
 
+  size_t give_body(ByteSpan out) {
+    const size_t size = request_.body ? std::min<uint64_t>(out.size(), request_.body->size() - sent_) : 0;
+    if (size > 0) request_.body->read(sent_, out.first(size));
+    sent_ += size;
+    return size;
+  }
+
+  void begin_body() {
+    const std::string coding = lower_case(reply.header("content-encoding"));
+    if (reply.is_success() && is_word_of("gzip x-gzip br zstd deflate compress", coding))
+      fail_io("the server sends {} compressed as {}, though it was asked not to; store the file uncompressed",
+              request_.name, coding);
+    is_direct_ = !request_.into.empty() && reply.status == 206 &&
+                 reply.header("content-range").starts_with("bytes " + request_.range + "/");
+  }
+
   void take_body(std::string_view data) {
+    if (size_ == 0 && reply.bytes_into == 0) begin_body();
+    if (!is_direct_) return keep_body(data);
+    if (data.size() > request_.into.size() - reply.bytes_into)
+      fail_io("the server of {} sent more than the range that it named", request_.name);
+    std::memcpy(request_.into.data() + reply.bytes_into, data.data(), data.size());
+    reply.bytes_into += data.size();
+  }
+
+  void keep_body(std::string_view data) {
     constexpr uint64_t kLargestInMemory = uint64_t{8} << 20;
     const uint64_t limit = reply.is_success() ? request_.most_bytes : kLargestInMemory;
     if (data.size() > limit - size_)
@@ -222,26 +262,34 @@ class Exchange {
   std::string body_;
   std::optional<File> spool_;  // A large body goes to this file instead of memory.
   uint64_t size_ = 0;
+  bool is_direct_ = false;
+  uint64_t sent_ = 0;
   std::shared_ptr<CURL> handle_ = borrow_curl();  // The handle comes last, since it points at the other members.
 };
 
 }  // namespace
 
+std::optional<int64_t> HttpReply::date_in(const std::string& name) const {
+  const int64_t seconds = headers.contains(name) ? curl().parse_date(headers.at(name).c_str(), nullptr) : -1;
+  return seconds < 0 ? std::nullopt : std::optional(seconds);
+}
+
+void check_redirect(const std::string& name, const std::string& from, const std::string& to) {
+  if (from.starts_with("https:") && !to.starts_with("https:")) fail_io("{} redirects to a less safe protocol", name);
+}
+
 HttpReply send_request(const HttpRequest& request, const Transfers& transfers) {
-  const int64_t retries = whole_setting("PT2KIT_RETRIES", 6, 0);
+  const int64_t retries = request.is_cleanup ? 0 : most_retries();
   for (int64_t tries = 1;; ++tries) {
     Exchange exchange(request, transfers);
     const std::string cause = exchange.run();
+    exchange.reply.tries = tries;
     if (cause.empty()) return std::move(exchange.reply);
     if (tries > retries)
       fail_io("cannot reach {}: {} ({})", request.name, cause,
               tries == 1 ? "tried once" : fmt::format("tried {} times", tries));
-    // The pause is partly random, so that the replicas of a busy store do not all come back at once.
-    std::random_device random;
-    const double backoff =
-        std::min(0.2 * std::exp2(tries - 1), 20.0) * std::uniform_real_distribution(0.5, 1.0)(random);
     const int64_t asked = std::min<int64_t>(seconds_asked_for(exchange.reply), 310);
-    transfers.pause(std::max(backoff, static_cast<double>(asked)));
+    transfers.pause(std::max(backoff_seconds(tries), static_cast<double>(asked)));
   }
 }
 

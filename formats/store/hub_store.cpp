@@ -5,58 +5,63 @@
 #include "formats/support/fail.h"
 #include "formats/support/limits.h"
 #include "formats/support/machine.h"
+#include "formats/support/pattern.h"
 #include "formats/support/text.h"
 
 namespace pt2kit {
 namespace {
 
+bool is_hub_flag_set(const char* name) {
+  return is_word_of("1 on yes true", lower_case(environment(name).value_or("0")));
+}
+
+struct HubToken {
+  std::string text;
+  std::string source;  // The variable or the file that gave it.
+};
+
 /// Finds the token where huggingface_hub looks for it.
-std::string hub_token() {
+HubToken hub_token() {
+  if (is_hub_flag_set("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return {};
   for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
-    if (const auto token = environment(name)) return std::string(trimmed(*token));
+    if (const auto token = environment(name)) return {std::string(trimmed(*token)), name};
   }
   const std::string home =
       environment("HF_HOME").value_or(environment("XDG_CACHE_HOME").value_or("~/.cache") + "/huggingface");
   const Path file = with_home(environment("HF_TOKEN_PATH").value_or(home + "/token"));
-  return is_present(file) ? std::string(trimmed(open_bytes(file)->read_all(limits::kNameBytes))) : "";
+  if (!is_present(file)) return {};
+  return {std::string(trimmed(open_bytes(file)->read_all(limits::kNameBytes))), file.string()};
 }
 
-/// One commit of a model's repository.
+/// One commit of a model's repository. The hub's API has a small quota, so only a listing uses it. The first file that
+/// is read tells the commit.
 class HubStore final : public RemoteStore {
  public:
-  HubStore(std::string name, const std::string& repository, const std::string& revision,
+  HubStore(std::string name, const std::string& repository, std::string revision,
            const std::shared_ptr<Transfers>& transfers)
-      : RemoteStore(std::move(name), transfers),
+      : RemoteStore(std::move(name), transfers, {.never_changes = true}),
         endpoint_(environment("HF_ENDPOINT").value_or("https://huggingface.co")),
-        token_(hub_token()) {
+        repository_(percent_encoded(repository, "/")),
+        token_(hub_token()),
+        revision_(std::move(revision)) {
+    for (const char* variable : {"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}) {
+      if (is_hub_flag_set(variable))
+        fail_usage("{} is set, so {} is not fetched; name a local folder, such as 'hf download' prints", variable,
+                   name_of());
+    }
     while (endpoint_.ends_with('/')) endpoint_.pop_back();
     if (!is_url(endpoint_)) fail_usage("HF_ENDPOINT must begin with https:// or http://");
-    const std::string path = percent_encoded(repository, "/");
-    const HttpReply reply =
-        send({.name = name_of(),
-              .url = fmt::format("{}/api/models/{}/revision/{}", endpoint_, path, percent_encoded(revision))});
-    if (!reply.is_success()) fail_reply({}, reply);
-    const Json info = read_json(*reply.body);
-    reading_json(name_of(), [&] {
-      files_url_ = fmt::format("{}/{}/resolve/{}/", endpoint_, path, percent_encoded(to_text(info.at("sha"))));
-      for (const Json& file : to_array(info.at("siblings"))) files_.insert(to_text(file.at("rfilename")));
-    });
-  }
-
-  Bytes open(const std::string& key, uint64_t most_bytes) const override {
-    return files_.contains(key) ? RemoteStore::open(key, most_bytes) : nullptr;
-  }
-
-  std::optional<std::string> read(const std::string& key, uint64_t most_bytes) const override {
-    return Store::read(key, most_bytes);  // NOLINT(bugprone-parent-virtual-call)
   }
 
   std::optional<std::vector<Item>> list(const std::string& folder) const override {
     const std::string prefix = folder.empty() ? "" : folder + "/";
+    const std::lock_guard lock(commit_mutex_);
+    if (!is_described_) describe();
+    const std::set<std::string> paths = all_files_ ? *all_files_ : read_tree(folder);
     std::vector<Item> items;
-    for (auto file = files_.lower_bound(prefix); file != files_.end() && file->starts_with(prefix); ++file) {
-      const size_t slash = file->find('/', prefix.size());
-      std::string name = file->substr(prefix.size(), slash == std::string::npos ? slash : slash + 1 - prefix.size());
+    for (auto path = paths.lower_bound(prefix); path != paths.end() && path->starts_with(prefix); ++path) {
+      const size_t slash = path->find('/', prefix.size());
+      std::string name = path->substr(prefix.size(), slash == std::string::npos ? slash : slash + 1 - prefix.size());
       if (items.empty() || items.back().name != name) items.push_back({std::move(name)});
     }
     return items;
@@ -64,8 +69,53 @@ class HubStore final : public RemoteStore {
 
  private:
   HttpReply send(HttpRequest request) const {
-    if (!token_.empty()) request.headers.push_back("Authorization: Bearer " + token_);
+    if (!token_.text.empty()) request.headers.push_back("Authorization: Bearer " + token_.text);
     return send_request(request, transfers());
+  }
+
+  bool is_on_hub(const std::string& url) const { return Url::parse(url).origin() == Url::parse(endpoint_).origin(); }
+
+  std::string api_url(std::string_view call) const {
+    return fmt::format("{}/api/models/{}/{}/{}", endpoint_, repository_, call, percent_encoded(revision_));
+  }
+
+  /// Finds the commit and its files. The hub may cut a long list of files short, so such a list is not kept.
+  void describe() const {
+    constexpr size_t kLongestWholeList = 1000;
+    const HttpReply reply = send({.name = name_of(), .url = api_url("revision")});
+    if (!reply.is_success()) fail_reply({}, reply);
+    const Json info = read_json(*reply.body);
+    reading_json(name_of(), [&] {
+      revision_ = to_text(info.at("sha"));
+      std::set<std::string> files;
+      for (const Json& file : member_or_null(info, "siblings")) files.insert(to_text(file.at("rfilename")));
+      if (!files.empty() && files.size() < kLongestWholeList) all_files_ = std::move(files);
+    });
+    is_described_ = is_commit_ = true;
+  }
+
+  /// The paths directly in a folder. That of a folder ends in a slash.
+  std::set<std::string> read_tree(const std::string& folder) const {
+    constexpr size_t kMostPages = 10'000;
+    const Pattern next_page(R"(<([^>]*)>\s*;\s*rel="?next)", fail_invalid);
+    std::set<std::string> paths;
+    std::set<std::string> pages;
+    for (std::string url = key_below(api_url("tree"), percent_encoded(folder));;) {
+      if (!pages.insert(url).second || pages.size() > kMostPages || paths.size() > limits::kEntries || !is_on_hub(url))
+        fail_io("the listing of {} does not end, or leaves the hub", name_of(folder));
+      const HttpReply reply = send({.name = name_of(folder), .url = url});
+      if (reply.status == 404 && pages.size() == 1) return {};
+      if (!reply.is_success()) fail_reply(folder, reply);
+      const Json page = read_json(*reply.body);
+      reading_json(name_of(folder), [&] {
+        for (const Json& item : to_array(page))
+          paths.insert(to_text(item.at("path")) + (item.at("type") == "file" ? "" : "/"));
+      });
+      const std::string links = reply.header("link");
+      const std::vector<std::string_view> next = next_page.groups_in(links);
+      if (next.empty()) return paths;
+      url = next[1];
+    }
   }
 
   /// The hub limits how often it is asked, and the storage that it redirects to does not.
@@ -77,39 +127,62 @@ class HubStore final : public RemoteStore {
       return reply;
     HttpReply reply = resolve(key, request);
     // A URL that was signed for a range may serve no other.
-    if (is_redirect(reply)) reply = resolve(key, {.name = request.name, .most_bytes = request.most_bytes});
-    if (!is_redirect(reply)) return reply;
-    if (!reply.url.starts_with("https:") && endpoint_.starts_with("https:"))
-      fail_io("{} redirects to a less safe protocol", request.name);
+    if (reply.is_redirect() && !request.range.empty())
+      reply = resolve(key, {.name = request.name, .most_bytes = request.most_bytes});
+    if (!reply.is_redirect()) return reply;
+    check_redirect(request.name, endpoint_, reply.url);
     lock.lock();
     request.url = storage_urls_[key] = reply.url;
     lock.unlock();
     return send_request(request, transfers());
   }
 
-  static bool is_redirect(const HttpReply& reply) {
-    return reply.status / 100 == 3 && reply.headers.contains("location");
+  /// Asks the hub for a file. One thread asks at a time until the commit is known.
+  HttpReply resolve(const std::string& key, const HttpRequest& request) const {
+    std::unique_lock lock(commit_mutex_);
+    if (key.empty() || (all_files_ && !all_files_->contains(key)))
+      return {.status = 404, .body = memory_bytes(key, {})};
+    if (std::string commit; !is_commit_) {
+      HttpReply reply = ask_for(key, revision_, request, commit);
+      if (!commit.empty()) revision_ = commit;
+      is_commit_ = !commit.empty();
+      if (is_commit_ || reply.status >= 400) return reply;
+      describe();
+    }
+    std::string commit = revision_;
+    lock.unlock();
+    return ask_for(key, std::string(commit), request, commit);
   }
 
-  /// Follows the redirects that stay on the hub, which the token goes with.
-  HttpReply resolve(const std::string& key, HttpRequest request) const {
-    request.url = files_url_ + percent_encoded(key, "/");
+  /// Follows the redirects that stay on the hub, which the token goes with. `commit` gets the commit that a reply
+  /// names.
+  HttpReply ask_for(const std::string& key, const std::string& revision, HttpRequest request,
+                    std::string& commit) const {
+    request.url = fmt::format("{}/{}/resolve/{}/{}", endpoint_, repository_, percent_encoded(revision),
+                              percent_encoded(key, "/"));
     request.follows_redirects = false;
     for (int hops = 0; hops < 10; ++hops) {
       HttpReply reply = send(request);
-      if (!is_redirect(reply) || Url::parse(reply.url).origin() != Url::parse(endpoint_).origin()) return reply;
+      if (commit.empty()) commit = reply.header("x-repo-commit");
+      if (!reply.is_redirect() || !is_on_hub(reply.url)) return reply;
       request.url = reply.url;
     }
     fail_io("the hub redirects {} without end", request.name);
   }
 
-  // Only the files that the commit lists are asked for.
-  void check_absent(const std::string& key, const HttpReply& reply) const override { fail_reply(key, reply); }
+  void check_absent(const std::string& key, const HttpReply& reply, bool /*is_guess*/) const override {
+    const std::string code = reply.header("x-error-code");
+    if (reply.status != 404 || (!code.empty() && code != "EntryNotFound")) fail_reply(key, reply);
+  }
 
   [[noreturn]] void fail_reply(const std::string& key, const HttpReply& reply) const {
     const std::string code = reply.header("x-error-code");
-    const std::string name = name_of(key);
-    const std::string_view advice = token_.empty() ? "set HF_TOKEN" : "your token may not reach it";
+    const std::string name = name_of(reply.status == 401 || reply.status == 404 || code == "GatedRepo" ? "" : key);
+    const std::string_view advice = token_.text.empty() ? "set HF_TOKEN" : "your token may not reach it";
+    if (reply.status == 401 && !token_.text.empty() &&
+        reply.header("x-error-message").starts_with("Invalid credentials"))
+      fail_io("the hub rejects the token in {}, which may have expired; renew it, or remove it to read a public model",
+              token_.source);
     if (code == "GatedRepo") fail_io("{} is gated: accept its terms on the hub; {}", name, advice);
     if (code == "RevisionNotFound") fail_not_found("{}: the repository has no such revision", name);
     if (reply.status == 401 || reply.status == 404)
@@ -118,9 +191,13 @@ class HubStore final : public RemoteStore {
   }
 
   std::string endpoint_;
-  std::string token_;
-  std::string files_url_;
-  std::set<std::string> files_;
+  std::string repository_;
+  HubToken token_;
+  mutable std::mutex commit_mutex_;  // This mutex guards the next four members.
+  mutable std::string revision_;
+  mutable bool is_commit_ = false;
+  mutable bool is_described_ = false;
+  mutable std::optional<std::set<std::string>> all_files_;
   mutable std::mutex mutex_;
   mutable std::map<std::string, std::string> storage_urls_;
 };

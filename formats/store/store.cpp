@@ -16,26 +16,21 @@ void Store::fail_read_only() const {
   fail_usage("{} can only be read; a channel is written in a folder or under s3://", name_);
 }
 
-std::optional<std::string> Store::read(const std::string& key, uint64_t most_bytes) const {
-  const Bytes bytes = open(key, most_bytes);
-  return bytes ? std::optional(bytes->read_all(most_bytes)) : std::nullopt;
+Bytes Store::open_hashed(const std::string& key, uint64_t size) const {
+  Bytes bytes = open(key, size);
+  check_size(key, bytes ? std::optional(bytes->size()) : std::nullopt, size);
+  return bytes;
 }
 
-bool Store::create(const std::string& key, std::string_view content) {
-  constexpr uint64_t kMostBytes = 1 << 20;
-  try {
-    // A second attempt finds the key taken by the first attempt.
-    return try_create(key, content) || read(key, kMostBytes) == content;
-  } catch (const Error& cause) {
-    std::optional<std::string> found;
-    try {
-      found = read(key, kMostBytes);
-    } catch (const Error&) {
-      Failure{cause.kind()}("{}. Whether {} was written is not known", cause.what(), name_of(key));
-    }
-    if (!found) throw;
-    return found == content;
-  }
+std::optional<uint64_t> Store::size_of(const std::string& key) const {
+  const Bytes bytes = open(key, UINT64_MAX);
+  return bytes ? std::optional(bytes->size()) : std::nullopt;
+}
+
+void Store::check_size(const std::string& key, std::optional<uint64_t> found, uint64_t size) const {
+  if (!found) fail_damaged("{} is missing{}", name_of(key), doubt());
+  if (*found != size)
+    fail_damaged("{} is cut off or damaged: it has {} bytes, and should have {}", name_of(key), *found, size);
 }
 
 bool is_url(std::string_view location) {

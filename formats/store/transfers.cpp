@@ -1,86 +1,86 @@
 #include "formats/store/transfers.h"
 
-#include <malloc.h>
 #include <algorithm>
-#include <cstring>
+#include "formats/store/network_settings.h"
 #include "formats/support/fail.h"
 #include "formats/support/stopwatch.h"
 
 namespace pt2kit {
-namespace {
 
-constexpr uint64_t kRunBytes = uint64_t{4} << 20;
-constexpr uint64_t kMostAheadBytes = 6 * kRunBytes;
-constexpr uint64_t kCacheBytes = 10 * kRunBytes;
-constexpr size_t kMostRuns = 1024;
-
-}  // namespace
-
-/// Some pages that are fetched together.
-struct Transfers::Run {
-  enum class State : uint8_t { waiting, running, done };
-
-  Bytes source;
-  uint64_t begin = 0;
-  uint64_t end = 0;
-  State state = State::waiting;
-  RunData data = {};
-  std::exception_ptr failure = {};
-  uint64_t last_use = 0;
-  uint64_t bytes_read = 0;
-
-  bool is_used_up() const { return bytes_read >= end - begin; }
-};
-
+/// Decides how far to read ahead in one source. What is fetched ahead may never be wanted, so the distance grows only
+/// with what was read.
 class Transfers::Cached final : public ByteSource {
  public:
-  Cached(std::shared_ptr<Transfers> transfers, Bytes slow, uint64_t page_bytes)
+  Cached(std::shared_ptr<Transfers> transfers, Bytes slow, uint64_t page_bytes, bool is_remote)
       : ByteSource(slow->name(), slow->size()),
         transfers_(std::move(transfers)),
-        slow_(std::move(slow)),
-        page_bytes_(page_bytes) {}
+        source_{std::move(slow), page_bytes, is_remote ? 8 * kMebibyte : 4 * kMebibyte,
+                is_remote ? most_connections() : 6},
+        is_remote_(is_remote) {}
 
  private:
-  // Data that is fetched ahead may never be wanted, so it stays small beside the data that was read.
+  static constexpr uint64_t kMebibyte = 1 << 20;
+
+  /// The bulk reads since the reader last jumped.
+  struct Streak {
+    uint64_t begin = 0;
+    uint64_t end = 0;
+    uint64_t bytes = 0;
+  };
+
+  // A request costs as much time as several MiB do, so a bulk read never fetches less than one.
   void read_within(uint64_t offset, ByteSpan out) const override {
     const bool is_bulk = out.size() >= (32 << 10);
-    const uint64_t ahead =
-        std::min(is_bulk ? (bulk_bytes_ += out.size()) / 2 / kRunBytes * kRunBytes : 0, kMostAheadBytes);
+    if (is_bulk) read_ahead(offset, offset + out.size());
+    transfers_->cache_.read(source_, offset, out, is_bulk && is_remote_ ? kMebibyte : 0);
+  }
+
+  /// Records a bulk read, and returns the distance to read ahead. A reader that skips gets a short one.
+  uint64_t distance_after(uint64_t offset, uint64_t end) const {
+    const uint64_t lag = transfers_->cache_.lag_bytes();
+    if (streak_.bytes == 0 || offset + lag < streak_.end || offset > streak_.end + lag) streak_ = {offset, end, 0};
+    streak_ = {std::min(streak_.begin, offset), std::max(streak_.end, end), streak_.bytes + end - offset};
+    bulk_bytes_ += end - offset;
+    const bool is_dense = streak_.bytes >= 2 * kMebibyte && 4 * streak_.bytes >= 3 * (streak_.end - streak_.begin);
+    const uint64_t for_any_reader = std::min(bulk_bytes_ / (8 * kMebibyte) * 4 * kMebibyte, 24 * kMebibyte);
+    const uint64_t wanted = transfers_->expects_whole_files_ ? UINT64_MAX
+                            : is_dense && is_remote_         ? std::max(2 * streak_.bytes, for_any_reader)
+                                                             : for_any_reader;
+    return std::min(wanted, source_.window_bytes());
+  }
+
+  void read_ahead(uint64_t offset, uint64_t end) const {
+    const std::lock_guard lock(mutex_);
+    const uint64_t distance = distance_after(offset, end);
     // A thread that lags behind the others must not ask again for what they have used up.
-    const uint64_t frontier = frontier_;
-    const bool is_near = offset < frontier && frontier - offset < kMostAheadBytes + transfers_->lag_bytes_;
-    if (ahead > 0 && (!is_near || offset + ahead > frontier)) {
-      frontier_ = offset + ahead;
-      transfers_->queue_ahead(slow_, std::max(is_near ? frontier : 0, round_up(offset + out.size(), page_bytes_)),
-                              offset + ahead, page_bytes_);
-    }
-    transfers_->read(slow_, page_bytes_, offset, out);
+    const bool is_near =
+        offset < frontier_ && frontier_ - offset < source_.window_bytes() + transfers_->cache_.lag_bytes();
+    if (distance == 0 || (is_near && offset + distance <= frontier_)) return;
+    // Each connection has a limit of its own, so even a short distance is spread over all of them.
+    const uint64_t run_bytes =
+        is_remote_ ? round_up(divide_up<uint64_t>(std::min(distance, size()), source_.at_once), kMebibyte)
+                   : source_.run_bytes;
+    const uint64_t first = std::max(is_near ? frontier_ : 0, round_up(end, source_.page_bytes));
+    frontier_ = offset + distance;
+    transfers_->cache_.queue(source_, first, frontier_, run_bytes);
   }
 
   std::shared_ptr<Transfers> transfers_;
-  Bytes slow_;
-  uint64_t page_bytes_;
-  mutable std::atomic<uint64_t> bulk_bytes_ = 0;
-  mutable std::atomic<uint64_t> frontier_ = 0;
+  ReadCache::Source source_;
+  bool is_remote_;
+  mutable std::mutex mutex_;
+  mutable Streak streak_;
+  mutable uint64_t bulk_bytes_ = 0;
+  mutable uint64_t frontier_ = 0;
 };
 
-Transfers::Transfers(const Job& job) : job_(&job), lag_bytes_((job.threads() + 2) * kRunBytes) {}
-
-Bytes Transfers::cached(Bytes slow, uint64_t page_bytes) {
-  return std::make_shared<Cached>(shared_from_this(), std::move(slow), page_bytes);
+Bytes Transfers::cached(Bytes slow, uint64_t page_bytes, bool is_remote) {
+  return std::make_shared<Cached>(shared_from_this(), std::move(slow), page_bytes, is_remote);
 }
 
 void Transfers::close() noexcept {
-  std::unique_lock lock(mutex_);
   is_closed_ = true;
-  lock.unlock();
-  changed_.notify_all();
-  for (std::thread& fetcher : fetchers_) fetcher.join();
-  runs_.clear();
-  spare_buffers_.clear();
-  // Each fetcher had an arena of its own, which would keep its buffers for as long as a server runs.
-  if (!fetchers_.empty()) malloc_trim(0);
-  fetchers_.clear();
+  cache_.close();
 }
 
 void Transfers::check_cancelled() const {
@@ -92,118 +92,11 @@ void Transfers::pause(double seconds) const {
   for (const Stopwatch watch; watch.seconds() < seconds; job_->pause(0.01)) check_cancelled();
 }
 
-void Transfers::for_each(size_t count, const std::function<void(size_t)>& task) const {
-  Job({.threads = kRequests}).for_each(count, [&](size_t index) {
+void Transfers::for_each(size_t count, unsigned at_once, const std::function<void(size_t)>& task) const {
+  Job({.threads = at_once}).for_each(count, [&](size_t index) {
     check_cancelled();
     task(index);
   });
-}
-
-/// The run that holds `offset`. A new run reaches towards `end`, but not into the next run.
-std::shared_ptr<Transfers::Run> Transfers::run_at(const Bytes& slow, uint64_t offset, uint64_t end,
-                                                  uint64_t page_bytes) {
-  const auto next = runs_.upper_bound({slow.get(), offset});
-  if (next != runs_.begin()) {
-    const std::shared_ptr<Run>& run = std::prev(next)->second;
-    if (run->source == slow && offset < run->end) return run;
-  }
-  const uint64_t begin = offset / page_bytes * page_bytes;
-  const uint64_t limit = next != runs_.end() && next->second->source == slow ? next->second->begin : slow->size();
-  auto run = std::make_shared<Run>(
-      Run{.source = slow,
-          .begin = begin,
-          .end = std::min({round_up(end, page_bytes), begin + round_up(kRunBytes, page_bytes), limit}),
-          .last_use = ++uses_});
-  runs_.emplace(RunKey(slow.get(), begin), run);
-  held_bytes_ += run->end - run->begin;
-  evict();
-  return run;
-}
-
-// A thread that reads or fetches a run keeps it alive. A run that is still wanted is evicted only if readers have left
-// many behind.
-void Transfers::evict() {
-  while (held_bytes_ > kCacheBytes || runs_.size() > kMostRuns) {
-    const auto oldest = std::ranges::min_element(
-        runs_, {}, [](const auto& item) { return std::pair(!item.second->is_used_up(), item.second->last_use); });
-    if (!oldest->second->is_used_up() && held_bytes_ <= kCacheBytes + lag_bytes_ && runs_.size() <= kMostRuns) return;
-    Run& run = *oldest->second;
-    held_bytes_ -= run.end - run.begin;
-    if (oldest->second.use_count() == 1 && run.end - run.begin == kRunBytes && run.data &&
-        spare_buffers_.size() < kMostAheadBytes / kRunBytes)
-      spare_buffers_.push_back(std::move(run.data));
-    runs_.erase(oldest);
-  }
-}
-
-void Transfers::queue_ahead(const Bytes& slow, uint64_t offset, uint64_t end, uint64_t page_bytes) {
-  check_cancelled();
-  const std::lock_guard lock(mutex_);
-  while (offset < std::min(end, slow->size())) {
-    const uint64_t uses = uses_;
-    const std::shared_ptr<Run> run = run_at(slow, offset, offset + kRunBytes, page_bytes);
-    offset = run->end;
-    if (uses == uses_) continue;  // The run was in the cache already.
-    queue_.push_back(run);
-    changed_.notify_all();
-    try {
-      if (fetchers_.size() < kMostAheadBytes / kRunBytes) fetchers_.emplace_back([this] { fetch_queued(); });
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
-                                          // A reader fetches what no other thread has begun.
-    }
-  }
-}
-
-void Transfers::fetch(Run& run, std::unique_lock<std::mutex>& lock) {
-  run.state = Run::State::running;
-  if (run.end - run.begin == kRunBytes && !spare_buffers_.empty()) {
-    run.data = std::move(spare_buffers_.back());
-    spare_buffers_.pop_back();
-  }
-  lock.unlock();
-  try {
-    // NOLINTNEXTLINE(modernize-avoid-c-arrays)
-    if (!run.data) run.data = std::make_unique_for_overwrite<std::byte[]>(run.end - run.begin);
-    run.source->read(run.begin, {run.data.get(), run.end - run.begin});
-  } catch (const std::exception&) {
-    run.failure = std::current_exception();
-  }
-  lock.lock();
-  run.state = Run::State::done;
-  changed_.notify_all();
-}
-
-void Transfers::fetch_queued() {
-  for (std::unique_lock lock(mutex_);;) {
-    changed_.wait(lock, [&] { return is_closed_ || !queue_.empty(); });
-    if (is_closed_) return;
-    const std::shared_ptr<Run> run = queue_.front().lock();
-    queue_.pop_front();
-    if (run && run->state == Run::State::waiting) fetch(*run, lock);
-  }
-}
-
-void Transfers::read(const Bytes& slow, uint64_t page_bytes, uint64_t offset, ByteSpan out) {
-  const uint64_t end = offset + out.size();
-  while (offset < end) {
-    check_cancelled();
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<Run> run = run_at(slow, offset, end, page_bytes);
-
-    run->last_use = ++uses_;
-    if (run->state == Run::State::waiting) fetch(*run, lock);
-    while (!changed_.wait_for(lock, Interrupt::kInterval, [&] { return run->state == Run::State::done; })) {
-      lock.unlock();
-      check_cancelled();
-      lock.lock();
-    }
-    const uint64_t size = std::min(end, run->end) - offset;
-    run->bytes_read += size;
-    lock.unlock();
-    if (run->failure) std::rethrow_exception(run->failure);
-    std::memcpy(out.last(end - offset).data(), run->data.get() + (offset - run->begin), size);
-    offset += size;
-  }
 }
 
 }  // namespace pt2kit

@@ -9,16 +9,12 @@ namespace {
 class WebStore final : public RemoteStore {
  public:
   WebStore(std::string folder, std::string leaf, std::string query, const std::shared_ptr<Transfers>& transfers)
-      : RemoteStore(shown_location(folder), transfers),
+      : RemoteStore(shown_location(folder), transfers, {}),
         folder_(std::move(folder)),
         leaf_(std::move(leaf)),
         query_(std::move(query)) {}
 
   std::optional<std::vector<Item>> list(const std::string& /*folder*/) const override { return std::nullopt; }
-
-  std::string doubt() const override {
-    return was_forbidden_ ? "; the server answered 403 Forbidden, so it may only be closed to you" : "";
-  }
 
  private:
   // The user's own spelling is kept, since a signature may cover it.
@@ -30,8 +26,8 @@ class WebStore final : public RemoteStore {
   }
 
   // A bucket that may not be listed answers 403 for a key that it lacks.
-  void check_absent(const std::string& key, const HttpReply& reply) const override {
-    if (reply.status == 403) was_forbidden_ = true;
+  void check_absent(const std::string& key, const HttpReply& reply, bool /*is_guess*/) const override {
+    if (reply.status == 403) record_denial(key, "the server answered 403 Forbidden");
     if (reply.status == 403 || reply.status == 404 || reply.status == 410) return;
     fail_io("cannot read {}: the server answered {}{}", name_of(key), reply.status,
             reply.status == 401 ? ", so it wants a user and a password, or other ones" : "");
@@ -40,7 +36,6 @@ class WebStore final : public RemoteStore {
   std::string folder_;
   std::string leaf_;
   std::string query_;
-  mutable std::atomic<bool> was_forbidden_ = false;
 };
 
 }  // namespace

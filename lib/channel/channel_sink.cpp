@@ -100,7 +100,7 @@ void ChannelSink::write_delta(const Plan& plan, Job& job) {
   const Target& target = plan.source();
   Packing packing = packing_of(plan, weights_to_pack(plan), [&](WeightId id) { return target.label_of(id); });
   packing.check = BaseCheck::changes;
-  if (!copy_ && is_url(channel_->name())) packing.gap_bytes = kBytesWorthOneRequest;
+  if (!copy_ && channel_->store().is_remote()) packing.gap_bytes = kBytesWorthOneRequest;
   packing.updates_before = copy_ && reads_old_values_once(plan, packing);
 
   file_ = writer_.batch.begin(writer_.batch.object_name("safetensors"));

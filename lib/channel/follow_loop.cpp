@@ -1,8 +1,17 @@
 #include "lib/channel/follow_loop.h"
 
+#include "formats/support/pattern.h"
 #include "formats/support/shell.h"
 
 namespace pt2kit {
+namespace {
+
+/// A store gives each request another id, which makes no new trouble.
+std::string without_request_id(const std::string& message) {
+  return Pattern(R"( \(request [^)]*\))", fail_invalid).replace(message, "");
+}
+
+}  // namespace
 
 FollowLoop::FollowLoop(const Path& channel, Followed& followed, const FollowOptions& options, bool is_following,
                        const Execution& execution)
@@ -23,7 +32,22 @@ void FollowLoop::write_status(const std::string& state, const std::optional<std:
 
 std::optional<PullReport> FollowLoop::reach_goal() {
   Operation operation(execution_, OnDamage::ignore);
-  const Goal goal = watch_.find(operation, channel_, options_.at);
+  std::optional<PullReport> report;
+  delay_ = watch_.reach(
+      operation, channel_, options_.at, [&] { return followed_.present().channel_entry; },
+      [&](const Goal& goal) { report = pull(goal); });
+  if (!delay_) return report;
+  if (delay_->keeps_own_version || !report) {
+    const Provenance present = followed_.present();
+    status_.record_contact();
+    status_.record_version(present.version, present.channel_entry);
+    report = {.version = present.version.value_or(""), .previous_version = present.version, .way = "none"};
+  }
+  report->warnings.push_back(delay_warning(*delay_, report->version));
+  return report;
+}
+
+std::optional<PullReport> FollowLoop::pull(const Goal& goal) {
   const std::string entry_id = goal.channel->entry_id_of(goal.entry);
   status_.record_contact();
   if (followed_.holds(entry_id)) {
@@ -31,7 +55,8 @@ std::optional<PullReport> FollowLoop::reach_goal() {
     return hook_failure_ ? std::optional(PullReport{.version = goal.entry.version, .way = "none"}) : std::nullopt;
   }
   if (refusal_ && refusal_->first == entry_id) throw refusal_->second;
-  if (entry_id != status_.entry_id() && !status_.entry_id().empty() && !status_.is_failing()) write_status("behind");
+  if (entry_id != status_.entry_id() && !status_.entry_id().empty() && !status_.is_failing() && !delay_)
+    write_status("behind");
   try {
     PullReport report = followed_.pull(goal);
     status_.record_version(goal.entry.version, entry_id);
@@ -90,6 +115,8 @@ std::optional<PullReport> FollowLoop::step() {
   if (report) run_hooks(*report);
   if (hook_failure_) {
     write_status("failing", hook_failure_->what());
+  } else if (delay_) {
+    write_status("behind", delay_->cause);
   } else {
     write_status("current");
   }
@@ -136,7 +163,7 @@ void FollowLoop::follow() {
       std::optional<Error> trouble = poll(is_first);
       pause = std::max(options_.interval_seconds, trouble ? std::min(2 * pause, kLongestPause) : 0);
       if (!trouble) trouble = status_failure_;
-      const std::string last = std::exchange(outage, trouble ? trouble->what() : "");
+      const std::string last = std::exchange(outage, trouble ? without_request_id(trouble->what()) : "");
       if (trouble && outage != last && options_.on_outage) options_.on_outage(*trouble);
       if (!trouble && !last.empty() && options_.on_recovery) options_.on_recovery();
     }

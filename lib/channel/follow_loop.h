@@ -40,6 +40,7 @@ class FollowLoop {
   /// Returns nothing if there was nothing to do.
   std::optional<PullReport> step();
   std::optional<PullReport> reach_goal();
+  std::optional<PullReport> pull(const Goal& goal);
   void run_hooks(PullReport& report);
   void write_status(const std::string& state, const std::optional<std::string>& error = {});
   bool may_pass(ErrorKind kind) const;
@@ -52,6 +53,7 @@ class FollowLoop {
   const Execution& execution_;
   ChannelWatch watch_;
   StatusWriter status_;
+  std::optional<Delay> delay_;
   std::optional<Error> hook_failure_;
   std::optional<Error> status_failure_;
   /// The last entry that was refused, which is not fetched again.

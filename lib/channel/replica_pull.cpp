@@ -60,6 +60,7 @@ class Pull {
           plan(target.weights(), target.weights().select_models({})),
           checkpoint(std::get_if<Checkpoint>(&target.content)) {
       plan.provenance = target.weights().provenance;
+      pull.channel_->transfers().expect_whole_files();
       pull.report_.way = "snapshot";
       pull.report_.bytes_read = location.files.bytes() + (location.deltas ? location.deltas->payloads->size() : 0);
       if (checkpoint != nullptr && checkpoint->shards.empty())

@@ -11,23 +11,37 @@
 namespace pt2kit {
 namespace {
 
+Bytes ready_bytes_of(const PartRun& run) {
+  if (run.parts.size() != 1) return nullptr;
+  const std::shared_ptr<const StoragePlan>& plan = run.parts[0].plan;
+  const bool is_verbatim =
+      std::ranges::all_of(plan->tiles(uint64_t{1} << 30), [&](const auto& tile) { return plan->is_verbatim(tile); });
+  return is_verbatim && plan->base().extent() ? Bytes(plan, &plan->base()) : nullptr;
+}
+
 SnapshotFile file_of(std::string name, PartRun run, Job& job) {
-  return {std::move(name), [run = std::move(run), &job](const OutputFile& file) {
+  Bytes ready = ready_bytes_of(run);
+  return {std::move(name),
+          [run = std::move(run), &job](const OutputFile& file) {
             std::vector<PartRun> runs{run};
             runs[0].crc = 0;  // A run whose CRC is known is copied by the kernel.
             file.reserve(run.size());
             write_runs(runs, file, Checksums::none, job);
-          }};
+          },
+          std::move(ready)};
 }
 
 Snapshot::Member write_member(const std::string& object, const SnapshotFile& file, Batch& batch, Job& job) {
-  const std::unique_ptr<OutputFile> output = batch.begin(object);
-  file.write(*output);
-  const Bytes content = file_bytes(output->file().duplicate());
+  const bool is_uploaded = batch.uploads_in_background();
+  const std::unique_ptr<OutputFile> output = is_uploaded && file.ready ? nullptr : batch.begin(object);
+  if (output) file.write(*output);
+  const Bytes content = output ? file_bytes(output->file().duplicate()) : file.ready;
   const std::unique_ptr<OutputFile> pages =
       content->size() >= kSmallestPagedFile ? batch.begin(object + ".pages") : nullptr;
+  // The hashing takes place while the network or the disk is busy with the file.
+  if (is_uploaded) batch.upload(object, content);
   Snapshot::Member member = Snapshot::Member::of(file.name, *content, job, pages.get());
-  batch.finish(object, *output);
+  if (!is_uploaded) batch.finish(object, *output);
   if (pages) batch.finish(object + ".pages", *pages);
   return member;
 }
@@ -45,6 +59,7 @@ WrittenSnapshot write_manifest(const std::string& manifest, Snapshot snapshot, c
   const std::unique_ptr<OutputFile> output = batch.begin(manifest);
   output->write(0, as_bytes(text));
   batch.finish(manifest, *output);
+  batch.wait_for_objects();  // The uploads must have read the source before it is checked for changes.
   return {{manifest, text.size(), sha256_of(as_bytes(text))}, snapshot.bytes()};
 }
 

@@ -13,6 +13,8 @@ namespace pt2kit {
 struct SnapshotFile {
   std::string name;
   std::function<void(const OutputFile&)> write;
+  /// The file's bytes, if they lie ready in a local file. They can then be uploaded with no copy.
+  Bytes ready = {};
 };
 
 SnapshotFile copied_file(std::string name, const Bytes& content, Job& job);

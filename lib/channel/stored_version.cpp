@@ -59,7 +59,7 @@ void StoredVersion::take_files(Snapshot files) {
 }
 
 void StoredVersion::check_all_present(const Channel& channel) const {
-  channel.transfers().for_each(parts_.size(), [&](size_t i) { channel.open_file(parts_[i].first, parts_[i].second); });
+  channel.for_each(parts_.size(), [&](size_t i) { channel.check_present(parts_[i].first, parts_[i].second); });
 }
 
 void StoredVersion::keep_small_files(const Channel& channel) {
@@ -95,12 +95,13 @@ void StoredVersion::check_hashes(const Channel& channel, size_t most_pieces) {
 void StoredVersion::check_some(const Channel& channel) {
   if (!has_read_files_) keep_small_files(channel);
   // A request to a store takes a thousand times as long as a look into a folder.
-  const bool is_remote = is_url(channel.name());
-  const size_t count = std::min<size_t>(is_remote ? Transfers::kRequests : 256, parts_.size());
+  constexpr unsigned kRemoteChecks = 8;
+  const bool is_remote = channel.store().is_remote();
+  const size_t count = std::min<size_t>(is_remote ? kRemoteChecks : 256, parts_.size());
   const size_t first = std::exchange(next_part_, next_part_ + count);
-  Job({.threads = is_remote ? Transfers::kRequests : 1}).for_each(count, [&](size_t i) {
+  Job({.threads = is_remote ? kRemoteChecks : 1}).for_each(count, [&](size_t i) {
     const auto& [key, size] = parts_[(first + i) % parts_.size()];
-    channel.open_file(key, size);
+    channel.check_present(key, size);
   });
   check_hashes(channel, is_remote ? 1 : 32);
 }

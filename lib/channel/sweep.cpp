@@ -7,6 +7,9 @@
 namespace pt2kit {
 namespace {
 
+constexpr const char* kUntilGivenUp =
+    ". Nothing is deleted until the versions that need it are given up, and no tag names them";
+
 /// The name of a delta or a manifest, for that object and for the manifest's files.
 std::string group_of(const std::string& object) { return object.substr(0, object.find('.', object.find('.') + 1)); }
 
@@ -110,12 +113,20 @@ void sweep_objects(Channel& channel, double grace_seconds, PruneReport& report) 
   // With no grace, another machine's clock does not matter.
   const Time deadline = grace == 0 ? INT64_MAX : time_now() - grace;
   report.bytes_waiting = 0;
-  report.warnings.clear();
+  const auto warn = [&](const std::string& warning) {
+    if (std::ranges::count(report.warnings, warning) == 0) report.warnings.push_back(warning);
+  };
+  // A second sweep may find that the prune has given the damaged versions up.
+  std::erase_if(report.warnings, [](const std::string& warning) { return warning.ends_with(kUntilGivenUp); });
   std::vector<std::string> garbage;
   if (const auto damage = damage_in([&] { garbage = find_garbage(channel, deadline, report); }))
-    report.warnings.push_back(fmt::format(
-        "{}. Nothing is deleted until the versions that need it are given up, and no tag names them", *damage));
-  channel.transfers().for_each(garbage.size(), [&](size_t i) { channel.store().remove(garbage[i]); });
+    warn(*damage + kUntilGivenUp);
+  std::atomic<bool> is_freed = true;
+  channel.for_each(garbage.size(), [&](size_t i) {
+    if (!channel.store().remove(garbage[i])) is_freed = false;
+  });
+  if (!is_freed)
+    warn("the bucket keeps old versions of its objects, so no space is freed until a lifecycle rule expires them");
   report.objects_deleted += garbage.size();
   // A writer may well be at work for longer than a short grace period.
   channel.store().discard_unfinished(channel.key_of(kObjectsFolder), time_now() - std::max(grace, kDay));

@@ -39,7 +39,7 @@ std::vector<TagMove> list_tag_moves(Channel& channel) {
   constexpr uint64_t kMostMoves = 100;
   const uint64_t last = channel.tags_end().number;
   std::vector<std::optional<TagRecord>> records(std::min(last, kMostMoves));
-  channel.transfers().for_each(records.size(), [&](size_t i) {
+  channel.for_each(records.size(), [&](size_t i) {
     damage_in([&] { records[i] = channel.read<TagRecord>(last - records.size() + 1 + i); });
   });
   std::vector<TagMove> moves;

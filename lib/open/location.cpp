@@ -1,5 +1,6 @@
 #include "lib/open/location.h"
 
+#include "formats/channel/arrival.h"
 #include "formats/channel/channel_writer.h"
 #include "formats/channel/route.h"
 #include "formats/channel/snapshot.h"
@@ -9,6 +10,7 @@
 #include "formats/support/text.h"
 #include "lib/edit/channel_edits.h"
 #include "lib/open/checkpoint_target.h"
+#include "lib/open/model_files.h"
 
 namespace pt2kit {
 namespace {
@@ -42,11 +44,24 @@ std::vector<VersionedName> readings_of(const std::string& text) {
 }
 
 ChannelName find_channel_at(Operation& operation, const StoreAddress& address, const std::string& text) {
-  if (auto channel = Channel::find(address, operation.transfers())) return {std::move(channel), std::nullopt, text};
-  if (!is_url(text) && is_present(text)) return {};
-  for (const auto& [name, version] : readings_of(text)) {
-    if (auto channel = Channel::find(find_address(name, operation.transfers()), operation.transfers()))
-      return {std::move(channel), version, name};
+  const std::vector<VersionedName> readings =
+      is_url(text) || !is_present(text) ? readings_of(text) : std::vector<VersionedName>();
+  std::vector<std::shared_ptr<Channel>> found(readings.size() + 1);
+  std::vector<std::exception_ptr> failures(found.size());
+  // A remote store is asked for every reading at once, and the first reading that gives an answer counts.
+  operation.transfers()->for_each(found.size(), is_url(text) ? address.store->calls_at_once() : 1, [&](size_t i) {
+    try {
+      found[i] = Channel::find(i == 0 ? address : find_address(readings[i - 1].channel, operation.transfers()),
+                               operation.transfers());
+    } catch (const Error&) {
+      failures[i] = std::current_exception();
+    }
+  });
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (failures[i]) std::rethrow_exception(failures[i]);
+    if (found[i])
+      return i == 0 ? ChannelName{found[i], std::nullopt, text}
+                    : ChannelName{found[i], readings[i - 1].version, readings[i - 1].channel};
   }
   return {};
 }
@@ -70,14 +85,37 @@ Location& remember(Operation& operation, Location location) {
 }
 
 Location& locate_named(Operation& operation, const ChannelName& named, Needs needs) {
-  Location& location = locate(operation, named.channel, named.channel->version(named.version), needs);
-  location.named.version = named.version;
-  return location;
+  Location* location = nullptr;
+  named.channel->look_ahead(named.version, {});
+  const std::optional<Delay> delay = read_arrived_version(
+      *named.channel, named.version, [] { return std::string(); },
+      [&](const LogEntry& entry) { location = &locate(operation, named.channel, entry, needs); });
+  if (delay) operation.warn(delay_warning(*delay, location->entry.version));
+  location->named.version = named.version;
+  return *location;
+}
+
+/// Reads the beginning of each file, so that a lost file of weights is found while another snapshot can still be
+/// chosen. A remote store is asked for the other files too, since they would each cost a round trip later.
+void open_files(const Channel& channel, const Snapshot& version, FileTree& tree) {
+  std::vector<std::pair<Bytes, bool>> files;
+  for (const Snapshot::Member& file : version.files) {
+    const bool is_needed = file.name.empty() || file.name.ends_with(".safetensors");
+    if (is_needed || (channel.store().is_remote() && file.size <= kHashedBlockBytes))
+      files.emplace_back(tree.open(file.name), is_needed);
+  }
+  if (!channel.store().is_remote()) return;
+  channel.for_each(files.size(), [&](size_t i) {
+    const Bytes& file = files[i].first;
+    const std::optional<std::string> damage =
+        damage_in([&] { file->read_string(0, std::min<uint64_t>(file->size(), 1)); });
+    if (damage && files[i].second) fail_damaged("{}", *damage);
+  });
 }
 
 Location& locate_url(Operation& operation, const std::string& url, Needs needs) {
   const StoreAddress address = find_address(url, operation.transfers());
-  const std::shared_ptr<FileTree> tree = tree_around(address, operation.transfers());
+  const std::shared_ptr<FileTree> tree = tree_around(address, usual_model_files(), operation.transfers());
   const bool is_model_file =
       matches_any({"*.pt2", "*.safetensors", "*.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.zip"}, address.key) &&
       tree->kind_of(address.key) == FileTree::Kind::file;
@@ -133,10 +171,7 @@ Location& locate(Operation& operation, const std::shared_ptr<Channel>& channel, 
     with_sound_origin(*channel, entry, [&](const Origin& origin) {
       found.files = origin.files_of(*channel, entry);
       found.tree = tree_of(channel, found.files, root);
-      // A lost file of weights is found now, while another snapshot can still be chosen.
-      for (const Snapshot::Member& file : found.files.files) {
-        if (file.name.empty() || file.name.ends_with(".safetensors")) found.tree->open(file.name);
-      }
+      open_files(*channel, found.files, *found.tree);
       found.deltas = origin.route.empty() ? nullptr : fetch_deltas(*channel, origin.route, entry, operation.job());
     });
   }
@@ -156,13 +191,6 @@ Location& locate(Operation& operation, const Path& given, Needs needs) {
     operation.inputs().mount(known->root, known->tree);  // Another location may have taken the same root since.
   }
   return *known;
-}
-
-LogEntry entry_named(const ChannelName& named, const std::string& at) {
-  // The ranks of one server agree on an entry, whichever tag they follow.
-  if (named.version && !at.empty() && !at.starts_with('#'))
-    fail_usage("name the version either after the channel or with --at");
-  return named.channel->version(at.empty() ? named.version : at);
 }
 
 void record_entry(const Channel& channel, const LogEntry& entry, Provenance& provenance) {

@@ -50,9 +50,6 @@ ChannelName open_channel(Operation& operation, const Path& given);
 /// Opens the channel that a command writes to, which must be named without a version.
 std::shared_ptr<Channel> open_channel_to_write(Operation& operation, const Path& given);
 
-/// The entry of the version that follows the channel's name, or of `at`, or else the newest.
-LogEntry entry_named(const ChannelName& named, const std::string& at);
-
 /// If a location is a version of a channel, turns the target that was read from its snapshot into that version.
 void bring_to_version(const Location& location, Target& target);
 /// Records that some weights are those of an entry.

@@ -17,18 +17,19 @@ bool is_card_or_licence(const Path& name) {
   return matches_any({"readme.md", "licen[cs]e*", "notice*", "use_policy*"}, lower_case(name.string()));
 }
 
+constexpr std::string_view kFilesOfLoaders =
+    "config.json generation_config.json params.json preprocessor_config.json processor_config.json "
+    "video_preprocessor_config.json audio_tokenizer_config.json feature_extractor_config.json scheduler_config.json "
+    "open_clip_config.json model_index.json modules.json sentence_bert_config.json router_config.json "
+    "config_sentence_transformers.json quantize_config.json quant_config.json quantization_config.json "
+    "hf_quant_config.json recipe.yaml tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json "
+    "vocab.json vocab.txt vocab-src.json vocab-tgt.json target_vocab.json entity_vocab.json merges.txt bpe.codes "
+    "dict.txt tekken.json normalizer.json source.spm target.spm spiece.model chat_template.json chat_template.jinja";
+
 /// Whether transformers, diffusers, sentence-transformers, timm, vLLM or SGLang reads a file beside the weights.
 bool is_read_by_loaders(const Path& name) {
-  constexpr std::string_view kNames =
-      "config.json generation_config.json params.json preprocessor_config.json processor_config.json "
-      "video_preprocessor_config.json audio_tokenizer_config.json feature_extractor_config.json scheduler_config.json "
-      "open_clip_config.json model_index.json modules.json sentence_bert_config.json router_config.json "
-      "config_sentence_transformers.json quantize_config.json quant_config.json quantization_config.json "
-      "hf_quant_config.json recipe.yaml tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json "
-      "vocab.json vocab.txt vocab-src.json vocab-tgt.json target_vocab.json entity_vocab.json merges.txt bpe.codes "
-      "dict.txt tekken.json normalizer.json source.spm target.spm spiece.model chat_template.json chat_template.jinja";
   const std::string file = name.filename().string();
-  return is_word_of(kNames, file) ||
+  return is_word_of(kFilesOfLoaders, file) ||
          matches_any({"*tokenizer*.model", "tokenizer.model.v*", "sentencepiece*.model", "spm*.model", "*.tiktoken",
                       "tiktoken.model"},
                      file) ||
@@ -40,7 +41,8 @@ class FileChooser {
   FileChooser(const InputFiles& inputs, const Checkpoint& checkpoint, const std::vector<std::string>& include)
       : inputs_(inputs), checkpoint_(checkpoint), top_(parent_folder(checkpoint.lead)), include_(include) {
     for (const ListedPart& part : listed_parts(top_, inputs)) {
-      if (!part.folder.empty()) components_.insert(part.folder);
+      // Asking for a folder by name also makes it known to a store that has no listings.
+      if (!part.folder.empty() && inputs.is_folder(top_ / part.folder)) components_.insert(part.folder);
     }
     for (const char* config : {"config.json", "tokenizer_config.json", "preprocessor_config.json",
                                "processor_config.json", "video_preprocessor_config.json"})
@@ -145,6 +147,19 @@ class FileChooser {
 ModelFiles choose_model_files(const InputFiles& inputs, const Checkpoint& checkpoint,
                               const std::vector<std::string>& include) {
   return checkpoint.is_folder ? FileChooser(inputs, checkpoint, include).choose() : ModelFiles();
+}
+
+std::vector<std::string> usual_model_files() {
+  constexpr std::string_view kOthers =
+      "model.safetensors model.safetensors.index.json pytorch_model.bin pytorch_model.bin.index.json "
+      "diffusion_pytorch_model.safetensors diffusion_pytorch_model.safetensors.index.json .metadata "
+      "adapter_config.json adapter_model.safetensors adapter_model.bin value_head.safetensors tokenizer.model "
+      "tiktoken.model sentencepiece.model sentencepiece.bpe.model spm.model README.md LICENSE";
+  std::vector<std::string> names;
+  for (const std::string_view list : {kOthers, kFilesOfLoaders}) {
+    for (const std::string_view name : split(list, ' ')) names.emplace_back(name);
+  }
+  return names;
 }
 
 bool holds_weights(const std::string& name) {

@@ -20,6 +20,9 @@ struct ModelFiles {
 ModelFiles choose_model_files(const InputFiles& inputs, const Checkpoint& checkpoint,
                               const std::vector<std::string>& include);
 
+/// The names to try in a model's folder that cannot be listed.
+std::vector<std::string> usual_model_files();
+
 /// Whether a file's name is that of a file of weights.
 bool holds_weights(const std::string& name);
 /// Whether a delta may add, replace or remove a file of this name: a file that a loader reads, or model code, or the

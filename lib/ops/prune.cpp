@@ -23,12 +23,13 @@ void add_snapshot_if_worth_it(Operation& operation, const std::shared_ptr<Channe
                               Batch& batch) {
   try {
     const LogEntry& first = channel->entry(prune.first);
-    if (is_worth_a_snapshot(*channel, prune, first))
-      prune.snapshots.push_back(
-          {first.number, first.hash, write_new_snapshot(operation, channel, first, batch).manifest});
+    if (!is_worth_a_snapshot(*channel, prune, first)) return;
+    const StoredObject manifest = write_new_snapshot(operation, channel, first, batch).manifest;
+    prune.snapshots.push_back({first.number, first.hash, manifest});
   } catch (const Error& error) {
     // The prune frees less without the snapshot, which is still better than nothing on a full disk.
     if (error.kind() != ErrorKind::io && error.kind() != ErrorKind::damaged) throw;
+    channel->store().abandon({});
   }
 }
 
@@ -51,7 +52,7 @@ bool give_up_versions(Operation& operation, const std::shared_ptr<Channel>& chan
                     .snapshots = last.snapshots};
   if (prune.first == last.first && !channel->prunes_end().damage) return true;
   std::erase_if(prune.snapshots, [&](const PruneRecord::Snapshot& old) {
-    return !channel->store().open(channel->key_of(key_below(kObjectsFolder, old.manifest.name)), old.manifest.size);
+    return !channel->store().size_of(channel->key_of(key_below(kObjectsFolder, old.manifest.name)));
   });
   check_new_origin(operation, *channel, last, prune);
   Batch batch(channel.get(), Batch::Kind::prune, prune.number);

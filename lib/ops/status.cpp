@@ -21,7 +21,7 @@ std::vector<ReplicaStatus> read_reports(const Channel& channel) {
     fail_usage("{} has no listings, so its reports cannot be found; name its folder or its bucket", channel.name());
   std::erase_if(*items, [](const Store::Item& item) { return !item.name.ends_with(".json"); });
   std::vector<ReplicaStatus> reports(items->size());
-  channel.transfers().for_each(items->size(), [&](size_t i) {
+  channel.for_each(items->size(), [&](size_t i) {
     const std::string key = key_below(kReplicasFolder, (*items)[i].name);
     const std::optional<std::string> damage = damage_in([&] {
       if ((*items)[i].size > kChannelRecordBytes) fail_damaged("{} is too large", channel.name_of_file(key));

@@ -145,7 +145,9 @@ void verify_located(Operation& operation, const Path& given, const VerifyOptions
   const ChannelName named =
       !find_loan(given) && names_channel(operation, given) ? find_channel(operation, given) : ChannelName();
   if (named.channel && !named.version && !check_channel(*named.channel, operation.job(), report)) return;
-  Location& location = locate(operation, given);
+  // A version that is not whole is a fault here, so no earlier version may stand in for it.
+  Location& location = named.channel ? locate(operation, named.channel, named.channel->version(named.version))
+                                     : locate(operation, given);
   const uint64_t stored_bytes = report.bytes_checked;
   (looks_like_checkpoint(location, operation.inputs()) ? verify_checkpoint : verify_archive)(operation, location,
                                                                                              options, report);

@@ -80,11 +80,23 @@ std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Path& channel, co
   ChannelWatch watch = watch_;
   lock.unlock();
   Operation operation({.threads = job_.threads()}, OnDamage::ignore);
-  const Goal goal = watch.find(operation, channel, at);
+  std::unique_ptr<StagedDelta> staged;
+  const std::optional<Delay> delay = watch.reach(
+      operation, channel, at, [&] { return provenance().channel_entry; },
+      [&](const Goal& goal) { staged = prepare_pull(goal, options); });
+  if (!staged) {
+    const std::lock_guard updating(updating_);
+    staged = idle_pull(watch.last_channel(operation.transfers())->number_in(provenance().channel_entry).value_or(0));
+  }
+  if (delay) staged->report.warnings.push_back(delay_warning(*delay, staged->provenance.version.value_or("")));
   lock.lock();
   watch_ = std::move(watch);
-  lock.unlock();
-  return prepare_pull(goal, options);
+  return staged;
+}
+
+std::unique_ptr<StagedDelta> ResidentState::idle_pull(uint64_t entry) const {
+  return std::make_unique<StagedDelta>(StagedDelta{
+      .owner = identity_, .generation = generation_, .provenance = provenance(), .is_idle = true, .entry = entry});
 }
 
 std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Goal& goal, const DeltaOptions& options) {
@@ -97,12 +109,7 @@ std::unique_ptr<StagedDelta> ResidentState::prepare_pull(const Goal& goal, const
   rules.allow_nan |= weights.options.allow_nan;  // A model that was loaded with such values goes on taking them.
   operation.follow(rules, options.names.exclude);
   const Provenance present = provenance();
-  if (present.channel_entry == goal.channel->entry_id_of(goal.entry))
-    return std::make_unique<StagedDelta>(StagedDelta{.owner = identity_,
-                                                     .generation = generation_,
-                                                     .provenance = present,
-                                                     .is_idle = true,
-                                                     .entry = goal.entry.number});
+  if (present.channel_entry == goal.channel->entry_id_of(goal.entry)) return idle_pull(goal.entry.number);
   goal.channel->check_not_behind(present.channel_entry);
   Follower follower(operation, goal.channel, goal.entry, present.channel_entry, options);
   const auto staged_by = [&](const char* way, Plan& plan) {

@@ -42,6 +42,8 @@ class ResidentState {
   TurnGate gate;
 
  private:
+  /// A pull that leaves the weights at their entry. The caller holds `updating_`.
+  std::unique_ptr<StagedDelta> idle_pull(uint64_t entry) const;
   Plan begin_plan(const DeltaOptions& options) const;
   std::unique_ptr<StagedDelta> stage(Operation& operation, Plan& plan, const DeltaOptions& options, bool is_direct);
   void write(StagedDelta& delta);

@@ -149,8 +149,8 @@ def seconds_until_served(version: str, replicas: list[str]) -> float:
 
 
 @contextlib.contextmanager
-def seaweed() -> Iterator[None]:
-    """Starts SeaweedFS, and points this process and its children at it."""
+def seaweed() -> Iterator[int]:
+    """Starts SeaweedFS, points this process and its children at it, and yields its port."""
     with tempfile.TemporaryDirectory(dir=".") as folder, servers.seaweed(Path(folder).resolve()) as (port, _):
         os.environ.update(
             AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}",
@@ -158,7 +158,7 @@ def seaweed() -> Iterator[None]:
             AWS_SECRET_ACCESS_KEY=servers.SECRET,
             no_proxy="127.0.0.1",
         )
-        yield
+        yield port
 
 
 def operations() -> Figures:
@@ -173,10 +173,11 @@ def operations() -> Figures:
         step_some(state)
         publisher.publish(state)
         took = from_rest(f"/usr/bin/time -f %M -o peak {pt2('pull channel replica')}")
-        rows.append((took, from_rest(COPY), int(Path("peak").read_text()) * 1024 / 1e6))
+        rows.append((took, from_rest(COPY), seconds_of(Path("out").unlink), int(Path("peak").read_text()) * 1024 / 1e6))
     require_bits(load_file("replica/model.safetensors"), state, "the safe pull")
-    ours, copy, megabytes = map(statistics.median, zip(*rows, strict=True))
+    ours, copy, freeing, megabytes = map(statistics.median, zip(*rows, strict=True))
     yield Figure("a safe pull of 1%: time over cp + sync", ours / copy, both(ours, copy), at_most=1.3)
+    yield Figure("a safe pull of 1%: time over cp + sync + rm", ours / (copy + freeing), both(ours, copy + freeing))
     yield Figure("a safe pull of 1%: MB", megabytes, at_most=128)
 
     for step in range(STEPS + 1):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import channels
 import conversion
+import distant_store
 import every_model
 import file_speed
 import gates
@@ -37,6 +38,7 @@ GROUPS = {
         channels.operations,
         channels.followers,
         channels.history,
+        distant_store.stores,
         quantized.fp8,
         quantized.batched_rows,
         quantized.quantized_models,

@@ -8,9 +8,9 @@
 
 #include "formats/store/store.h"
 #include "formats/support/job.h"
-#include "formats/support/machine.h"
 #include "tests/fuzz/bundle.h"
 #include "tests/fuzz/workspace.h"
+#include "tests/support/settings.h"
 
 namespace pt2kit::test {
 namespace {
@@ -56,32 +56,6 @@ class ScriptedServer {
   int socket_ = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   std::thread thread_;
 };
-
-// NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment meanwhile.
-class Settings {
- public:
-  explicit Settings(const std::map<const char*, std::string>& values) {
-    for (const auto& [name, value] : values) {
-      before_[name] = environment(name);
-      setenv(name, value.c_str(), 1);
-    }
-  }
-  Settings(const Settings&) = delete;
-  Settings& operator=(const Settings&) = delete;
-  ~Settings() {
-    for (const auto& [name, value] : before_) {
-      if (value) {
-        setenv(name, value->c_str(), 1);
-      } else {
-        unsetenv(name);
-      }
-    }
-  }
-
- private:
-  std::map<const char*, std::optional<std::string>> before_;
-};
-// NOLINTEND(concurrency-mt-unsafe)
 
 }  // namespace
 

@@ -176,7 +176,7 @@ std::vector<std::string> http_seeds() {
     return reply("200 OK", fmt::format("<ListBucketResult>{}</ListBucketResult>", items));
   };
   return {"w" + redirect + range, "w" + reply("200 OK", file),
-          "h" +
+          "h" + redirect + range +
               reply("200 OK", R"({"sha": "ab", "siblings": [{"rfilename": "m.safetensors"}, {"rfilename": "a/b"}]})") +
               redirect + range,
           "s" + reply("301 Moved\r\nx-amz-bucket-region: eu-west-1") + range,

@@ -1,4 +1,4 @@
-"""Servers on loopback for the tests of stores: SeaweedFS, nginx, a proxy that misbehaves on demand, and a hub."""
+"""Servers on loopback for the tests of stores: SeaweedFS, MinIO, nginx, a proxy that misbehaves on demand, and a hub."""
 
 import contextlib
 import http.client
@@ -75,6 +75,49 @@ def seaweed(home):
         yield ports["s3.port"], lambda key, body: can_put(f"/buckets/models/{key}", body)
 
 
+def signed_request(port, method, path, body=b"", *headers):
+    """Sends a request that curl signs, and returns the reply's body."""
+    command = [
+        installed("bin/curl"),
+        "-sS",
+        "--fail-with-body",
+        "--noproxy",
+        "*",
+        "--aws-sigv4",
+        "aws:amz:us-east-1:s3",
+    ]
+    command += ["-u", f"{KEY}:{SECRET}", "-X", method, "--data-binary", "@-", *(f"-H{header}" for header in headers)]
+    return subprocess.run(
+        [*command, f"http://127.0.0.1:{port}{path}"], input=body, check=True, capture_output=True
+    ).stdout
+
+
+@contextlib.contextmanager
+def minio(home):
+    """Yields as `seaweed` does."""
+    (port,) = free_ports(1)
+    settings = {"ROOT_USER": KEY, "ROOT_PASSWORD": SECRET, "BROWSER": "off", "UPDATE": "off", "CALLHOME_ENABLE": "off"}
+    environment = {"HOME": str(home), "MINIO_CI_CD": "on"} | {
+        f"MINIO_{name}": value for name, value in settings.items()
+    }
+    command = [installed("bin/minio"), "server", "--quiet", "--address", f"127.0.0.1:{port}", str(home / "data")]
+
+    def has_made_bucket():
+        with contextlib.suppress(subprocess.CalledProcessError):
+            return signed_request(port, "PUT", "/models") == b""
+
+    with running(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+        wait_for(has_made_bucket)
+        reading = {"Effect": "Allow", "Action": "s3:GetObject", "Resource": "arn:aws:s3:::models/*"}
+        allow_anyone(port, "models", [reading])
+        yield port, lambda key, body: signed_request(port, "PUT", f"/models/{key}", body)
+
+
+def allow_anyone(port, bucket, statements):
+    policy = {"Version": "2012-10-17", "Statement": [item | {"Principal": {"AWS": ["*"]}} for item in statements]}
+    signed_request(port, "PUT", f"/{bucket}?policy=", json.dumps(policy).encode())
+
+
 def connect(port):
     return http.client.HTTPConnection("127.0.0.1", port, timeout=60)
 
@@ -139,7 +182,7 @@ class Request(BaseHTTPRequestHandler):
         with contextlib.closing(connect(port)) as upstream:
             upstream.request(self.command, path or self.path, self.body, headers)
             answer = upstream.getresponse()
-            passed = ("etag", "content-range", "last-modified")
+            passed = ("etag", "content-range", "last-modified", "x-amz-delete-marker")
             return answer.status, answer.read(), {k: v for k, v in answer.getheaders() if k.lower() in passed}
 
     def serve(self, content, headers=None):
@@ -197,7 +240,7 @@ def hub(commits, token=None):
             return request.reply(200, json.dumps({"id": "team/model", "sha": sha, "siblings": files}).encode())
         file = folder.joinpath(*path)
         if not file.is_file():
-            return request.reply(404, headers={"X-Error-Code": "EntryNotFound"})
+            return request.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": sha})
         if file.suffix == ".json":
             return request.serve(file.read_bytes(), {"X-Repo-Commit": sha, "ETag": f'"{sha}"'})
         request.reply(

@@ -39,7 +39,7 @@ struct CachedSource {
   Job job{{.threads = 3}};
   std::shared_ptr<Transfers> transfers = std::make_shared<Transfers>(job);
   std::shared_ptr<CountedBytes> slow = std::make_shared<CountedBytes>(100'000'123);
-  Bytes cached = transfers->cached(slow, 4096);
+  Bytes cached = transfers->cached(slow, 4096, false);
 };
 
 TEST_SUITE("threads") {
@@ -66,7 +66,7 @@ TEST_SUITE("threads") {
     const Job job({.threads = 48});
     const auto transfers = std::make_shared<Transfers>(job);
     const auto slow = std::make_shared<CountedBytes>(200 << 20);
-    const Bytes cached = transfers->cached(slow, 1 << 20);
+    const Bytes cached = transfers->cached(slow, 1 << 20, true);
     job.for_each(100, [&](size_t tile) {
       for (uint64_t at = 0; at < 2 << 20; at += 128 << 10, std::this_thread::yield())
         cached->read_string((tile << 21) + at, 128 << 10);

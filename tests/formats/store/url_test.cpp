@@ -3,6 +3,7 @@
 #include "formats/store/aws_signature.h"
 #include "formats/support/clock.h"
 #include "tests/support/check.h"
+#include "tests/support/settings.h"
 
 namespace pt2kit::test {
 namespace {
@@ -39,6 +40,27 @@ TEST_CASE("a request is signed as the example in Amazon's documentation is") {
   const AwsCredentials example{"AKIAIOSFODNN7EXAMPLE", "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY"};
   check_mentions(signature_headers(request, example, "us-east-1", 1'369'353'600'000).back(),
                  "Signature=34b48302e7b5fa45bde8084f4b7868a86f0a534bc59db6670ed5711ef69dc6f7");
+}
+
+// No socket is opened here.
+TEST_CASE("a container's credentials are asked of its own agent alone") {
+  const auto request_for = [](const char* relative, const char* full) {
+    const Settings variables(
+        {{"AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", relative}, {"AWS_CONTAINER_CREDENTIALS_FULL_URI", full}});
+    return container_credentials_request();
+  };
+  CHECK_FALSE(request_for("", ""));
+  CHECK(request_for("/v2/credentials/7", "http://localhost").value_or(HttpRequest()).url ==
+        "http://169.254.170.2/v2/credentials/7");
+  for (const char* url : {"http://169.254.170.23/v1/credentials", "http://[fd00:ec2::23]/v1", "http://127.0.0.1:9/a"})
+    CHECK_MESSAGE(request_for("", url).value_or(HttpRequest()).is_to_local_agent, url);
+  CHECK_FALSE(request_for("", "https://169.254.169.254/latest")
+                  .value_or(HttpRequest{.is_to_local_agent = true})
+                  .is_to_local_agent);
+  for (const char* url :
+       {"http://169.254.169.254/latest", "http://127.0.0.1.example/", "http://169.254.170.2@example/"})
+    CHECK_FAILS_AS(request_for("", url), usage, "must name loopback");
+  CHECK_FAILS_AS(request_for("54/latest", ""), usage, "must begin with a slash");
 }
 
 TEST_CASE("a URL with an empty server is refused, and its path is not taken for one") {

@@ -140,8 +140,9 @@ def test_no_damaged_cut_missing_or_swapped_file_reaches_a_replica():
             shutil.copytree("old", "kept")
             for replica, before in {"new": None, "kept": states[0]}.items():
                 try:
-                    expected = states[int(pt2kit.pull("channel", replica)["version"]) - 1]
-                    assert expected is states[2]
+                    report = pt2kit.pull("channel", replica)
+                    expected = states[int(report["version"]) - 1]
+                    assert expected is states[2] or (content is None and path.name in report["warnings"][0])
                 except pt2kit.Error:
                     expected = before
                 assert_same_state(load_file(f"{replica}/model.safetensors"), expected) if expected else None

@@ -1,7 +1,6 @@
 """Sources and channels behind URLs, on real servers and behind a proxy that fails."""
 
 import itertools
-import json
 import os
 import random
 import shlex
@@ -10,13 +9,10 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 from urllib.parse import quote
 
-import huggingface_hub
 import pt2kit
 import pytest
-import servers
 import torch
 from harness import (
     Bag,
@@ -31,58 +27,15 @@ from harness import (
     versions_of,
 )
 from safetensors.torch import load_file
-from servers import KEY, SECRET, Server, running, wait_for
-
-NUMBERS = itertools.count()
-
-
-@pytest.fixture(scope="module")
-def seaweed(tmp_path_factory):
-    with servers.seaweed(tmp_path_factory.mktemp("seaweed")) as started:
-        yield started
+from servers import Server, running, wait_for
+from stores import ON_BOTH, assert_pulls, publish_steps
 
 
-@pytest.fixture
-def s3(seaweed, monkeypatch):
-    """`proxy` stands between pt2 and the store, and `channel` is unused so far."""
-    port, put = seaweed
-    with Server(lambda request: request.reply(*request.forward(port))) as proxy:
-        for name, value in {"ENDPOINT_URL": proxy.url, "ACCESS_KEY_ID": KEY, "SECRET_ACCESS_KEY": SECRET}.items():
-            monkeypatch.setenv(f"AWS_{name}", value)
-        yield SimpleNamespace(port=port, put=put, proxy=proxy, channel=f"s3://models/run{next(NUMBERS)}")
-
-
-@pytest.fixture
-def web(tmp_path, tmp_path_factory):
-    home = tmp_path_factory.mktemp("nginx")
-
-    def sent():
-        total = sum(map(int, (home / "sizes").read_text().split()))
-        (home / "sizes").write_text("")
-        return total
-
-    with servers.nginx(home, tmp_path) as (url, secure_url):
-        yield SimpleNamespace(url=url, secure_url=secure_url, certificate=str(home / "cert.pem"), sent=sent)
-
-
-def publish_steps(channel, count, size=3000):
-    states = [{"w": torch.randn(size), "b": torch.randn(4)}]
-    states += [nudged(states[-1]) for _ in range(count - 1)]
-    for state in states:
-        run(f"publish {channel} {checkpoint(state)}")
-    return states
-
-
-def assert_pulls(channel, state, replica="replica"):
-    report = run_json(f"pull {channel} {replica}")
-    assert_same_state(load_file(f"{replica}/model.safetensors"), state)
-    return report
-
-
+@ON_BOTH
 def test_any_characters_in_a_key_and_an_object_in_parts(s3):
     channel = shlex.quote(f"{s3.channel}/ü &<'x'>?#%2F+=@ 7")
     states = publish_steps(channel, 3, size=5_000_000)
-    assert sum("partNumber" in path for _, path, _ in s3.proxy.requests) == 3
+    assert sum("partNumber" in path for _, path, _ in s3.proxy.requests) == 4
     assert_pulls(f"{channel}@2", states[1])
     run(f"publish {channel} {channel} --snapshot")
     assert run_json(f"prune {channel} --keep 1 --grace 0s")["objects_deleted"] == 5  # With a page table.
@@ -90,6 +43,7 @@ def test_any_characters_in_a_key_and_an_object_in_parts(s3):
     run(f"verify {channel}")
 
 
+@ON_BOTH
 def test_racing_publishers_on_s3_lose_nothing(s3, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{s3.port}")
     checkpoint({"w": torch.zeros(3000)})
@@ -103,6 +57,7 @@ def test_racing_publishers_on_s3_lose_nothing(s3, monkeypatch):
     assert_pulls(s3.channel, {"w": (torch.arange(3000) < 12).float()})
 
 
+@ON_BOTH
 def test_cuts_drops_and_busy_replies_are_outlived(s3):
     chance, failed_last = random.Random(3), set()
 
@@ -198,56 +153,7 @@ def test_listings_come_in_pages(s3):
     run(f"verify {s3.channel}")
 
 
-def test_credentials_from_a_profile_a_process_and_nowhere(s3, monkeypatch):
-    states = publish_steps(s3.channel, 1)
-    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "ENDPOINT_URL"):
-        monkeypatch.delenv(f"AWS_{name}")
-    Path("keys.json").write_text(
-        json.dumps(
-            {"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": SECRET, "Expiration": "2999-01-01T00:00:00+00:00"}
-        )
-    )
-    endpoint = f"endpoint_url = {s3.proxy.url}"
-    Path("aws_config_file").write_text(
-        f"\ufeff[default]\r\n{endpoint}\r\n[profile keys]\n# a comment\ns3 =\n  addressing_style = path\n{endpoint}\n"
-        f"[profile tool]\n{endpoint}\ncredential_process = sh -c 'echo ran >> runs; cat keys.json'\n"
-        f"[profile keys]\naws_session_token: stale\n"
-        f"[profile role]\n{endpoint}\nrole_arn = arn:aws:iam::1:role/r\n"
-    )
-    Path("aws_shared_credentials_file").write_text(
-        f"[keys]\naws_access_key_id={KEY}\naws_secret_access_key = {SECRET}\n"
-    )
-    assert_pulls(s3.channel, states[0])
-    assert "No credentials were found" in error_of(f"publish {s3.channel} new.safetensors")
-    for profile in ("keys", "tool"):
-        monkeypatch.setenv("AWS_PROFILE", profile)
-        run(f"publish {s3.channel} new.safetensors")
-    assert Path("runs").read_text() == "ran\n"
-    Path("keys.json").write_text(f'{{"SecretAccessKey": "{SECRET}"')
-    assert "did not print JSON" in (message := error_of(f"inspect {s3.channel}")) and SECRET not in message
-    for profile, words in {"role": "export-credentials", "absent": "has that profile"}.items():
-        monkeypatch.setenv("AWS_PROFILE", profile)
-        assert words in error_of(f"inspect {s3.channel}")
-
-
-def test_a_session_token_a_virtual_host_and_another_region(monkeypatch):
-    def answer(request):
-        if "/eu-west-3/s3/aws4_request" not in request.headers["Authorization"]:
-            return request.reply(301, headers={"x-amz-bucket-region": "eu-west-3"})
-        request.reply(400, f"<Error><Code>ExpiredToken</Code><Message>{request.headers}</Message></Error>".encode())
-
-    with Server(answer) as server:
-        Path("aws_config_file").write_text("[default]\ns3 =\n    addressing_style = virtual\n")
-        settings = {"ACCESS_KEY_ID": KEY, "SECRET_ACCESS_KEY": SECRET, "SESSION_TOKEN": "t0ken/=="}
-        for name, value in (settings | {"ENDPOINT_URL": f"http://localhost:{server.server_port}"}).items():
-            monkeypatch.setenv(f"AWS_{name}", value)
-        message = error_of("inspect s3://models/a.pt2")
-    assert "ExpiredToken" in message and "t0ken" not in message
-    _, path, headers = server.requests[-1]
-    assert (headers["Host"], path) == (f"models.localhost:{server.server_port}", "/a.pt2")
-    assert headers["x-amz-security-token"] == "t0ken/==" and "x-amz-security-token" in headers["Authorization"]
-
-
+@ON_BOTH
 def test_a_checkpoint_and_an_adapter_are_read_from_s3(s3):
     import peft
 
@@ -341,7 +247,9 @@ def test_a_server_that_stops_taking_ranges_is_asked_for_the_whole_no_more_than_o
     def answer(request):
         if not request.path.endswith("a.safetensors"):
             return request.reply(404)
-        request.serve(content) if len(server.requests) == 1 else request.reply(200, content)
+        request.serve(content, {"ETag": '"a"'}) if len(server.requests) == 1 else request.reply(
+            200, content, {"ETag": '"a"'}
+        )
 
     with Server(answer) as server:
         run(f"diff {server.url}/a.safetensors new.safetensors --threads 1")
@@ -359,7 +267,14 @@ def test_a_silent_server_times_out_and_a_signal_ends_the_wait(monkeypatch):
         assert "too slow" in error_of(f"inspect {server.url}/a.pt2")
 
 
-@pytest.mark.parametrize("header", [{"Retry-After": "1"}, {"RateLimit": '"api";r=0;t=0'}])
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"Retry-After": "1"},
+        {"Retry-After": "Thu, 01 Jan 2026 00:00:01 GMT", "Date": "Thu, 01 Jan 2026 00:00:00 GMT"},
+        {"RateLimit": '"api";r=0;t=0'},
+    ],
+)
 def test_a_wait_that_the_server_asks_for_is_kept(header):
     times, content = [], Path(checkpoint({"w": torch.ones(2)})).read_bytes()
 
@@ -399,38 +314,6 @@ def test_a_follower_outlives_an_outage_and_a_channel_that_is_not_there_yet(s3, m
     assert_same_state(load_file("replica/model.safetensors"), state)
 
 
-def test_the_hub(monkeypatch):
-    old, new = tiny_llama(), tiny_llama(max_position_embeddings=9)
-    new.register_buffer("large", torch.randn(3_000_000))
-    old.save_pretrained("old", max_shard_size=2000)
-    new.save_pretrained("new")
-    with servers.hub(
-        {"main": ("b" * 40, Path("new").resolve()), "refs/pr/3": ("a" * 40, Path("old").resolve())}, "hf_secret"
-    ) as hub:
-        # The hub's own client takes these replies.
-        info = huggingface_hub.HfApi(hub.url, token="hf_secret").model_info("team/model", revision="refs/pr/3")
-        assert info.sha == "a" * 40 and "config.json" in [file.rfilename for file in info.siblings]
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        assert "set HF_TOKEN" in error_of("inspect hf://team/model")
-        Path("hf_token_path").write_text("hf_secret\n")
-        hub.requests.clear()
-        run("diff new hf://team/model")
-        assert [path for _, path, _ in hub.requests if "safetensors" in path] == [
-            f"/team/model/resolve/{'b' * 40}/model.safetensors"
-        ] * 2
-        assert len(hub.storage.requests) > 2 and not any(
-            headers["Authorization"] for _, _, headers in hub.storage.requests
-        )
-        for source in ("@refs/pr/3", "@refs%2Fpr%2F3/", f"@{'a' * 40}/model.safetensors.index.json"):
-            run(f"diff old hf://team/model{source}")
-        run("publish channel hf://team/model@refs/pr/3")
-        run("pull channel replica")
-        assert Path("replica/config.json").read_bytes() == Path("old/config.json").read_bytes()
-        assert "no such revision" in error_of("inspect hf://team/model@v9")
-        assert error_of("inspect hf://team/model/absent.safetensors").startswith("not_found")
-        assert "OWNER/NAME" in error_of("inspect hf://model")
-
-
 @pytest.mark.parametrize("tag", ["", "@stable"])
 def test_a_poll_that_finds_nothing_takes_three_small_requests(s3, tag):
     publish_steps(s3.channel, 2)
@@ -441,6 +324,7 @@ def test_a_poll_that_finds_nothing_takes_three_small_requests(s3, tag):
     assert not weights.pull(s3.channel + tag) and len(s3.proxy.requests) <= 3
 
 
+@ON_BOTH
 def test_of_racing_moves_of_a_tag_on_s3_one_wins(s3):
     publish_steps(s3.channel, 5)
     run(f"tag {s3.channel} stable 1")

@@ -1,0 +1,1 @@
+from stores import minio, s3, seaweed, web  # noqa: F401
