@@ -99,7 +99,11 @@ void check_end_is_open(const Channel& channel, const LogEnd<Kind>& end) {
 uint64_t entry_in_place_of(Channel& channel, const std::optional<std::string>& text, Arrivals& arrivals) {
   if (text && !channel.tags().contains(*text)) return 0;
   const uint64_t wanted = text ? channel.tags().at(*text).entry : channel.log_end().number;
-  if (wanted == 0 || arrivals.is_whole(wanted)) return 0;
+  // What is still missing after this long is lost, and a pull that runs now and then must come to fail.
+  constexpr Time kDay = 24L * 3600 * 1000;
+  bool is_old = false;
+  damage_in([&] { is_old = time_now() - channel.entry(wanted).time > kDay; });
+  if (wanted == 0 || is_old || arrivals.is_whole(wanted)) return 0;
   return text ? arrivals.last_whole_of_tag(*text, wanted) : arrivals.last_whole_before(wanted);
 }
 

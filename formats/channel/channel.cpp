@@ -28,6 +28,12 @@ const LogEnd<TagRecord>& Channel::tags_end() {
   return tags_end_ ? *tags_end_ : tags_end_.emplace(find_end(hinted_end<TagRecord>()));
 }
 
+void Channel::forget_ends() {
+  log_end_.reset();
+  prunes_end_.reset();
+  tags_end_.reset();
+}
+
 const LogEntry& Channel::entry(uint64_t number) {
   if (const auto found = entries_.find(number); found != entries_.end()) return found->second;
   // The hint stands in for the newest record, if that is lost.
@@ -78,6 +84,8 @@ std::vector<uint64_t> Channel::kept_numbers(const PruneRecord& prune) {
   std::vector<uint64_t> numbers(tagged.begin(), tagged.end());
   constexpr uint64_t kMostKept = 10'000'000;
   const uint64_t last = log_end().number;
+  if (prune.first > last && prune.number > 0)
+    fail_damaged("{} has lost entries: it ends at {}, and a prune kept entry {}", name(), last, prune.first);
   if (last > prune.first + kMostKept) fail_damaged("{} is damaged: it claims {} entries", name(), last);
   prefetch(prune.first, last);
   for (uint64_t number = prune.first; number <= last; ++number) numbers.push_back(number);

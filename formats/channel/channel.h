@@ -21,6 +21,10 @@ class Channel : public RecordStore {
   const LogEnd<LogEntry>& log_end();
   const LogEnd<PruneRecord>& prunes_end();
   const LogEnd<TagRecord>& tags_end();
+  /// Saves looking up the log of a channel that has just been made.
+  void take_log_as_empty() { log_end_.emplace(); }
+  /// Has the ends of the logs looked up again.
+  void forget_ends();
   /// The newest prune that can be read.
   PruneRecord newest_prune() { return prunes_end().last.value_or(PruneRecord()); }
   std::map<std::string, TagRecord::Tagged> tags() { return tags_end().sound().value_or(TagRecord()).tags; }

@@ -90,9 +90,13 @@ void complete_entry(const Channel& channel, const LogEntry& last) {
 }  // namespace
 
 std::shared_ptr<Channel> make_channel(const StoreAddress& address, const std::shared_ptr<Transfers>& transfers) {
-  if (auto channel = Channel::find(address, transfers)) return channel;
   check_empty(address);
-  address.store->create(key_below(address.key, kChannelMarkerKey), marker_for(random_letters() + random_letters()));
+  std::string marker = marker_for(random_letters() + random_letters());
+  if (address.store->create(key_below(address.key, kChannelMarkerKey), marker)) {
+    auto made = std::make_shared<Channel>(address, std::move(marker), transfers);
+    made->take_log_as_empty();
+    return made;
+  }
   auto channel = Channel::find(address, transfers);
   if (!channel) fail_io("{} cannot be read back{}", address.name(), address.store->doubt());
   return channel;

@@ -47,7 +47,7 @@ AwsCredentials run_credential_process(const std::string& command, const Job& job
 }
 
 AwsCredentials assume_role(const AwsSettings& settings, const std::string& role, const std::string& token_file,
-                           const Transfers& transfers) {
+                           bool is_optional, const Transfers& transfers) {
   const std::string token = token_in(token_file);
   const std::string session = settings.value("AWS_ROLE_SESSION_NAME", "role_session_name");
   const std::string endpoint = settings.endpoint("sts");
@@ -61,6 +61,7 @@ AwsCredentials assume_role(const AwsSettings& settings, const std::string& role,
                             .body = memory_bytes("a request", form),
                             .most_bytes = kMostTokenBytes,
                             .certificates = settings.certificates(),
+                            .is_optional = is_optional,
                             .follows_redirects = false,
                             .is_passing_failure =
                                 [](const HttpReply& reply) {
@@ -98,24 +99,32 @@ struct FetchedCredentials {
   std::map<std::string, Known> by_source;
 };
 
-/// Fetches credentials halfway to their expiry. Those that still hold outlast a renewal that fails.
-AwsCredentials kept_fresh(const std::string& source, const std::function<AwsCredentials()>& fetch) {
+/// Fetches credentials again halfway to their expiry. While the old ones hold, one thread tries briefly, the others go
+/// on, and a failure does no harm. `fetch` is told whether that is the case.
+AwsCredentials kept_fresh(const std::string& source, const std::function<AwsCredentials(bool)>& fetch) {
   constexpr Time kLongestKept = 15L * 60 * 1000;
   constexpr Time kAfterFailure = 30L * 1000;
-  return with_process_wide<FetchedCredentials>([&](FetchedCredentials& all) {
-    auto& [credentials, renewal] = all.by_source[source];
-    if (time_now() < renewal) return credentials;
-    Time longest = kLongestKept;
-    try {
-      credentials = fetch();
-    } catch (const Error& error) {
-      if (error.kind() == ErrorKind::cancelled || !has_keys(credentials) || credentials.expiry <= time_now()) throw;
-      longest = kAfterFailure;
-    }
-    const Time now = time_now();
-    renewal = now + std::min((credentials.expiry - now) / 2, longest);
-    return credentials;
+  const auto kept_for = [](const AwsCredentials& credentials, Time longest) {
+    return FetchedCredentials::Known{credentials,
+                                     time_now() + std::min((credentials.expiry - time_now()) / 2, longest)};
+  };
+  bool is_to_renew = false;
+  AwsCredentials credentials = with_process_wide<FetchedCredentials>([&](FetchedCredentials& all) {
+    FetchedCredentials::Known& known = all.by_source[source];
+    if (time_now() < known.renewal) return known.credentials;
+    is_to_renew = has_keys(known.credentials) && time_now() < known.credentials.expiry;
+    known = is_to_renew ? kept_for(known.credentials, kAfterFailure) : kept_for(fetch(false), kLongestKept);
+    return known.credentials;
   });
+  if (!is_to_renew) return credentials;
+  try {
+    credentials = fetch(true);
+    with_process_wide<FetchedCredentials>(
+        [&](FetchedCredentials& all) { all.by_source[source] = kept_for(credentials, kLongestKept); });
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::cancelled) throw;
+  }
+  return credentials;
 }
 
 [[noreturn]] void refuse_profile(const AwsSettings& settings) {
@@ -156,24 +165,34 @@ AwsCredentials find_aws_credentials(const AwsSettings& settings, const Transfers
   if (has_keys(found)) return found;
 
   if (has("role_arn") && (has("source_profile") || has("credential_source"))) refuse_profile(settings);
-  const std::string role = settings.value("AWS_ROLE_ARN", "role_arn");
-  if (const std::string file = settings.value("AWS_WEB_IDENTITY_TOKEN_FILE", "web_identity_token_file");
-      !file.empty()) {
+  // The AWS command would pass over a named profile's own credentials here, and sign as another identity than was
+  // named.
+  const bool is_named = settings.profile_name() != "default" &&
+                        (has("aws_access_key_id") || has("credential_process") || has("role_arn"));
+  const std::string role = settings.value(is_named ? "" : "AWS_ROLE_ARN", "role_arn");
+  const std::string file =
+      settings.value(is_named && !has("role_arn") ? "" : "AWS_WEB_IDENTITY_TOKEN_FILE", "web_identity_token_file");
+  if (!file.empty()) {
     if (role.empty()) fail_usage("a web identity's token is given, and no role: set AWS_ROLE_ARN");
     return kept_fresh(fmt::format("role {} {} {}", role, file, settings.endpoint("sts")),
-                      [&] { return assume_role(settings, role, file, transfers); });
+                      [&](bool is_optional) { return assume_role(settings, role, file, is_optional, transfers); });
   }
   const std::string command = settings.of_profile("credential_process");
-  if (has("role_arn") || (command.empty() && (has("sso_session") || has("sso_start_url")))) refuse_profile(settings);
+  if (has("role_arn") || (command.empty() && (has("sso_session") || has("sso_start_url") || has("login_session"))))
+    refuse_profile(settings);
 
   found = {settings.of_profile("aws_access_key_id"), settings.of_profile("aws_secret_access_key"),
            settings.of_profile("aws_session_token")};
   if (found.key_id.empty() != found.secret.empty()) fail_not_found(kHalfKey);
   if (has_keys(found)) return found;
   if (!command.empty())
-    return kept_fresh("process " + command, [&] { return run_credential_process(command, transfers.job()); });
-  const std::optional<HttpRequest> request = container_credentials_request();
-  return request ? kept_fresh("container " + request->url, [&] { return ask_container(*request, transfers); }) : found;
+    return kept_fresh("process " + command, [&](bool) { return run_credential_process(command, transfers.job()); });
+  std::optional<HttpRequest> request = container_credentials_request();
+  if (!request) return found;
+  return kept_fresh("container " + request->url, [&](bool is_optional) {
+    request->is_optional = is_optional;
+    return ask_container(*request, transfers);
+  });
 }
 
 }  // namespace pt2kit

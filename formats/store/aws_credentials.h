@@ -14,7 +14,7 @@ struct AwsCredentials {
   Time expiry = INT64_MAX;
 };
 
-/// Finds credentials in the order that the AWS command does, but never asks an instance's metadata. The process keeps
+/// Finds credentials in the order that pt2-stores(7) gives, and never asks an instance's metadata. The process keeps
 /// those that it has fetched, and renews them before they expire.
 AwsCredentials find_aws_credentials(const AwsSettings& settings, const Transfers& transfers);
 

@@ -106,7 +106,7 @@ class Exchange {
     set(CURLOPT_FOLLOWLOCATION, request_.follows_redirects && !request_.is_to_local_agent ? 1L : 0L);
     set(CURLOPT_MAXREDIRS, 10L);
     if (request_.is_to_local_agent) set(CURLOPT_NOPROXY, "*");
-    if (request_.is_cleanup) set(CURLOPT_TIMEOUT, 5L);
+    if (request_.is_optional) set(CURLOPT_TIMEOUT, 5L);
     const int64_t seconds = timeout_seconds();
     set(CURLOPT_CONNECTTIMEOUT, seconds);
     set(CURLOPT_LOW_SPEED_TIME, seconds * (request_.is_slow ? 60 : 1));
@@ -279,7 +279,7 @@ void check_redirect(const std::string& name, const std::string& from, const std:
 }
 
 HttpReply send_request(const HttpRequest& request, const Transfers& transfers) {
-  const int64_t retries = request.is_cleanup ? 0 : most_retries();
+  const int64_t retries = request.is_optional ? 0 : most_retries();
   for (int64_t tries = 1;; ++tries) {
     Exchange exchange(request, transfers);
     const std::string cause = exchange.run();

@@ -27,8 +27,8 @@ struct HttpRequest {
   std::string certificates = {};
   /// Whether the server may work on the request for minutes before it answers.
   bool is_slow = false;
-  /// Whether the request only tidies up, and so gets one short try.
-  bool is_cleanup = false;
+  /// Whether the caller can do without an answer, so that the request gets one short try.
+  bool is_optional = false;
   bool follows_redirects = true;
   /// Whether the URL is that of a container's credentials on this machine. Such a request passes no proxy, and it alone
   /// may reach a link-local address.

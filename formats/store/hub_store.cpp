@@ -15,6 +15,11 @@ bool is_hub_flag_set(const char* name) {
   return is_word_of("1 on yes true", lower_case(environment(name).value_or("0")));
 }
 
+std::string reason_in(const HttpReply& reply) {
+  const std::string id = reply.header("x-request-id");
+  return printable(reply.header("x-error-message") + (id.empty() ? "" : " (request " + id + ")"));
+}
+
 struct HubToken {
   std::string text;
   std::string source;  // The variable or the file that gave it.
@@ -70,6 +75,7 @@ class HubStore final : public RemoteStore {
  private:
   HttpReply send(HttpRequest request) const {
     if (!token_.text.empty()) request.headers.push_back("Authorization: Bearer " + token_.text);
+    request.reason_in = &reason_in;
     return send_request(request, transfers());
   }
 
@@ -187,7 +193,7 @@ class HubStore final : public RemoteStore {
     if (code == "RevisionNotFound") fail_not_found("{}: the repository has no such revision", name);
     if (reply.status == 401 || reply.status == 404)
       fail_not_found("{} is not on the hub. If it is private, {}", name, advice);
-    fail_io("cannot read {}: the hub answered {} {}", name, reply.status, printable(reply.header("x-error-message")));
+    fail_io("cannot read {}: the hub answered {} {}", name, reply.status, reason_in(reply));
   }
 
   std::string endpoint_;

@@ -158,9 +158,9 @@ std::optional<uint64_t> RemoteStore::size_of(const std::string& key) const {
   return std::nullopt;
 }
 
-void RemoteStore::record_denial(const std::string& key, std::string answer) const {
+void RemoteStore::record_denial(const std::string& key, std::string answer, bool is_surely_absent) const {
   const std::lock_guard lock(denials_mutex_);
-  denied_keys_.insert(key);
+  if (!is_surely_absent) denied_keys_.insert(key);
   last_denial_ = std::move(answer);
 }
 

@@ -38,7 +38,7 @@ class RemoteStore : public Store, public std::enable_shared_from_this<RemoteStor
   /// fails. A key that `is_guess` may lie outside all that the user may read.
   virtual void check_absent(const std::string& key, const HttpReply& reply, bool is_guess) const = 0;
   /// Records that a key counts as absent though the server only denied it, with the server's answer.
-  void record_denial(const std::string& key, std::string answer) const;
+  void record_denial(const std::string& key, std::string answer, bool is_surely_absent = false) const;
   const Transfers& transfers() const { return *transfers_; }
 
  private:

@@ -83,8 +83,7 @@ class S3Store final : public RemoteStore {
       if (reply->is_success()) return true;
       if (reply->status != 412) client_.check_done("write", key, *reply);
     } catch (const Error& error) {
-      if (error.kind() == ErrorKind::cancelled)
-        fail_cancelled("interrupted. Whether {} was written is not known", name_of(key));
+      if (error.kind() == ErrorKind::cancelled) fail_interrupted(key);
       if (error.kind() != ErrorKind::io || (reply && reply->tries == 1)) throw;
       cause = error.what();
     }
@@ -122,6 +121,10 @@ class S3Store final : public RemoteStore {
   }
 
  private:
+  [[noreturn]] void fail_interrupted(const std::string& key) const {
+    fail_cancelled("interrupted. Whether {} was written is not known", name_of(key));
+  }
+
   HttpRequest put_request(const std::string& key, std::string_view content) const {
     return client_.put_request(memory_bytes(key, std::string(content)));
   }
@@ -146,7 +149,8 @@ class S3Store final : public RemoteStore {
         if (tries > most_retries()) return std::nullopt;
         transfers().pause(backoff_seconds(tries));
       }
-    } catch (const Error&) {
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::cancelled) fail_interrupted(key);
       return std::nullopt;
     }
   }
@@ -159,9 +163,8 @@ class S3Store final : public RemoteStore {
   /// Whoever may not list a bucket is denied a key that it lacks. Any other denial is of an object that may exist: one
   /// whose message names another permission, and any in a folder where the store tells what is absent.
   bool may_mean_absent(const std::string& key, const AwsError& denial, bool is_guess) const {
-    const std::vector<std::string_view> named =
-        Pattern(R"(\b(s3|kms):[A-Z]\w+)", fail_invalid).groups_in(denial.message);
-    if (!named.empty() && named[1] == "kms") return false;
+    const std::vector<std::string_view> named = Pattern(R"(\bs3:[A-Z]\w+)", fail_invalid).groups_in(denial.message);
+    if (Pattern(R"(\bkms:|\bKMS\b|ciphertext)", fail_invalid).occurs_in(denial.message)) return false;
     if (is_guess) return true;
     if (!named.empty()) return named[0] == "s3:ListBucket";
     const std::lock_guard lock(mutex_);
@@ -171,7 +174,8 @@ class S3Store final : public RemoteStore {
   void check_absent(const std::string& key, const HttpReply& reply, bool is_guess) const override {
     const AwsError error = AwsError::in(reply);
     if (error.code == "AccessDenied" && may_mean_absent(key, error, is_guess))
-      return record_denial(key, client_.answer_in(reply, false));
+      return record_denial(key, client_.answer_in(reply, false),
+                           error.message.find("s3:ListBucket") != std::string::npos);
     if (reply.status != 404 || error.code == "NoSuchBucket") client_.check_done("read", key, reply);
     const std::lock_guard lock(mutex_);
     folders_with_404_.insert(Path(key).parent_path());

@@ -50,19 +50,19 @@ class MultipartUpload {
     HttpRequest request{.method = "POST"};
     if (!client_.checksum_of(*zero_bytes(0)).empty()) request.headers = {"x-amz-checksum-algorithm: CRC32"};
     const HttpReply reply = client_.call(key_, {{"uploads", ""}}, request, transfers_);
+    is_checksum_checked_ = reply.header("x-amz-checksum-algorithm") == "CRC32";
     upload_["uploadId"] = client_.expect("InitiateMultipartUploadResult", "write", key_, reply)
                               .document_element()
                               .child_value("UploadId");
   }
 
-  // The signature covers the part's checksum, and the channel has a SHA-256 of every block. So a second SHA-256, for
-  // the signature, would only cost time.
+  // The signature covers a part's checksum. If the store checks that, a SHA-256 for the signature would only cost time.
   void put_part(size_t index, Bytes part) {
     const std::string checksum = client_.checksum_of(*part);
     HttpRequest request{.method = "PUT", .body = std::move(part)};
     if (!checksum.empty())
       request.headers = {"x-amz-checksum-crc32: " + checksum, "x-amz-sdk-checksum-algorithm: CRC32"};
-    if (!checksum.empty() && !client_.settings().is_true("", "s3.payload_signing_enabled"))
+    if (is_checksum_checked_ && !client_.settings().is_true("", "s3.payload_signing_enabled"))
       request.headers.emplace_back("x-amz-content-sha256: UNSIGNED-PAYLOAD");
     S3Client::Query query = upload_;
     query["partNumber"] = std::to_string(index + 1);
@@ -88,7 +88,8 @@ class MultipartUpload {
   void complete() const {
     // S3 answers 200 before it begins, and puts any failure in the body.
     const auto has_failed_late = [](const HttpReply& reply) {
-      return reply.is_success() ? !xml_of(reply).child("CompleteMultipartUploadResult") : reply.status == 409;
+      return reply.is_success() ? !xml_of(reply).child("CompleteMultipartUploadResult")
+                                : AwsError::in(reply).code == "RequestTimeout";
     };
     const HttpReply reply = client_.write(key_, upload_,
                                           {.method = "POST",
@@ -109,6 +110,7 @@ class MultipartUpload {
   const Bytes& content_;
   const Transfers& transfers_;
   S3Client::Query upload_;
+  bool is_checksum_checked_ = false;
   std::vector<SentPart> parts_;
 };
 
@@ -152,7 +154,7 @@ void S3Uploads::stop() noexcept {
 void try_to_delete(const S3Client& client, const std::string& key, const S3Client::Query& query) noexcept {
   try {
     const Job uncancelled({.threads = 1});
-    client.call(key, query, {.method = "DELETE", .is_cleanup = true}, Transfers(uncancelled));
+    client.call(key, query, {.method = "DELETE", .is_optional = true}, Transfers(uncancelled));
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
   }
 }

@@ -7,6 +7,7 @@
 #include "formats/io/sha256.h"
 #include "formats/packed/packed_chain.h"
 #include "formats/packed/packed_file.h"
+#include "formats/support/text.h"
 #include "lib/pack/packer.h"
 
 namespace pt2kit {
@@ -33,6 +34,13 @@ bool reads_old_values_once(const Plan& plan, const Packing& packing) {
 }
 
 }  // namespace
+
+EntryWriter::EntryWriter(Channel* channel, LogEntry next)
+    : entry(std::move(next)), batch(channel, Batch::Kind::entry, entry.number) {
+  const std::string& name = entry.version;
+  if (name.starts_with('#') && parse_integer(name.substr(1)) && name != fmt::format("#{}", entry.number))
+    refuse("{} means an entry's number, so no other version may have that name", name);
+}
 
 void EntryWriter::set_snapshot(const WrittenSnapshot& snapshot) {
   entry.snapshot = snapshot.manifest;

@@ -9,8 +9,7 @@ namespace pt2kit {
 class EntryWriter {
  public:
   /// With no channel it is a dry run.
-  EntryWriter(Channel* channel, LogEntry next)
-      : entry(std::move(next)), batch(channel, Batch::Kind::entry, entry.number) {}
+  EntryWriter(Channel* channel, LogEntry next);
 
   void set_snapshot(const WrittenSnapshot& snapshot);
   /// Writes the record, once every object is written. It does nothing if another publisher has taken the entry's

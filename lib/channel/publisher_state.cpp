@@ -65,7 +65,8 @@ std::optional<PublishReport> PublisherState::try_publish(Operation& operation, c
   const StoreAddress address = find_address(location_, operation.transfers());
   std::shared_ptr<Channel> channel = find_channel_to_write(address, operation.transfers());
   check_same_channel(channel.get());
-  if (!channel && (publication.source.empty() || find_channel(operation, location_).channel))
+  const bool may_name_version = location_.native().find('@') != std::string::npos;
+  if (!channel && (publication.source.empty() || (may_name_version && find_channel(operation, location_).channel)))
     channel = open_channel_to_write(operation, location_);
   const bool is_first = !publication.source.empty() && (!channel || channel->log_end().number == 0);
   return is_first ? try_first(operation, address, publication) : try_next(operation, channel, publication, progress);

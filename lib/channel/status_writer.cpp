@@ -51,19 +51,9 @@ std::optional<Error> StatusWriter::write(const std::string& state, const std::op
     }
   };
   attempt([&] { write_file(); });
-  attempt([&] { write_report(execution_); });
+  attempt([&] { write_report(); });
   is_written_ = !failure;
   return failure;
-}
-
-void StatusWriter::write_last() noexcept {
-  try {
-    status_.next_by.reset();
-    write_file();
-    // A store that cannot be reached would hold up the end.
-    if (is_written_) write_report({});
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the report then shows the follower as silent.
-  }
 }
 
 void StatusWriter::write_file() const {
@@ -75,14 +65,10 @@ void StatusWriter::write_file() const {
   file.publish_unsynced();
 }
 
-void StatusWriter::write_report(const Execution& execution) const {
+void StatusWriter::write_report() const {
   if (options_.report.empty()) return;
-  const Job job(execution);
-  const std::shared_ptr<Transfers> transfers(new Transfers(job), [](Transfers* ended) {
-    ended->close();
-    delete ended;
-  });
-  const std::shared_ptr<Channel> channel = watch_.last_channel(transfers);
+  const Job job(execution_);
+  const std::shared_ptr<Channel> channel = watch_.last_channel(std::make_shared<Transfers>(job));
   if (!channel) return;
   channel->store().check_writable();
   // A channel that has gone is not made again as a folder of reports.

@@ -71,10 +71,22 @@ std::set<uint64_t> recently_tagged(Channel& channel, Time deadline) {
   return numbers;
 }
 
+/// Looks up the ends of the logs afresh, the entries' last, so that it is past all that a prune or a tag names. A
+/// record that is lost or denied must not pass for an end, so a listing vouches for each.
+void find_ends(Channel& channel) {
+  const uint64_t prunes = channel.last_listed(PruneRecord::kFolder);
+  const uint64_t moves = channel.last_listed(TagRecord::kFolder);
+  const uint64_t entries = channel.last_listed(LogEntry::kFolder);
+  channel.forget_ends();
+  if (channel.prunes_end().number < prunes || channel.tags_end().number < moves || channel.log_end().number < entries)
+    fail_damaged("{} lists records that cannot be read{}", channel.name(), channel.store().doubt());
+}
+
 // The objects are listed first. An object whose slot is free may belong to a writer that is still at work, and one
 // whose slot was taken lately may belong to a writer that has yet to learn that it lost.
 std::vector<std::string> find_garbage(Channel& channel, Time deadline, PruneReport& report) {
   const std::vector<Store::Item> items = list_objects(channel);
+  find_ends(channel);
   const PruneRecord settled = settled_prune(channel, deadline);
   const NeededObjects now(channel, channel.newest_prune());
   NeededObjects recently(channel, settled);

@@ -23,7 +23,8 @@ Json TagRequest::json() const {
           {"version", json_text(report.version)},
           {"number", report.version ? Json(report.number) : Json()},
           {"previous_version", json_text(report.previous_version)},
-          {"changed", report.changed}};
+          {"changed", report.changed},
+          {"warnings", report.warnings}};
 }
 
 }  // namespace pt2kit

@@ -84,13 +84,33 @@ Location& remember(Operation& operation, Location location) {
   return operation.keep(kept);
 }
 
+void check_other_files_present(const Channel& channel, const Snapshot& version) {
+  channel.for_each(version.files.size(), [&](size_t i) {
+    const Snapshot::Member& file = version.files[i];
+    if (!file.name.empty() && !file.name.ends_with(".safetensors"))
+      channel.check_present(key_below(kObjectsFolder, file.object), file.size);
+  });
+}
+
 Location& locate_named(Operation& operation, const ChannelName& named, Needs needs) {
   Location* location = nullptr;
   named.channel->look_ahead(named.version, {});
-  const std::optional<Delay> delay = read_arrived_version(
-      *named.channel, named.version, [] { return std::string(); },
-      [&](const LogEntry& entry) { location = &locate(operation, named.channel, entry, needs); });
-  if (delay) operation.warn(delay_warning(*delay, location->entry.version));
+  const auto attempt = [&](const LogEntry& entry) {
+    Location& found = locate(operation, named.channel, entry, needs);
+    if (location == nullptr) location = &found;
+    if (needs == Needs::values) check_other_files_present(*named.channel, found.files);
+    location = &found;
+  };
+  try {
+    const std::optional<Delay> delay =
+        read_arrived_version(*named.channel, named.version, [] { return std::string(); }, attempt);
+    if (delay) operation.warn(delay_warning(*delay, location->entry.version));
+  } catch (const Error& error) {
+    // With no whole version to be had, the weights still serve a reader that does not need the missing file.
+    if (error.kind() != ErrorKind::damaged || location == nullptr ||
+        location->entry.number != named.channel->version(named.version).number)
+      throw;
+  }
   location->named.version = named.version;
   return *location;
 }

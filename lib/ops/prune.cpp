@@ -22,7 +22,8 @@ bool is_worth_a_snapshot(Channel& channel, const PruneRecord& prune, const LogEn
 void add_snapshot_if_worth_it(Operation& operation, const std::shared_ptr<Channel>& channel, PruneRecord& prune,
                               Batch& batch) {
   try {
-    const LogEntry& first = channel->entry(prune.first);
+    // Later entries pass over a bare revert, so its snapshot belongs to the entry that it restores.
+    const LogEntry& first = channel->entry(channel->entry(prune.first).successor(0).from);
     if (!is_worth_a_snapshot(*channel, prune, first)) return;
     const StoredObject manifest = write_new_snapshot(operation, channel, first, batch).manifest;
     prune.snapshots.push_back({first.number, first.hash, manifest});
@@ -52,7 +53,8 @@ bool give_up_versions(Operation& operation, const std::shared_ptr<Channel>& chan
                     .snapshots = last.snapshots};
   if (prune.first == last.first && !channel->prunes_end().damage) return true;
   std::erase_if(prune.snapshots, [&](const PruneRecord::Snapshot& old) {
-    return !channel->store().size_of(channel->key_of(key_below(kObjectsFolder, old.manifest.name)));
+    const std::string key = channel->key_of(key_below(kObjectsFolder, old.manifest.name));
+    return !channel->store().size_of(key) && !channel->store().has_denied(key);
   });
   check_new_origin(operation, *channel, last, prune);
   Batch batch(channel.get(), Batch::Kind::prune, prune.number);

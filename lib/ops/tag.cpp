@@ -33,15 +33,24 @@ LogEntry entry_to_tag(Channel& channel, const std::string& version) {
   return entry;
 }
 
+std::string lost_move_warning(const std::string& damage, const TagRecord& last_sound) {
+  std::vector<std::string> places;
+  for (const auto& [name, tagged] : last_sound.tags)
+    places.push_back(fmt::format("{} was #{}", printable(name), tagged.entry));
+  return fmt::format("{}. The tags go on from before that move, so check them: {}", damage, join(places, ", "));
+}
+
 /// Returns nothing if another writer moved a tag first.
 std::optional<TagReport> try_move(Channel& channel, const std::string& name, const TagOptions& options) {
   const LogEnd<TagRecord>& end = channel.tags_end();
   TagRecord move = end.last.value_or(TagRecord());
   const std::optional<LogEntry> before = entry_of_tag(channel, move, name);
+  if (!options.if_at.empty()) end.sound();
   if (!options.if_at.empty() && !(before && Channel::is_called(*before, options.if_at)))
     fail_conflict("the tag {} names {}, and --if-at demands {}", printable(name),
                   before ? "version " + printable(before->version) : "no version", printable(options.if_at));
   TagReport report;
+  if (end.damage) report.warnings.push_back(lost_move_warning(*end.damage, move));
   if (before) report.previous_version = before->version;
   if (options.version.empty()) {
     if (!before) fail_not_found("{} has no tag {}", channel.name(), printable(name));

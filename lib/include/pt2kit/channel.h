@@ -98,6 +98,7 @@ struct TagReport {
   uint64_t number = 0;
   std::optional<std::string> previous_version;
   bool changed = false;
+  std::vector<std::string> warnings;
 };
 
 /// Makes, moves or deletes a tag, in one step.

@@ -14,6 +14,7 @@ from harness import assert_same_state, checkpoint, error_of, nudged, run, run_js
 from safetensors.torch import load_file
 from servers import Server
 from stores import assert_pulls, publish_steps
+from test_channel_layout import record, write_record
 
 
 def serve_file(request, **headers):
@@ -71,6 +72,7 @@ def test_a_mirror_that_copies_in_any_order_always_gives_a_whole_version(seed, ta
             assert_same_state(load_file(f"{replica}/model.safetensors"), states[version])
             assert version == "1" or Path(replica, "merges.txt").read_text() == f"a {int(version) // 2}"
         reached.append(version)
+        pt2kit.extract("mirror" + tag, f"folder{len(reached)}/")
         live.pull("mirror" + tag)
         assert torch.equal(torch.from_dlpack(live["w"]), states[live.version]["w"])
     assert reached == sorted(reached) and reached[-1] == live.version == "5"
@@ -82,6 +84,9 @@ def test_only_the_newest_or_a_tag_that_moved_on_may_be_late():
     next(Path("channel/objects").glob("0000000003-*")).unlink()
     assert "this is version 2" in run("extract channel -o out.safetensors").stderr
     assert "is missing" in error_of("pull channel@3 replica")
+    shutil.copytree("channel", "old")
+    write_record("old/latest.json", record("old/latest.json") | {"time": "2020-01-01T00:00:00Z"})
+    assert "is missing" in error_of("pull old fresh")
     for name in ("channel", "channel@3"):
         run(f"verify {name}", 1)
     run(f"publish channel {checkpoint({'w': torch.ones(3000), 'b': torch.ones(4)})}")

@@ -156,6 +156,9 @@ def test_sources_come_in_the_order_of_the_aws_command(s3, issuer, monkeypatch):
     assert signer() == "file"
     as_pod(monkeypatch, issuer)
     assert signer() == KEY
+    Path("aws_config_file").write_text(f"[profile pt2]\ncredential_process = echo '{keys}'\n")
+    monkeypatch.setenv("AWS_PROFILE", "pt2")
+    assert signer() == "process"
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "variable")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "s")
     assert signer() == "variable"

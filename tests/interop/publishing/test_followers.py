@@ -18,6 +18,7 @@ from harness import Bag, archive, assert_same_state, checkpoint, refuse, run, ru
 from safetensors import safe_open
 from safetensors.torch import load_file
 from servers import running, wait_for
+from test_channel_layout import record, sha256, write_record
 
 
 def filled(value):
@@ -153,8 +154,6 @@ def test_a_follower_outlives_a_full_disk():
 
 
 def test_status_judges_each_replica_by_what_it_follows():
-    from test_channel_layout import record, sha256, write_record
-
     for value in (1, 2):
         pt2kit.publish("channel", filled(value))
     run("tag channel stable 1")
@@ -197,3 +196,14 @@ def test_a_process_ends_cleanly_while_its_weights_follow():
     pt2kit.publish("channel", filled(1))
     script = "import pt2kit, time; pt2kit.load('channel').follow('channel', interval=0.001); time.sleep(0.1)"
     assert not subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, timeout=60).stderr
+
+
+def test_a_report_of_a_later_format_hides_no_other_and_can_be_forgotten():
+    pt2kit.publish("channel", {"w": torch.ones(2)})
+    for name in "ab":
+        pt2kit.pull("channel", "copy", report=name)
+    path = Path(f"channel/replicas/{sha256(b'b')}.json")
+    write_record(path, record(path) | {"format_version": 3})
+    good, bad = pt2kit.status("channel")["replicas"]
+    assert (good["state"], bad["state"]) == ("current", "failing")
+    assert pt2kit.status("channel", forget=bad["name"])["passed"]

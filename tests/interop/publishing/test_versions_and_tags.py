@@ -265,3 +265,53 @@ def test_a_prune_writes_a_snapshot_only_where_that_frees_more():
     run("verify channel")
     run("pull channel replica")
     assert_same_state(load_file("replica/model.safetensors"), state)
+
+
+def publish_random(count):
+    states = [{"w": torch.randn(30_000)}]
+    for _ in range(count - 1):
+        states.append({"w": torch.cat([torch.randn(6000), states[-1]["w"][6000:]])})
+    for state in states:
+        pt2kit.publish("channel", state)
+    return states
+
+
+def test_a_version_after_a_pruned_revert_can_be_read():
+    states = publish_random(5)
+    run("publish channel --revert 4")
+    assert run_json("prune channel --keep 1 --grace 0s")["bytes_written"] > 0
+    pt2kit.publish("channel", last := nudged(states[3]))
+    run("prune channel --keep 2 --grace 0s")
+    for version, state in {"6": states[3], "7": last}.items():
+        run(f"pull channel@{version} replica{version}")
+        assert_same_state(load_file(f"replica{version}/model.safetensors"), state)
+
+
+@pytest.mark.parametrize("lost", [["latest.json", "log/*[45].json"], ["tags/latest.json", "tags/*1.json"]])
+def test_a_prune_deletes_nothing_if_a_log_only_seems_to_end(lost):
+    publish_random(5)
+    for version in (2, 1):
+        run(f"tag channel stable {version}")
+    run("publish channel --revert 5 --snapshot" if "tags" in lost[0] else "tag channel stable --delete")
+    run("prune channel --keep 1")
+    objects = set(Path("channel/objects").iterdir())
+    for pattern in lost:
+        for path in Path("channel").glob(pattern):
+            path.unlink()
+    assert "Nothing is deleted" in run("prune channel --keep 1 --grace 0s").stderr
+    assert set(Path("channel/objects").iterdir()) == objects
+
+
+def test_a_lost_move_of_a_tag_is_not_passed_over_in_silence():
+    publish_random(2)
+    for version in (2, 1):
+        run(f"tag channel stable {version}")
+    for name in ("latest", "0000000002"):
+        Path(f"channel/tags/{name}.json").write_text("spoilt")
+    assert error_of("tag channel stable 1 --if-at 2").startswith("damaged")
+    assert "stable was #2" in run("tag channel other 1").stderr
+
+
+def test_no_version_takes_an_entrys_number_as_its_name():
+    publish_random(2)
+    assert "means an entry's number" in error_of("publish channel --revert 2 --new-version '#1'")
