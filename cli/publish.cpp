@@ -24,7 +24,7 @@ class Publish final : public CommandFor<pt2kit::PublishRequest> {
                                   bytes_text(report.delta_bytes)));
     if (report.snapshot_bytes > 0) parts.push_back("a snapshot of " + bytes_text(report.snapshot_bytes));
     if (parts.empty())
-      parts.emplace_back(report.published || request.version.dry_run ? "nothing to store"
+      parts.emplace_back(report.published || request.version.dry_run ? "a revert, which stores no weights"
                                                                      : "the channel has it already");
     print_wrapped(
         report.published          ? "published  "

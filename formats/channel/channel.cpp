@@ -161,13 +161,18 @@ LogEntry Channel::version(const std::optional<std::string>& text) {
   if (const int64_t given = text->starts_with('#') ? parse_integer(text->substr(1)).value_or(0) : 0;
       !number && given > 0 && static_cast<uint64_t>(given) <= log_end().number)
     number = given;
-  if (!number)
-    fail_not_found("the channel {} has no version {}; its newest is {}", name(), printable(*text),
-                   printable(last->version));
+  if (!number) {
+    std::vector<std::string> names;
+    for (const auto& [tag, tagged] : all) names.push_back(tag);
+    const bool is_entry = parse_integer(*text) > 0 && parse_integer(*text) <= static_cast<int64_t>(last->number);
+    fail_not_found("the channel {} has no version or tag {}; its newest version is {}{}{}", name(), printable(*text),
+                   printable(last->version), names.empty() ? "" : ", and its tags are " + printable(first_few(names)),
+                   is_entry ? fmt::format(". Write #{} for the entry of that number", *text) : "");
+  }
   const auto is_it = [&](const auto& item) { return item.second.entry == *number; };
   if (const uint64_t first = newest_prune().first; *number < first && std::ranges::none_of(all, is_it))
-    fail_not_found("version {} of {} was pruned; the oldest that it keeps is {}", printable(*text), name(),
-                   printable(entry(first).version));
+    fail_not_found("version {} of {} was pruned; it keeps those from {} on, and any that a tag names", printable(*text),
+                   name(), printable(entry(first).version));
   if (!is_called(entry(*number), *text))
     fail_damaged("{} is damaged: its entry {} is not version {}", name(), *number, printable(*text));
   return entry(*number);

@@ -13,17 +13,6 @@ std::string random_letters() {
   return fmt::format("{:08x}{:08x}", random(), random());
 }
 
-/// A publisher that won the race to begin the channel has written its marker before anything else.
-void check_empty(const StoreAddress& address) {
-  std::vector<std::string> names;
-  for (const Store::Item& item : address.store->list(address.key).value_or(std::vector<Store::Item>())) {
-    if (!item.name.starts_with('.') && item.name != "lost+found/") names.push_back(item.name);
-  }
-  if (!names.empty() && !address.store->read(key_below(address.key, kChannelMarkerKey), kChannelRecordBytes))
-    refuse("{} is not a channel, and holds other things: {}. A channel begins in a new or empty place", address.name(),
-           printable(first_few(names)));
-}
-
 std::string marker_for(const std::string& id) { return Record::text_of({{"channel", id}}); }
 
 /// The identity in a record, or "" if the record cannot be read.
@@ -89,8 +78,19 @@ void complete_entry(const Channel& channel, const LogEntry& last) {
 
 }  // namespace
 
+// A publisher that won the race to begin the channel has written its marker before anything else.
+void check_channel_can_begin(const StoreAddress& address) {
+  std::vector<std::string> names;
+  for (const Store::Item& item : address.store->list(address.key).value_or(std::vector<Store::Item>())) {
+    if (!item.name.starts_with('.') && item.name != "lost+found/") names.push_back(item.name);
+  }
+  if (!names.empty() && !address.store->read(key_below(address.key, kChannelMarkerKey), kChannelRecordBytes))
+    refuse("{} is not a channel, and holds other things: {}. A channel begins in a new or empty place", address.name(),
+           printable(first_few(names)));
+}
+
 std::shared_ptr<Channel> make_channel(const StoreAddress& address, const std::shared_ptr<Transfers>& transfers) {
-  check_empty(address);
+  check_channel_can_begin(address);
   std::string marker = marker_for(random_letters() + random_letters());
   if (address.store->create(key_below(address.key, kChannelMarkerKey), marker)) {
     auto made = std::make_shared<Channel>(address, std::move(marker), transfers);

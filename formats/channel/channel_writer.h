@@ -4,6 +4,8 @@
 
 namespace pt2kit {
 
+/// Fails unless an address is empty, or has a channel already.
+void check_channel_can_begin(const StoreAddress& address);
 /// Opens the channel at an address, and makes one if nothing is there.
 std::shared_ptr<Channel> make_channel(const StoreAddress& address, const std::shared_ptr<Transfers>& transfers);
 

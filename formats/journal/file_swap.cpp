@@ -16,7 +16,8 @@ bool has_entry(const Path& path) {
 /// Makes the folders that a file needs below `top`.
 void make_folders_for(const Path& top, const Path& name) {
   for (Path folder = top; const Path& part : name.parent_path()) {
-    if (std::error_code ignored; std::filesystem::is_symlink(folder /= part, ignored))
+    folder /= part;
+    if (std::error_code ignored; std::filesystem::is_symlink(folder, ignored))
       refuse("{} is a symbolic link, so others may share its files", folder.string());
     if (is_folder(folder)) continue;
     if (mkdir(folder.c_str(), 0777) != 0) fail_errno("create", folder.string());

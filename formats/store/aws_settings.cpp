@@ -104,7 +104,7 @@ std::string AwsSettings::endpoint(const std::string& service) const {
 }
 
 std::string AwsSettings::region() const {
-  const std::string region = environment("AWS_REGION").value_or(value("AWS_DEFAULT_REGION", "region"));
+  std::string region = environment("AWS_REGION").value_or(value("AWS_DEFAULT_REGION", "region"));
   if (region.empty()) return "us-east-1";
   if (!is_plain_aws_name(lower_case(region))) fail_usage("'{}' is not the name of a region", printable(region));
   return region;

@@ -18,6 +18,8 @@ PickledSubclass subclass_of(const PickleValue& value) {
   return {arguments[1]->global_name(), arguments[3]};
 }
 
+// The result belongs to the pickle, as the argument does.
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter)
 const PickleValue& without_float8_wrapper(const PickleValue& value) {
   const auto [type, attributes] = subclass_of(value);
   if (!type.starts_with("torchao.")) return value;
@@ -26,6 +28,7 @@ const PickleValue& without_float8_wrapper(const PickleValue& value) {
                                                                                   : nullptr;
   return inner != nullptr ? *inner : value;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 const PickleValue& attribute_of(const PickleValue& object, std::string_view name) {
   const PickleValue* found = object.find(name);

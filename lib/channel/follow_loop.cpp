@@ -169,6 +169,7 @@ void FollowLoop::follow() {
     }
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::cancelled) throw;
+    status_.write_last();
     fail_cancelled("interrupted; no longer following {}", shown_location(channel_));
   }
 }

@@ -10,7 +10,8 @@ void check_is_newest(Channel& channel, const std::string& expected) {
   if (expected.empty()) return;
   const LogEntry newest = channel.version({});
   const std::map<std::string, TagRecord::Tagged> tags = channel.tags();
-  if (!Channel::is_called(newest, expected) && !(tags.contains(expected) && tags.at(expected).entry == newest.number))
+  const bool is_tagged_so = tags.contains(expected) && tags.at(expected).entry == newest.number;
+  if (!Channel::is_called(newest, expected) && !is_tagged_so)
     fail_conflict("the newest version of {} is {}, and --if-at demands {}", channel.name(), printable(newest.version),
                   printable(expected));
 }
@@ -79,6 +80,7 @@ std::optional<PublishReport> PublisherState::try_first(Operation& operation, con
     fail_conflict("{} has no version yet, and --if-at demands {}", address.name(), printable(version.if_at));
   LogEntry entry{.number = 1, .version = version.name, .meta = version.meta};
   FreshVersion first(operation, publication.source, options_, {}, entry);
+  if (version.dry_run) check_channel_can_begin(address);
   const std::shared_ptr<Channel> channel = version.dry_run ? nullptr : make_channel(address, operation.transfers());
   if (channel && channel->log_end().number > 0) return std::nullopt;
   EntryWriter writer(channel.get(), std::move(entry));

@@ -51,9 +51,19 @@ std::optional<Error> StatusWriter::write(const std::string& state, const std::op
     }
   };
   attempt([&] { write_file(); });
-  attempt([&] { write_report(); });
+  attempt([&] { write_report(execution_); });
   is_written_ = !failure;
   return failure;
+}
+
+void StatusWriter::write_last() noexcept {
+  try {
+    status_.next_by = time_now() - 1;
+    write_file();
+    // A store that cannot be reached would hold up the end.
+    if (is_written_) write_report({});
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the last report soon counts as silent anyway.
+  }
 }
 
 void StatusWriter::write_file() const {
@@ -65,9 +75,9 @@ void StatusWriter::write_file() const {
   file.publish_unsynced();
 }
 
-void StatusWriter::write_report() const {
+void StatusWriter::write_report(const Execution& execution) const {
   if (options_.report.empty()) return;
-  const Job job(execution_);
+  const Job job(execution);
   const std::shared_ptr<Channel> channel = watch_.last_channel(std::make_shared<Transfers>(job));
   if (!channel) return;
   channel->store().check_writable();

@@ -22,10 +22,12 @@ class StatusWriter {
   void record_version(std::optional<std::string> version, std::string entry_id);
   /// Returns why the status could not be written, if it could not. It is then tried again by the next call.
   std::optional<Error> write(const std::string& state, const std::optional<std::string>& error = {});
+  /// Says that the follower has ended, so that it counts as silent at once.
+  void write_last() noexcept;
 
  private:
   void write_file() const;
-  void write_report() const;
+  void write_report(const Execution& execution) const;
 
   const PullOptions& options_;
   const ChannelWatch& watch_;

@@ -37,7 +37,7 @@ void StoredVersion::move_to(Channel& channel, const LogEntry& entry) {
   if (origin.base != &entry) add_record(*origin.base);
   for (const Link& link : origin.route) {
     if (link.entry != &entry) add_record(*link.entry);
-    if (link.entry->delta) add_object(*link.entry->delta);
+    if (const std::optional<StoredObject>& delta = link.entry->delta) add_object(*delta);
   }
   entry_id_ = channel.entry_id_of(entry);
   last_ = entry;

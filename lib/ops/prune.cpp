@@ -61,7 +61,11 @@ bool give_up_versions(Operation& operation, const std::shared_ptr<Channel>& chan
   add_snapshot_if_worth_it(operation, channel, prune, batch);
   prune.time = time_now();
   if (!batch.commit(prune)) return false;
-  report.versions_dropped = prune.first - last.first;
+  std::set<uint64_t> still_tagged;
+  for (const TagRecord move = channel->tags_end().last.value_or(TagRecord()); const auto& [name, tagged] : move.tags) {
+    if (tagged.entry >= last.first && tagged.entry < prune.first) still_tagged.insert(tagged.entry);
+  }
+  report.versions_dropped = prune.first - last.first - still_tagged.size();
   report.bytes_written = batch.bytes_written();
   return true;
 }

@@ -54,7 +54,8 @@ void CheckpointUpdate::stage_files(Operation& operation) {
   const Path top = parent_folder(checkpoint_.lead);
   for (const auto& [name, file] : files_) {
     for (Path folder = top; const Path& part : Path(name).parent_path()) {
-      if (std::error_code ignored; std::filesystem::is_symlink(folder /= part, ignored))
+      folder /= part;
+      if (std::error_code ignored; std::filesystem::is_symlink(folder, ignored))
         refuse("{} is a symbolic link, so others may share its files; write a copy with -o", folder.string());
     }
     update_.replaced.emplace(name, file.after != nullptr);

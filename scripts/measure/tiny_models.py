@@ -79,11 +79,11 @@ def _configs(kind: Any) -> Iterator[Any]:
             continue
 
 
-@torch.no_grad()
 def answer_of(model: Any) -> torch.Tensor:
     torch.manual_seed(0)
     needs_decoder = model.config.is_encoder_decoder and hasattr(model, "generate")
-    answer: torch.Tensor = model(input_ids=TOKENS, **({"decoder_input_ids": TOKENS} if needs_decoder else {}))[0]
+    with torch.no_grad():
+        answer: torch.Tensor = model(input_ids=TOKENS, **({"decoder_input_ids": TOKENS} if needs_decoder else {}))[0]
     return answer
 
 

@@ -207,3 +207,10 @@ def test_a_report_of_a_later_format_hides_no_other_and_can_be_forgotten():
     good, bad = pt2kit.status("channel")["replicas"]
     assert (good["state"], bad["state"]) == ("current", "failing")
     assert pt2kit.status("channel", forget=bad["name"])["passed"]
+
+
+def test_a_follower_that_has_stopped_is_silent():
+    pt2kit.publish("channel", filled(1))
+    with pt2kit.load("channel").follow("channel", report="one"):
+        wait_for(lambda: [one["state"] for one in pt2kit.status("channel")["replicas"]] == ["current"])
+    assert pt2kit.status("channel")["replicas"][0]["state"] == "silent"

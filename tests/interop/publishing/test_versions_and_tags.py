@@ -315,3 +315,17 @@ def test_a_lost_move_of_a_tag_is_not_passed_over_in_silence():
 def test_no_version_takes_an_entrys_number_as_its_name():
     publish_random(2)
     assert "means an entry's number" in error_of("publish channel --revert 2 --new-version '#1'")
+
+
+def test_messages_tell_tags_and_entries_from_names():
+    publish_random(3)
+    run("publish channel --revert 3 --new-version again")
+    run("tag channel stable 1")
+    assert "its tags are stable" in error_of("inspect channel@stabel")
+    assert "Write #4" in error_of("inspect channel@4")
+    report = run_json("prune channel --keep 1")
+    assert (report["versions_kept"], report["versions_dropped"]) == (2, 2)
+
+
+def test_a_dry_run_finds_that_a_place_is_taken():
+    assert "holds other things" in error_of(f"publish . {checkpoint({'w': torch.ones(2)})} --dry-run")
