@@ -43,7 +43,7 @@ std::string validator_in(const HttpReply& reply) {
 class RemoteStore::Object final : public ByteSource {
  public:
   /// What keeps two versions of the object from being mixed.
-  enum class Guard : uint8_t { hashes, never_changes, validator, one_request };
+  enum class Guard : uint8_t { hashes, never_changes, validator, rereading };
 
   Object(std::shared_ptr<const RemoteStore> store, std::string key, uint64_t size)
       : ByteSource(store->name_of(key), size),
@@ -53,10 +53,11 @@ class RemoteStore::Object final : public ByteSource {
 
   void begin_with(const HttpReply& first) {
     start_ = first.body;
+    pieces_.emplace_back(0, start_);
     validator_ = validator_in(first);
     version_ = first.header(validator_);
     guard_ = store_->traits_.never_changes ? Guard::never_changes
-             : validator_.empty()          ? Guard::one_request
+             : validator_.empty()          ? Guard::rereading
                                            : Guard::validator;
   }
 
@@ -85,25 +86,59 @@ class RemoteStore::Object final : public ByteSource {
       return store_->check_size(key_, is_absent ? std::nullopt : std::optional(total), size());
     if (!reply.is_success())
       fail_conflict("{} was removed or cut short while it was being read{}", name(), store_->doubt());
-    if (total != size() || (guard_ == Guard::validator && reply.header(validator_) != version_) ||
-        (guard_ == Guard::one_request &&
-         (reply.body->size() != size() || !same_bytes(slice(reply.body, 0, start_->size()), start_))))
-      fail_conflict("{} changed while it was being read", name());
+    if (total != size() || (guard_ == Guard::validator && reply.header(validator_) != version_)) fail_changed();
+  }
+
+  [[noreturn]] void fail_changed() const { fail_conflict("{} changed while it was being read", name()); }
+
+  /// With no validator, a new range belongs with the earlier ones only if those are still the same after it. That is
+  /// affordable for the few ranges of a file's description. Anything more comes whole, in one request.
+  uint64_t fetch_and_reread(uint64_t offset, ByteSpan out) const {
+    constexpr size_t kMostRanges = 12;
+    const bool is_small = out.size() <= 2 * kPageBytes && pieces_.size() < kMostRanges;
+    const Bytes piece = fetch_bytes(offset, is_small ? out.size() : 0);
+    const bool is_whole = piece->size() == size();
+    for (const auto& [at, earlier] : pieces_) {
+      Bytes again = is_whole ? piece : fetch_bytes(at, earlier->size());
+      if (again->size() == size()) again = slice(again, at, earlier->size());
+      if (!same_bytes(again, earlier)) fail_changed();
+    }
+    if (is_whole) {
+      start_ = piece;
+      return 0;
+    }
+    pieces_.emplace_back(offset, piece);
+    const uint64_t count = std::min<uint64_t>(out.size(), piece->size());
+    piece->read(0, out.first(count));
+    return count;
+  }
+
+  /// Returns bytes from `offset` on, or the whole object. A count of 0 asks for the whole object.
+  Bytes fetch_bytes(uint64_t offset, uint64_t count) const {
+    const std::string range = count == 0 ? "" : fmt::format("{}-{}", offset, offset + count - 1);
+    const HttpReply reply = store_->send_for(key_, {.name = name(), .range = range, .most_bytes = size()});
+    check_is_same(reply);
+    if (reply.body->size() != size() && (count == 0 || sent_range(reply).first != offset)) fail_other_range();
+    return reply.body;
+  }
+
+  [[noreturn]] void fail_other_range() const {
+    fail_io("the server of {} sent another range than it was asked for", name());
   }
 
   /// Returns the bytes that it has filled. A server may send less than is asked for, or all of the object.
   uint64_t fetch(uint64_t offset, ByteSpan out, std::unique_lock<std::mutex>& turn) const {
-    const std::string range = guard_ == Guard::one_request ? "" : fmt::format("{}-{}", offset, offset + out.size() - 1);
+    if (guard_ == Guard::rereading) return fetch_and_reread(offset, out);
+    const std::string range = fmt::format("{}-{}", offset, offset + out.size() - 1);
     const HttpReply reply = store_->send_for(key_, {.name = name(), .range = range, .into = out, .most_bytes = size()});
     check_is_same(reply);
     if (!turn.owns_lock()) turn.lock();
-    takes_ranges_ |= reply.status == 206 && guard_ != Guard::one_request;
+    takes_ranges_ |= reply.status == 206;
     if (reply.body->size() == size()) start_ = reply.body;
     turn.unlock();
     if (reply.bytes_into > 0) return reply.bytes_into;
     const uint64_t first = sent_range(reply).first;
-    if (first > offset || first + reply.body->size() <= offset)
-      fail_io("the server of {} sent another range than it was asked for", name());
+    if (first > offset || first + reply.body->size() <= offset) fail_other_range();
     const uint64_t count = std::min<uint64_t>(out.size(), first + reply.body->size() - offset);
     reply.body->read(offset - first, out.first(count));
     return count;
@@ -116,6 +151,7 @@ class RemoteStore::Object final : public ByteSource {
   std::string version_;
   mutable std::mutex turn_mutex_;
   mutable bool takes_ranges_;
+  mutable std::vector<std::pair<uint64_t, Bytes>> pieces_;  // The ranges to read again, by offset.
   mutable Bytes start_;  // The first page, or the whole object if the server has sent it.
 };
 

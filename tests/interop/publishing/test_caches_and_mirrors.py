@@ -117,6 +117,25 @@ def test_ranges_are_not_joined_without_a_strong_validator(headers):
     assert any(torch.equal(load_file("out.safetensors")["w"], value) for value in values)
 
 
+@pytest.mark.parametrize("changes", [False, True])
+def test_small_ranges_with_no_validator_are_read_again(changes):
+    def content(value):
+        state = {"a": torch.full([4], value), "b": torch.zeros(1_000_000), "c": torch.full([4], value)}
+        return Path(checkpoint(state)).read_bytes()
+
+    old, new = content(1.0), content(2.0)
+
+    def answer(request):
+        if request.path != "/a.safetensors":
+            return request.reply(404)
+        request.serve(new if changes and len(server.requests) > 1 else old)
+
+    with Server(answer) as server:
+        result = run(f"extract {server.url}/a.safetensors --exclude b -o out.safetensors", 2 if changes else 0)
+    assert ("changed while" in result.stderr) == changes
+    assert all(headers["Range"] for _, _, headers in server.requests)
+
+
 def test_a_file_with_an_old_date_comes_by_range_in_few_requests():
     checkpoint({"w": torch.randn(2 << 20)})
     headers = {"Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT", "Date": NOW}

@@ -135,7 +135,7 @@ def test_a_version_is_a_source_for_every_command():
     run(f"benchmark {version} --repetitions 1")
     report = run_json(f"inspect {version} --stats --only head.bias")
     assert report["version"] == name and report["models"][0]["tensors"][0]["stats"]["max"] == model.head.bias.max()
-    assert "its newest is 3" in error_of("inspect channel@4")
+    assert "its newest version is 3" in error_of("inspect channel@4")
     refuse("apply-delta channel new.safetensors --in-place", "publish --delta")
 
 
@@ -170,7 +170,7 @@ def test_what_a_publish_refuses():
         part: "head.weight: the channel has it",
         "packed.safetensors": "--delta",
         "--delta packed.safetensors": "not the base",
-        "--revert 7": "no version 7",
+        "--revert 7": "no version or tag 7",
         f"--delta {checkpoint(state, base_version='0')}": "is for version 0",
     }.items():
         refuse(f"publish channel {line} --new-version next", words)

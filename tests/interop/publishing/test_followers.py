@@ -131,7 +131,7 @@ def test_a_follower_outlives_a_failing_hook_and_a_lost_channel_and_logs_each_eve
     expected = "pulled failing pulled recovered failing pulled recovered stopped"
     assert [event["event"] for event in events] == expected.split() and all(event["time"] for event in events)
     assert status()["error"] is None and status()["last_contact"]
-    run("status channel")
+    run("status channel", 1)  # The follower has stopped.
 
 
 def test_a_follower_outlives_a_full_disk():
