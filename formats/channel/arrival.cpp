@@ -61,10 +61,19 @@ class Arrivals {
   }
 
   bool has_files(const StoredObject& manifest) {
-    const auto has_file = [&](const Snapshot::Member& file) { return has(key_below(kObjectsFolder, file.object)); };
-    return has(key_below(kObjectsFolder, manifest.name)) &&
-           std::ranges::all_of(Snapshot::read(channel_, manifest).files, has_file);
+    if (!has_object(manifest.name)) return false;
+    const Snapshot snapshot = Snapshot::read(channel_, manifest);
+    return std::ranges::all_of(snapshot.objects(),
+                               [&](const Snapshot::Member* file) { return has_object(file->object); });
   }
+
+  bool has_delta(const StoredObject& delta) {
+    return has_object(delta.name) &&
+           std::ranges::all_of(channel_.packed_deltas_of(delta),
+                               [&](const StoredObject& part) { return has_object(part.name); });
+  }
+
+  bool has_object(const std::string& name) { return has(key_below(kObjectsFolder, name)); }
 
   bool has_weights(uint64_t number, uint64_t depth) {
     if (const auto known = weights_.find(number); known != weights_.end()) return known->second;
@@ -74,8 +83,7 @@ class Arrivals {
     const std::optional<StoredObject> snapshot = prune_.snapshot_of(*entry);
     return weights_[number] =
                (snapshot && has_files(*snapshot)) ||
-               (entry->from > 0 && (!entry->delta || has(key_below(kObjectsFolder, entry->delta->name))) &&
-                has_weights(entry->from, depth + 1));
+               (entry->from > 0 && (!entry->delta || has_delta(*entry->delta)) && has_weights(entry->from, depth + 1));
   }
 
   Channel& channel_;

@@ -2,6 +2,7 @@
 
 #include <random>
 #include <utility>
+#include "formats/io/sha256.h"
 #include "formats/support/fail.h"
 #include "formats/support/text.h"
 
@@ -148,6 +149,22 @@ void Batch::finish(const std::string& object, OutputFile& file) {
 void Batch::upload(const std::string& object, const Bytes& content) {
   bytes_written_ += content->size();
   channel_->store().upload(objects_.emplace_back(channel_->key_of(key_below(kObjectsFolder, object))), content);
+}
+
+StoredObject Batch::store(const std::string& object, const Bytes& content) {
+  if (uploads_in_background()) {
+    upload(object, content);
+  } else if (!is_dry_run()) {
+    const std::unique_ptr<OutputFile> file = begin(object);
+    file->write_all(0, *content);
+    finish(object, *file);
+  }
+  return {object, content->size(), sha256_of(*content)};
+}
+
+void Batch::hand_over() {
+  wait_for_objects();
+  objects_.clear();
 }
 
 void Batch::wait_for_objects() const {

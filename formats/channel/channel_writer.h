@@ -36,7 +36,11 @@ class Batch {
   std::unique_ptr<OutputFile> begin(const std::string& object) const;
   void finish(const std::string& object, OutputFile& file);
   void upload(const std::string& object, const Bytes& content);
+  /// Stores bytes that are ready, in any store.
+  StoredObject store(const std::string& object, const Bytes& content);
   void wait_for_objects() const;
+  /// Waits for the objects, and leaves them in the store for another batch's record.
+  void hand_over();
   uint64_t bytes_written() const { return bytes_written_; }
 
   /// Writes the entry, and sets its hash and its text. Returns false if another writer took the number first.

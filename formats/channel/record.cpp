@@ -35,17 +35,25 @@ std::string Record::text_of(const Json& members) {
   return fmt::format(R"({}{}",{})", kHashOpening, sha256_of(as_bytes(rest)), rest);
 }
 
+std::string object_name_in(const Json& json) {
+  const std::string& name = to_text(json.at("object"));
+  if (name.empty() || name.starts_with('.') ||
+      name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-.") != std::string::npos)
+    fail_damaged("{} is not a name that an object may have", printable(name));
+  return name;
+}
+
 std::optional<StoredObject> StoredObject::from(const Json& json) {
   if (json.is_null()) return std::nullopt;
-  StoredObject object{to_text(json.at("object")), count_at(json, "size"), to_text(json.at("sha256"))};
-  if (object.name.empty() || object.name.starts_with('.') ||
-      object.name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-.") != std::string::npos)
-    fail_damaged("{} is not a name that an object may have", printable(object.name));
-  return object;
+  return StoredObject{object_name_in(json), count_at(json, "size"), to_text(json.at("sha256")),
+                      json.contains("part_bytes") ? count_at(json, "part_bytes") : 0};
 }
 
 Json StoredObject::json_of(const std::optional<StoredObject>& object) {
-  return object ? Json{{"object", object->name}, {"size", object->size}, {"sha256", object->sha256}} : Json();
+  if (!object) return {};
+  Json json = {{"object", object->name}, {"size", object->size}, {"sha256", object->sha256}};
+  if (object->part_bytes > 0) json["part_bytes"] = object->part_bytes;
+  return json;
 }
 
 void check_name_text(std::string_view what, const std::string& text, uint64_t most_bytes) {

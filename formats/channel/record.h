@@ -32,7 +32,10 @@ struct StoredObject {
   std::string name;  // The object's name in the folder of objects.
   uint64_t size = 0;
   std::string sha256;
+  /// If the object lists the parts that some ranks wrote, this is the size of those parts. Otherwise it is 0.
+  uint64_t part_bytes = 0;
 
+  uint64_t total_bytes() const { return size + part_bytes; }
   /// Reads a reference, which may be null.
   static std::optional<StoredObject> from(const Json& json);
   static Json json_of(const std::optional<StoredObject>& object);
@@ -46,6 +49,8 @@ using Meta = std::map<std::string, std::string>;
 /// Fails unless a name that a user gave is UTF-8 of at most `most_bytes`, with no null character.
 void check_name_text(std::string_view what, const std::string& text, uint64_t most_bytes);
 void check_meta(const Meta& meta);
+/// The member "object". Fails unless an object may have that name.
+std::string object_name_in(const Json& json);
 
 // Each of the next functions reads a member, and fails if it is not what a record may hold.
 uint64_t count_at(const Json& object, const std::string& key);

@@ -1,5 +1,7 @@
 #include "formats/channel/record_store.h"
 
+#include "formats/io/sha256.h"
+#include "formats/support/limits.h"
 #include "formats/support/text.h"
 
 namespace pt2kit {
@@ -27,6 +29,26 @@ Record RecordStore::parse(const std::string& key, std::string text) const {
 std::optional<Record> RecordStore::read_record(const std::string& key) const {
   std::optional<std::string> text = read_text(key);
   return text ? std::optional(parse(key, std::move(*text))) : std::nullopt;
+}
+
+Json RecordStore::read_document(const StoredObject& object) const {
+  const Bytes bytes = open_object(object.name, object.size);
+  const std::string text = bytes->read_all(limits::kPickleBytes);
+  if (sha256_of(as_bytes(text)) != object.sha256)
+    fail_damaged("{} is damaged: its bytes do not match their SHA-256", bytes->name());
+  return parse_json(text, bytes->name());
+}
+
+std::vector<StoredObject> RecordStore::packed_deltas_of(const StoredObject& delta) const {
+  if (delta.part_bytes == 0) return {delta};
+  const Json document = read_document(delta);
+  return reading_record(name_of_file(key_below(kObjectsFolder, delta.name)), [&] {
+    std::vector<StoredObject> parts;
+    for (const Json& json : to_array(document.at("parts"))) {
+      if (std::optional<StoredObject> part = StoredObject::from(json)) parts.push_back(std::move(*part));
+    }
+    return parts;
+  });
 }
 
 std::string RecordStore::text_of(Json members) const {

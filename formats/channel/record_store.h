@@ -74,6 +74,10 @@ class RecordStore {
   Bytes open_object(const std::string& name, uint64_t size) const {
     return open_file(key_below(kObjectsFolder, name), size);
   }
+  /// Reads and checks an object that is JSON.
+  Json read_document(const StoredObject& object) const;
+  /// The packed deltas that an entry's `delta` stands for: the object itself, or the parts that it lists.
+  std::vector<StoredObject> packed_deltas_of(const StoredObject& delta) const;
 
   /// Reads a record of a log, and fails unless it is there.
   template <typename Kind>

@@ -79,17 +79,20 @@ std::optional<Route> route_between(Channel& channel, const LogEntry& start, cons
 
 std::shared_ptr<PackedDelta> fetch_deltas(const Channel& channel, const Route& route, const LogEntry& goal, Job& job) {
   constexpr uint64_t kMostBytes = uint64_t{1} << 43;
+  std::vector<std::vector<StoredObject>> parts(route.size());
+  channel.for_each(route.size(), [&](size_t i) {
+    if (const std::optional<StoredObject>& delta = route[i].entry->delta) parts[i] = channel.packed_deltas_of(*delta);
+  });
   Route links;
   std::vector<StoredObject> objects;
   std::vector<uint64_t> starts{0};
-  for (const Link& link : route) {
-    const std::optional<StoredObject>& delta = link.entry->delta;
-    if (!delta) continue;
-    links.push_back(link);
-    objects.push_back(*delta);
-    starts.push_back(starts.back() + delta->size);
-    if (starts.back() > kMostBytes)
-      fail_damaged("{} is damaged: its deltas claim {} bytes", channel.name(), starts.back());
+  for (size_t i = 0; i < route.size(); ++i) {
+    for (StoredObject& part : parts[i]) {
+      links.push_back(route[i]);
+      starts.push_back(starts.back() + objects.emplace_back(std::move(part)).size);
+      if (starts.back() > kMostBytes)
+        fail_damaged("{} is damaged: its deltas claim {} bytes", channel.name(), starts.back());
+    }
   }
   const auto spool =
       make_spool(fmt::format("the change to version {} of {}", printable(goal.version), channel.name()), starts.back());
@@ -101,7 +104,7 @@ std::shared_ptr<PackedDelta> fetch_deltas(const Channel& channel, const Route& r
     in_context(fmt::format("the delta of version {}", printable(links[i].entry->version)), [&] {
       const TensorSet set = read_safetensors(slice(spool, starts[i], objects[i].size));
       if (!is_packed_delta(set)) fail_damaged("it is not a packed delta");
-      PackedDelta delta = read_packed_delta(set);
+      PackedDelta delta = read_packed_delta(set, true);
       if (links[i].is_backwards) delta.reverse();
       chain.add(delta);
     });
@@ -126,7 +129,7 @@ std::shared_ptr<PackedDelta> fetch_route(Channel& channel, const std::string& en
     const std::optional<Route> route = route_between(channel, *present, goal);
     if (!route) return;
     uint64_t bytes = 0;
-    for (const Link& link : *route) bytes += link.entry->delta.value_or(StoredObject()).size;
+    for (const Link& link : *route) bytes += link.entry->delta.value_or(StoredObject()).total_bytes();
     if (!is_too_much(bytes)) delta = fetch_deltas(channel, *route, goal, job);
   });
   return delta;

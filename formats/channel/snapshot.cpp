@@ -131,6 +131,45 @@ class SnapshotTree final : public FileTree {
   std::vector<Bytes> opened_;
 };
 
+/// `streams` is the number of objects that are read side by side.
+Bytes open_member_object(const Channel& channel, const Snapshot::Member& member, std::string shown_name,
+                         unsigned streams) {
+  const Bytes stored = channel.open_object(member.object, member.size);
+  Bytes by_blocks =
+      channel.transfers().cached(std::make_shared<CheckedBytes>(std::move(shown_name), stored, member.blocks),
+                                 kHashedBlockBytes, channel.store().is_remote(), streams);
+  // A request to a remote store costs as much as a whole block does.
+  if (!member.has_pages || channel.store().is_remote()) return by_blocks;
+  const uint64_t table_bytes = page_table_bytes(member.size);
+  Bytes table = channel.store().open(channel.key_of(key_below(kObjectsFolder, member.pages_object())), table_bytes);
+  if (!table || table->size() != table_bytes) return by_blocks;
+  return std::make_shared<PagedBytes>(std::move(by_blocks), stored, std::move(table), member.blocks);
+}
+
+Snapshot::Member read_member(const Json& json, std::string name, std::string object) {
+  Snapshot::Member member{std::move(name), count_at(json, "size"), to_text(json.at("blocks")),
+                          member_or_null(json, "pages") == true, std::move(object)};
+  if (member.blocks.size() != divide_up(member.size, kHashedBlockBytes) * kDigestLetters)
+    fail_damaged("the hashes of '{}' do not cover its size", printable(member.name));
+  return member;
+}
+
+Json member_json(const char* key, const std::string& name, const Snapshot::Member& member) {
+  Json json = {{key, name}, {"size", member.size}, {"blocks", member.blocks}};
+  if (member.has_pages) json["pages"] = true;
+  return json;
+}
+
+std::shared_ptr<const Snapshot::Assembly> read_assembly(const Json& tensors,
+                                                        const std::shared_ptr<std::vector<Snapshot::Member>>& parts) {
+  if (tensors.is_null()) return nullptr;
+  std::vector<uint64_t> sizes;
+  for (const Snapshot::Member& part : *parts) sizes.push_back(part.size);
+  Snapshot::Assembly assembly{{}, parts};
+  for (const Json& tensor : to_array(tensors)) assembly.tensors.push_back(AssembledTensor::read(tensor, sizes));
+  return std::make_shared<const Snapshot::Assembly>(std::move(assembly));
+}
+
 }  // namespace
 
 bool is_snapshot_name(const std::string& name) {
@@ -157,25 +196,33 @@ Snapshot::Member Snapshot::Member::of(std::string name, const ByteSource& conten
   return member;
 }
 
+Snapshot::Member Snapshot::Member::part_from(const Json& json) {
+  return read_member(json, object_name_in(json), object_name_in(json));
+}
+
+Json Snapshot::Member::json_as_part() const { return member_json("object", object, *this); }
+
+uint64_t Snapshot::Member::file_size() const {
+  uint64_t total = size;
+  for (size_t i = 0; assembly && i < assembly->tensors.size(); ++i) total += assembly->tensors[i].size();
+  return total;
+}
+
 Snapshot Snapshot::read(const Channel& channel, const StoredObject& manifest) {
-  const Bytes object = channel.open_object(manifest.name, manifest.size);
-  const std::string text = object->read_all(limits::kPickleBytes);
-  if (sha256_of(as_bytes(text)) != manifest.sha256)
-    fail_damaged("{} is damaged: its bytes do not match their SHA-256", object->name());
-  const Json document = parse_json(text, object->name());
-  return reading_json(object->name(), [&] {
+  const Json document = channel.read_document(manifest);
+  return reading_json(channel.name_of_file(key_below(kObjectsFolder, manifest.name)), [&] {
+    const auto parts = std::make_shared<std::vector<Member>>();
+    for (const Json& json : member_or_null(document, "parts")) parts->push_back(Member::part_from(json));
     Snapshot snapshot;
     std::set<std::string> names;
     const Json::array_t& files = to_array(document.at("files"));
     for (const Json& json : files) {
-      const Member& file = snapshot.files.emplace_back(
-          Member{to_text(json.at("name")), count_at(json, "size"), to_text(json.at("blocks")),
-                 member_or_null(json, "pages") == true, fmt::format("{}.{}", manifest.name, snapshot.files.size())});
+      Member& file = snapshot.files.emplace_back(
+          read_member(json, to_text(json.at("name")), fmt::format("{}.{}", manifest.name, snapshot.files.size())));
       const bool is_archive = file.name.empty() && files.size() == 1;
       if ((!is_archive && !is_snapshot_name(file.name)) || !names.insert(file.name).second)
         fail_damaged("'{}' is not a name that a file of a snapshot may have", printable(file.name));
-      if (file.blocks.size() != divide_up(file.size, kHashedBlockBytes) * kDigestLetters)
-        fail_damaged("the hashes of '{}' do not cover its size", printable(file.name));
+      file.assembly = read_assembly(member_or_null(json, "tensors"), parts);
     }
     for (const Json& name : member_or_null(document, "removed")) snapshot.removed.insert(to_text(name));
     return snapshot;
@@ -185,10 +232,13 @@ Snapshot Snapshot::read(const Channel& channel, const StoredObject& manifest) {
 std::string Snapshot::manifest_text() const {
   Json list = Json::array();
   for (const Member& file : files) {
-    list.push_back({{"name", file.name}, {"size", file.size}, {"blocks", file.blocks}});
-    if (file.has_pages) list.back()["pages"] = true;
+    list.push_back(member_json("name", file.name, file));
+    if (!file.assembly) continue;
+    Json& tensors = list.back()["tensors"] = Json::array();
+    for (const AssembledTensor& tensor : file.assembly->tensors) tensors.push_back(tensor.json());
   }
   Json document = {{"files", std::move(list)}};
+  for (const Member& part : parts()) document["parts"].push_back(part.json_as_part());
   if (!removed.empty()) document["removed"] = removed;
   return dump_json(document) + "\n";
 }
@@ -206,16 +256,30 @@ const Snapshot::Member* Snapshot::find(const std::string& name) const {
   return found == files.end() ? nullptr : &*found;
 }
 
+std::span<const Snapshot::Member> Snapshot::parts() const {
+  const auto file = std::ranges::find_if(files, [](const Member& one) { return one.assembly != nullptr; });
+  return file == files.end() ? std::span<const Member>() : *file->assembly->parts;
+}
+
+std::vector<const Snapshot::Member*> Snapshot::objects() const {
+  std::vector<const Member*> all;
+  for (const std::span<const Member> list : {std::span(files), parts()}) {
+    for (const Member& member : list) all.push_back(&member);
+  }
+  return all;
+}
+
 uint64_t Snapshot::bytes() const {
   uint64_t total = 0;
-  for (const Member& file : files) total += file.size;
+  for (const Member& file : files) total += file.file_size();
   return total;
 }
 
 void Snapshot::check(const Channel& channel, Job& job) const {
   constexpr uint64_t kPieceBytes = 4 * kHashedBlockBytes;
   job.expect(bytes());
-  for (const Member& member : files) {
+  for (const Member* const object : objects()) {
+    const Member& member = *object;
     const CheckedBytes file({}, channel.open_object(member.object, member.size), member.blocks);
     const Bytes table =
         member.has_pages ? channel.open_object(member.pages_object(), page_table_bytes(file.size())) : nullptr;
@@ -231,15 +295,17 @@ void Snapshot::check(const Channel& channel, Job& job) const {
 }
 
 Bytes Snapshot::Member::open(const Channel& channel, std::string shown_name) const {
-  const Bytes stored = channel.open_object(object, size);
-  Bytes by_blocks = channel.transfers().cached(std::make_shared<CheckedBytes>(std::move(shown_name), stored, blocks),
-                                               kHashedBlockBytes, channel.store().is_remote());
-  // A request to a remote store costs as much as a whole block does.
-  if (!has_pages || channel.store().is_remote()) return by_blocks;
-  const uint64_t table_bytes = page_table_bytes(size);
-  Bytes table = channel.store().open(channel.key_of(key_below(kObjectsFolder, pages_object())), table_bytes);
-  if (!table || table->size() != table_bytes) return by_blocks;
-  return std::make_shared<PagedBytes>(std::move(by_blocks), stored, std::move(table), blocks);
+  Bytes own = open_member_object(channel, *this, std::move(shown_name), 1);
+  if (!assembly) return own;
+  std::vector<Bytes> parts(assembly->parts->size());
+  for (const AssembledTensor& tensor : assembly->tensors) {
+    for (const AssembledTensor::Slice& slice : tensor.slices) {
+      if (!parts[slice.part])
+        parts[slice.part] = open_member_object(channel, (*assembly->parts)[slice.part], own->name(),
+                                               static_cast<unsigned>(parts.size()));
+    }
+  }
+  return assembled_bytes(std::move(own), assembly->tensors, parts);
 }
 
 std::shared_ptr<FileTree> tree_of(std::shared_ptr<const Channel> channel, Snapshot snapshot, std::string root) {

@@ -68,7 +68,7 @@ class TableReader {
     return finish();
   }
 
-  PackedDelta read_version_2(const Json& manifest) {
+  PackedDelta read_version_2(const Json& manifest, bool may_repeat_names) {
     const auto group_size = static_cast<size_t>(std::max<int64_t>(integer_at(manifest, "group_size"), 1));
     std::set<std::string> names;
     std::string name;
@@ -76,7 +76,7 @@ class TableReader {
       const auto shared = static_cast<uint64_t>(integer_at(record, "prefix"));
       if (shared > std::min<uint64_t>(name.size(), limits::kNameBytes)) fail_tables("a name is malformed");
       name = name.substr(0, shared) + to_text(record.at("name"));
-      if (!names.insert(name).second) fail_tables("a name repeats");
+      if (!names.insert(name).second && !may_repeat_names) fail_tables("a name repeats");
       PackedTensor& tensor = add_tensor(name, record);
       tensor.check = check_named(to_text(record.at("check")));
       read_chunks(tensor, integer_at(record, "chunks"));
@@ -208,7 +208,7 @@ std::string chunk_table_of(const PackedDelta& delta) {
 
 bool is_packed_delta(const TensorSet& set) { return set.metadata.contains(kPackedKey); }
 
-PackedDelta read_packed_delta(const TensorSet& set) {
+PackedDelta read_packed_delta(const TensorSet& set, bool may_repeat_names) {
   return reading_json(set.name, [&] {
     const std::string& version = set.metadata.at(kPackedKey);
     if (version != "1" && version != "2")
@@ -222,7 +222,7 @@ PackedDelta read_packed_delta(const TensorSet& set) {
     if (version == "1") return reader.read_version_1(manifest);
     if (std::ssize(set.tensors) > 3 + std::ranges::count_if(set.tensors, is_file_section, &NamedTensor::name))
       fail_invalid("the packed delta has parts that this pt2kit does not know; upgrade pt2kit");
-    return reader.read_version_2(manifest);
+    return reader.read_version_2(manifest, may_repeat_names);
   });
 }
 

@@ -10,7 +10,8 @@ namespace pt2kit {
 
 bool is_packed_delta(const TensorSet& set);
 /// Reads the tables of either version. The payloads are read as they are decoded.
-PackedDelta read_packed_delta(const TensorSet& set);
+/// `may_repeat_names` is for a delta of a channel, where a rank lists a tensor once for each of its slices.
+PackedDelta read_packed_delta(const TensorSet& set, bool may_repeat_names = false);
 
 /// Streams payloads to a file, in the order of the tensors and their chunks.
 class PackedWriter {

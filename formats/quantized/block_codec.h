@@ -12,7 +12,7 @@ class BlockCodec final : public Codec {
 
   Codes encode(const Unquantized& floats) const override;
   Tensor decode(const Codes& codes) const override;
-  BlockGrid grid(const Shape& shape) const override { return {shape, scheme.block}; }
+  Shape block(const Shape& /*shape*/) const override { return scheme.block; }
   Range codes_of(const Shape& shape, Range bands) const override { return grid(shape).elements_of(bands); }
   bool has_separate_rows() const override { return scheme.block[0] == 1; }
   bool has_layout_of(const Codec& other) const override;

@@ -24,8 +24,9 @@ class Codec {
   /// The values in float32, rounded once.
   virtual Tensor decode(const Codes& codes) const = 0;
 
-  /// Which values of a weight share a scale. Each band of the grid is encoded apart from the others.
-  virtual BlockGrid grid(const Shape& shape) const = 0;
+  /// The shape of the values of a weight that share a scale. Each block is encoded apart from the others.
+  virtual Shape block(const Shape& shape) const = 0;
+  BlockGrid grid(const Shape& shape) const { return {shape, block(shape)}; }
   /// The elements of the tensor of codes that hold some bands. Their scales are `grid(shape).scales_of(bands)`.
   virtual Range codes_of(const Shape& shape, Range bands) const = 0;
   /// Whether each row is a band, so that rows can be encoded without the rest of the weight.

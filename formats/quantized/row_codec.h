@@ -31,7 +31,7 @@ class RowCodec final : public Codec {
 
   Codes encode(const Unquantized& floats) const override;
   Tensor decode(const Codes& codes) const override;
-  BlockGrid grid(const Shape& shape) const override { return {shape, {1, shape[1]}}; }
+  Shape block(const Shape& shape) const override { return {1, shape[1]}; }
   Range codes_of(const Shape& /*shape*/, Range bands) const override {
     return {bands.first * scheme_.row_bytes(), bands.count * scheme_.row_bytes()};
   }

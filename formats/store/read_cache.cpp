@@ -55,7 +55,8 @@ std::shared_ptr<ReadCache::Run> ReadCache::run_at(const Source& source, uint64_t
                                 .end = std::min({round_up(end, source.page_bytes), begin + source.run_bytes, limit}),
                                 .last_use = ++uses_});
   runs_.emplace(std::pair(source.bytes.get(), begin), run);
-  capacity_ = std::max(capacity_, source.window_bytes() + (uint64_t{16} << 20));
+  capacity_ =
+      std::max(capacity_, source.window_bytes() + (uint64_t{16} << 20) + 2 * source.page_bytes * (source.streams - 1));
   held_bytes_ += run->size();
   evict(run->size());
   run->data = std::move(spare_);

@@ -19,8 +19,9 @@ class ReadCache {
   struct Source {
     Bytes bytes;
     uint64_t page_bytes;
-    uint64_t run_bytes;  // The most that one read of `bytes` takes.
-    unsigned at_once;    // The reads of `bytes` that may run at once.
+    uint64_t run_bytes;    // The most that one read of `bytes` takes.
+    unsigned at_once;      // The reads of `bytes` that may run at once.
+    unsigned streams = 1;  // The sources that are read side by side with this one, and share its window.
 
     uint64_t window_bytes() const { return run_bytes * at_once; }
   };

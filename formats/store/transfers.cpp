@@ -11,11 +11,11 @@ namespace pt2kit {
 /// with what was read.
 class Transfers::Cached final : public ByteSource {
  public:
-  Cached(std::shared_ptr<Transfers> transfers, Bytes slow, uint64_t page_bytes, bool is_remote)
+  Cached(std::shared_ptr<Transfers> transfers, Bytes slow, uint64_t page_bytes, bool is_remote, unsigned streams)
       : ByteSource(slow->name(), slow->size()),
         transfers_(std::move(transfers)),
         source_{std::move(slow), page_bytes, is_remote ? 8 * kMebibyte : 4 * kMebibyte,
-                is_remote ? most_connections() : 6},
+                is_remote ? most_connections() : 6, streams},
         is_remote_(is_remote) {}
 
  private:
@@ -46,7 +46,7 @@ class Transfers::Cached final : public ByteSource {
     const uint64_t wanted = transfers_->expects_whole_files_ ? UINT64_MAX
                             : is_dense && is_remote_         ? std::max(2 * streak_.bytes, for_any_reader)
                                                              : for_any_reader;
-    return std::min(wanted, source_.window_bytes());
+    return std::min(wanted, source_.window_bytes() / source_.streams);
   }
 
   void read_ahead(uint64_t offset, uint64_t end) const {
@@ -58,8 +58,9 @@ class Transfers::Cached final : public ByteSource {
     if (distance == 0 || (is_near && offset + distance <= frontier_)) return;
     // Each connection has a limit of its own, so even a short distance is spread over all of them.
     const uint64_t run_bytes =
-        is_remote_ ? round_up(divide_up<uint64_t>(std::min(distance, size()), source_.at_once), kMebibyte)
-                   : source_.run_bytes;
+        is_remote_
+            ? round_up(divide_up<uint64_t>(std::min(distance, size()) * source_.streams, source_.at_once), kMebibyte)
+            : source_.run_bytes;
     const uint64_t first = std::max(is_near ? frontier_ : 0, round_up(end, source_.page_bytes));
     frontier_ = offset + distance;
     transfers_->cache_.queue(source_, first, frontier_, run_bytes);
@@ -74,8 +75,8 @@ class Transfers::Cached final : public ByteSource {
   mutable uint64_t frontier_ = 0;
 };
 
-Bytes Transfers::cached(Bytes slow, uint64_t page_bytes, bool is_remote) {
-  return std::make_shared<Cached>(shared_from_this(), std::move(slow), page_bytes, is_remote);
+Bytes Transfers::cached(Bytes slow, uint64_t page_bytes, bool is_remote, unsigned streams) {
+  return std::make_shared<Cached>(shared_from_this(), std::move(slow), page_bytes, is_remote, streams);
 }
 
 void Transfers::close() noexcept {

@@ -25,7 +25,8 @@ class Transfers : public std::enable_shared_from_this<Transfers> {
   void for_each(size_t count, unsigned at_once, const std::function<void(size_t)>& task) const;
 
   /// The same bytes, read from `slow` only in whole pages. Once much has been read, what follows is fetched ahead.
-  Bytes cached(Bytes slow, uint64_t page_bytes, bool is_remote);
+  /// `streams` counts the sources that are read side by side, this one among them.
+  Bytes cached(Bytes slow, uint64_t page_bytes, bool is_remote, unsigned streams = 1);
   /// Says that the operation reads each large file from end to end, so that reading ahead need not begin slowly.
   void expect_whole_files() { expects_whole_files_ = true; }
 

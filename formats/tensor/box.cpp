@@ -17,9 +17,10 @@ Box::Box(const Shape& whole, const Shape& origin, const Shape& shape) : axes_{{1
   }
 }
 
-Range Box::span() const {
-  if (count_ == 0) return {};
-  return {position_of(0), position_of(count_ - 1) + 1 - position_of(0)};
+Range Box::positions_of(Range indices) const {
+  if (indices.count == 0) return {};
+  const int64_t first = position_of(indices.first);
+  return {first, position_of(indices.end() - 1) + 1 - first};
 }
 
 int64_t Box::position_of(int64_t index) const {

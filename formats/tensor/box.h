@@ -17,7 +17,9 @@ class Box {
   /// Whether the box's positions follow one another, as those of whole rows do.
   bool is_contiguous() const { return axes_.size() == 1; }
   /// The positions from the box's first element to its last.
-  Range span() const;
+  Range span() const { return positions_of({0, count_}); }
+  /// The positions from the first of some indices to the last.
+  Range positions_of(Range indices) const;
   int64_t position_of(int64_t index) const;
   /// The indices of the box's elements among some positions.
   Range indices_in(Range positions) const;

@@ -1,36 +1,18 @@
-#include <cstring>
-#include <tuple>
 #include "formats/support/fail.h"
 #include "formats/support/interrupt.h"
 #include "formats/support/text.h"
+#include "lib/bindings/c_calls.h"
 #include "lib/bindings/c_options.h"
 #include "lib/bindings/dlpack.h"
 #include "lib/bindings/handles.h"
 #include "lib/commands/report_json.h"
 #include "lib/commands/requests.h"
 
+using namespace pt2kit::c_calls;
+
 namespace {
 
-thread_local std::optional<pt2kit::Error> last_error;
 thread_local std::string last_warnings;
-
-/// No exception may cross into C.
-template <typename Work, typename Result = decltype(std::declval<Work>()())>
-Result or_failure(const Work& work, Result failure = {}) noexcept {
-  try {
-    std::ignore = last_error.has_value();  // The first use on a thread needs memory, which the work may use up.
-    return work();
-  } catch (const std::exception&) {
-    last_error = pt2kit::current_error();
-    return failure;
-  }
-}
-
-template <typename T>
-T* not_null(T* argument) {
-  if (argument == nullptr) pt2kit::fail_usage("an argument is NULL");
-  return argument;
-}
 
 const pt2kit::ResidentTensor& converted_at(const pt2kit_model* model, size_t index) {
   const std::vector<pt2kit::ResidentTensor>& views = not_null(model)->resident.converted_tensors();
@@ -52,24 +34,6 @@ pt2kit::Slice slice_of(const pt2kit_slice& slice) {
                                             : std::vector(slice.origin, slice.origin + view.shape.size()),
           .strides = view.strides,
           .device = view.device};
-}
-
-/// Reports to a C function, which may cancel the work.
-struct WatchedExecution {
-  WatchedExecution(pt2kit_progress progress, void* context) {
-    if (progress == nullptr) return;
-    execution.on_progress = [this, progress, context](uint64_t done, uint64_t total) {
-      if (!is_cancelled && progress(context, done, total) != 0) is_cancelled = true;
-    };
-  }
-
-  std::atomic<bool> is_cancelled = false;
-  pt2kit::Execution execution{.cancel = &is_cancelled};
-};
-
-char* report_text(std::string_view command, const pt2kit::Request& request) {
-  char* text = strdup(pt2kit::document_text(command, request.json()).c_str());
-  return text != nullptr ? text : throw std::bad_alloc();
 }
 
 std::pair<std::string, pt2kit::DeltaOptions> read_pull_options(std::span<const pt2kit_option> options) {
@@ -104,48 +68,6 @@ char* pt2kit_run(const char* command, const pt2kit_option* options, size_t optio
     return report_text(command, *request);
   });
 }
-
-pt2kit_publisher* pt2kit_publisher_open(const char* channel, const pt2kit_option* options, size_t option_count) {
-  return or_failure([&] {
-    pt2kit::PublishRequest request;
-    pt2kit::read_options({options, option_count}, [&](pt2kit::OptionSet& set) { request.declare_publisher(set); });
-    return new pt2kit_publisher{pt2kit::Publisher(not_null(channel), request.options)};
-  });
-}
-
-char* pt2kit_publish(pt2kit_publisher* publisher, const pt2kit_option* options, size_t option_count,
-                     pt2kit_progress progress, void* context) {
-  return or_failure([&] {
-    pt2kit::PublishRequest request;
-    WatchedExecution watched(progress, context);
-    pt2kit::read_options({options, option_count}, [&](pt2kit::OptionSet& set) {
-      request.declare_version(set);
-      set.threads(watched.execution);
-    });
-    request.run_with(not_null(publisher)->publisher, watched.execution);
-    return report_text("publish", request);
-  });
-}
-
-void pt2kit_publisher_free(pt2kit_publisher* publisher) { delete publisher; }
-
-pt2kit_loan* pt2kit_lend(const char* const* names, const DLTensor* const* tensors, size_t count) {
-  return or_failure([&] {
-    std::vector<pt2kit::TensorView> views;
-    for (size_t i = 0; i < count; ++i) {
-      const char* name = not_null(not_null(names)[i]);
-      const DLTensor* tensor = not_null(tensors)[i];
-      views.push_back(tensor != nullptr ? pt2kit::view_of(name, *tensor) : pt2kit::TensorView{name, "object", {}});
-    }
-    return new pt2kit_loan{pt2kit::LentTensors(views)};
-  });
-}
-
-const char* pt2kit_loan_path(const pt2kit_loan* loan) {
-  return or_failure([&] { return not_null(loan)->tensors.path().c_str(); });
-}
-
-void pt2kit_loan_free(pt2kit_loan* loan) { delete loan; }
 
 pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, size_t option_count) {
   return or_failure([&] {

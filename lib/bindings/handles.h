@@ -22,4 +22,7 @@ struct pt2kit_loan {
 struct pt2kit_publisher {
   pt2kit::Publisher publisher;
 };
+struct pt2kit_part {
+  pt2kit::PreparedPart prepared;
+};
 // NOLINTEND(readability-identifier-naming)

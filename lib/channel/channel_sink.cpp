@@ -13,13 +13,6 @@
 namespace pt2kit {
 namespace {
 
-/// A snapshot is due before a new reader would have to fetch more than twice the model.
-bool is_snapshot_due(Channel& channel, const LogEntry& next) {
-  uint64_t bytes = UINT64_MAX;
-  damage_in([&] { bytes = next.delta_bytes - channel.entry(next.snapshot_at).delta_bytes; });
-  return next.depth >= kLongestChain || bytes > next.snapshot_bytes;
-}
-
 /// Whether each old value is needed only while it is compared, so that the comparison may overwrite it.
 bool reads_old_values_once(const Plan& plan, const Packing& packing) {
   const auto is_plain = [&](const Change& change) {
@@ -35,11 +28,28 @@ bool reads_old_values_once(const Plan& plan, const Packing& packing) {
 
 }  // namespace
 
+bool is_snapshot_due(Channel& channel, const LogEntry& next, double patience) {
+  uint64_t bytes = 0;
+  const bool is_damaged =
+      damage_in([&] { bytes = next.delta_bytes - channel.entry(next.snapshot_at).delta_bytes; }).has_value();
+  return is_damaged || static_cast<double>(next.depth) >= std::min(patience, 1.0) * kLongestChain ||
+         static_cast<double>(bytes) > patience * static_cast<double>(next.snapshot_bytes);
+}
+
 EntryWriter::EntryWriter(Channel* channel, LogEntry next)
     : entry(std::move(next)), batch(channel, Batch::Kind::entry, entry.number) {
   const std::string& name = entry.version;
   if (name.starts_with('#') && parse_integer(name.substr(1)) && name != fmt::format("#{}", entry.number))
     refuse("{} means an entry's number, so no other version may have that name", name);
+}
+
+void EntryWriter::set_delta(StoredObject delta, const Channel& channel, const std::map<std::string, FileChange>& files,
+                            Job& job) {
+  entry.delta_bytes += delta.total_bytes();
+  entry.delta = std::move(delta);
+  if (files.empty()) return;
+  entry.files = write_changed_files(channel, entry.files, files, batch, job);
+  entry.files_at = entry.number;
 }
 
 void EntryWriter::set_snapshot(const WrittenSnapshot& snapshot) {
@@ -68,7 +78,7 @@ std::optional<PublishReport> EntryWriter::report(ChangeReport changes) const {
   report.number = entry.number;
   report.published = is_published();
   if (state_ == State::needless) return report;
-  report.delta_bytes = entry.delta ? entry.delta->size : 0;
+  report.delta_bytes = entry.delta ? entry.delta->total_bytes() : 0;
   report.snapshot_bytes = entry.snapshot ? entry.snapshot_bytes : 0;
   report.values_changed = values_changed;
   report.bytes_written = batch.bytes_written();
@@ -129,14 +139,10 @@ std::shared_ptr<PackedDelta> ChannelSink::read_back() const {
 void ChannelSink::commit(Operation& operation, Plan& plan) {
   if (repeats_base && !needs_snapshot && writer_.values_changed == 0 && plan.files.empty())
     return writer_.stand_on(base_);
-  LogEntry& entry = writer_.entry;
-  entry.delta = {writer_.batch.object_name("safetensors"), delta_->size(), sha256_of(*delta_)};
-  entry.delta_bytes += delta_->size();
-  if (!plan.files.empty()) {
-    entry.files = write_changed_files(*channel_, entry.files, plan.files, writer_.batch, operation.job());
-    entry.files_at = entry.number;
-  }
-  writer_.batch.finish(entry.delta->name, *file_);
+  const LogEntry& entry = writer_.entry;
+  const std::string object = writer_.batch.object_name("safetensors");
+  writer_.set_delta({object, delta_->size(), sha256_of(*delta_)}, *channel_, plan.files, operation.job());
+  writer_.batch.finish(object, *file_);
   if (copy_ && copy_state_ == CopyState::old_values) {
     copy_state_ = CopyState::changing;
     copy_->advance(read_back(), operation.job());

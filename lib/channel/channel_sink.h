@@ -5,12 +5,18 @@
 
 namespace pt2kit {
 
+/// A snapshot is due before a new reader would have to fetch more than twice the model, or too many deltas. `patience`
+/// scales the bytes of deltas that are borne, and if it is under 1 their number too.
+bool is_snapshot_due(Channel& channel, const LogEntry& next, double patience = 1);
+
 /// The objects of one entry, and the record that publishes them.
 class EntryWriter {
  public:
   /// With no channel it is a dry run.
   EntryWriter(Channel* channel, LogEntry next);
 
+  /// Gives the entry its delta, and writes the files that change with it.
+  void set_delta(StoredObject delta, const Channel& channel, const std::map<std::string, FileChange>& files, Job& job);
   void set_snapshot(const WrittenSnapshot& snapshot);
   /// Writes the record, once every object is written. It does nothing if another publisher has taken the entry's
   /// number.

@@ -5,6 +5,7 @@
 #include "formats/checkpoint/model_config.h"
 #include "formats/io/crc.h"
 #include "formats/support/text.h"
+#include "lib/channel/parts/part_set.h"
 #include "lib/channel/version_files.h"
 #include "lib/delta/change_planner.h"
 #include "lib/extract/dtype_choice.h"
@@ -36,13 +37,17 @@ std::string main_dtype_of(const Target& target) {
   return most == counts.end() ? "" : std::string(name_of(most->first));
 }
 
-FreshVersion::FreshVersion(Operation& operation, const Path& source, PublishOptions options,
+FreshVersion::FreshVersion(Operation& operation, const Publication& publication, PublishOptions options,
                            const EarlierVersion& earlier, LogEntry& entry)
     : operation_(operation),
+      publication_(publication),
       options_(std::move(options)),
-      target_(open_target(operation, locate(operation, source), {}, options_.names.key)),
+      target_(open_target(operation, locate(operation, publication.source), {}, options_.names.key)),
       unchanged_(target_.weights(), target_.weights().select_models({})) {
   auto* checkpoint = std::get_if<Checkpoint>(&target_.content);
+  // The ranks have renamed and cast their tensors already.
+  if (publication.parts != nullptr)
+    std::tie(options_.names, options_.dtype) = std::pair(NameRules(), publication.parts->first().cast);
   check_options(checkpoint);
   name_entry(entry, earlier.next_name);
   entry.adapters = target_.weights().provenance.adapters;
@@ -60,7 +65,7 @@ FreshVersion::FreshVersion(Operation& operation, const Path& source, PublishOpti
   if (const std::optional<DType> dtype = chosen_dtype(options_.dtype)) entry.dtype = name_of(*dtype);
 
   if (checkpoint != nullptr && (checkpoint->shards.empty() || changes_tensors(options_))) {
-    add_converted(source);
+    add_converted();
     checkpoint->shards.clear();  // The shards are now weights in another form.
   } else {
     check_values();
@@ -115,9 +120,9 @@ std::map<std::string, Bytes> FreshVersion::own_files(const Checkpoint& checkpoin
 void FreshVersion::add_other_files(const Checkpoint& checkpoint, const EarlierVersion& earlier) {
   std::map<std::string, Bytes> files = own_files(checkpoint);
   const Bytes own_config = files.contains(kConfigName) ? files.at(kConfigName) : nullptr;
-  if (!options_.files.empty()) {
-    for (auto& [name, content] :
-         files_to_publish(operation_, locate(operation_, options_.files).path, options_.include)) {
+  for (const Path& folder : {publication_.version.source_files, options_.files}) {
+    if (folder.empty()) continue;
+    for (auto& [name, content] : files_to_publish(operation_, locate(operation_, folder).path, options_.include)) {
       if (std::ranges::count(files_, name, &SnapshotFile::name) == 0) files[name] = std::move(content);
     }
   }
@@ -186,12 +191,15 @@ void FreshVersion::check_values() {
   faults.refuse_if_any(fmt::format("cannot publish {}", target.name));
 }
 
-void FreshVersion::add_converted(const Path& source) {
-  Source opened = open_weights(operation_, locate(operation_, source), {}, options_.names.key);
+void FreshVersion::add_converted() {
+  Source opened = open_weights(operation_, locate(operation_, publication_.source), {}, options_.names.key);
   opened.set.warnings.clear();  // Opening the source as a target has given these warnings already.
   opened.set = mapped(std::move(opened.set), options_.names.map, operation_.inputs());
-  if (!options_.files.empty() && !opened.set.is_folder)
-    opened.set.clues[""] = read_folder_clues(locate(operation_, options_.files).path, true, operation_.inputs());
+  for (const Path& folder : {publication_.version.source_files, options_.files}) {
+    if (folder.empty() || opened.set.is_folder) continue;
+    SchemeClues clues = read_folder_clues(locate(operation_, folder).path, true, operation_.inputs());
+    if (!clues.model_config.empty() || !opened.set.clues.contains("")) opened.set.clues[""] = std::move(clues);
+  }
   // No loader knows the parts that these wrappers add to a name.
   NameRules names = options_.names;
   const std::string wrappers = "(^|\\.)((_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\\.)+";
@@ -199,6 +207,8 @@ void FreshVersion::add_converted(const Path& source) {
   if (std::ranges::any_of(opened.set.tensors, [&](const NamedTensor& item) { return wrapped.occurs_in(item.name); }))
     names.rename_regex.emplace_back(wrappers, "$1");
   models_ = plan_models(opened, {.names = names, .dtype = options_.dtype});
+  if (publication_.parts != nullptr)
+    return files_.push_back(publication_.parts->fresh_file(models_[0].file.string(), operation_.job()));
   for (const auto& [name, extraction, may_be_sharded] : models_) {
     files_.push_back({name.string(), [&extraction = extraction, &job = operation_.job()](const OutputFile& file) {
                         write_safetensors(file, extraction.tensors, extraction.metadata, job);

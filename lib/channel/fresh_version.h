@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lib/channel/next_version.h"
 #include "lib/channel/snapshot_writer.h"
 #include "lib/extract/folder_extraction.h"
 
@@ -20,10 +21,14 @@ std::string main_dtype_of(const Target& target);
 class FreshVersion {
  public:
   /// Reads and checks the source, and fills in what `entry` says of it. The entry has its number, and perhaps a name.
-  FreshVersion(Operation& operation, const Path& source, PublishOptions options, const EarlierVersion& earlier,
-               LogEntry& entry);
+  FreshVersion(Operation& operation, const Publication& publication, PublishOptions options,
+               const EarlierVersion& earlier, LogEntry& entry);
 
   const std::vector<SnapshotFile>& files() const { return files_; }
+  /// The tensors of a source that lies in memory, under the names that they are stored with.
+  const Extraction& main_tensors() const { return models_.at(0).extraction; }
+  /// The dtype that floats are cast to, or "".
+  const std::string& cast() const { return options_.dtype; }
   /// Whether the source or `--files` brought a config.
   bool has_own_config() const { return has_own_config_; }
   /// Refuses the values that the rules forbid. Call it once the files are written.
@@ -33,7 +38,7 @@ class FreshVersion {
   void check_options(const Checkpoint* checkpoint) const;
   void name_entry(LogEntry& entry, const std::string& default_name) const;
   void check_values();
-  void add_converted(const Path& source);
+  void add_converted();
   std::map<std::string, Bytes> own_files(const Checkpoint& checkpoint);
   void add_other_files(const Checkpoint& checkpoint, const EarlierVersion& earlier);
   void add_earlier_files(const EarlierVersion& earlier, std::map<std::string, Bytes>& files);
@@ -41,6 +46,7 @@ class FreshVersion {
   void check_includes();
 
   Operation& operation_;
+  const Publication& publication_;
   PublishOptions options_;
   OpenTarget target_;
   Plan unchanged_;

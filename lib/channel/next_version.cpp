@@ -22,8 +22,8 @@ DeltaOptions delta_options(const PublishOptions& options) {
 constexpr const char* kSnapshotAdvice = "--snapshot publishes a model that has other shapes, names or another graph.";
 
 void plan_source(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& base, Plan& plan,
-                 const Path& given, const PublishOptions& options) {
-  Location& location = locate(operation, given);
+                 const Publication& publication, const PublishOptions& options) {
+  Location& location = locate(operation, publication.source);
   const Path& path = location.path;
   if (is_lora(path, operation.inputs())) fail_usage("{} is a LoRA adapter; publish it with --delta", path.string());
   Source source = open_source(operation, location, options.model, options.names.key);
@@ -47,7 +47,7 @@ void plan_source(Operation& operation, const std::shared_ptr<Channel>& channel, 
   }
   planner.faults().advise(kSnapshotAdvice);
   planner.finish(fmt::format("cannot publish {} to {}", path.string(), channel->name()));
-  plan_published_files(operation, plan, folder, options);
+  plan_published_files(operation, plan, folder, publication.version.source_files, options);
 }
 
 }  // namespace
@@ -55,9 +55,23 @@ void plan_source(Operation& operation, const std::shared_ptr<Channel>& channel, 
 void plan_next_version(Operation& operation, const std::shared_ptr<Channel>& channel, const LogEntry& base, Plan& plan,
                        const Publication& publication, const PublishOptions& options) {
   plan.is_named_by_caller = true;
-  if (!publication.source.empty()) return plan_source(operation, channel, base, plan, publication.source, options);
+  if (!publication.source.empty()) return plan_source(operation, channel, base, plan, publication, options);
   if (!publication.deltas.empty()) plan_deltas(operation, plan, publication.deltas, delta_options(options));
-  if (!publication.reverted) plan_published_files(operation, plan, {}, options);
+  if (!publication.reverted) plan_published_files(operation, plan, {}, publication.version.source_files, options);
+}
+
+std::vector<WeightId> plan_slices(Operation& operation, Plan& plan, const Publication& publication,
+                                  const PublishOptions& options) {
+  plan.is_named_by_caller = true;
+  const DeltaOptions as_delta = delta_options(options);
+  DeltaPlanner planner(operation, plan, as_delta);
+  const std::vector<WeightId> lacking =
+      planner.add_whole(open_source(operation, locate(operation, publication.source), {}, {}).set);
+  // The other ranks may have what this one lacks. If they do not, a snapshot is meant to leave those weights out.
+  if (publication.version.snapshot && !lacking.empty()) planner.faults().add("the source lacks some weights");
+  planner.faults().advise(kSnapshotAdvice);
+  planner.finish(fmt::format("cannot publish {} to {}", publication.source.string(), plan.source().name));
+  return lacking;
 }
 
 std::vector<std::string> graph_changes(Operation& operation, const std::shared_ptr<Channel>& channel,

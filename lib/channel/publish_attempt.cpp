@@ -3,6 +3,7 @@
 #include "formats/checkpoint/model_config.h"
 #include "formats/support/text.h"
 #include "lib/extract/dtype_choice.h"
+#include "lib/open/model_files.h"
 
 namespace pt2kit {
 namespace {
@@ -53,10 +54,11 @@ bool PublishAttempt::repeats_newest(const LogEntry& base, const LogEntry& entry)
   return end_.last->successor(0).from == base.successor(0).from;
 }
 
-std::optional<PublishReport> PublishAttempt::conclude(const EntryWriter& writer, ChangeReport changes) {
+std::optional<PublishReport> PublishAttempt::conclude(const EntryWriter& writer, ChangeReport changes,
+                                                      const std::vector<StoredObject>& parts) {
   if (writer.is_published()) {
     memory_.last_written = writer.entry;
-    memory_.stored.advance(*channel_, writer.entry);
+    memory_.stored.advance(*channel_, writer.entry, parts);
   }
   return writer.report(std::move(changes));
 }
@@ -129,7 +131,7 @@ std::optional<PublishReport> PublishAttempt::as_delta(const LogEntry& base) {
   }
   EntryWriter writer(channel_to_write(), std::move(entry));
   ChannelSink sink(channel_, base, writer, copy);
-  sink.needs_snapshot = publication_.version.snapshot || damage_;
+  sink.needs_snapshot = publication_.version.snapshot || publication_.version.adds_snapshot || damage_;
   sink.repeats_base = repeats_base;
   return conclude(writer, carry_out(operation_, plan, sink));
 }
@@ -217,7 +219,7 @@ std::optional<PublishReport> PublishAttempt::afresh(bool must_bring_config) {
   entry.version = publication_.version.name;
   entry.meta = publication_.version.meta;
   if (!entry.version.empty()) check_is_no_tag(*channel_, entry.version);
-  FreshVersion fresh(operation_, publication_.source, options_, earlier, entry);
+  FreshVersion fresh(operation_, publication_, options_, earlier, entry);
   if (must_bring_config && !fresh.has_own_config() && earlier.files.contains(kConfigName))
     refuse(
         "the source has other shapes or names than {}, so the channel's config would not fit it; give its own with "

@@ -3,6 +3,7 @@
 #include "lib/channel/channel_sink.h"
 #include "lib/channel/fresh_version.h"
 #include "lib/channel/next_version.h"
+#include "lib/channel/parts/known_layout.h"
 #include "lib/channel/stored_version.h"
 
 namespace pt2kit {
@@ -10,6 +11,7 @@ namespace pt2kit {
 /// What a publisher remembers from one version to the next.
 struct PublisherMemory {
   std::optional<WeightCopy> copy;
+  std::optional<KnownLayout> layout;  // A publisher that commits parts has this in place of a copy.
   StoredVersion stored;
   std::optional<LogEntry> last_written;
 };
@@ -27,6 +29,8 @@ class PublishAttempt {
   std::optional<PublishReport> into_last_layout();
   /// Stores the source whole as it is. `must_bring_config` says that the channel's config is known not to fit it.
   std::optional<PublishReport> afresh(bool must_bring_config);
+  /// Commits parts that are in the channel's layout.
+  std::optional<PublishReport> from_parts(const PartSet& parts);
 
   /// Whether `as_change` was refused because the source does not fit the channel.
   bool is_misfit() const { return is_misfit_; }
@@ -43,7 +47,10 @@ class PublishAttempt {
   void check_stored(const LogEntry& base);
   void bring_copy_to(const LogEntry& entry);
   EarlierVersion earlier_version(std::vector<std::string>& lost);
-  std::optional<PublishReport> conclude(const EntryWriter& writer, ChangeReport changes);
+  std::optional<PublishReport> conclude(const EntryWriter& writer, ChangeReport changes,
+                                        const std::vector<StoredObject>& parts = {});
+  void check_parts_may_follow(const LogEntry& base, const PartSet& parts) const;
+  bool assemble_snapshot(const LogEntry& base, const PartSet& parts, const Plan& plan, EntryWriter& writer);
 
   Operation& operation_;
   const std::shared_ptr<Channel>& channel_;

@@ -1,7 +1,9 @@
 #include "lib/channel/publisher_state.h"
 
 #include "formats/support/text.h"
+#include "lib/channel/parts/part_set.h"
 #include "lib/extract/dtype_choice.h"
+#include "pt2kit/lent_tensors.h"
 
 namespace pt2kit {
 namespace {
@@ -14,6 +16,19 @@ void check_is_newest(Channel& channel, const std::string& expected) {
   if (!Channel::is_called(newest, expected) && !is_tagged_so)
     fail_conflict("the newest version of {} is {}, and --if-at demands {}", channel.name(), printable(newest.version),
                   printable(expected));
+}
+
+void check_texts(const NewVersion& version) {
+  check_name_text("a version", version.name, kVersionBytes);
+  check_meta(version.meta);
+}
+
+/// The names and shapes of a fresh version, with no values.
+std::vector<TensorView> outline_of(const PartSet& parts) {
+  std::vector<TensorView> views;
+  for (const auto& [name, dtype, shape] : parts.fresh_tensors())
+    views.push_back({.name = name, .dtype = std::string(name_of(dtype)), .shape = {0}, .whole_shape = shape});
+  return views;
 }
 
 std::string healing_text(const std::string& damage) {
@@ -35,12 +50,12 @@ PublisherState::PublisherState(Path location, PublishOptions options)
 }
 
 PublishReport PublisherState::publish(const Publication& publication, const Execution& execution) {
-  check_name_text("a version", publication.version.name, kVersionBytes);
-  check_meta(publication.version.meta);
-  std::unique_lock lock(mutex_, std::defer_lock);
-  for (const Job waiting(execution, thread_interrupt()); !lock.try_lock();) waiting.pause(0.005);
-  is_publishing_ = true;
-  const std::shared_ptr<void> at_end(nullptr, [this](void*) { is_publishing_ = false; });
+  check_texts(publication.version);
+  if (publication.parts == nullptr && !publication.source.empty()) {
+    const std::shared_ptr<void> held = rank_.hold(execution);
+    rank_.value = {};  // The publisher keeps either a rank's slices or the whole weights.
+  }
+  const std::shared_ptr<void> held = memory_guard_.hold(execution);
   Progress progress;
   for (unsigned lost = 1;; ++lost) {
     Operation operation(execution);
@@ -52,6 +67,46 @@ PublishReport PublisherState::publish(const Publication& publication, const Exec
     }
     back_off(shown_location(location_), lost, operation.job());
   }
+}
+
+std::shared_ptr<RankPart> PublisherState::prepare_part(const Path& slices, const NewVersion& version,
+                                                       const Execution& execution) {
+  check_texts(version);
+  Operation operation(execution);
+  operation.follow(options_, options_.names.exclude);
+  const std::shared_ptr<Channel> channel =
+      find_channel_to_write(find_address(location_, operation.transfers()), operation.transfers());
+  if (!channel && location_.native().find('@') != std::string::npos && find_channel(operation, location_).channel)
+    open_channel_to_write(operation, location_);
+  {
+    const std::shared_ptr<void> held = memory_guard_.hold(execution);
+    check_same_channel(channel.get());
+    memory_.copy.reset();
+  }
+  if (channel && channel->log_end().number > 0) check_is_newest(*channel, version.if_at);
+  const std::shared_ptr<void> held = rank_.hold(execution);
+  return PartMaker(operation, location_, {.source = slices, .version = version}, options_, rank_.value)
+      .after_newest(channel);
+}
+
+std::shared_ptr<RankPart> PublisherState::prepare_next_part(const Path& slices, const NewVersion& version,
+                                                            const Execution& execution) {
+  check_texts(version);
+  Operation operation(execution);
+  operation.follow(options_, options_.names.exclude);
+  const std::shared_ptr<void> held = rank_.hold(execution);
+  return PartMaker(operation, location_, {.source = slices, .version = version}, options_, rank_.value)
+      .after_last_part();
+}
+
+PublishReport PublisherState::commit_parts(const std::vector<std::string>& descriptions, const NewVersion& version,
+                                           const Execution& execution) {
+  const PartSet parts(descriptions);
+  const LentTensors outline(parts.is_fresh() ? outline_of(parts) : std::vector<TensorView>());
+  PublishReport report = publish({.source = outline.path(), .version = version, .parts = &parts}, execution);
+  report.changes.clear();  // Only the ranks have seen the values.
+  if (report.published) report.bytes_written += parts.bytes();
+  return report;
 }
 
 void PublisherState::check_same_channel(const Channel* channel) const {
@@ -69,7 +124,10 @@ std::optional<PublishReport> PublisherState::try_publish(Operation& operation, c
   const bool may_name_version = location_.native().find('@') != std::string::npos;
   if (!channel && (publication.source.empty() || (may_name_version && find_channel(operation, location_).channel)))
     channel = open_channel_to_write(operation, location_);
+  if (publication.parts != nullptr && !publication.version.dry_run) publication.parts->check_stored(channel.get());
   const bool is_first = !publication.source.empty() && (!channel || channel->log_end().number == 0);
+  if (is_first && publication.parts != nullptr && !publication.parts->is_fresh())
+    fail_conflict("{} no longer has the version that these parts change", address.name());
   return is_first ? try_first(operation, address, publication) : try_next(operation, channel, publication, progress);
 }
 
@@ -79,7 +137,7 @@ std::optional<PublishReport> PublisherState::try_first(Operation& operation, con
   if (!version.if_at.empty())
     fail_conflict("{} has no version yet, and --if-at demands {}", address.name(), printable(version.if_at));
   LogEntry entry{.number = 1, .version = version.name, .meta = version.meta};
-  FreshVersion first(operation, publication.source, options_, {}, entry);
+  FreshVersion first(operation, publication, options_, {}, entry);
   if (version.dry_run) check_channel_can_begin(address);
   const std::shared_ptr<Channel> channel = version.dry_run ? nullptr : make_channel(address, operation.transfers());
   if (channel && channel->log_end().number > 0) return std::nullopt;
@@ -137,6 +195,7 @@ std::optional<PublishReport> PublisherState::try_next(Operation& operation, cons
                                                       const Publication& publication, Progress& progress) {
   check_same_history(*channel, publication, progress);
   check_is_newest(*channel, publication.version.if_at);
+  if (publication.parts != nullptr) return try_parts(operation, channel, publication);
   if (is_stored_afresh(operation, *channel, publication)) progress.way = Way::afresh;
   PublishAttempt attempt(operation, channel, publication, options_, memory_);
   std::optional<PublishReport> report;
@@ -156,6 +215,18 @@ std::optional<PublishReport> PublisherState::try_next(Operation& operation, cons
   if (report && report->published) channel_id_ = channel->id();
   if (const std::optional<std::string>& damage = attempt.damage(); report && damage)
     progress.warnings.push_back(healing_text(*damage));
+  return report;
+}
+
+std::optional<PublishReport> PublisherState::try_parts(Operation& operation, const std::shared_ptr<Channel>& channel,
+                                                       const Publication& publication) {
+  const PartSet& parts = *publication.parts;
+  if (parts.is_fresh() && !publication.version.snapshot && (!publication.version.adds_snapshot || options_.max_change))
+    fail_conflict("these parts begin a channel, and {} has versions; prepare them again", channel->name());
+  PublishAttempt attempt(operation, channel, publication, options_, memory_);
+  std::optional<PublishReport> report =
+      parts.is_fresh() ? attempt.afresh(parts.first().is_misfit) : attempt.from_parts(parts);
+  if (report && report->published) channel_id_ = channel->id();
   return report;
 }
 

@@ -1,6 +1,5 @@
 #include "lib/channel/snapshot_writer.h"
 
-#include "formats/io/sha256.h"
 #include "formats/support/text.h"
 #include "lib/open/location.h"
 #include "lib/open/model_files.h"
@@ -31,6 +30,23 @@ SnapshotFile file_of(std::string name, PartRun run, Job& job) {
           std::move(ready)};
 }
 
+/// Writes some files, adds them to `snapshot`, and writes its manifest.
+WrittenSnapshot write_manifest(const std::string& manifest, Snapshot snapshot, const std::vector<SnapshotFile>& files,
+                               Batch& batch, Job& job) {
+  for (const SnapshotFile& file : files) {
+    if (!is_utf8(file.name) || (!file.name.empty() && !is_snapshot_name(file.name)))
+      refuse("a channel cannot hold a file named {}", printable(file.name));
+  }
+  for (const SnapshotFile& file : files)
+    snapshot.files.push_back(write_member(fmt::format("{}.{}", manifest, snapshot.files.size()), file, batch, job));
+  StoredObject object = batch.store(manifest, memory_bytes(manifest, snapshot.manifest_text()));
+  for (const Snapshot::Member& part : snapshot.parts()) object.part_bytes += part.size;
+  batch.wait_for_objects();  // The uploads must have read the source before it is checked for changes.
+  return {std::move(object), snapshot.bytes()};
+}
+
+}  // namespace
+
 Snapshot::Member write_member(const std::string& object, const SnapshotFile& file, Batch& batch, Job& job) {
   const bool is_uploaded = batch.uploads_in_background();
   const std::unique_ptr<OutputFile> output = is_uploaded && file.ready ? nullptr : batch.begin(object);
@@ -41,29 +57,12 @@ Snapshot::Member write_member(const std::string& object, const SnapshotFile& fil
   // The hashing takes place while the network or the disk is busy with the file.
   if (is_uploaded) batch.upload(object, content);
   Snapshot::Member member = Snapshot::Member::of(file.name, *content, job, pages.get());
+  member.object = object;
+  member.assembly = file.assembly;
   if (!is_uploaded) batch.finish(object, *output);
   if (pages) batch.finish(object + ".pages", *pages);
   return member;
 }
-
-/// Writes some files, adds them to `snapshot`, and writes its manifest.
-WrittenSnapshot write_manifest(const std::string& manifest, Snapshot snapshot, const std::vector<SnapshotFile>& files,
-                               Batch& batch, Job& job) {
-  for (const SnapshotFile& file : files) {
-    if (!is_utf8(file.name) || (!file.name.empty() && !is_snapshot_name(file.name)))
-      refuse("a channel cannot hold a file named {}", printable(file.name));
-  }
-  for (const SnapshotFile& file : files)
-    snapshot.files.push_back(write_member(fmt::format("{}.{}", manifest, snapshot.files.size()), file, batch, job));
-  const std::string text = snapshot.manifest_text();
-  const std::unique_ptr<OutputFile> output = batch.begin(manifest);
-  output->write(0, as_bytes(text));
-  batch.finish(manifest, *output);
-  batch.wait_for_objects();  // The uploads must have read the source before it is checked for changes.
-  return {{manifest, text.size(), sha256_of(as_bytes(text))}, snapshot.bytes()};
-}
-
-}  // namespace
 
 SnapshotFile copied_file(std::string name, const Bytes& content, Job& job) {
   return file_of(std::move(name), {{part_of(content)}}, job);
@@ -88,9 +87,8 @@ WrittenSnapshot write_snapshot(Batch& batch, const std::vector<SnapshotFile>& fi
   return write_manifest(batch.object_name("snapshot"), {}, files, batch, job);
 }
 
-WrittenSnapshot write_snapshot(Operation& operation, const OpenTarget& target, Plan& plan, const std::string& version,
-                               Batch& batch) {
-  std::vector<SnapshotFile> files = weight_files_of(operation, target, plan, version);
+void add_other_files(Operation& operation, const OpenTarget& target, const Plan& plan,
+                     std::vector<SnapshotFile>& files) {
   if (const auto* checkpoint = std::get_if<Checkpoint>(&target.content)) {
     // A channel that pt2kit 0.1 began may hold the Trainer's settings, and they are not published again.
     const auto is_left_out = [&](const Path& name) {
@@ -104,6 +102,12 @@ WrittenSnapshot write_snapshot(Operation& operation, const OpenTarget& target, P
   for (const auto& [name, file] : plan.files) {
     if (file.after) files.push_back(copied_file(name, file.after, operation.job()));
   }
+}
+
+WrittenSnapshot write_snapshot(Operation& operation, const OpenTarget& target, Plan& plan, const std::string& version,
+                               Batch& batch) {
+  std::vector<SnapshotFile> files = weight_files_of(operation, target, plan, version);
+  add_other_files(operation, target, plan, files);
   return write_snapshot(batch, files, operation.job());
 }
 

@@ -15,6 +15,8 @@ struct SnapshotFile {
   std::function<void(const OutputFile&)> write;
   /// The file's bytes, if they lie ready in a local file. They can then be uploaded with no copy.
   Bytes ready = {};
+  /// The tensors that follow those bytes, if ranks have written them.
+  std::shared_ptr<const Snapshot::Assembly> assembly = {};
 };
 
 SnapshotFile copied_file(std::string name, const Bytes& content, Job& job);
@@ -23,6 +25,13 @@ SnapshotFile copied_file(std::string name, const Bytes& content, Job& job);
 /// result.
 std::vector<SnapshotFile> weight_files_of(Operation& operation, const OpenTarget& target, Plan& plan,
                                           const std::string& version);
+
+/// Adds the files of a version that hold no weights, as a plan leaves them. The version was opened from its channel.
+void add_other_files(Operation& operation, const OpenTarget& target, const Plan& plan,
+                     std::vector<SnapshotFile>& files);
+
+/// Writes a file as an object, with its hashes.
+Snapshot::Member write_member(const std::string& object, const SnapshotFile& file, Batch& batch, Job& job);
 
 struct WrittenSnapshot {
   StoredObject manifest;

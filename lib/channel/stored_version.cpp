@@ -11,6 +11,11 @@ void StoredVersion::add_object(const StoredObject& object) {
   if (object.size <= kHashedBlockBytes) pieces_.push_back({key, object.size, 0, object.size, object.sha256});
 }
 
+void StoredVersion::add_delta(const Channel& channel, const StoredObject& delta) {
+  if (delta.part_bytes > 0) add_object(delta);
+  for (const StoredObject& part : channel.packed_deltas_of(delta)) add_object(part);
+}
+
 void StoredVersion::add_record(const LogEntry& entry) {
   const std::string key = key_of_record<LogEntry>(entry.number);
   parts_.emplace_back(key, entry.text.size());
@@ -25,7 +30,8 @@ void StoredVersion::move_to(Channel& channel, const LogEntry& entry) {
   pieces_.clear();
   add_object(origin.manifest);
   if (entry.files && entry.files_at != origin.base->files_at) add_object(*entry.files);
-  for (const Snapshot::Member& file : files_.files) {
+  for (const Snapshot::Member* const object : files_.objects()) {
+    const Snapshot::Member& file = *object;
     const std::string key = key_below(kObjectsFolder, file.object);
     parts_.emplace_back(key, file.size);
     for (uint64_t at = 0; at < file.size; at += kHashedBlockBytes) {
@@ -37,17 +43,18 @@ void StoredVersion::move_to(Channel& channel, const LogEntry& entry) {
   if (origin.base != &entry) add_record(*origin.base);
   for (const Link& link : origin.route) {
     if (link.entry != &entry) add_record(*link.entry);
-    if (const std::optional<StoredObject>& delta = link.entry->delta) add_object(*delta);
+    if (const std::optional<StoredObject>& delta = link.entry->delta) add_delta(channel, *delta);
   }
   entry_id_ = channel.entry_id_of(entry);
   last_ = entry;
   has_read_files_ = false;
 }
 
-void StoredVersion::advance(const Channel& channel, const LogEntry& entry) {
+void StoredVersion::advance(const Channel& channel, const LogEntry& entry, const std::vector<StoredObject>& parts) {
   if (entry.parent != last_.hash || entry.snapshot || entry.files_at != last_.files_at) return;
   add_record(last_);
   if (entry.delta) add_object(*entry.delta);
+  for (const StoredObject& part : parts) add_object(part);
   entry_id_ = channel.entry_id_of(entry);
   last_ = entry;
 }

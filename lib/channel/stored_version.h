@@ -12,7 +12,8 @@ class StoredVersion {
   /// Makes this the version of `entry`. Fails as damaged if the way to it cannot be read.
   void move_to(Channel& channel, const LogEntry& entry);
   /// Follows an entry that the publisher has just added, without reading anything, if it adds only a delta.
-  void advance(const Channel& channel, const LogEntry& entry);
+  /// `parts` are those that the delta lists.
+  void advance(const Channel& channel, const LogEntry& entry, const std::vector<StoredObject>& parts);
 
   /// Takes only the files of a version whose weights cannot be read.
   void take_files(Snapshot files);
@@ -39,6 +40,7 @@ class StoredVersion {
   };
 
   void add_object(const StoredObject& object);
+  void add_delta(const Channel& channel, const StoredObject& delta);
   void add_record(const LogEntry& entry);
   void keep_small_files(const Channel& channel);
   void check_hashes(const Channel& channel, size_t most_pieces);

@@ -2,6 +2,7 @@
 
 #include <set>
 #include "formats/channel/channel_writer.h"
+#include "formats/channel/snapshot.h"
 #include "formats/support/fail.h"
 
 namespace pt2kit {
@@ -23,18 +24,30 @@ class NeededObjects {
   void add_version(uint64_t number) {
     const LogEntry* entry = &channel_.entry(number);
     add(entry->files);
-    if (number > prune_.first) add(entry->delta);  // A follower takes this delta even beside a snapshot.
+    if (number > prune_.first) add_delta(entry->delta);  // A follower takes this delta even beside a snapshot.
     for (; walked_.insert(entry->number).second; entry = &channel_.source_of(*entry, entry->snapshot_at)) {
-      if (const std::optional<StoredObject> manifest = prune_.snapshot_of(*entry)) return add(manifest);
-      add(entry->delta);
+      if (const std::optional<StoredObject> manifest = prune_.snapshot_of(*entry)) return add_snapshot(*manifest);
+      add_delta(entry->delta);
     }
   }
 
   bool has(const std::string& object) const { return groups_.contains(group_of(object)); }
 
  private:
-  void add(const std::optional<StoredObject>& object) {
-    if (object) groups_.insert(group_of(object->name));
+  /// Returns true if the object is new here, and lists parts.
+  bool add(const std::optional<StoredObject>& object) {
+    return object && groups_.insert(group_of(object->name)).second && object->part_bytes > 0;
+  }
+
+  void add_delta(const std::optional<StoredObject>& delta) {
+    if (!delta || !add(delta)) return;
+    for (const StoredObject& part : channel_.packed_deltas_of(*delta)) add(part);
+  }
+
+  void add_snapshot(const StoredObject& manifest) {
+    if (!add(manifest)) return;
+    const Snapshot snapshot = Snapshot::read(channel_, manifest);
+    for (const Snapshot::Member& part : snapshot.parts()) groups_.insert(group_of(part.object));
   }
 
   Channel& channel_;

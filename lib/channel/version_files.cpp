@@ -31,6 +31,13 @@ std::set<std::string> parts_in(const Bytes& list) {
   return names;
 }
 
+/// Whether a model's own config can take the place of the channel's. That of a base model or of one component cannot.
+bool describes_main_model(const Plan& plan, const TargetFolder& own, const std::map<std::string, Bytes>& files) {
+  const Bytes present = files.contains(kConfigName) ? own.open(kConfigName) : nullptr;
+  return plan.source().models[plan.models[0]].is_main &&
+         (!present || !is_of_other_class(*present, *files.at(kConfigName)));
+}
+
 // Every version between two snapshots has the same tensors, so that its deltas can be added up.
 void check_tensors_stay(const Plan& plan) {
   Faults faults;
@@ -59,19 +66,22 @@ std::map<std::string, Bytes> files_to_publish(Operation& operation, const Path& 
   return files;
 }
 
-void plan_published_files(Operation& operation, Plan& plan, const Path& source, const PublishOptions& options) {
+void plan_published_files(Operation& operation, Plan& plan, const Path& source, const Path& source_files,
+                          const PublishOptions& options) {
   if (!options.files.empty() && !plan.source().is_checkpoint)
     fail_usage("{} is an archive, which has no files beside it, so --files does not apply", plan.source().name);
-  const std::optional<TargetFolder> own = source.empty() && options.files.empty() ? std::nullopt : plan.list_folder();
-  for (const Path& folder : {source, options.files}) {
+  const bool has_folder = !source.empty() || !source_files.empty() || !options.files.empty();
+  const std::optional<TargetFolder> own = has_folder ? plan.list_folder() : std::nullopt;
+  for (const Path& folder : {source, source_files, options.files}) {
     if (folder.empty() || !own) continue;
     // A file that was included once goes on following its source.
     std::vector<std::string> include = options.include;
     std::ranges::copy_if(own->names, std::back_inserter(include),
                          [](const std::string& name) { return name != kTrainerSettingsName && !may_be_carried(name); });
     const std::map<std::string, Bytes> files = files_to_publish(operation, locate(operation, folder).path, include);
+    if (folder == source_files && !describes_main_model(plan, *own, files)) continue;
     for (const auto& [name, content] : files) {
-      const bool is_planned = folder != options.files && may_be_carried(name);
+      const bool is_planned = folder == source && folder != options.files && may_be_carried(name);
       const bool is_weights =
           own->weight_files.contains(name) || (holds_weights(name) && !matches_any(options.include, name));
       if (!is_planned && !is_weights && Path(name).filename() != kRecipeName &&

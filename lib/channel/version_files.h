@@ -11,7 +11,9 @@ std::map<std::string, Bytes> files_to_publish(Operation& operation, const Path& 
                                               const std::vector<std::string>& include);
 
 /// Plans the files that a delta's planner leaves out: the card, the licence and the included files of the folder
-/// `source`, which may be empty, and all the files of `--files`. Refuses changes that need a snapshot.
-void plan_published_files(Operation& operation, Plan& plan, const Path& source, const PublishOptions& options);
+/// `source`, and all the files of `source_files` and `--files`. Any of these may be empty. Refuses changes that need a
+/// snapshot.
+void plan_published_files(Operation& operation, Plan& plan, const Path& source, const Path& source_files,
+                          const PublishOptions& options);
 
 }  // namespace pt2kit

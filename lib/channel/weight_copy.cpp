@@ -35,6 +35,14 @@ void write_into_copy(const Target& copy, const std::map<size_t, StoragePlan>& co
 
 }  // namespace
 
+void read_opaque_weights(Target& target) {
+  for (Model& model : target.models) {
+    for (Weight& weight : model.weights) {
+      for (Bytes& raw : weight.raw) raw = memory_bytes(raw->name(), raw->read_string(0, raw->size()));
+    }
+  }
+}
+
 WeightCopy::WeightCopy(const Target& version, Job& job) : target_(version) {
   uint64_t total = 0;
   for (const Storage& storage : version.storages) total += round_up(storage.bytes->size(), kCopyAlignment);
@@ -51,11 +59,7 @@ WeightCopy::WeightCopy(const Target& version, Job& job) : target_(version) {
     start += round_up(size, kCopyAlignment);
   }
   write_into_copy(target_, contents, true, job);
-  for (Model& model : target_.models) {
-    for (Weight& weight : model.weights) {
-      for (Bytes& raw : weight.raw) raw = memory_bytes(raw->name(), raw->read_string(0, raw->size()));
-    }
-  }
+  read_opaque_weights(target_);
 }
 
 void WeightCopy::advance(const std::shared_ptr<const PackedDelta>& delta, const Job& job) {

@@ -7,6 +7,9 @@
 
 namespace pt2kit {
 
+/// Brings the bytes that stand for opaque weights into memory, so that they outlast the files.
+void read_opaque_weights(Target& target);
+
 /// A version's weights in the host's memory. The copy refers to no file or store.
 class WeightCopy {
  public:

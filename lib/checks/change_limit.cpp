@@ -12,9 +12,6 @@
 namespace pt2kit {
 namespace {
 
-/// The least size that each old value counts for, so that a bias or a LoRA's factor can grow from zero.
-double floor_for(const Shape& shape) { return shape.size() <= 1 ? 0.01 : 0.001; }
-
 /// How far one tensor moved, and the old values that it is measured against.
 struct Movement {
   Movement(std::string label, const ChangeMeter::Reading& reading, Tensor old, const std::vector<Range>& held,
@@ -24,17 +21,13 @@ struct Movement {
         before(std::move(old)),
         judged(rows ? intersect(*rows, held) : held) {
     const int64_t count = count_in(judged);
-    least_squares = static_cast<double>(count) * floor_for(before.shape) * floor_for(before.shape);
+    least_squares = least_squares_of(before.shape, count);
     is_exact = reading.elements == count;
     // A tile of a row delta also holds rows that the delta does not name.
     if (reading.elements > count) distance.squared_old = 0;
   }
 
-  double ratio() const {
-    return distance.squared_change == 0
-               ? 0
-               : std::sqrt(distance.squared_change / std::max(distance.squared_old, least_squares));
-  }
+  double ratio() const { return relative_change(distance, least_squares); }
 
   bool needs_old_values(double limit) const { return !is_exact && !(ratio() <= limit); }
 
@@ -103,24 +96,6 @@ void count_old_values_on_gpus(std::vector<Movement>& movements, double limit, co
     asking[i]->is_exact = questions[i].sum.has_value();
     asking[i]->distance.squared_old = questions[i].sum.value_or(asking[i]->distance.squared_old);
   }
-}
-
-/// Measures a tensor that no sink makes by itself, by running the edits again.
-ChangeMeter::Reading measure_change(const Tensor& before, const Tensor& after, const std::vector<Range>& ranges,
-                                    const Job& job) {
-  std::vector<Range> pieces;
-  for (const Range range : ranges) std::ranges::copy(cut(range, 4 * kChunkElements), std::back_inserter(pieces));
-  ChangeMeter meter;
-  job.for_each(pieces.size(), [&](size_t index) {
-    const Range piece = pieces[index];
-    const Buffer old(bytes_of(piece.count, before.dtype));
-    const Buffer values(old.size());
-    before.read(piece, old.data());
-    after.read(piece, values.data());
-    meter.add(piece.first, {distance_between(before.dtype, old.data(), values.data(), static_cast<size_t>(piece.count)),
-                            piece.count});
-  });
-  return meter.total();
 }
 
 /// The rows that row deltas name, for each weight that nothing else changes.
@@ -205,15 +180,64 @@ std::vector<Movement> movements_in(const Plan& plan, const QuantizedIndex& quant
 
 }  // namespace
 
+double least_squares_of(const Shape& shape, int64_t count) {
+  const double floor = shape.size() <= 1 ? 0.01 : 0.001;
+  return static_cast<double>(count) * floor * floor;
+}
+
+double relative_change(const Distance& distance, double least_squares) {
+  if (distance.squared_change == 0) return 0;
+  return std::sqrt(distance.squared_change / std::max(distance.squared_old, least_squares));
+}
+
+ChangeMeter::Reading measure_change(const Tensor& before, const Tensor& after, const std::vector<Range>& ranges,
+                                    const Job& job) {
+  std::vector<Range> pieces;
+  for (const Range range : ranges) std::ranges::copy(cut(range, 4 * kChunkElements), std::back_inserter(pieces));
+  ChangeMeter meter;
+  job.for_each(pieces.size(), [&](size_t index) {
+    const Range piece = pieces[index];
+    const Buffer old(bytes_of(piece.count, before.dtype));
+    const Buffer values(old.size());
+    before.read(piece, old.data());
+    after.read(piece, values.data());
+    meter.add(piece.first, {distance_between(before.dtype, old.data(), values.data(), static_cast<size_t>(piece.count)),
+                            piece.count});
+  });
+  return meter.total();
+}
+
+// A batch norm's count of batches may well double, and no answer depends on it.
+bool is_measured_as_stored(const Plan& plan, WeightId id) {
+  const Weight& weight = plan.source().at(id);
+  return !is_encoded(plan.logical().quantized(), id) && !weight.views.empty() &&
+         leaf_name(weight.name) != "num_batches_tracked";
+}
+
+void refuse_excess(const Target& target, std::vector<RelativeChange> changes, double limit, Faults& faults,
+                   std::vector<std::string>& notes) {
+  std::ranges::stable_sort(changes, std::greater<>(), [](const RelativeChange& change) {
+    return std::isnan(change.ratio) ? INFINITY : change.ratio;
+  });
+  for (const auto& [name, ratio, is_exact] : changes) {
+    if (ratio <= limit) break;
+    faults.add("{}: {}", name,
+               std::isfinite(ratio) ? fmt::format("its relative change is {:.3g}", ratio)
+                                    : "its new values are not all finite");
+  }
+  faults.advise(fmt::format("That is the norm of the change over the norm of the old values.{}",
+                            target.is_checkpoint ? "" : " 'pt2 run --against' shows what it does to the answers."));
+  faults.refuse_if_any(fmt::format("refusing to move {} by more than --max-change {}", target.name, limit));
+  if (!changes.empty() && changes[0].ratio > 0)
+    notes.push_back(fmt::format("the largest relative change is {}{:.3g}, in {}", changes[0].is_exact ? "" : "at most ",
+                                changes[0].ratio, changes[0].name));
+}
+
 ChangeLimit::ChangeLimit(Plan& plan) : plan_(plan) {
   if (!plan.max_change) return;
   if (!(*plan.max_change >= 0)) fail_usage("--max-change must not be negative");
-  const QuantizedIndex& quantized = plan.logical().quantized();
   for (Change& change : plan.changes) {
-    const Weight& weight = plan.source().at(change.id);
-    // A batch norm's count of batches may well double, and no answer depends on it.
-    if (is_encoded(quantized, change.id) || weight.views.empty() || leaf_name(weight.name) == "num_batches_tracked")
-      continue;
+    if (!is_measured_as_stored(plan, change.id)) continue;
     std::shared_ptr<ChangeMeter>& meter = meters_[change.id];
     if (!meter) meter = std::make_shared<ChangeMeter>();
     change.outcome->meter = meter;
@@ -223,28 +247,16 @@ ChangeLimit::ChangeLimit(Plan& plan) : plan_(plan) {
 void ChangeLimit::judge(const Job& job) const {
   if (!plan_.max_change) return;
   const double limit = *plan_.max_change;
-  const Target& target = plan_.source();
   Faults faults;
   std::vector<Movement> movements = movements_in(plan_, plan_.logical().quantized(), meters_, job, faults);
   if (plan_.sum_old_squares) count_old_values_on_gpus(movements, limit, plan_);
   for (Movement& movement : movements) count_old_values(movement, limit, job);
-  std::ranges::stable_sort(movements, std::greater<>(), [](const Movement& movement) {
-    return std::isnan(movement.ratio()) ? INFINITY : movement.ratio();
-  });
-  for (const Movement& movement : movements) {
-    if (movement.ratio() <= limit) break;
-    faults.add("{}: {}", movement.name,
-               std::isfinite(movement.ratio()) ? fmt::format("its relative change is {:.3g}", movement.ratio())
-                                               : "its new values are not all finite");
-  }
-  if (!faults.empty() && plan_.judge_versions && plan_.judge_versions()) return;
-  faults.advise(fmt::format("That is the norm of the change over the norm of the old values.{}",
-                            target.is_checkpoint ? "" : " 'pt2 run --against' shows what it does to the answers."));
-  faults.refuse_if_any(fmt::format("refusing to move {} by more than --max-change {}", target.name, limit));
-  if (!movements.empty() && movements[0].ratio() > 0)
-    plan_.report.notes.push_back(fmt::format("the largest relative change is {}{:.3g}, in {}",
-                                             movements[0].is_exact ? "" : "at most ", movements[0].ratio(),
-                                             movements[0].name));
+  std::vector<RelativeChange> changes;
+  for (const Movement& movement : movements) changes.push_back({movement.name, movement.ratio(), movement.is_exact});
+  const auto is_within_limit = [&](const RelativeChange& change) { return change.ratio <= limit; };
+  const bool passes = faults.empty() && std::ranges::all_of(changes, is_within_limit);
+  if (!passes && plan_.judge_versions && plan_.judge_versions()) return;
+  refuse_excess(plan_.source(), std::move(changes), limit, faults, plan_.report.notes);
 }
 
 }  // namespace pt2kit

@@ -11,6 +11,7 @@ void ExtractRequest::declare(OptionSet& set) {
              OptionSet::Times::optional,
              [this](const std::string& size) { options.max_shard_bytes = std::max<uint64_t>(parse_size(size), 1); });
   set.flag("--dequantize", options.dequantize, "Write quantized weights as floats");
+  set.flag("--no-weights", options.no_weights, "Write only the config, tokenizer and other files");
   set.values(options);
   set.name_rules(options.names);
   set.shard(options.shard);

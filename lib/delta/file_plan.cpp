@@ -14,16 +14,6 @@ namespace {
 /// The recipe of a quantizer describes the target's codes, whatever the source has.
 bool describes_storage(const std::string& name) { return Path(name).filename() == kRecipeName; }
 
-/// Whether a config is that of another class than `own`, as a base model's or a tower's is. Such a config says nothing
-/// of the weights that only the target has.
-bool is_of_other_class(const ByteSource& own, const ByteSource& given) {
-  const Json ours = read_json(own);
-  const Json theirs = read_json(given);
-  return std::ranges::any_of(std::array{"model_type", "architectures", "_class_name"}, [&](const char* key) {
-    return !member_or_null(ours, key).is_null() && !member_or_null(theirs, key).is_null() && ours[key] != theirs[key];
-  });
-}
-
 class FilePlanner {
  public:
   FilePlanner(Operation& operation, DeltaFile& delta, Plan& plan, Faults& faults)

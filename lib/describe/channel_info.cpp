@@ -18,13 +18,14 @@ std::vector<VersionInfo> list_versions(Channel& channel) {
   for (const uint64_t number : channel.kept_numbers(prune)) {
     damage_in([&] {
       const LogEntry& entry = channel.entry(number);
-      VersionInfo version{
-          .version = entry.version,
-          .number = number,
-          .time = time_text(entry.time),
-          .delta_bytes = entry.delta && (number > prune.first || !prune.snapshot_of(entry)) ? entry.delta->size : 0,
-          .snapshot_bytes = prune.snapshot_of(entry) ? entry.snapshot_bytes : 0,
-          .meta = entry.meta};
+      VersionInfo version{.version = entry.version,
+                          .number = number,
+                          .time = time_text(entry.time),
+                          .delta_bytes = entry.delta && (number > prune.first || !prune.snapshot_of(entry))
+                                             ? entry.delta->total_bytes()
+                                             : 0,
+                          .snapshot_bytes = prune.snapshot_of(entry) ? entry.snapshot_bytes : 0,
+                          .meta = entry.meta};
       if (entry.reverts_to) version.reverts = name_of_entry(channel, *entry.reverts_to);
       for (const auto& [name, tag] : tags) {
         if (tag.entry == number) version.tags.push_back(name);

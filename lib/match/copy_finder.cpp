@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "formats/support/fail.h"
+#include "formats/tensor/partial.h"
 #include "lib/logical/quantized_weight.h"
 
 namespace pt2kit {
@@ -46,10 +47,20 @@ bool are_equal(const Tensor& a, const Tensor& b) {
   return unless_held_elsewhere([&] { return a.has_values_of(b); }, true);
 }
 
+/// Each rank of a sharded trainer compares the slices that it holds.
+void narrow_to_held(std::vector<Tensor>& tensors) {
+  const std::vector<Region> held = is_partial(tensors[0]) ? held_regions(tensors[0]) : std::vector<Region>();
+  const Tensor whole = held.empty() ? Tensor() : tensors[0];
+  for (size_t i = 0; i < held.size(); ++i)
+    (i == 0 ? tensors[0] : tensors.emplace_back()) = whole.box(held[i].origin, held[i].shape);
+}
+
 }  // namespace
 
 void CopyFinder::add(size_t key, std::vector<Tensor> tensors) {
   if (tensors.empty()) return;
+  narrow_to_held(tensors);
+  if (is_partial(tensors[0])) return;
   std::vector<Candidate>& alike = unread_[{tensors[0].dtype, tensors[0].shape}];
   alike.push_back({key, std::move(tensors)});
 }
@@ -59,8 +70,9 @@ void CopyFinder::add_rounded(size_t key, Tensor decoded) {
   rounded_.emplace(shape, Candidate{key, {std::move(decoded)}});
 }
 
-std::vector<size_t> CopyFinder::copies_of(const std::vector<Tensor>& tensors) {
+std::vector<size_t> CopyFinder::copies_of(std::vector<Tensor> tensors) {
   if (tensors.empty()) return {};
+  narrow_to_held(tensors);
   return unless_held_elsewhere([&] { return search(tensors); }, std::vector<size_t>());
 }
 

@@ -17,7 +17,7 @@ class CopyFinder {
 
   /// The keys of the candidates that hold the same as `tensors`. Values that are all alike are a copy of nothing, since
   /// every fresh bias is zeros and every fresh norm is ones.
-  std::vector<size_t> copies_of(const std::vector<Tensor>& tensors);
+  std::vector<size_t> copies_of(std::vector<Tensor> tensors);
 
  private:
   struct Candidate {

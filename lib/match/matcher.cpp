@@ -6,6 +6,7 @@
 #include "formats/checkpoint/model_config.h"
 #include "formats/checkpoint/xor_delta.h"
 #include "formats/support/text.h"
+#include "formats/tensor/partial.h"
 #include "lib/logical/weight_spans.h"
 #include "lib/match/copy_finder.h"
 #include "lib/match/parts_or_floats.h"
@@ -134,6 +135,8 @@ std::set<const SourceItem*> Matcher::drop_repeats(MatchedSource& source) {
   std::set<const SourceItem*> repeated;
   std::erase_if(source.unused, [&](const UnusedItem& unused) {
     const std::vector<Tensor> tensors = tensors_of(*unused.item, source.file);
+    // The ranks that hold a tensor judge whether it is a tie.
+    if (!tensors.empty() && is_partial(tensors[0]) && held_regions(tensors[0]).empty()) return true;
     std::vector<size_t> copies = finder.copies_of(tensors);
     // A model that was made deeper by repeating layers has equal layers that are no tie.
     std::erase_if(copies, [&](size_t index) {

@@ -31,6 +31,14 @@ std::optional<ConfigChanges> compare_files(const std::string& name, const ByteSo
   return changes.all().empty() ? std::nullopt : std::optional(std::move(changes));
 }
 
+bool is_of_other_class(const ByteSource& own, const ByteSource& given) {
+  const Json ours = read_json(own);
+  const Json theirs = read_json(given);
+  return std::ranges::any_of(std::array{"model_type", "architectures", "_class_name"}, [&](const char* key) {
+    return !member_or_null(ours, key).is_null() && !member_or_null(theirs, key).is_null() && ours[key] != theirs[key];
+  });
+}
+
 Bytes file_for_target(const std::string& name, const Bytes& present, const Bytes& given) {
   if (present && given && have_same_bytes(*present, *given)) return present;
   if (!given || !is_settings_file(name)) return given;

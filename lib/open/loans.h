@@ -10,7 +10,7 @@ namespace pt2kit {
 struct Loan {
   TensorSet set;
   bool is_on_host = true;
-  std::vector<std::pair<uintptr_t, uintptr_t>> spans;  // The range of addresses of each tensor of the set.
+  std::map<const ByteSource*, uintptr_t> addresses;  // Where the bytes of each tensor or slice begin.
 
   bool overlaps(const void* memory, uint64_t size) const;
 };

@@ -1,8 +1,10 @@
 #include "pt2kit/extract.h"
 
+#include "formats/support/text.h"
 #include "lib/extract/folder_extraction.h"
 #include "lib/extract/sharding.h"
 #include "lib/logical/find_quantized.h"
+#include "lib/match/name_matcher.h"
 #include "lib/match/tensor_map.h"
 #include "lib/match/ties.h"
 #include "lib/open/model_files.h"
@@ -23,7 +25,8 @@ ChangeReport extract_folder(Operation& operation, const Source& source, const Pa
   std::map<std::string, Bytes> files = files_of_model(operation, source.set);
   std::erase_if(files, [&](const auto& file) { return matches_any(options.names.exclude, file.first); });
   options.names.exclude.clear();
-  std::vector<ExtractedModel> models = plan_models(source, options);
+  std::vector<ExtractedModel> models;
+  if (!options.no_weights) models = plan_models(source, options);
   for (auto& [file, extraction, may_be_sharded] : models) {
     operation.create_folders_for(output, file);
     write_checkpoint(operation, output / file, may_be_sharded ? options.max_shard_bytes : 0, extraction);
@@ -57,8 +60,14 @@ ChangeReport extract(const Path& source_path, const Path& output, const ExtractO
     refuse_named_ties(options.names);
     if (by_rank && options.max_shard_bytes != 0) fail_usage("--shard and --max-shard-size cannot be combined");
     operation.follow(options, options.names.exclude);
-    Source source = open_weights(operation, locate(operation, source_path), options.model, options.names.key);
+    Location& location = locate(operation, source_path, options.no_weights ? Needs::names : Needs::values);
+    Source source = open_weights(operation, location, options.model, options.names.key);
     operation.inherit_permissions();
+    if (options.no_weights) {
+      if (!source.set.is_folder) fail_usage("{} is not a model's folder, so it has only weights", source.set.name);
+      operation.create_folder(output.has_filename() ? output : output.parent_path());
+      return extract_folder(operation, source, output, options);
+    }
     if (options.dequantize)
       source.set = dequantized(source.set, find_quantized(source.set), [](const QuantizedWeight&) { return true; });
     source.set = mapped(std::move(source.set), options.names.map, operation.inputs());

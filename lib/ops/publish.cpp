@@ -26,4 +26,27 @@ PublishReport Publisher::revert(const std::string& old_version, const NewVersion
   return publish_delta_on(old_version, {}, version, execution);
 }
 
+const ChangeReport& PreparedPart::report() const { return part_->report; }
+
+PreparedPart Publisher::prepare_part(const Path& slices, const NewVersion& version, const Execution& execution) {
+  return with_error_kinds([&] { return PreparedPart(state_->prepare_part(slices, version, execution)); });
+}
+
+std::optional<PreparedPart> Publisher::prepare_next_part(const Path& slices, const NewVersion& version,
+                                                         const Execution& execution) {
+  std::shared_ptr<RankPart> part =
+      with_error_kinds([&] { return state_->prepare_next_part(slices, version, execution); });
+  return part ? std::optional(PreparedPart(std::move(part))) : std::nullopt;
+}
+
+std::string Publisher::write_part(const PreparedPart& part, const Execution& execution) {
+  return operate(execution, OnDamage::fail,
+                 [&](Operation& operation) { return write_rank_part(operation, *part.part_); });
+}
+
+PublishReport Publisher::commit_parts(const std::vector<std::string>& descriptions, const NewVersion& version,
+                                      const Execution& execution) {
+  return with_error_kinds([&] { return state_->commit_parts(descriptions, version, execution); });
+}
+
 }  // namespace pt2kit

@@ -110,10 +110,19 @@ void PackTask::compare_piece(ChunkTask& chunk, Range piece, NewValues found, Chu
     chunk.record.base_hash = hash_of({before.data, size});
     chunk.record.result_hash = hash_of({after.data, size});
   }
-  if (packing_->updates_before) {
-    difference.add_and_update(piece, const_cast<std::byte*>(before.data), after.data);
+  uint64_t offset = 0;
+  const auto add_run = [&](Range run) {
+    if (packing_->updates_before) {
+      difference.add_and_update(run, const_cast<std::byte*>(before.data) + offset, after.data + offset);
+    } else {
+      difference.add(run, before.data + offset, after.data + offset);
+    }
+    offset += bytes_of(run.count, subject.before.dtype);
+  };
+  if (subject.box) {
+    std::ranges::for_each(subject.box->runs_in(subject.box->positions_of(piece)), add_run);
   } else {
-    difference.add(piece, before.data, after.data);
+    add_run(piece);
   }
   if (found.data == nullptr) return;
   // The values are counted after the comparison, which has brought them into the cache.

@@ -15,6 +15,7 @@ class Packer {
 
   void pack_tensor(size_t index) {
     packing_.tensors[index].check = packing_.check;
+    if (const std::optional<Box>& box = packing_.subjects[index].box) return pack_box(index, *box);
     const std::vector<Range> pieces = pieces_to_compare(packing_.subjects[index]);
     const DType dtype = packing_.tensors[index].dtype;
     job_.advance(packing_.subjects[index].before.byte_count() - bytes_of(count_in(pieces), dtype));
@@ -48,6 +49,17 @@ class Packer {
       return cut({0, subject.before.count()}, kChunkElements);
     return subject.edits->touched(static_cast<int64_t>(packing_.gap_bytes / size_of(subject.before.dtype)),
                                   subject.before.memory() != nullptr ? kPieceElements : kChunkElements);
+  }
+
+  void pack_box(size_t index, const Box& box) {
+    const bool wants_whole_chunks = packing_.subjects[index].edits->wants_whole_chunks();
+    for (const Range positions : cut_at_multiples(box.span(), kChunkElements)) {
+      const Range indices = box.indices_in(positions);
+      if (indices.count > 0)
+        add({.tensor = index,
+             .pieces = cut(indices, wants_whole_chunks ? kChunkElements : kPieceElements),
+             .record = {positions.first / kChunkElements}});
+    }
   }
 
   void add(ChunkTask chunk) {

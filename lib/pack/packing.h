@@ -23,6 +23,8 @@ struct Packing {
     const ViewEdits* edits = nullptr;
     /// If this is set, it compares the two sides where they lie, and neither tensor is read.
     TileComparer comparer = {};
+    /// If this is set, the two sides and the edits are only this box of the tensor, and count its own elements.
+    std::optional<Box> box = {};
   };
 
   /// Adds a tensor. A name that is tied to an earlier name on both sides is only listed with that earlier name.

@@ -37,7 +37,8 @@ const QuantizedWeight* same_layout_source(const QuantizedWeight& weight, const N
 Codes encode(Quantization& quantization, std::optional<Recipe> recipe, const Tensor& values, DType given_as,
              std::optional<Unquantized::Previous> previous) {
   const QuantizedWeight& weight = *quantization.weight;
-  const std::unique_ptr<Codec> codec = codec_for(weight, recipe, given_as);
+  const std::shared_ptr<const Codec> codec = quantization.codec = codec_for(weight, recipe, given_as);
+  quantization.floats = values;
   const std::optional<Recipe> followed = codec->recipe();
   quantization.recipe = followed ? name_of(*followed) : weight.recipe;
   return codec->encode({values, quantization.tally, std::move(previous)});

@@ -15,6 +15,9 @@ struct Quantization {
   /// The ranges of the rows that a row delta names.
   std::optional<std::vector<Range>> named_rows = {};
   std::shared_ptr<EncodeTally> tally = std::make_shared<EncodeTally>();
+  /// The floats and the codec that encodes them. The codec is null if the values were codes already.
+  Tensor floats = {};
+  std::shared_ptr<const Codec> codec = {};
 };
 
 constexpr std::string_view kScaleInGraph =

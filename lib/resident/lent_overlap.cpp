@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/tensor/partial.h"
 #include "lib/open/loans.h"
 #include "lib/open/location.h"
 
@@ -17,9 +18,9 @@ bool is_own_source(const Slice& slice, const Loan& loan) {
   const auto found = std::ranges::find(loan.set.tensors, slice.name, &NamedTensor::name);
   if (found == loan.set.tensors.end()) return true;  // The slice is another name of a tie, which is checked by its own.
   const Tensor box = found->tensor.box(slice.origin.empty() ? Shape(slice.shape.size()) : slice.origin, slice.shape);
-  const Layout& lent = box.pieces.at(0).layout;
-  const uintptr_t address =
-      loan.spans[static_cast<size_t>(found - loan.set.tensors.begin())].first + bytes_of(lent.offset, box.dtype);
+  if (box.pieces.size() != 1 || is_partial(box)) return false;
+  const Layout& lent = box.pieces[0].layout;
+  const uintptr_t address = loan.addresses.at(box.pieces[0].bytes.get()) + bytes_of(lent.offset, box.dtype);
   return address == reinterpret_cast<uintptr_t>(slice.data) &&
          lent.same_view({slice.shape, strides_of(slice), lent.offset});
 }

@@ -8,6 +8,7 @@
 #include <Python.h>
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "lib/bindings/dlpack.h"
@@ -24,6 +25,8 @@ template <>
 inline constexpr const char* kCapsuleName<pt2kit_model> = "pt2kit.model";
 template <>
 inline constexpr const char* kCapsuleName<pt2kit_delta> = "pt2kit.delta";
+template <>
+inline constexpr const char* kCapsuleName<pt2kit_part> = "pt2kit.part";
 template <>
 inline constexpr const char* kCapsuleName<pt2kit_lease> = "pt2kit.lease";
 template <>
@@ -70,12 +73,14 @@ inline bool read(PyObject* object, pt2kit_option& option) {
   return PyArg_ParseTuple(object, "yO", &option.name, &value) != 0 && (value == Py_None || read(value, option.value));
 }
 
-/// A tensor with its name, and for a slice its origin. `tensor` is null for a value that is no tensor.
+/// A tensor with its name, and for a slice its origin and the whole shape. `tensor` is null for a value that is no
+/// tensor.
 struct NamedCapsule {
   const char* name = nullptr;
   const DLTensor* tensor = nullptr;
   bool is_read_only = false;
   std::vector<int64_t> origin;
+  std::optional<std::vector<int64_t>> whole_shape;
 };
 
 inline bool read(PyObject* object, NamedCapsule& named);
@@ -93,7 +98,9 @@ inline bool read(PyObject* object, NamedCapsule& named) {
   constexpr uint64_t kReadOnlyFlag = 1;
   PyObject* capsule = nullptr;
   PyObject* origin = nullptr;
-  if (PyArg_ParseTuple(object, "yO|O", &named.name, &capsule, &origin) == 0) return false;
+  PyObject* whole_shape = nullptr;
+  if (PyArg_ParseTuple(object, "yO|OO", &named.name, &capsule, &origin, &whole_shape) == 0) return false;
+  if (whole_shape != nullptr && !read(whole_shape, named.whole_shape.emplace())) return false;
   if (origin != nullptr && !read(origin, named.origin)) return false;
   if (capsule == Py_None) return true;
   if (DLManagedTensorVersioned* versioned = nullptr;

@@ -90,15 +90,20 @@ struct Progress {
   }
 };
 
-/// Runs `pt2kit_run` or `pt2kit_publish`. `function` is None, or is told of the progress.
+/// Runs a call that reports its progress. `function` is None, or is told of the progress.
 template <auto kRun, typename Subject>
-PyObject* run_with_progress(Subject subject, const Options& options, PyObject* function) {
+auto call_with_progress(Subject subject, const Options& options, PyObject* function) {
   Progress progress{function};
-  char* text = interruptible([&] {
+  const auto result = interruptible([&] {
     return kRun(subject, options.data(), options.size(), function == Py_None ? nullptr : Progress::report, &progress);
   });
   if (progress.type != nullptr) PyErr_Restore(progress.type, progress.value, progress.traceback);
-  return report_result(text);
+  return result;
+}
+
+template <auto kRun, typename Subject>
+PyObject* run_with_progress(Subject subject, const Options& options, PyObject* function) {
+  return report_result(call_with_progress<kRun>(subject, options, function));
 }
 
 PyObject* set_up(PyObject* raising, PyObject* main_thread_test) {
@@ -114,15 +119,34 @@ PyObject* publisher_open(const char* channel, const Options& options) {
       pt2kit_publisher_open(channel, options.data(), options.size()));
 }
 
+PyObject* prepare_part(pt2kit_publisher* publisher, const Options& options, PyObject* function) {
+  const Reference part(handle_result<kFreeWithoutGil<pt2kit_part_free>>(
+      call_with_progress<pt2kit_prepare_part>(publisher, options, function)));
+  return PyErr_Occurred() != nullptr ? nullptr : Py_NewRef(part.get());
+}
+
+PyObject* part_report(pt2kit_part* part) { return report_result(pt2kit_part_report(part)); }
+
+PyObject* write_part(pt2kit_publisher* publisher, pt2kit_part* part) {
+  return report_result(interruptible([&] { return pt2kit_write_part(publisher, part); }));
+}
+
+PyObject* commit_parts(pt2kit_publisher* publisher, const std::vector<const char*>& parts, const Options& options) {
+  return report_result(interruptible(
+      [&] { return pt2kit_commit_parts(publisher, parts.data(), parts.size(), options.data(), options.size()); }));
+}
+
 PyObject* lend(const std::vector<NamedCapsule>& given) {
-  std::vector<const char*> names;
-  std::vector<const DLTensor*> tensors;
+  static constexpr int64_t kShapeOfScalar = 0;
+  std::vector<pt2kit_lent_slice> slices;
   for (const NamedCapsule& item : given) {
-    names.push_back(item.name);
-    tensors.push_back(item.tensor);
+    pt2kit_lent_slice& slice =
+        slices.emplace_back(pt2kit_lent_slice{item.name, item.tensor, item.origin.data(), nullptr, 0});
+    if (!item.whole_shape) continue;
+    slice.whole_shape = item.whole_shape->empty() ? &kShapeOfScalar : item.whole_shape->data();
+    slice.whole_rank = item.whole_shape->size();
   }
-  return handle_result<pt2kit_loan_free>(
-      without_gil([&] { return pt2kit_lend(names.data(), tensors.data(), names.size()); }));
+  return handle_result<pt2kit_loan_free>(without_gil([&] { return pt2kit_lend_slices(slices.data(), slices.size()); }));
 }
 
 PyObject* loan_path(pt2kit_loan* loan) { return PyBytes_FromString(pt2kit_loan_path(loan)); }
@@ -276,6 +300,10 @@ std::array methods = {
     method<run_with_progress<pt2kit_run, const char*>>("run"),
     method<publisher_open>("publisher_open"),
     method<run_with_progress<pt2kit_publish, pt2kit_publisher*>>("publish"),
+    method<prepare_part>("prepare_part"),
+    method<part_report>("part_report"),
+    method<write_part>("write_part"),
+    method<commit_parts>("commit_parts"),
     method<lend>("lend"),
     method<loan_path>("loan_path"),
     method<load>("load"),

@@ -47,6 +47,11 @@ struct NewVersion {
   bool snapshot = false;
   /// Checks everything, and leaves the channel as it is.
   bool dry_run = false;
+  /// Stores the whole weights beside the delta. Unlike `snapshot`, it takes no other shapes or names.
+  bool adds_snapshot = false;
+  /// A folder with the source's own config and other files, for a source that is only tensors. The publisher's `files`
+  /// win over them, and a channel of an archive passes over them.
+  std::filesystem::path source_files = {};
 };
 
 struct PublishReport : ChangeReport {
@@ -57,9 +62,25 @@ struct PublishReport : ChangeReport {
   uint64_t values_changed = 0;  // A revert and a source that is stored whole are not compared, and give 0.
   /// False after a dry run, and if the newest version had this name and these weights already.
   bool published = false;
+  /// Whether the ranks should prepare their next parts with `adds_snapshot`. If they never do, a later commit writes
+  /// the snapshot by itself, which is slower.
+  bool is_snapshot_due = false;
 };
 
 class PublisherState;
+struct RankPart;
+
+/// One rank's part of a version. It has been read, cast and checked, and waits in a temporary file.
+class PT2KIT_API PreparedPart {
+ public:
+  /// What happened to the values that the rank holds.
+  const ChangeReport& report() const;
+
+ private:
+  friend class Publisher;
+  [[gnu::visibility("hidden")]] explicit PreparedPart(std::shared_ptr<RankPart> part) : part_(std::move(part)) {}
+  std::shared_ptr<RankPart> part_;
+};
 
 /// Adds versions to a channel, each whole or not at all. Any thread may call a publisher, and any number of publishers
 /// may race.
@@ -80,6 +101,23 @@ class PT2KIT_API Publisher {
                                  const NewVersion& version = {}, const Execution& execution = {});
   /// Publishes a new version with the weights of an old version.
   PublishReport revert(const std::string& old_version, const NewVersion& version = {}, const Execution& execution = {});
+
+  // A sharded trainer has one publisher on each rank, with the same options. Each rank prepares and writes a part, and
+  // one rank commits them all. Every call for one version takes the same `NewVersion`.
+
+  /// Compares the slices of some `LentTensors` with the channel's newest version. The publisher keeps only those slices
+  /// of the weights. Each value of the model must be lent by exactly one rank.
+  PreparedPart prepare_part(const std::filesystem::path& slices, const NewVersion& version = {},
+                            const Execution& execution = {});
+  /// Like `prepare_part`, on top of this publisher's last part, which need not be written yet. It never waits for the
+  /// store, and returns nothing if it would have to: call `prepare_part` then, once the earlier parts are committed.
+  std::optional<PreparedPart> prepare_next_part(const std::filesystem::path& slices, const NewVersion& version = {},
+                                                const Execution& execution = {});
+  /// Stores a part, and returns a short text that describes it. The version before it must have been committed.
+  std::string write_part(const PreparedPart& part, const Execution& execution = {});
+  /// Publishes the version that these descriptions make up. Fails unless they cover each weight exactly once.
+  PublishReport commit_parts(const std::vector<std::string>& descriptions, const NewVersion& version = {},
+                             const Execution& execution = {});
 
  private:
   std::shared_ptr<PublisherState> state_;

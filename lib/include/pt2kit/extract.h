@@ -20,6 +20,8 @@ struct ExtractOptions : ValueRules {
   Shard shard;
   /// Writes each quantized weight as its values, under its float name.
   bool dequantize = false;
+  /// Writes only the config, the tokenizer and the other files of a model's folder.
+  bool no_weights = false;
 };
 
 /// Writes the tensors of an archive or a checkpoint as safetensors. `output` may be a folder that exists.

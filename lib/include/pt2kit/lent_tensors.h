@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,10 @@ struct TensorView {
   /// The strides count elements, and must not be negative. Empty strides mean row-major.
   std::vector<int64_t> strides = {};
   std::string device = "cpu";  // Or "cuda:N", and all work that writes it must have finished.
+  /// If this is set, the memory is a slice of a tensor of this shape, and begins at `origin` in it. Several slices may
+  /// have one name, and a slice may be empty. Only a publisher's parts take a tensor that is not all there.
+  std::optional<std::vector<int64_t>> whole_shape = {};
+  std::vector<int64_t> origin = {};
 };
 
 /// Lends tensors to pt2kit, with no copy. While this object lives, its path can be given wherever a source or a delta

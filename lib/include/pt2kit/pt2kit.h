@@ -24,6 +24,7 @@ typedef struct pt2kit_delta pt2kit_delta;
 typedef struct pt2kit_lease pt2kit_lease;
 typedef struct pt2kit_loan pt2kit_loan;
 typedef struct pt2kit_publisher pt2kit_publisher;
+typedef struct pt2kit_part pt2kit_part;
 
 /* An option is named as the command's flag is, such as {"device", "cuda:1"} or {"place", "emb=cpu"}. A switch takes
  * NULL. */
@@ -55,6 +56,17 @@ char* pt2kit_run(const char* command, const pt2kit_option* options, size_t optio
  * must stay valid and unchanged during each call that is given the path, and GPU work that writes it must have
  * finished. A NULL tensor stands for a value of a state dict that is no tensor. */
 pt2kit_loan* pt2kit_lend(const char* const* names, const struct DLTensor* const* tensors, size_t count);
+/* A rank's memory for a slice of the tensor `name`. `origin` has one number for each of the slice's dimensions. A slice
+ * may be empty, and a name may have several. If `whole_shape` is NULL, `tensor` is as for pt2kit_lend. */
+typedef struct pt2kit_lent_slice {
+  const char* name;
+  const struct DLTensor* tensor;
+  const int64_t* origin;
+  const int64_t* whole_shape;
+  size_t whole_rank;
+} pt2kit_lent_slice;
+/* As pt2kit_lend, for pt2kit_prepare_part. */
+pt2kit_loan* pt2kit_lend_slices(const pt2kit_lent_slice* slices, size_t count);
 const char* pt2kit_loan_path(const pt2kit_loan* loan);
 void pt2kit_loan_free(pt2kit_loan* loan);
 
@@ -62,9 +74,24 @@ void pt2kit_loan_free(pt2kit_loan* loan);
  * every version, such as "dtype". */
 pt2kit_publisher* pt2kit_publisher_open(const char* channel, const pt2kit_option* options, size_t option_count);
 /* As pt2kit_run, with one of "source", "delta" and "revert", and perhaps "new-version", "if-at", "meta", "snapshot",
- * "dry-run" and "threads". */
+ * "adds-snapshot", "source-files", "dry-run" and "threads". */
 char* pt2kit_publish(pt2kit_publisher* publisher, const pt2kit_option* options, size_t option_count,
                      pt2kit_progress progress, void* context);
+/* Each rank of a sharded trainer prepares and writes a part, and one rank commits them all. This reads the slices that
+ * the option "source" lends, and takes the other options of pt2kit_publish. With the switch "next" the part follows the
+ * publisher's last part, which need not be written yet; if that would mean waiting for the store, it fails as
+ * "conflict". */
+pt2kit_part* pt2kit_prepare_part(pt2kit_publisher* publisher, const pt2kit_option* options, size_t option_count,
+                                 pt2kit_progress progress, void* context);
+/* What happened to the rank's values, as JSON. Give that to free(). */
+char* pt2kit_part_report(const pt2kit_part* part);
+/* Stores a part, and returns a text that describes it. Give that to free(). */
+char* pt2kit_write_part(pt2kit_publisher* publisher, const pt2kit_part* part);
+void pt2kit_part_free(pt2kit_part* part);
+/* As pt2kit_publish, for the descriptions of all parts. If the report has "snapshot_due", the ranks should prepare
+ * their next parts with "adds-snapshot". */
+char* pt2kit_commit_parts(pt2kit_publisher* publisher, const char* const* descriptions, size_t count,
+                          const pt2kit_option* options, size_t option_count);
 void pt2kit_publisher_free(pt2kit_publisher* publisher);
 
 pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, size_t option_count);

@@ -1,53 +1,10 @@
-"""The commands for channels, and a publisher that lasts."""
+"""The commands for channels."""
 
-from collections.abc import Mapping
-
-from ._commands import Progress, Report, _run, _run_on
+from ._commands import Progress, Report, _run
 from ._loans import Source, Sources
-from ._native import Handle, OptionValue, StrPath, c_text, core, option_list
+from ._native import OptionValue, StrPath
 
 Version = str | int | None
-
-
-class Publisher:
-    """Adds versions to a channel. It keeps one copy of the newest weights in memory, in the channel's dtypes.
-
-    `dtype`, such as "bfloat16" or `torch.bfloat16`, casts the first version. The options are the flags of
-    `pt2 publish`. Any thread may use it.
-    """
-
-    def __init__(self, channel: StrPath, dtype: object = None, **options: OptionValue) -> None:
-        flags = option_list({"dtype": None if dtype is None else str(dtype), **options})
-        self._publisher = Handle(core.publisher_open(c_text(channel, "the channel"), flags))
-
-    def publish(
-        self, source: Source, version: Version = None, *, progress: Progress = None, **options: OptionValue
-    ) -> Report:
-        """Publishes all the weights, such as a state dict's. They may change again once this returns.
-
-        The options of one version are `meta`, `if_at`, `snapshot`, `dry_run` and `threads`.
-        """
-        return self._run({"source": source}, progress, new_version=version, **options)
-
-    def publish_delta(
-        self,
-        *deltas: Sources,
-        version: Version = None,
-        on: Version = None,
-        progress: Progress = None,
-        **options: OptionValue,
-    ) -> Report:
-        """Publishes the newest version, or the one that `on` names, with deltas of any form applied."""
-        return self._run({"delta": deltas}, progress, revert=on, new_version=version, **options)
-
-    def revert(
-        self, old_version: str | int, version: Version = None, *, progress: Progress = None, **options: OptionValue
-    ) -> Report:
-        """Publishes an old version's weights again, as a new one."""
-        return self._run({}, progress, revert=old_version, new_version=version, **options)
-
-    def _run(self, sources: Mapping[str, object], progress: Progress, **options: OptionValue) -> Report:
-        return _run_on(core.publish, self._publisher.capsule, sources, progress, options)
 
 
 def publish(

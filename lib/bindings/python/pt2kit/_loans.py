@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, cast
 
 from ._native import Error, StrPath, c_text, core
@@ -13,12 +14,20 @@ Source = StrPath | Mapping[str, Any]
 Sources = Source | Iterable[Source]
 
 
+@dataclass(frozen=True)
+class LentSlices:
+    """The value of a state dict for a tensor of which this rank lends only some slices, each with its origin."""
+
+    shape: Sequence[int]
+    slices: Sequence[tuple[Any, Sequence[int]]]
+
+
 def _whole(name: str, tensor: Any) -> Any:
     """A DTensor's local tensor, if that is all of it."""
     if tensor.device_mesh.size() > 1 and not all(placement.is_replicate() for placement in tensor.placements):
         raise Error(
-            f"{name} is a DTensor of which this rank holds only a part; gather it with full_tensor(), "
-            "or save it with torch.distributed.checkpoint and pass that folder",
+            f"{name} is a DTensor of which this rank holds only a part; a Publisher takes that on every rank. For "
+            "anything else, gather it with full_tensor(), or save it with torch.distributed.checkpoint and pass that folder",
             kind="usage",
         )
     return tensor.to_local()
@@ -101,7 +110,7 @@ class Loans:
         return [path for source in sources for path in self.paths(source)]
 
     def _lend(self, tensors: Mapping[str, Any]) -> str:
-        named: list[tuple[bytes, object]] = []
+        named: list[tuple[object, ...]] = []
         for name, tensor in tensors.items():
             if isinstance(tensor, Mapping | list | tuple) and not str(name).endswith("_extra_state"):
                 raise Error(
@@ -109,7 +118,10 @@ class Loans:
                 )
             if not getattr(tensor, "is_whole", True):
                 raise Error(f"{name}: only a part of it is held here, so it cannot be a source", kind="refused")
-            if hasattr(tensor, "__dlpack__"):
+            if isinstance(tensor, LentSlices):
+                text = c_text(name, "a tensor's name")
+                named += [(text, exported(name, view), list(at), list(tensor.shape)) for view, at in tensor.slices]
+            elif hasattr(tensor, "__dlpack__"):
                 named.append((c_text(name, "a tensor's name"), exported(name, tensor)))
             elif tensor is not None and not (isinstance(tensor, Sized) and len(tensor) == 0):
                 # The library decides whether such a value may be left out.

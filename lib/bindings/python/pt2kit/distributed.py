@@ -1,8 +1,8 @@
 """Tables sharded by rows over a `torch.distributed` process group."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,8 +14,6 @@ from ._votes import Votes
 from ._weights import load
 
 __all__ = ["ShardedWeights"]
-
-T = TypeVar("T")
 
 
 class ShardedWeights:
@@ -36,10 +34,10 @@ class ShardedWeights:
         **options: Any,
     ) -> None:
         self._group = group or dist.group.WORLD
-        self._votes = Votes(self._group, timeout)
+        self._votes = Votes(self._group, timeout, "this rank keeps its weights as they were")
         self._commits = 0
         shard = f"{dist.get_rank(self._group)}/{dist.get_world_size(self._group)}"
-        self.local = self._on_all_ranks(
+        self.local = self._votes.on_all_ranks(
             "load", lambda: load(archive, device=device, shard=shard, shard_tables=tables, **options)
         )
         if any(version != self.local.version for version in self._votes.gather(self.local.version)):
@@ -57,7 +55,7 @@ class ShardedWeights:
     def apply_delta(self, *deltas: Source, **options: OptionValue) -> None:
         """Every rank prepares its part, and none commits unless all could."""
         self.check_versions()
-        prepared = self._on_all_ranks("prepare the delta", lambda: self.local.prepare(*deltas, **options))
+        prepared = self._votes.on_all_ranks("prepare the delta", lambda: self.local.prepare(*deltas, **options))
         self.local.commit(prepared)
         self._commits += 1
 
@@ -67,11 +65,11 @@ class ShardedWeights:
         return self._pull(channel, at, options)
 
     def _pull(self, channel: StrPath, at: str | int | None, options: Mapping[str, OptionValue]) -> bool:
-        prepared = self._on_all_ranks("prepare the pull", lambda: self.local.prepare_pull(channel, at, **options))
+        prepared = self._votes.on_all_ranks("prepare the pull", lambda: self.local.prepare_pull(channel, at, **options))
         entries = self._votes.gather(prepared.entry)
         if any(entry != entries[0] for entry in entries):
             del prepared  # Its staging may be as large as the weights.
-            prepared = self._on_all_ranks(
+            prepared = self._votes.on_all_ranks(
                 "prepare the pull", lambda: self.local.prepare_pull(channel, f"#{entries[0]}", **options)
             )
         self.local.commit(prepared)
@@ -88,16 +86,3 @@ class ShardedWeights:
             )
             raise Error(f"the ranks hold different weights: {found}; load them again", kind="conflict")
         return self.local.version
-
-    def _on_all_ranks(self, action: str, work: Callable[[], T]) -> T:
-        results, failure = [], None
-        try:
-            results.append(work())
-        except Exception as error:  # The other ranks must hear of any error rather than wait.
-            kind = "out_of_memory" if isinstance(error, MemoryError) else getattr(error, "kind", "usage")
-            failure = [kind, str(error)]
-        failures = [(rank, *found) for rank, found in enumerate(self._votes.gather(failure)) if found]
-        if failures:
-            lines = "\n".join(f"rank {rank}: {text}" for rank, _, text in failures)
-            raise Error(f"not every rank could {action}, so nothing changed:\n{lines}", kind=failures[0][1])
-        return results[0]
