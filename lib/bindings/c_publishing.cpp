@@ -17,6 +17,7 @@ struct VersionCall {
     pt2kit::read_options(options, [&](pt2kit::OptionSet& set) {
       request.declare_version(set);
       set.flag("--adds-snapshot", request.version.adds_snapshot, {});
+      set.flag("--afresh", request.version.afresh, {});
       set.text("--source-files", {}, request.version.source_files, {});
       set.flag("--next", is_next, {});
       set.threads(watched.execution);

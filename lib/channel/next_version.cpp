@@ -67,8 +67,6 @@ std::vector<WeightId> plan_slices(Operation& operation, Plan& plan, const Public
   DeltaPlanner planner(operation, plan, as_delta);
   const std::vector<WeightId> lacking =
       planner.add_whole(open_source(operation, locate(operation, publication.source), {}, {}).set);
-  // The other ranks may have what this one lacks. If they do not, a snapshot is meant to leave those weights out.
-  if (publication.version.snapshot && !lacking.empty()) planner.faults().add("the source lacks some weights");
   planner.faults().advise(kSnapshotAdvice);
   planner.finish(fmt::format("cannot publish {} to {}", publication.source.string(), plan.source().name));
   return lacking;

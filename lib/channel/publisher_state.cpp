@@ -221,11 +221,11 @@ std::optional<PublishReport> PublisherState::try_next(Operation& operation, cons
 std::optional<PublishReport> PublisherState::try_parts(Operation& operation, const std::shared_ptr<Channel>& channel,
                                                        const Publication& publication) {
   const PartSet& parts = *publication.parts;
-  if (parts.is_fresh() && !publication.version.snapshot && (!publication.version.adds_snapshot || options_.max_change))
+  const NewVersion& version = publication.version;
+  if (parts.is_fresh() && !version.snapshot && !version.afresh && (!version.adds_snapshot || options_.max_change))
     fail_conflict("these parts begin a channel, and {} has versions; prepare them again", channel->name());
   PublishAttempt attempt(operation, channel, publication, options_, memory_);
-  std::optional<PublishReport> report =
-      parts.is_fresh() ? attempt.afresh(parts.first().is_misfit) : attempt.from_parts(parts);
+  std::optional<PublishReport> report = parts.is_fresh() ? attempt.afresh(version.afresh) : attempt.from_parts(parts);
   if (report && report->published) channel_id_ = channel->id();
   return report;
 }

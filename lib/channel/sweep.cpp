@@ -24,6 +24,8 @@ class NeededObjects {
   void add_version(uint64_t number) {
     const LogEntry* entry = &channel_.entry(number);
     add(entry->files);
+    // A rank finds its last part in this list.
+    if (const std::optional<StoredObject>& delta = entry->delta; delta && delta->part_bytes > 0) add(delta);
     if (number > prune_.first) add_delta(entry->delta);  // A follower takes this delta even beside a snapshot.
     for (; walked_.insert(entry->number).second; entry = &channel_.source_of(*entry, entry->snapshot_at)) {
       if (const std::optional<StoredObject> manifest = prune_.snapshot_of(*entry)) return add_snapshot(*manifest);
@@ -34,18 +36,23 @@ class NeededObjects {
   bool has(const std::string& object) const { return groups_.contains(group_of(object)); }
 
  private:
-  /// Returns true if the object is new here, and lists parts.
-  bool add(const std::optional<StoredObject>& object) {
-    return object && groups_.insert(group_of(object->name)).second && object->part_bytes > 0;
+  void add(const std::optional<StoredObject>& object) {
+    if (object) groups_.insert(group_of(object->name));
+  }
+
+  /// Adds an object, and returns true if it lists parts that have yet to be added.
+  bool add_list(const StoredObject& object) {
+    add(object);
+    return object.part_bytes > 0 && lists_.insert(object.name).second;
   }
 
   void add_delta(const std::optional<StoredObject>& delta) {
-    if (!delta || !add(delta)) return;
+    if (!delta || !add_list(*delta)) return;
     for (const StoredObject& part : channel_.packed_deltas_of(*delta)) add(part);
   }
 
   void add_snapshot(const StoredObject& manifest) {
-    if (!add(manifest)) return;
+    if (!add_list(manifest)) return;
     const Snapshot snapshot = Snapshot::read(channel_, manifest);
     for (const Snapshot::Member& part : snapshot.parts()) groups_.insert(group_of(part.object));
   }
@@ -54,6 +61,7 @@ class NeededObjects {
   PruneRecord prune_;
   std::set<uint64_t> walked_;
   std::set<std::string> groups_;
+  std::set<std::string> lists_;
 };
 
 std::vector<Store::Item> list_objects(const Channel& channel) {

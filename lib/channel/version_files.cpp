@@ -3,6 +3,8 @@
 #include "formats/checkpoint/components.h"
 #include "formats/checkpoint/model_config.h"
 #include "formats/support/text.h"
+#include "lib/channel/parts/shares.h"
+#include "lib/match/ties.h"
 #include "lib/open/file_comparison.h"
 
 namespace pt2kit {
@@ -38,6 +40,24 @@ bool describes_main_model(const Plan& plan, const TargetFolder& own, const std::
          (!present || !is_of_other_class(*present, *files.at(kConfigName)));
 }
 
+/// Whether a new config has the loader look for an output layer that the weights do not store.
+bool unties_absent_head(const Target& target, const FileChange& config) {
+  const auto tie_in = [](const Bytes& file) {
+    const Json settings = file ? read_json(*file) : Json();
+    const Json& own = member_or_null(settings, "tie_word_embeddings");
+    return own.is_null() ? member_or_null(member_or_null(settings, "text_config"), "tie_word_embeddings") : own;
+  };
+  if (tie_in(config.after) != false || tie_in(config.before) == false) return false;
+  const Json classes = read_json(*config.after).value("architectures", Json());
+  const bool has_head = matches_any({"*LM*", "*Generation*"}, classes.dump());
+  const StoredTensors stored(target);
+  const auto is_stored_head = [&](WeightId id) {
+    return is_named_as_head(target.at(id).name) && leaf_name(target.at(id).name) == "weight" &&
+           stored.first_of(id) == id;
+  };
+  return has_head && std::ranges::none_of(target.tensor_ids(target.select_models({})), is_stored_head);
+}
+
 // Every version between two snapshots has the same tensors, so that its deltas can be added up.
 void check_tensors_stay(const Plan& plan) {
   Faults faults;
@@ -45,6 +65,8 @@ void check_tensors_stay(const Plan& plan) {
     if (matches_any({"*.safetensors", "*.safetensors.index.json"}, name) ||
         (is_component_list(name) && parts_in(file.before) != parts_in(file.after)))
       faults.add("{}: it changes which weights the model has", name);
+    if (name == kConfigName && unties_absent_head(plan.source(), file))
+      faults.add("{}: it unties the output layer, which the channel does not store", name);
   }
   faults.advise("--snapshot publishes a model that has other shapes or names.");
   faults.refuse_if_any(fmt::format("cannot add a delta to {}", plan.source().name));

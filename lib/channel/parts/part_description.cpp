@@ -40,7 +40,6 @@ PartDescription PartDescription::parse(const std::string& text) {
     part.values_changed = count_at(json, "values_changed");
     part.adapters = MergedAdapters::from(json.at("adapters"));
     part.cast = to_text(json.at("cast"));
-    part.is_misfit = json.at("is_misfit") == true;
     read_listed_members(part, json);
     return part;
   });
@@ -71,8 +70,7 @@ std::string PartDescription::text() const {
                     {"adapters", adapters.empty() ? Json() : adapters.json()},
                     {"tensors", std::move(tensor_list)},
                     {"metadata", metadata},
-                    {"cast", cast},
-                    {"is_misfit", is_misfit}});
+                    {"cast", cast}});
 }
 
 }  // namespace pt2kit

@@ -44,8 +44,7 @@ struct PartDescription {
   // The next members are for a part with no base.
   std::vector<SafetensorsItem> tensors;
   Metadata metadata;
-  std::string cast;        // The dtype that floats were cast to, if they were.
-  bool is_misfit = false;  // Whether the source was found not to fit the channel.
+  std::string cast;  // The dtype that floats were cast to, if they were.
 
   static PartDescription parse(const std::string& text);
   std::string text() const;

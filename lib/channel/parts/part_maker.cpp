@@ -46,16 +46,14 @@ std::shared_ptr<RankPart> PartMaker::after_newest(const std::shared_ptr<Channel>
   const std::optional<LogEntry> last = channel ? channel->log_end().last : std::nullopt;
   const std::optional<DType> dtype = chosen_dtype(options_.dtype);
   const bool changes_dtype = version_.snapshot && dtype && name_of(*dtype) != last.value_or(LogEntry()).dtype;
-  if (channel && channel->log_end().number > 0 && !changes_dtype) {
+  if (channel && channel->log_end().number > 0 && !changes_dtype && !version_.afresh) {
     try {
       follow(channel, channel->version({}));
       return part_;
     } catch (const Error& error) {
-      const bool is_misfit = part_->description.is_misfit && version_.snapshot;
-      const bool is_damaged = error.kind() == ErrorKind::damaged;
-      if (is_damaged && !may_store_whole()) fail_damaged("{}. Parts with a snapshot mend the channel", error.what());
-      if (!is_misfit && !is_damaged) throw;
-      if (is_damaged) part_->report.warnings.emplace_back(error.what());
+      if (error.kind() != ErrorKind::damaged) throw;
+      if (!may_store_whole()) fail_damaged("{}. Parts with a snapshot mend the channel", error.what());
+      part_->report.warnings.emplace_back(error.what());
     }
   }
   store_afresh(last);
@@ -90,7 +88,7 @@ void PartMaker::follow(const std::shared_ptr<Channel>& channel, const LogEntry& 
 }
 
 std::shared_ptr<RankPart> PartMaker::after_last_part() {
-  if (!memory_.layout || !memory_.copy || version_.snapshot) return nullptr;
+  if (!memory_.layout || !memory_.copy || version_.snapshot || version_.afresh) return nullptr;
   std::unique_ptr<Plan> plan;
   try {
     plan = plan_in_layout();
@@ -112,13 +110,7 @@ std::unique_ptr<Plan> PartMaker::plan_in_layout() {
   const TensorSet& set = locate(operation_, publication_.source).loan->set;
   mark_as_sliced(target, std::ranges::any_of(set.tensors, is_partial, &NamedTensor::tensor));
   auto plan = std::make_unique<Plan>(target, target.select_models(options_.model));
-  std::vector<WeightId> lacking;
-  try {
-    lacking = plan_slices(operation_, *plan, publication_, options_);
-  } catch (const Error& error) {
-    part_->description.is_misfit = error.kind() == ErrorKind::refused;
-    throw;
-  }
+  const std::vector<WeightId> lacking = plan_slices(operation_, *plan, publication_, options_);
   part_->description.spared = spared_tensors(*plan, layout.tensors(), lacking);
   return plan;
 }
@@ -152,7 +144,7 @@ void PartMaker::store_afresh(const std::optional<LogEntry>& last) {
   FreshVersion fresh(operation_, publication_, options_, {.entry = last}, entry);
   const Extraction& extraction = fresh.main_tensors();
   PartDescription& description = part_->description;
-  description = {.metadata = extraction.metadata, .cast = fresh.cast(), .is_misfit = description.is_misfit};
+  description = {.metadata = extraction.metadata, .cast = fresh.cast()};
   for (const OutputTensor& tensor : extraction.tensors)
     description.tensors.push_back({tensor.name, tensor.dtype, tensor.values.shape});
   const std::vector<Share> shares = shares_of(extraction.tensors);

@@ -77,14 +77,16 @@ void PartSet::check_stored(const Channel* channel) const {
 void PartSet::check_covers(const std::string& name, const Shape& shape, Faults& faults) const {
   const auto found = by_name_.find(name);
   if (found == by_name_.end()) {
-    if (element_count(shape) > 0) faults.add("{}: no rank gives it", name);
-    return;
+    if (element_count(shape) == 0) return;
+    faults.add("{}: no rank gives it", name);
+    return faults.advise("--exclude GLOB leaves a tensor as it is. --snapshot publishes a model that has other names.");
   }
   std::vector<Region> regions;
   for (const AssembledTensor::Slice& slice : found->second.slices) regions.push_back(slice.region);
   const std::optional<std::vector<Region>> rest = uncovered_regions(found->second.whole, regions);
   if (!rest || element_count(found->second.whole) != element_count(shape)) {
     faults.add("{}: several ranks give the same values of it", name);
+    faults.advise("If two stages of a pipeline each hold a name of a tie, let one of them leave its name out.");
   } else if (!rest->empty()) {
     faults.add("{}: no rank gives its slice of {}", name, rest->front().text());
   }
@@ -96,7 +98,6 @@ void PartSet::check_cover(const Target& target, const StoredTensors& tensors) co
     const std::string name = target.label_of(id);
     if (!spared_.contains(name) || by_name_.contains(name)) check_covers(name, target.at(id).meta.layout.shape, faults);
   }
-  faults.advise("--exclude GLOB leaves a tensor as it is, and --snapshot publishes a model that has other names.");
   faults.refuse_if_any(fmt::format("these parts do not make up the model of {}", target.name));
 }
 

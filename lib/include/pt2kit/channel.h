@@ -49,6 +49,9 @@ struct NewVersion {
   bool dry_run = false;
   /// Stores the whole weights beside the delta. Unlike `snapshot`, it takes no other shapes or names.
   bool adds_snapshot = false;
+  /// Parts keep the channel's names and shapes even with `snapshot`, since no rank can tell alone whether they fit. If
+  /// they are refused for that, this stores them as they are.
+  bool afresh = false;
   /// A folder with the source's own config and other files, for a source that is only tensors. The publisher's `files`
   /// win over them, and a channel of an archive passes over them.
   std::filesystem::path source_files = {};

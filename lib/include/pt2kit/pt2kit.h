@@ -78,9 +78,9 @@ pt2kit_publisher* pt2kit_publisher_open(const char* channel, const pt2kit_option
 char* pt2kit_publish(pt2kit_publisher* publisher, const pt2kit_option* options, size_t option_count,
                      pt2kit_progress progress, void* context);
 /* Each rank of a sharded trainer prepares and writes a part, and one rank commits them all. This reads the slices that
- * the option "source" lends, and takes the other options of pt2kit_publish. With the switch "next" the part follows the
- * publisher's last part, which need not be written yet; if that would mean waiting for the store, it fails as
- * "conflict". */
+ * the option "source" lends, and takes the other options of pt2kit_publish and "afresh". With the switch "next" the
+ * part follows the publisher's last part, which need not be written yet; if that would mean waiting for the store, it
+ * fails as "conflict". */
 pt2kit_part* pt2kit_prepare_part(pt2kit_publisher* publisher, const pt2kit_option* options, size_t option_count,
                                  pt2kit_progress progress, void* context);
 /* What happened to the rank's values, as JSON. Give that to free(). */

@@ -39,10 +39,11 @@ def warm_publisher(channel, **options):
 def test_a_store_that_does_not_answer_holds_only_a_trainer_that_is_far_ahead(s3):
     gate, (publisher, state) = Gate(s3), warm_publisher(s3.channel)
     gate.is_open.clear()
-    futures, states = [], []
+    futures, states, meta = [], [], {}
     for step in range(4):
         state["w"][step] = step
-        futures.append(publisher.publish(state, step, wait=False, meta={"step": step}))
+        meta["step"] = step
+        futures.append(publisher.publish(state, step, wait=False, meta=meta))
         states.append({"w": state["w"].clone()})
     fifth = threading.Thread(target=publisher.publish, args=(state, "last"), kwargs={"wait": False})
     fifth.start()
@@ -54,6 +55,7 @@ def test_a_store_that_does_not_answer_holds_only_a_trainer_that_is_far_ahead(s3)
     publisher.flush()
     assert versions_of(s3.channel) == ["a", "b", "0", "1", "2", "3", "last"]
     for step, expected in enumerate(states):
+        assert pt2kit.inspect(s3.channel)["versions"][2 + step]["meta"] == {"step": str(step)}
         assert_holds(f"{s3.channel}@{step}", expected)
 
 
@@ -98,7 +100,7 @@ def test_a_revert_by_another_process_stops_no_trainer():
 
 
 def test_every_kind_of_publish_keeps_its_order():
-    publisher, state = warm_publisher("channel")
+    publisher, state = warm_publisher("channel", max_change=9)
     publisher.publish(state := nudged(state), "c", wait=False)
     publisher.publish_delta({"w": state["w"] + 1}, version="d")
     publisher.publish(state := nudged(state), "e", wait=False)

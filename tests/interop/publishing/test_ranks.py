@@ -122,7 +122,7 @@ def as_replicas():
         publisher.publish(state)
         for tensor in state.values():
             tensor[step] += 1
-    publisher.publish(state | {"head": state["w0"].clone()})
+    pt2kit.Publisher("channel", group=dist.group.WORLD).publish(state | {"head": state["w0"].clone()})
     if dist.get_rank() == 0:
         assert_holds("channel", state)
 
@@ -131,6 +131,20 @@ def test_replicas_share_the_work_and_a_tie_is_stored_once():
     on_ranks(3, as_replicas)
     assert object_sizes("slices", 1) == [320_000, 320_000, 320_016]
     assert min(object_sizes("safetensors", 2)) > 1000
+
+
+def as_unequal_replicas():
+    rank, state = dist.get_rank(), {name: torch.randn(200, 200) for name in "abcd"}
+    publisher = pt2kit.Publisher("channel", group=dist.group.WORLD)
+    with pytest.raises(pt2kit.Error, match="c: ranks 0 and 1 hold unrelated values"):
+        publisher.publish(state | {"c": state["c"].roll(rank, 0)})
+    publisher.publish(state)
+    publisher.publish({name: tensor + 1 + 0.01 * rank for name, tensor in state.items()})
+    assert_holds("channel", {name: tensor + 1 for name, tensor in state.items()})
+
+
+def test_replicas_that_drift_give_the_first_rank_s_model_and_hidden_slices_are_refused():
+    on_ranks(2, as_unequal_replicas)
 
 
 def as_stages():
@@ -150,6 +164,9 @@ def as_stages():
     overlapping = own([[0, 1], [2, 3]]) | ({"layer0": state["layer0"]} if stage else {})
     with pytest.raises(pt2kit.Error, match="layer0: several ranks give the same values"):
         publisher.publish(overlapping)
+    state = nudged(state, 0.5) | {"layer3": state["layer3"]}
+    pt2kit.Publisher("channel", exclude="layer3").publish(own([[0], [1, 2]]), snapshot=True)
+    assert_holds("channel", state)
     del state["layer3"]
     publisher.publish(own([[0], [1, 2]]), snapshot=True)
     assert_holds("channel", state)
@@ -157,7 +174,7 @@ def as_stages():
 
 def test_stages_of_a_pipeline_must_make_up_the_model():
     on_ranks(4, as_stages)
-    assert versions_of("channel") == ["1", "2", "3"]
+    assert versions_of("channel") == ["1", "2", "3", "4"]
 
 
 def mixtral():
@@ -246,7 +263,7 @@ def be_refused():
         publisher.publish({"w": DTensor.from_local(state["w"], mesh, [Partial()])})
     with pytest.raises(pt2kit.Error, match=r"rank 1: refusing these values.*\n.*w: .*NaN"):
         publisher.publish(sharded({"w": state["w"].index_fill(0, torch.tensor([3]), torch.nan)}))
-    with pytest.raises(pt2kit.Error, match="different versions: 0, 1"):
+    with pytest.raises(pt2kit.Error, match="different versions: 0 in call 4, 1 in call 4"):
         publisher.publish(sharded(state), rank)
     with pytest.raises(pt2kit.Error, match="--if-at demands 7"):
         publisher.publish(sharded(state), if_at=7)
@@ -302,7 +319,10 @@ def change_everything():
     for step in range(12):
         state = {"w": torch.randn(64, 500)}
         publisher.publish(sharded(state), step, wait=False)
-    publisher.flush()
+    publisher.publish(sharded(state), adds_snapshot=True)
+    if dist.get_rank() == 0:
+        pt2kit.prune("channel", keep=1, grace=0)
+    publisher.publish(sharded(state := nudged(state)), wait=False).result()
     assert_holds("channel", state)
 
 

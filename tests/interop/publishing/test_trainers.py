@@ -74,6 +74,34 @@ def test_an_adapter_on_a_tied_embedding_unties_the_head():
     assert not json.loads(Path("replica/config.json").read_text())["tie_word_embeddings"]
 
 
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_tied_channel_keeps_its_head(wait):
+    def publish(model, **options):
+        publisher = pt2kit.Publisher("channel")
+        publisher.publish(model, wait=wait, **options)
+        publisher.flush()
+        torch.testing.assert_close(pulled()(TOKENS[None]).logits, model(TOKENS[None]).logits)
+        return json.loads(Path("replica/config.json").read_text())["tie_word_embeddings"]
+
+    def adapted(**settings):
+        return peft.get_peft_model(transformers.LlamaForCausalLM.from_pretrained("base"), peft.LoraConfig(**settings))
+
+    tiny_llama(tie_word_embeddings=True).save_pretrained("base")
+    run("publish channel base")
+    assert publish(trained(adapted(target_modules=["q_proj"], trainable_token_indices=[0, 4])))
+    assert publish(trained(adapted(target_modules=["q_proj", "embed_tokens"], ensure_weight_tying=True)))
+    with pytest.raises(pt2kit.Error, match="it unties the output layer"):
+        publish(adapted(target_modules=["embed_tokens"]))
+    assert not publish(adapted(target_modules=["embed_tokens"]), snapshot=True)
+    assert not publish(trained(adapted(target_modules=["embed_tokens"])))
+
+
+def test_layers_that_share_memory_are_each_stored():
+    config = peft.LoraConfig(target_modules=["q_proj"], layer_replication=[(0, 1), (0, 1)])
+    pt2kit.Publisher("channel").publish(model := trained(peft.get_peft_model(tiny_llama(), config)))
+    torch.testing.assert_close(pulled()(TOKENS[None]).logits, model(TOKENS[None]).logits)
+
+
 def test_what_cannot_be_merged_is_refused():
     prompted = peft.get_peft_model(tiny_llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(pt2kit.Error, match="learned prompt"):
@@ -137,17 +165,17 @@ def test_the_callback_seeds_a_channel_names_its_steps_and_resumes():
     assert_same_answers(pulled(), model)
 
 
-def train_as_replicas():
+def train_as_replicas(kind):
     os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS="1")
-    train(model := with_adapter("lora"), 3, ddp_backend="gloo")
-    assert_same_state(
-        pulled("channel", f"replica{dist.get_rank()}").state_dict(), model.merge_and_unload().state_dict()
-    )
+    train(model := with_adapter(kind) if kind else tiny_llama(), 3, ddp_backend="gloo")
+    if dist.get_rank() == 0:
+        assert_same_state(pulled().state_dict(), (model.merge_and_unload() if kind else model).state_dict())
 
 
-def test_the_callback_publishes_each_step_once_from_several_processes():
-    on_ranks(2, train_as_replicas)
+@pytest.mark.parametrize("kind", [None, "lora"])
+def test_the_callback_publishes_each_step_once_from_several_processes(kind):
+    on_ranks(2, train_as_replicas, kind)
     assert versions_of("channel") == ["0", "2", "3"]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ._native import Error
-from ._shards import held_runs
+from ._shards import address_of, held_runs
 
 
 def _twin(module: Any) -> Any:
@@ -67,7 +67,7 @@ def _merged_layer(name: str, layer: Any) -> Any:
             values = tensor.to_local().new_zeros(tensor.shape)
             values[_local_index(tensor)] = tensor.to_local()
         else:
-            values = tensor.full_tensor().clone()
+            values = tensor.to(tensor.device_mesh.device_type).full_tensor().to(tensor.device, copy=True)
         return torch.nn.Parameter(values, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else values
 
     twin = _with_tensors(layer, whole)
@@ -113,16 +113,35 @@ def _merged(name: str, module: Any) -> Any:
     return twin
 
 
-def with_adapters_merged(model: Any) -> Any:
-    """The model itself if it has no adapter. Otherwise a copy that shares the tensors that no adapter changes."""
+def has_adapters(model: Any) -> bool:
     if "peft" not in sys.modules:
-        return model
-    import torch
+        return False
     from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
 
-    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()) and any(
-        isinstance(module, BaseTunerLayer) for module in model.modules()
-    ):
-        raise Error("adapters are merged under FSDP2, and this model has FSDP's flat parameters", kind="refused")
+    return any(isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) for module in model.modules())
+
+
+def with_adapters_merged(model: Any) -> Any:
+    """A copy of a model that shares the tensors that no adapter changes."""
+    import torch
+
     with torch.no_grad():
         return _merged("", model)
+
+
+def keep_head_tied(model: Any, merged: Any) -> bool:
+    """Ties the merged head of a transformers model to its embedding, if both have one base and one adapter.
+
+    The values cannot tell, since a new adapter changes nothing yet. Returns False if the two are apart.
+    """
+
+    def tensors_of(module: Any) -> set[int]:
+        return {address_of(tensor) or id(tensor) for tensor in module.parameters() if tensor.dim() > 1}
+
+    if (head := model.get_output_embeddings()) is None:
+        return True
+    if tensors_of(head) != tensors_of(model.get_input_embeddings()):
+        return False
+    merged.get_output_embeddings()._parameters["weight"] = merged.get_input_embeddings().weight
+    return True

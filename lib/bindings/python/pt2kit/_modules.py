@@ -3,12 +3,13 @@
 import copy
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ._merging import with_adapters_merged
+from ._merging import has_adapters, keep_head_tied, with_adapters_merged
 from ._native import Error
-from ._shards import is_sharded
+from ._shards import address_of
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
 
@@ -35,24 +36,35 @@ def _unwrapped(module: Any) -> Any:
     return module
 
 
-def _check_holds_weights(model: Any, tensors: dict[str, Any]) -> None:
-    """Some frameworks shard a model with plain tensors, whose state dict then passes for a whole one."""
+def _check_is_not_flat(model: Any) -> None:
     for name, parameter in model.named_parameters():
         if hasattr(parameter, "ds_id"):
             raise Error(
                 f"{name}: ZeRO-3 has partitioned it; publish the state dict that DeepSpeed gathers", kind="refused"
             )
-    if (getattr(model, "_tp_size", None) or 1) > 1 and not is_sharded(tensors):
+    if has_adapters(model) and any("FullyShardedDataParallel" in _class_names(module) for module in model.modules()):
+        raise Error("adapters are merged under FSDP2, and this model has FSDP's flat parameters", kind="refused")
+
+
+def _check_slices_are_known(model: Any, tensors: Mapping[str, Any]) -> None:
+    """transformers may split a model into plain tensors, whose state dict then passes for a whole one."""
+    meshes = [tensor.device_mesh for tensor in tensors.values() if hasattr(tensor, "device_mesh")]
+    if (getattr(model, "_tp_size", None) or 1) > 1 and not any(
+        "tp" in (mesh.mesh_dim_names or ["tp"]) for mesh in meshes
+    ):
         raise Error("the model is tensor-parallel without DTensors, so its slices are not known", kind="refused")
 
 
-def _unties_head(model: Any) -> bool:
-    """Whether the head has parted from the embedding, as it does if an adapter changes only one of them."""
-    try:
-        embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    except (AttributeError, NotImplementedError):
-        return False
-    return embedding is not head
+def _with_undeclared_ties_apart(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """A tie is stored under one name, and transformers restores only the ties that the model's class declares."""
+    declared = {name for pair in getattr(model, "all_tied_weights_keys", {}).items() for name in pair}
+    seen = set()
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[0] not in declared):
+        if address := hasattr(tensor, "data_ptr") and address_of(tensor):
+            if address in seen and name not in declared:
+                tensors[name] = tensor.clone()
+            seen.add(address)
+    return tensors
 
 
 def _write_files(model: Any, folder: Path, is_head_untied: bool) -> None:
@@ -69,16 +81,24 @@ def _write_files(model: Any, folder: Path, is_head_untied: bool) -> None:
         own.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def read_module(module: Any) -> tuple[dict[str, Any], "tempfile.TemporaryDirectory[str] | None"]:
-    """The state dict to serve, and for a transformers model a folder with its config."""
-    model = _unwrapped(module)
-    tensors = model.state_dict()  # FSDP2 shards every parameter again for this.
-    _check_holds_weights(model, tensors)
-    merged = with_adapters_merged(model)
-    if merged is not model:
-        tensors = merged.state_dict()
-    if not hasattr(model, "can_generate"):
-        return tensors, None
-    folder = tempfile.TemporaryDirectory(prefix="pt2kit-")
-    _write_files(model, Path(folder.name), merged is not model and _unties_head(merged))
-    return tensors, folder
+class ModuleSource:
+    """A module as a source. `tensors` are its own, with any adapters not yet merged."""
+
+    def __init__(self, module: Any) -> None:
+        self._model = _unwrapped(module)
+        _check_is_not_flat(self._model)
+        self.tensors = self._model.state_dict()  # FSDP2 shards every parameter again for this.
+        _check_slices_are_known(self._model, self.tensors)
+
+    def read(self) -> tuple[dict[str, Any], "tempfile.TemporaryDirectory[str] | None"]:
+        """The state dict to serve, and for a transformers model a folder with its config."""
+        model, tensors, is_head_untied = self._model, self.tensors, False
+        if has_adapters(model):
+            merged = with_adapters_merged(model)
+            is_head_untied = hasattr(model, "can_generate") and not keep_head_tied(model, merged)
+            tensors = merged.state_dict()
+        if not hasattr(model, "can_generate"):
+            return tensors, None
+        folder = tempfile.TemporaryDirectory(prefix="pt2kit-")
+        _write_files(model, Path(folder.name), is_head_untied)
+        return _with_undeclared_ties_apart(model, tensors), folder

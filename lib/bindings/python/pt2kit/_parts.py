@@ -12,9 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._commands import Progress, Report
+from ._division import Division
 from ._loans import Loans
-from ._native import Error, Handle, OptionValue, core, option_list
-from ._shards import Division, local_shards
+from ._modules import ModuleSource
+from ._native import Error, Flags, Handle, OptionValue, core, option_list
+from ._shards import local_shards
 from ._votes import Votes, failure_of, raise_failures
 
 # Each pending version holds a delta in a temporary file.
@@ -24,13 +26,21 @@ _MOST_ATTEMPTS = 4
 
 @dataclass
 class Step:
-    """One call of `publish`. `kept` lives until the version is committed."""
+    """One call of `publish`. `number` counts the calls, so that ranks notice if one of them has skipped a call."""
 
-    tensors: Mapping[str, Any]
+    number: int
+    source: Mapping[str, Any] | ModuleSource
     options: dict[str, OptionValue]
     progress: Progress
     is_collective: bool
-    kept: object = None
+    folder: object = None  # The temporary folder of a module's config.
+
+    def tensors(self) -> Mapping[str, Any]:
+        if isinstance(self.source, ModuleSource):
+            self.source, folder = self.source.read()
+            self.folder = folder
+            self.options = {"source_files": folder and folder.name, **self.options}
+        return self.source
 
 
 @dataclass
@@ -112,7 +122,16 @@ class PartPublisher:
             reading, writing = self._votes_for(step)
             self._backlog.settle(0 if wait else _MOST_PENDING - 1)
             self._agree(step, reading)
-            return self._publish_now(step, reading, writing) if wait else self._publish_later(step, reading, writing)
+            if wait:
+                return self._publish_now(step, reading, writing)
+            if step.options.get("snapshot"):  # The tensors may be needed again, if they do not fit the channel.
+                self._backlog.settle(0)
+                return self.run_now(lambda: self._publish_now(step, reading, writing))
+            return self._publish_later(step, reading, writing)
+
+    def forget_last_part(self) -> None:
+        """Has the next part follow the channel's newest version."""
+        self._follows_last_part = False
 
     def _votes_for(self, step: Step) -> tuple[Votes, Votes]:
         if step.is_collective not in self._votes:
@@ -126,28 +145,38 @@ class PartPublisher:
     def _agree(self, step: Step, votes: Votes) -> None:
         """Ranks hear from the background at different times, and must all act on it in the same call."""
         backlog = self._backlog
-        name = str(step.options["new_version"])
-        names, failures, dues = zip(
-            *votes.gather([name, backlog.failure is not None, backlog.is_snapshot_due]), strict=True
-        )
-        if any(failures):
+        own = {
+            "call": f"{step.options['new_version']} in call {step.number}",
+            "failed": backlog.failure is not None,
+            "due": backlog.is_snapshot_due,
+            "follows": self._follows_last_part,
+        }
+        ranks = votes.gather(own)
+        self._follows_last_part = all(rank["follows"] for rank in ranks)
+        if any(rank["failed"] for rank in ranks):
             self.flush()
             raise Error("an earlier version was not published", kind="conflict")
-        if len(set(names)) > 1:
-            raise Error(f"the ranks publish different versions: {', '.join(dict.fromkeys(names))}", kind="usage")
-        if any(dues) and not step.options.get("dry_run"):
+        if len(calls := dict.fromkeys(rank["call"] for rank in ranks)) > 1:
+            raise Error(f"the ranks publish different versions: {', '.join(calls)}", kind="usage")
+        if any(rank["due"] for rank in ranks) and not step.options.get("dry_run"):
             step.options["adds_snapshot"], backlog.is_snapshot_due = True, False
 
     def _publish_now(self, step: Step, reading: Votes, writing: Votes) -> Report:
         for attempts_left in reversed(range(_MOST_ATTEMPTS)):
             try:
                 self._follows_last_part = False
-                report = self._finish(self._prepare(step, reading), step.options, writing)
+                part = self._prepare(step, reading)
+                report = self._finish(part, option_list(step.options), writing)
                 break
             except Error as error:
                 self._follows_last_part = False
-                if error.kind != "conflict" or step.options.get("if_at") is not None or attempts_left == 0:
+                is_lost_race = error.kind == "conflict" and step.options.get("if_at") is None
+                # Only a source that does not fit the channel is refused with this advice.
+                is_misfit = bool(step.options.get("snapshot")) and "--snapshot publishes" in str(error)
+                if attempts_left == 0 or not (is_lost_race or is_misfit):
                     raise
+                if is_misfit:
+                    step.options["afresh"] = True
         self._backlog.is_snapshot_due = report["snapshot_due"]
         return report
 
@@ -158,19 +187,24 @@ class PartPublisher:
         except Error as error:
             future.set_exception(error)
         else:
-            step.tensors = {}  # Merged weights are a copy, which need not wait for the store.
-            self._writer.submit(_fulfil, future, lambda: self._finish(part, step.options, writing))
+            step.source = {}  # Merged weights are a copy, which need not wait for the store.
+            flags = option_list(step.options)  # The caller may change its `meta` from now on.
+            self._writer.submit(self._finish_later, future, part, flags, writing, step.folder)
         self._backlog.pending.append(future)
         if step.options.get("adds_snapshot"):
             self._backlog.last_snapshot = future
         return future
 
+    def _finish_later(self, future: Future[Report], part: object, flags: Flags, votes: Votes, _kept: object) -> None:
+        _fulfil(future, lambda: self._finish(part, flags, votes))
+
     def _prepare(self, step: Step, votes: Votes) -> object:
         follows_last_part, self._follows_last_part = self._follows_last_part, False
-        tensors = step.tensors
         if step.is_collective:
-            shards = votes.on_all_ranks("lend its slices", lambda: local_shards(step.tensors))
-            tensors = self._division.own_slices(shards, votes)
+            shards = votes.on_all_ranks("lend its slices", lambda: local_shards(step.tensors()))
+            tensors: Mapping[str, Any] = self._division.own_slices(shards, votes)
+        else:
+            tensors = step.tensors()
         try:
             part = votes.on_all_ranks("prepare its part", lambda: self._read(tensors, step, follows_last_part))
         except Error as error:
@@ -193,13 +227,13 @@ class PartPublisher:
         self._backlog.settle(0)
         return core.prepare_part(self._publisher.capsule, option_list(options), step.progress)
 
-    def _finish(self, part: object, options: Mapping[str, OptionValue], votes: Votes) -> Report:
+    def _finish(self, part: object, flags: Flags, votes: Votes) -> Report:
         """Writes this rank's part, and has the first rank commit all parts."""
 
         def commit(written: list[dict[str, Any]]) -> Report:
             raise_failures("write its part", [rank.get("failure") for rank in written])
             descriptions = [rank["description"].encode() for rank in written]
-            report: Report = json.loads(core.commit_parts(self._publisher.capsule, descriptions, option_list(options)))
+            report: Report = json.loads(core.commit_parts(self._publisher.capsule, descriptions, flags))
             return report
 
         written: dict[str, Any]

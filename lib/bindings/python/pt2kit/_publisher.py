@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 from ._channels import Version
 from ._commands import Progress, Report, _run_on
 from ._loans import Sources
-from ._modules import is_module, read_module
+from ._modules import ModuleSource, is_module
 from ._native import Handle, OptionValue, StrPath, c_text, core, option_list
 from ._parts import PartPublisher, Step
 from ._shards import is_sharded
@@ -29,6 +29,7 @@ class Publisher:
         flags = option_list({"dtype": None if dtype is None else str(dtype), **options})
         self._publisher = Handle(core.publisher_open(c_text(channel, "the channel"), flags))
         self._group = group
+        self._collective_calls = 0
         self._parts = PartPublisher(self._publisher, group, timeout)
 
     @overload
@@ -52,14 +53,18 @@ class Publisher:
         With `wait=False` it returns a future as soon as the tensors have been read. If the version then fails, the
         future has the error, and the next call raises it too.
         """
-        folder = None
+        options["new_version"] = version
+        self._collective_calls += 1  # A call that fails before the other ranks hear of it counts too.
         if is_module(source):
-            source, folder = read_module(source)
-        options = {"source_files": folder and folder.name, **options, "new_version": version}
-        if isinstance(source, Mapping):
-            is_collective = self._group is not None or is_sharded(source)
+            source = ModuleSource(source)
+        tensors = source.tensors if isinstance(source, ModuleSource) else source
+        is_collective = isinstance(tensors, Mapping) and (self._group is not None or is_sharded(tensors))
+        self._collective_calls -= not is_collective
+        if isinstance(tensors, Mapping):
+            step = Step(self._collective_calls, source, options, progress, is_collective)
             if is_collective or not wait or self._parts.is_in_use:
-                return self._parts.publish(Step(source, options, progress, is_collective, kept=folder), wait)
+                return self._parts.publish(step, wait)
+            return self._run({"source": step.tensors()}, progress, **step.options)
         if wait:
             return self._run({"source": source}, progress, **options)
         # Files must stay as they are until their version is committed.
@@ -89,4 +94,5 @@ class Publisher:
 
     def _run(self, sources: Mapping[str, object], progress: Progress, **options: OptionValue) -> Report:
         self.flush()
+        self._parts.forget_last_part()
         return _run_on(core.publish, self._publisher.capsule, sources, progress, options)

@@ -1,4 +1,4 @@
-"""Which slices of a state dict a rank holds, and which of those it publishes."""
+"""Which slices of a state dict a rank holds."""
 
 import itertools
 from collections.abc import Mapping
@@ -7,11 +7,12 @@ from typing import Any
 
 from ._loans import LentSlices, shareable
 from ._native import Error
-from ._votes import Votes
 
-# A smaller tensor comes from the first rank that holds it. So the statistics of a batch norm, which differ between
-# replicas, all come from one.
-_SMALLEST_SHARED_BYTES = 1 << 16
+
+def address_of(tensor: Any) -> int:
+    """Where a tensor or a DTensor's local tensor begins, or 0 if that is empty."""
+    address: int = (tensor.to_local() if hasattr(tensor, "placements") else tensor).data_ptr()
+    return address
 
 
 def is_sharded(tensors: Mapping[str, Any]) -> bool:
@@ -105,44 +106,3 @@ def _shard_of(name: str, tensor: Any) -> Shard:
 def local_shards(tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Turns each tensor into a `Shard`, and keeps any other value."""
     return {name: _shard_of(name, value) if hasattr(value, "__dlpack__") else value for name, value in tensors.items()}
-
-
-class Division:
-    """Gives each shard that several ranks hold to one of them. A tensor that is no DTensor counts as replicated."""
-
-    def __init__(self) -> None:
-        self._holdings: dict[str, int] | None = None
-        self._own: set[str] = set()
-
-    def own_slices(self, shards: Mapping[str, Any], votes: Votes) -> dict[str, Any]:
-        """The state dict that this rank lends. The ranks tell each other what they hold only when that has changed."""
-        keys, holdings = {}, {}
-        first_names: dict[tuple[object, ...], str] = {}
-        for name, shard in shards.items():
-            if isinstance(shard, Shard) and shard.local.numel() > 0:
-                # The names of a tie go to one rank.
-                memory = (shard.local.device, shard.local.data_ptr(), shard.local.stride(), str(shard.runs))
-                keys[name] = f"{first_names.setdefault(memory, name)} {shard.runs}"
-                holdings[keys[name]] = shard.local.numel() * shard.local.element_size()
-        if any(votes.gather(holdings != self._holdings)):
-            self._holdings, self._own = holdings, self._divide(votes.gather(holdings))[votes.rank]
-        return {
-            name: shard.lent(keys.get(name) in self._own) if isinstance(shard, Shard) else shard
-            for name, shard in shards.items()
-        }
-
-    @staticmethod
-    def _divide(holdings: list[dict[str, int]]) -> list[set[str]]:
-        """Shards with few holders go first, and then the largest, each to the holder that has the least so far."""
-        holders: dict[str, list[int]] = {}
-        for rank, held in enumerate(holdings):
-            for key in held:
-                holders.setdefault(key, []).append(rank)
-        own: list[set[str]] = [set() for _ in holdings]
-        loads = [0] * len(holdings)
-        for key, ranks in sorted(holders.items(), key=lambda item: (len(item[1]), -holdings[item[1][0]][item[0]])):
-            size = holdings[ranks[0]][key]
-            rank = ranks[0] if size < _SMALLEST_SHARED_BYTES else min(ranks, key=loads.__getitem__)
-            own[rank].add(key)
-            loads[rank] += size
-        return own

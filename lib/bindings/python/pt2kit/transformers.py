@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ import transformers
 
 from ._binding import bind
 from ._commands import extract
+from ._merging import has_adapters
 from ._native import Error, StrPath
 from ._publisher import Publisher
+from ._shards import is_sharded
 from ._weights import Weights, load
 
 __all__ = ["PublishCallback", "from_pretrained"]
@@ -41,16 +44,21 @@ class PublishCallback(transformers.TrainerCallback):  # type: ignore[misc]
             raise Error("every must be at least 1", kind="usage")
         self._channel, self._every, self._wait, self._options = channel, every, wait, options
         self._folder = tempfile.TemporaryDirectory(prefix="pt2kit-")
-        self._publisher: Publisher
+        self._publisher: Publisher | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         defaults: dict[str, Any] = {"files": self._folder.name}
         if (tokenizer := parts.get("processing_class")) is not None:
             tokenizer.save_pretrained(self._folder.name)
-        if dist.is_available() and dist.is_initialized():
+        model = parts["model"]
+        # Each replica would merge all of an adapter, so the first does that alone.
+        if has_adapters(model) and not is_sharded(dict(model.named_parameters())):
+            if not state.is_world_process_zero:
+                return
+        elif dist.is_available() and dist.is_initialized():
             defaults["group"] = dist.group.WORLD
         self._publisher = Publisher(self._channel, **defaults | self._options)
-        self._publish(state, parts["model"], wait=True)  # A channel that cannot be written stops the run at once.
+        self._publish(state, model, wait=True)  # A channel that cannot be written stops the run at once.
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if state.global_step % self._every == 0:
@@ -61,7 +69,17 @@ class PublishCallback(transformers.TrainerCallback):  # type: ignore[misc]
         self._publish(state, parts["model"], wait=True)
 
     def _publish(self, state: Any, model: Any, wait: Any) -> None:
-        self._publisher.publish(model, state.global_step, wait=wait, meta=_last_metrics(state.log_history))
+        if self._publisher is None:
+            return
+        meta = _last_metrics(state.log_history)
+        try:
+            self._publisher.publish(model, state.global_step, wait=wait, meta=meta)
+        except Error as error:
+            if error.kind != "conflict":
+                raise
+            # Another writer came between two steps, as an operator's revert does. This step follows that writer's version.
+            warnings.warn(str(error), stacklevel=1)
+            self._publisher.publish(model, state.global_step, meta=meta)
 
 
 @contextlib.contextmanager
