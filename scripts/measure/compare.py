@@ -16,6 +16,7 @@ import hub_models
 import many
 import quantized
 import real_models
+import trainers
 import training
 from timing import TABLE_HEADER
 
@@ -33,6 +34,8 @@ GROUPS = {
         gpu_budget.gpu_budget,
         gpu_model.gpu_model,
         training.training,
+        trainers.ranks,
+        trainers.trl,
         channels.relay,
         channels.small_changes,
         channels.operations,

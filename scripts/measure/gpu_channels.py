@@ -75,6 +75,26 @@ def slices(device: str) -> Figures:
     yield Figure("writes by PyTorch that verify missed", live.verify()["passed"], at_most=0)
 
 
+def fsdp(device: str) -> Figures:
+    """A model under FSDP2 publishes in the background. One GPU makes a group of one rank."""
+    import pt2kit
+    import torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+
+    shutil.rmtree("sharded", ignore_errors=True)
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    trainer = fully_shard(table_and_layers(40_000, 3).float().to(device), mesh=dist.init_device_mesh(device, (1,)))
+    publisher = pt2kit.Publisher("sharded", dtype="bfloat16", group=dist.group.WORLD)
+    for _ in range(4):
+        train(trainer, device)
+        seconds = seconds_of(lambda: publisher.publish(trainer, wait=False))
+    publisher.flush()
+    found = {name: torch.from_dlpack(tensor) for name, tensor in pt2kit.load("sharded", device=device).items()}
+    require_bits(found, as_served({name: tensor.to_local() for name, tensor in trainer.state_dict().items()}), "FSDP2")
+    dist.destroy_process_group()
+    yield Figure("FSDP2's tensors reached a channel with PyTorch's bits: ms that the trainer was held", seconds * 1e3)
+
+
 def publishing(device: str) -> Figures:
     """Publishes float32 tensors that are served as 1.05 GB of bfloat16, of which each step changes 1%."""
     with torch.device(device):

@@ -239,6 +239,37 @@ def test_any_view_on_a_gpu_gives_what_the_same_view_on_the_cpu_gives(seed):
     assert reports[0] == reports[1] == reports[2]
 
 
+def test_slices_on_a_gpu_are_cast_there_and_cross_the_bus_once():
+    package, state = double.pt2kit, {"rows": torch.randn(2048, 1024), "columns": torch.randn(2048, 1024)}
+    ranks = [package.Publisher("channel", "bfloat16")._publisher for _ in range(2)]
+
+    def publish(lent):
+        descriptions = []
+        for rank, tensors in zip(ranks, lent, strict=True):
+            loans = package._loans.Loans()
+            part = package._native.core.prepare_part(rank.capsule, [(b"source", loans.path(tensors).encode())], None)
+            descriptions.append(package._native.core.write_part(rank.capsule, part))
+        package._native.core.commit_parts(ranks[0].capsule, descriptions, [])
+
+    def slices_of(rank):
+        views = {"rows": state["rows"].chunk(2, 0)[rank], "columns": state["columns"].chunk(2, 1)[rank]}
+        origins = {"rows": (1024 * rank, 0), "columns": (0, 512 * rank)}
+        return {
+            name: package._loans.LentSlices(
+                (2048, 1024), [(double.GpuTensor(view.contiguous().clone()), origins[name])]
+            )
+            for name, view in views.items()
+        }
+
+    for _ in range(2):
+        state = {name: torch.where(torch.rand(old.shape) < 0.01, old * 1.1, old) for name, old in state.items()}
+        lent = [slices_of(0), slices_of(1)]
+        counts = double.counts_of(lambda lent=lent: publish(lent))
+        assert 1 <= counts["downloaded"] / (2 * 2 * 2048 * 1024) < 1.01 and counts["waits"] < 20
+        served = {name: tensor.bfloat16() for name, tensor in state.items()}
+        workloads.require_bits(double.live(package.load("channel")), served, "the parts")
+
+
 def test_a_kernel_with_a_stack_frame_fails_the_build():
     commands = json.loads((ROOT / "build/release/compile_commands.json").read_text())
     words = shlex.split(
