@@ -155,7 +155,9 @@ std::vector<std::string> distcp_seeds() { return {bundle_of_folder(fixture("save
 
 std::vector<std::string> xor_seeds() { return {bundle_of_folder(fixture("saved/xor"))}; }
 
-std::vector<std::string> channel_seeds() { return {bundle_of_folder(fixture("v1/channel"))}; }
+std::vector<std::string> channel_seeds() {
+  return {bundle_of_folder(fixture("v1/channel")), bundle_of_folder(fixture("v6/sharded/channel"))};
+}
 
 std::vector<std::string> shards_seeds() {
   return {bundle_of_folder(fixture("v2/interrupted")), bundle_of_folder(fixture("v2/versioned"))};

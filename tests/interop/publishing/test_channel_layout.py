@@ -3,9 +3,11 @@
 import hashlib
 import itertools
 import json
+import math
 import shutil
 from pathlib import Path
 
+import numpy
 import pt2kit
 import pytest
 import torch
@@ -59,20 +61,36 @@ def history(count, size=2000):
     return states
 
 
+def checked_blocks(path, file):
+    content = Path(path).read_bytes()
+    assert file["blocks"] == "".join(sha256(content[at : at + 2**20]) for at in range(0, file["size"], 2**20))
+    return content
+
+
+def assembled(tensor, parts):
+    whole = numpy.empty(tensor["shape"], "uint8")
+    for box in tensor["slices"]:
+        place = tuple(slice(first, first + size) for first, size in zip(box["origin"], box["shape"], strict=True))
+        values = numpy.frombuffer(parts[box["part"]], "uint8", math.prod(box["shape"]), box["offset"])
+        whole[place] = values.reshape(box["shape"])
+    return whole.tobytes()
+
+
 def files_in(reference):
     manifest = checked_object(reference)
     document = json.loads(manifest.read_text())
     files = dict.fromkeys(document.get("removed", ()))
+    parts = [checked_blocks(f"channel/objects/{part['object']}", part) for part in document.get("parts", ())]
     for index, file in enumerate(document["files"]):
-        content = files[file["name"]] = Path(f"{manifest}.{index}").read_bytes()
-        assert file["blocks"] == "".join(sha256(content[at : at + 2**20]) for at in range(0, file["size"], 2**20))
+        tensors = [assembled(tensor, parts) for tensor in file.get("tensors", ())]
+        files[file["name"]] = b"".join([checked_blocks(f"{manifest}.{index}", file), *tensors])
     return files
 
 
 def read_by_the_manual(number):
     """Writes the files of an entry into the folder "read"."""
     entries, prunes = numbered("log"), numbered("prunes")
-    of_prunes = {item["entry_hash"]: item["snapshot"] for item in prunes[-1]["snapshots"]}
+    of_prunes = {item["entry_hash"]: item["snapshot"] for item in prunes[-1]["snapshots"]} if prunes else {}
     way = [entries[number - 1]]
     while not (snapshot := way[-1]["snapshot"] or of_prunes.get(way[-1]["sha256"])):
         way.append(entries[way[-1]["from"] - 1])
@@ -85,9 +103,13 @@ def read_by_the_manual(number):
     for name, content in files.items():
         Path("read", name).write_bytes(content) if content is not None else None
     for entry in reversed(way[:-1]):
-        if entry["delta"]:
-            run(f"apply-delta read {checked_object(entry['delta'])} --allow unknown-base --in-place")
-            Path("read/model.safetensors.pt2-version").unlink()  # A revert gives the same weights another name.
+        deltas = [entry["delta"]] if entry["delta"] else []
+        if deltas and "part_bytes" in deltas[0]:
+            deltas = json.loads(checked_object(deltas[0]).read_text())["parts"]
+        for delta in deltas:
+            run(f"apply-delta read {checked_object(delta)} --allow unknown-base --in-place")
+            # A revert gives the same weights another name.
+            Path("read/model.safetensors.pt2-version").unlink(missing_ok=True)
 
 
 def test_the_manual_is_enough_to_read_a_channel():
@@ -283,6 +305,16 @@ def test_a_channel_and_a_replica_of_format_2():
             assert_same_state(load_file(f"{replica}/model.safetensors"), load_file(f"{folder}/model.safetensors"))
             assert Path(replica, "merges.txt").read_text() == Path(folder, "merges.txt").read_text()
         shutil.rmtree("fresh")
+
+
+def test_a_channel_of_format_2_that_ranks_wrote():
+    shutil.copytree(FIXTURES / "v6/sharded", ".", dirs_exist_ok=True)
+    run("verify channel")
+    for number, name in {1: "old", 2: "new"}.items():
+        run(f"pull channel@{name} replica")
+        read_by_the_manual(number)
+        for folder in ("replica", "read"):
+            assert_same_state(load_file(f"{folder}/model.safetensors"), load_file(f"{name}.safetensors"))
 
 
 def test_a_snapshot_cannot_name_files_beside_its_channel():
