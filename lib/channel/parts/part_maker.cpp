@@ -63,7 +63,8 @@ std::shared_ptr<RankPart> PartMaker::after_newest(const std::shared_ptr<Channel>
 void PartMaker::follow(const std::shared_ptr<Channel>& channel, const LogEntry& base) {
   const std::optional<LogEntry> own = memory_.last_part ? memory_.last_part->find_entry(*channel) : std::nullopt;
   if (!own || own->hash != base.hash) memory_ = {};
-  if (!memory_.layout || !memory_.layout->fits(*channel, base)) memory_.layout.emplace(operation_, channel, base);
+  if (!memory_.layout || !memory_.layout->fits(*channel, base))
+    memory_.layout = std::make_unique<KnownLayout>(operation_, channel, base);
   KnownLayout& layout = *memory_.layout;
   record_entry(*channel, base, layout.target().provenance);
 
@@ -105,7 +106,7 @@ std::shared_ptr<RankPart> PartMaker::after_last_part() {
 }
 
 std::unique_ptr<Plan> PartMaker::plan_in_layout() {
-  KnownLayout& layout = memory_.layout.value();
+  KnownLayout& layout = *memory_.layout;
   Target& target = layout.target();
   const TensorSet& set = locate(operation_, publication_.source).loan->set;
   mark_as_sliced(target, std::ranges::any_of(set.tensors, is_partial, &NamedTensor::tensor));
@@ -117,7 +118,7 @@ std::unique_ptr<Plan> PartMaker::plan_in_layout() {
 
 /// `has_base` says that the copy holds the version before. If it does not, the part is only a snapshot.
 void PartMaker::compare(Plan& plan, const std::vector<Share>& shares, ShareCopy copy, bool has_base) {
-  KnownLayout& layout = memory_.layout.value();
+  KnownLayout& layout = *memory_.layout;
   PartDescription& description = part_->description;
   Job& job = operation_.job();
   if (has_base) {

@@ -10,7 +10,7 @@ namespace pt2kit {
 
 /// What a rank remembers from one part to the next.
 struct RankMemory {
-  std::optional<KnownLayout> layout;
+  std::unique_ptr<KnownLayout> layout;
   /// The rank's slices as its last part left them, and the trace of that part. Both are set, or neither.
   std::optional<ShareCopy> copy;
   std::shared_ptr<const PartTrace> last_part;

@@ -117,6 +117,12 @@ struct Ranks {
     return parts;
   }
 
+  PreparedPart next_part_of(size_t rank) {
+    std::optional<PreparedPart> part = publishers[rank].prepare_next_part(LentTensors(slices_of(rank)).path());
+    if (!part) throw std::runtime_error("the part needs the store");
+    return std::move(*part);
+  }
+
   std::vector<std::string> write(const std::vector<PreparedPart>& parts) {
     std::vector<std::string> descriptions;
     for (const PreparedPart& part : parts) descriptions.push_back(publishers[descriptions.size()].write_part(part));
@@ -160,9 +166,7 @@ TEST_CASE_FIXTURE(Ranks, "parts are committed only together, and only on the ver
                     doctest::Contains("several ranks give"));
   CHECK_THROWS_WITH(publishers[0].commit_parts({"{}"}), doctest::Contains("the description of a part"));
 
-  const std::optional<PreparedPart> early = publishers[0].prepare_next_part(LentTensors(slices_of(0)).path());
-  REQUIRE(early);
-  CHECK_THROWS_WITH(publishers[0].write_part(*early), doctest::Contains("must be prepared again"));
+  CHECK_THROWS_WITH(publishers[0].write_part(next_part_of(0)), doctest::Contains("must be prepared again"));
   Publisher(channel).commit_parts(written);
   const std::vector<Held> second = model;
   train();
@@ -181,8 +185,7 @@ TEST_CASE_FIXTURE(Ranks, "the next parts are prepared while the last are committ
     const std::jthread committing([this, last = std::exchange(parts, {})] { publishers[0].commit_parts(write(last)); });
     train();
     history.push_back(model);
-    for (Publisher& publisher : publishers)
-      parts.push_back(publisher.prepare_next_part(LentTensors(slices_of(parts.size())).path()).value());
+    while (parts.size() < publishers.size()) parts.push_back(next_part_of(parts.size()));
   }
   for (size_t step = 0; step < 4; ++step) check_holds(history[step], std::to_string(step + 2));
 }

@@ -34,7 +34,7 @@ def _local_index(tensor: Any) -> tuple[Any, ...]:
 
     along = [[index for run in runs for index in run] for runs in held_runs("a layer with an adapter", tensor)]
     indices = [torch.tensor(some, dtype=torch.int64, device=tensor.device) for some in along]
-    return torch.meshgrid(*indices, indexing="ij")
+    return tuple(torch.meshgrid(*indices, indexing="ij"))
 
 
 def _only_adds(layer: Any) -> bool:

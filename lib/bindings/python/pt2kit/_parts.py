@@ -39,7 +39,7 @@ class Step:
         if isinstance(self.source, ModuleSource):
             self.source, folder = self.source.read()
             self.folder = folder
-            self.options = {"source_files": folder and folder.name, **self.options}
+            self.options = {"source_files": folder.name if folder else None, **self.options}
         return self.source
 
 

@@ -36,7 +36,8 @@ class Votes:
     """
 
     def __init__(self, group: Any, timeout: float, consequence: str) -> None:
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
         self._consequence = consequence
         self._gloo: Any = None
         if self.size == 1:
@@ -72,7 +73,7 @@ class Votes:
         if self.size == 1:
             return work([value])
         values = self._exchange(value, lambda own, parts: self._gloo.gather(parts * (self.rank == 0), own, 0))
-        outcome = None
+        outcome: Any = None
         if self.rank == 0:
             try:
                 outcome = {"result": work(values)}

@@ -32,7 +32,7 @@ def _last_metrics(history: list[dict[str, Any]]) -> dict[str, str]:
     return {key: format(numbers[key], "d" if isinstance(numbers[key], int) else ".6g") for key in names[:64]}
 
 
-class PublishCallback(transformers.TrainerCallback):  # type: ignore[misc]
+class PublishCallback(transformers.TrainerCallback):
     """Publishes a Trainer's model when training begins or resumes, every `every` steps, and when it ends.
 
     Each version is named by its step, and has the last metrics that were logged. The channel gets the config and the
