@@ -1,6 +1,7 @@
 #include "formats/tensor/partial.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "formats/support/fail.h"
 

@@ -223,7 +223,10 @@ std::optional<PublishReport> PublisherState::try_parts(Operation& operation, con
   const PartSet& parts = *publication.parts;
   const NewVersion& version = publication.version;
   if (parts.is_fresh() && !version.snapshot && !version.afresh && (!version.adds_snapshot || options_.max_change))
-    fail_conflict("these parts begin a channel, and {} has versions; prepare them again", channel->name());
+    fail_conflict(
+        "these parts begin a channel, and {} has versions; prepare them again. If the ranks of one run each publish "
+        "the whole model, give their publishers a group",
+        channel->name());
   PublishAttempt attempt(operation, channel, publication, options_, memory_);
   std::optional<PublishReport> report = parts.is_fresh() ? attempt.afresh(version.afresh) : attempt.from_parts(parts);
   if (report && report->published) channel_id_ = channel->id();

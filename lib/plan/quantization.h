@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/checkpoint/tensor_set.h"
 #include "formats/support/fail.h"
 #include "lib/logical/quantized_weight.h"
 #include "pt2kit/changes.h"

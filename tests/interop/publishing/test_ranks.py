@@ -138,7 +138,7 @@ def as_unequal_replicas():
     publisher = pt2kit.Publisher("channel", group=dist.group.WORLD)
     with pytest.raises(pt2kit.Error, match="c: ranks 0 and 1 hold unrelated values"):
         publisher.publish(state | {"c": state["c"].roll(rank, 0)})
-    publisher.publish(state)
+    pt2kit.Publisher("channel").publish(sharded(state, [Replicate(), Shard(0)], mesh_of(2, 1)))
     publisher.publish({name: tensor + 1 + 0.01 * rank for name, tensor in state.items()})
     assert_holds("channel", {name: tensor + 1 for name, tensor in state.items()})
 

@@ -127,7 +127,7 @@ def test_a_module_brings_its_config_and_the_channel_keeps_its_dtype(wait):
     assert_same_state(served.state_dict(), model.bfloat16().state_dict())
 
 
-def train(model, steps, resume=None, **settings):
+def train(model, steps, resume=None, snapshot=False, **settings):
     arguments = transformers.TrainingArguments(
         "run",
         max_steps=steps,
@@ -144,9 +144,10 @@ def train(model, steps, resume=None, **settings):
         model,
         arguments,
         train_dataset=data,
+        eval_dataset=data,
         data_collator=transformers.default_data_collator,
         processing_class=tokenizer,
-        callbacks=[PublishCallback("channel", every=2)],
+        callbacks=[PublishCallback("channel", every=2, snapshot=snapshot)],
     )
     trainer.train(resume)
     return trainer.state.log_history
@@ -163,6 +164,19 @@ def test_the_callback_seeds_a_channel_names_its_steps_and_resumes():
     train(model := tiny_llama(), 4, "run/checkpoint-2")
     assert versions_of("channel")[4:] == ["2", "4"]
     assert_same_answers(pulled(), model)
+
+
+def test_the_best_checkpoint_keeps_its_step_and_a_grown_model_takes_a_snapshot():
+    choice = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "greater_is_better": True}
+    history = train(model := tiny_llama(), 4, load_best_model_at_end=True, **choice)
+    last = run_json("inspect channel")["versions"][-1]
+    assert (last["version"], float(last["meta"]["eval_loss"])) == ("2", pytest.approx(history[2]["eval_loss"], 1e-5))
+    assert_same_answers(pulled(), transformers.LlamaForCausalLM.from_pretrained("run/checkpoint-2"))
+    model.resize_token_embeddings(40, mean_resizing=False)
+    with pytest.raises(pt2kit.Error, match="--snapshot"):
+        train(model, 2)
+    train(model, 2, snapshot=True)
+    assert_same_answers(from_pretrained("channel", model_class=transformers.AutoModelForCausalLM)[0], model)
 
 
 def train_as_replicas(kind):

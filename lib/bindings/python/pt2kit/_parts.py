@@ -45,20 +45,25 @@ class Step:
 
 @dataclass
 class _Backlog:
-    """The versions in the background, oldest first, and the first failure that no call has raised yet."""
+    """The versions in the background, oldest first and each with its name, and the first failure that no call has raised yet."""
 
-    pending: collections.deque[Future[Report]] = field(default_factory=collections.deque)
-    failure: BaseException | None = None
+    pending: collections.deque[tuple[Future[Report], str]] = field(default_factory=collections.deque)
+    failure: Error | None = None
     is_snapshot_due: bool = False
     # The last version that was given a snapshot. The versions before it no longer say whether one is due.
     last_snapshot: Future[Report] | None = None
 
+    def add(self, future: Future[Report], version: object) -> None:
+        self.pending.append((future, "an earlier version" if version is None else f"version {version}"))
+
     def settle(self, most_pending: int) -> None:
         """Takes the finished versions out, and waits until at most so many are left."""
-        while self.pending and (len(self.pending) > most_pending or self.pending[0].done()):
-            failure = self.pending[0].exception()
-            future = self.pending.popleft()
-            self.failure = self.failure or failure
+        while self.pending and (len(self.pending) > most_pending or self.pending[0][0].done()):
+            failure = self.pending[0][0].exception()
+            future, name = self.pending.popleft()
+            if failure is not None and self.failure is None:
+                self.failure = Error(f"{name} was not published: {failure}", kind=failure_of(failure)[0])
+                self.failure.__cause__ = failure
             if self.last_snapshot in (None, future):
                 self.last_snapshot = None
                 self.is_snapshot_due |= failure is None and future.result().get("snapshot_due", False)
@@ -66,7 +71,7 @@ class _Backlog:
     def print_failure(self) -> None:
         self.settle(len(self.pending))
         if self.failure is not None:
-            print(f"pt2kit: a version was not published: {self.failure}", file=sys.stderr)
+            print(f"pt2kit: {self.failure}", file=sys.stderr)
 
 
 def _running_future() -> Future[Report]:
@@ -106,15 +111,13 @@ class PartPublisher:
             failure, self._backlog.failure = self._backlog.failure, None
             if failure is not None:
                 self._follows_last_part = False
-                raise Error(
-                    f"an earlier version was not published: {failure}", kind=failure_of(failure)[0]
-                ) from failure
+                raise failure
 
-    def run_now(self, work: Callable[[], Report]) -> Future[Report]:
+    def run_now(self, version: object, work: Callable[[], Report]) -> Future[Report]:
         """Returns a future that is done. If it failed, the next call raises that as for any other."""
         future = _running_future()
         _fulfil(future, work)
-        self._backlog.pending.append(future)
+        self._backlog.add(future, version)
         return future
 
     def publish(self, step: Step, wait: bool) -> Report | Future[Report]:
@@ -126,7 +129,7 @@ class PartPublisher:
                 return self._publish_now(step, reading, writing)
             if step.options.get("snapshot"):  # The tensors may be needed again, if they do not fit the channel.
                 self._backlog.settle(0)
-                return self.run_now(lambda: self._publish_now(step, reading, writing))
+                return self.run_now(step.options["new_version"], lambda: self._publish_now(step, reading, writing))
             return self._publish_later(step, reading, writing)
 
     def forget_last_part(self) -> None:
@@ -190,7 +193,7 @@ class PartPublisher:
             step.source = {}  # Merged weights are a copy, which need not wait for the store.
             flags = option_list(step.options)  # The caller may change its `meta` from now on.
             self._writer.submit(self._finish_later, future, part, flags, writing, step.folder)
-        self._backlog.pending.append(future)
+        self._backlog.add(future, step.options["new_version"])
         if step.options.get("adds_snapshot"):
             self._backlog.last_snapshot = future
         return future

@@ -69,7 +69,7 @@ class Publisher:
             return self._run({"source": source}, progress, **options)
         # Files must stay as they are until their version is committed.
         self.flush()
-        return self._parts.run_now(lambda: self._run({"source": source}, progress, **options))
+        return self._parts.run_now(version, lambda: self._run({"source": source}, progress, **options))
 
     def flush(self) -> None:
         """Waits for the versions that are pending, and raises the error of the first that failed."""

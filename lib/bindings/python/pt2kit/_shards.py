@@ -16,11 +16,11 @@ def address_of(tensor: Any) -> int:
 
 
 def is_sharded(tensors: Mapping[str, Any]) -> bool:
-    """Whether some tensor is a DTensor that no rank holds whole."""
+    """Whether some tensor is a DTensor that is laid out over several ranks, and not just replicated."""
     return any(
-        not placement.is_replicate() and tensor.device_mesh.size(axis) > 1
+        not placement.is_replicate() and tensor.device_mesh.size() > 1
         for tensor in tensors.values()
-        for axis, placement in enumerate(getattr(tensor, "placements", ()))
+        for placement in getattr(tensor, "placements", ())
     )
 
 

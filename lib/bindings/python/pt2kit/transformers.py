@@ -37,12 +37,16 @@ class PublishCallback(transformers.TrainerCallback):
 
     Each version is named by its step, and has the last metrics that were logged. The channel gets the config and the
     tokenizer. The options are those of `pt2kit.Publisher`. Unless `wait` is true, training goes on while a version is written.
+    With `snapshot`, the run's first version is stored whole, and may have other shapes than the channel.
     """
 
-    def __init__(self, channel: StrPath, every: int = 1, *, wait: bool = False, **options: Any) -> None:
+    def __init__(
+        self, channel: StrPath, every: int = 1, *, wait: bool = False, snapshot: bool = False, **options: Any
+    ) -> None:
         if every < 1:
             raise Error("every must be at least 1", kind="usage")
         self._channel, self._every, self._wait, self._options = channel, every, wait, options
+        self._snapshot = snapshot
         self._folder = tempfile.TemporaryDirectory(prefix="pt2kit-")
         self._publisher: Publisher | None = None
 
@@ -58,28 +62,31 @@ class PublishCallback(transformers.TrainerCallback):
         elif dist.is_available() and dist.is_initialized():
             defaults["group"] = dist.group.WORLD
         self._publisher = Publisher(self._channel, **defaults | self._options)
-        self._publish(state, model, wait=True)  # A channel that cannot be written stops the run at once.
+        # The first version is waited for, so that a channel that cannot be written stops the run at once.
+        self._publish(model, state.global_step, state.log_history, snapshot=self._snapshot)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if state.global_step % self._every == 0:
-            self._publish(state, parts["model"], self._wait)
+            self._publish(parts["model"], state.global_step, state.log_history, wait=self._wait)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         """The Trainer may have loaded its best checkpoint since the last step. If nothing changed, no version is added."""
-        self._publish(state, parts["model"], wait=True)
+        is_best = args.load_best_model_at_end and state.best_model_checkpoint is not None
+        step = state.best_global_step if is_best else state.global_step
+        self._publish(parts["model"], step, [log for log in state.log_history if log.get("step", 0) <= step])
 
-    def _publish(self, state: Any, model: Any, wait: Any) -> None:
+    def _publish(self, model: Any, step: int, history: list[dict[str, Any]], **options: Any) -> None:
         if self._publisher is None:
             return
-        meta = _last_metrics(state.log_history)
+        options["meta"] = _last_metrics(history)
         try:
-            self._publisher.publish(model, state.global_step, wait=wait, meta=meta)
+            self._publisher.publish(model, step, **options)
         except Error as error:
             if error.kind != "conflict":
                 raise
             # Another writer came between two steps, as an operator's revert does. This step follows that writer's version.
             warnings.warn(str(error), stacklevel=1)
-            self._publisher.publish(model, state.global_step, meta=meta)
+            self._publisher.publish(model, step, **options | {"wait": True})
 
 
 @contextlib.contextmanager
@@ -130,6 +137,11 @@ def from_pretrained(
     `weights.pull` and `weights.follow` then update the model. The options are those of `pt2kit.load`, such as `device`.
     No code that comes with the model is run.
     """
+    if given := {"dtype", "torch_dtype", "device_map"} & options.keys():
+        raise Error(
+            f"{min(given)} is no option: the model takes the dtypes of the weights, and device= places them",
+            kind="usage",
+        )
     with tempfile.TemporaryDirectory(prefix="pt2kit-") as folder:
         weights = _load_with_files(source, Path(folder), options)
         config_class = getattr(model_class, "config_class", None)
@@ -142,8 +154,12 @@ def from_pretrained(
         tensors = [torch.from_dlpack(tensor) for tensor in weights.values()]
         largest = max((tensor for tensor in tensors if tensor.is_floating_point()), key=torch.numel)
         choices = {} if attn_implementation is None else {"attn_implementation": attn_implementation}
+        chosen = model_class or _class_for(config, source)
         with _parameters_on_meta():
-            model = (model_class or _class_for(config, source))._from_config(config, dtype=largest.dtype, **choices)
+            if hasattr(chosen, "_from_config"):
+                model = chosen._from_config(config, dtype=largest.dtype, **choices)
+            else:  # An auto class.
+                model = chosen.from_config(config, dtype=largest.dtype, trust_remote_code=False, **choices)
         if (Path(folder) / "generation_config.json").exists() and model.can_generate():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     for module in model.modules():
