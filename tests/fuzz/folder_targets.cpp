@@ -70,8 +70,11 @@ bool fuzz_channel(std::string_view input) {
   saved_as("replica", read_file(fixture("v1/replica.pt2")));
   const bool pulled = succeeds([&] { pull(channel, replica, {}, kSerial); });
   require(succeeds([&] { inspect(replica, {}, kSerial); }), "a replica opens after a pull, whether or not that failed");
+  // The replica above is an archive, which takes no channel of a checkpoint.
+  std::filesystem::remove_all(replica);
+  const bool pulled_afresh = !pulled && succeeds([&] { pull(channel, replica, {}, kSerial); });
   succeeds([&] { prune(channel, {.keep = 1, .grace_seconds = 0}, kSerial); });
-  return pulled;
+  return pulled || pulled_afresh;
 }
 
 bool fuzz_shards(std::string_view input) {

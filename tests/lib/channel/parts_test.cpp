@@ -176,7 +176,7 @@ TEST_CASE_FIXTURE(Ranks, "parts are committed only together, and only on the ver
   check_holds(second);
 }
 
-TEST_CASE_FIXTURE(Ranks, "the next parts are prepared while the last are committed") {
+TEST_CASE_FIXTURE(Ranks, "the next parts are prepared while the last are committed" * doctest::test_suite("threads")) {
   publishers[0].commit_parts(write(prepare()));
   CHECK_FALSE(publishers[0].prepare_next_part(LentTensors(slices_of(0)).path()));
   std::vector<PreparedPart> parts = prepare();
