@@ -8,7 +8,7 @@
 
 namespace pt2kit {
 
-/// One tensor of such a file. Its last dimension counts bytes, and so does the last dimension of each slice.
+/// A tensor of an assembled file. Its last dimension counts bytes, and so does the last dimension of each slice.
 struct AssembledTensor {
   struct Slice {
     size_t part = 0;

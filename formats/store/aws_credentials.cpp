@@ -143,7 +143,7 @@ std::optional<HttpRequest> container_credentials_request() {
       path ? "http://169.254.170.2" + *path : environment("AWS_CONTAINER_CREDENTIALS_FULL_URI");
   if (!text) return std::nullopt;
   const Url url = Url::parse(*text);
-  // These are the agents of ECS and EKS, and loopback. An instance's own metadata is not among them.
+  // The local hosts are the credential agents of ECS and EKS, and loopback. An instance's metadata service is not one.
   const bool is_local =
       Pattern(R"(169\.254\.170\.23?|\[fd00:ec2::23\]|localhost|127(\.[0-9]+){3}|\[::1\])", fail_invalid)
           .matches_whole(lower_case(url.host));

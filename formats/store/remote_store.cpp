@@ -91,8 +91,9 @@ class RemoteStore::Object final : public ByteSource {
 
   [[noreturn]] void fail_changed() const { fail_conflict("{} changed while it was being read", name()); }
 
-  /// With no validator, a new range belongs with the earlier ones only if those are still the same after it. That is
-  /// affordable for the few ranges of a file's description. Anything more comes whole, in one request.
+  /// Fetches a range from a server that gives no ETag or date, and then reads the earlier ranges again to show that the
+  /// file has not changed. That is affordable for the few ranges of a file's description. Anything more comes whole, in
+  /// one request.
   uint64_t fetch_and_reread(uint64_t offset, ByteSpan out) const {
     constexpr size_t kMostRanges = 12;
     const bool is_small = out.size() <= 2 * kPageBytes && pieces_.size() < kMostRanges;

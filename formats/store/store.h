@@ -55,7 +55,7 @@ class Store {
 
   virtual void check_writable() const { fail_read_only(); }
 
-  // One thread writes new objects with the next five calls.
+  // The next five methods write new objects. Only one thread may call them.
   /// Returns a file to fill.
   virtual std::unique_ptr<OutputFile> begin(const std::string& /*key*/) { fail_read_only(); }
   /// Makes that file the object, whole or not at all. A remote store goes on with that in the background.

@@ -20,13 +20,6 @@ class ElsewhereBytes final : public ByteSource {
 
 bool is_held_elsewhere(const Piece& piece) { return dynamic_cast<const ElsewhereBytes*>(piece.bytes.get()) != nullptr; }
 
-bool lies_inside(const Region& region, const Shape& whole) {
-  bool fits = region.origin.size() == whole.size() && region.shape.size() == whole.size();
-  for (size_t axis = 0; fits && axis < whole.size(); ++axis)
-    fits = region.origin[axis] >= 0 && region.origin[axis] <= whole[axis] - region.shape[axis];
-  return fits;
-}
-
 /// Adds to `rest` what is left of `from` without `taken`, and returns the number of elements that were taken.
 int64_t subtract_region(Region from, const Region& taken, std::vector<Region>& rest) {
   std::vector<Range> shared;
@@ -55,12 +48,19 @@ int64_t subtract_region(Region from, const Region& taken, std::vector<Region>& r
 
 }  // namespace
 
+bool Region::lies_inside(const Shape& whole) const {
+  bool fits = origin.size() == whole.size() && shape.size() == whole.size();
+  for (size_t axis = 0; fits && axis < whole.size(); ++axis)
+    fits = origin[axis] >= 0 && origin[axis] <= whole[axis] - shape[axis];
+  return fits;
+}
+
 std::optional<std::vector<Region>> uncovered_regions(const Shape& whole, const std::vector<Region>& regions) {
   std::vector<Region> rest;
   if (element_count(whole) > 0) rest.push_back(Region::all_of(whole));
   for (const Region& region : regions) {
     if (region.count() == 0) continue;
-    if (!lies_inside(region, whole)) return std::nullopt;
+    if (!region.lies_inside(whole)) return std::nullopt;
     int64_t taken = 0;
     for (Region& from : std::exchange(rest, {})) taken += subtract_region(std::move(from), region, rest);
     if (taken != region.count()) return std::nullopt;

@@ -15,6 +15,7 @@ struct Region {
 
   static Region all_of(const Shape& whole) { return {Shape(whole.size()), whole}; }
   int64_t count() const { return element_count(shape); }
+  bool lies_inside(const Shape& whole) const;
   Box box_in(const Shape& whole) const { return {whole, origin, shape}; }
   std::string text() const { return shape_text(shape) + " at " + shape_text(origin); }
   auto operator<=>(const Region&) const = default;

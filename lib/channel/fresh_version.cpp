@@ -37,6 +37,11 @@ std::string main_dtype_of(const Target& target) {
   return most == counts.end() ? "" : std::string(name_of(most->first));
 }
 
+bool asks_for_other_dtype(const PublishOptions& options, const std::optional<LogEntry>& last) {
+  const std::optional<DType> dtype = chosen_dtype(options.dtype);
+  return dtype && name_of(*dtype) != last.value_or(LogEntry()).dtype;
+}
+
 FreshVersion::FreshVersion(Operation& operation, const Publication& publication, PublishOptions options,
                            const EarlierVersion& earlier, LogEntry& entry)
     : operation_(operation),

@@ -17,6 +17,9 @@ struct EarlierVersion {
 /// The dtype that most of a model's values have, or "" if it has no floats.
 std::string main_dtype_of(const Target& target);
 
+/// Whether a publisher is given a dtype that the last version does not have.
+bool asks_for_other_dtype(const PublishOptions& options, const std::optional<LogEntry>& last);
+
 /// A source that is stored as it is, with no delta: the first version, or one that has other shapes or names.
 class FreshVersion {
  public:

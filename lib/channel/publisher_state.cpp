@@ -18,6 +18,11 @@ void check_is_newest(Channel& channel, const std::string& expected) {
                   printable(expected));
 }
 
+/// Whether a location that is no channel itself is CHANNEL@VERSION.
+bool names_version(Operation& operation, const Path& location) {
+  return location.native().find('@') != std::string::npos && find_channel(operation, location).channel;
+}
+
 void check_texts(const NewVersion& version) {
   check_name_text("a version", version.name, kVersionBytes);
   check_meta(version.meta);
@@ -76,8 +81,7 @@ std::shared_ptr<RankPart> PublisherState::prepare_part(const Path& slices, const
   operation.follow(options_, options_.names.exclude);
   const std::shared_ptr<Channel> channel =
       find_channel_to_write(find_address(location_, operation.transfers()), operation.transfers());
-  if (!channel && location_.native().find('@') != std::string::npos && find_channel(operation, location_).channel)
-    open_channel_to_write(operation, location_);
+  if (!channel && names_version(operation, location_)) open_channel_to_write(operation, location_);
   {
     const std::shared_ptr<void> held = memory_guard_.hold(execution);
     check_same_channel(channel.get());
@@ -121,8 +125,7 @@ std::optional<PublishReport> PublisherState::try_publish(Operation& operation, c
   const StoreAddress address = find_address(location_, operation.transfers());
   std::shared_ptr<Channel> channel = find_channel_to_write(address, operation.transfers());
   check_same_channel(channel.get());
-  const bool may_name_version = location_.native().find('@') != std::string::npos;
-  if (!channel && (publication.source.empty() || (may_name_version && find_channel(operation, location_).channel)))
+  if (!channel && (publication.source.empty() || names_version(operation, location_)))
     channel = open_channel_to_write(operation, location_);
   if (publication.parts != nullptr && !publication.version.dry_run) publication.parts->check_stored(channel.get());
   const bool is_first = !publication.source.empty() && (!channel || channel->log_end().number == 0);
@@ -171,10 +174,8 @@ void PublisherState::check_same_history(Channel& channel, const Publication& pub
 /// Whether `--snapshot` is given a source that describes itself, or asks for another dtype.
 bool PublisherState::is_stored_afresh(Operation& operation, Channel& channel, const Publication& publication) const {
   if (!publication.version.snapshot || publication.source.empty()) return false;
-  const std::optional<DType> dtype = chosen_dtype(options_.dtype);
   const Location& source = locate(operation, publication.source);
-  return (dtype && name_of(*dtype) != channel.log_end().last.value_or(LogEntry()).dtype) ||
-         !looks_like_checkpoint(source, operation.inputs()) ||
+  return asks_for_other_dtype(options_, channel.log_end().last) || !looks_like_checkpoint(source, operation.inputs()) ||
          (!source.loan && operation.inputs().is_folder(source.path));
 }
 

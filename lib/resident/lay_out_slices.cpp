@@ -4,6 +4,7 @@
 
 #include "formats/support/disjoint_sets.h"
 #include "formats/support/text.h"
+#include "formats/tensor/partial.h"
 #include "gpu/memory_bytes.h"
 #include "lib/match/ties.h"
 #include "lib/plan/planned_values.h"
@@ -56,10 +57,7 @@ void check_fits(const Slice& slice, const Weight& weight) {
   const Shape origin = origin_of(slice);
   if (origin.size() != whole.size() || slice.shape.size() != whole.size())
     refuse("it has the shape {}, so a slice of it and its origin need {} axes", shape_text(whole), whole.size());
-  bool fits = true;
-  for (size_t axis = 0; fits && axis < whole.size(); ++axis)
-    fits = origin[axis] >= 0 && origin[axis] <= whole[axis] - slice.shape[axis];
-  if (!fits)
+  if (!Region{origin, slice.shape}.lies_inside(whole))
     refuse("a slice of the shape {} at {} does not lie inside its shape {}", shape_text(slice.shape),
            shape_text(origin), shape_text(whole));
 }

@@ -2,7 +2,6 @@
 
 #include "lib/channel/fresh_version.h"
 #include "lib/checks/judge.h"
-#include "lib/extract/dtype_choice.h"
 
 namespace pt2kit {
 namespace {
@@ -44,8 +43,7 @@ PartMaker::PartMaker(Operation& operation, const Path& location, const Publicati
 
 std::shared_ptr<RankPart> PartMaker::after_newest(const std::shared_ptr<Channel>& channel) {
   const std::optional<LogEntry> last = channel ? channel->log_end().last : std::nullopt;
-  const std::optional<DType> dtype = chosen_dtype(options_.dtype);
-  const bool changes_dtype = version_.snapshot && dtype && name_of(*dtype) != last.value_or(LogEntry()).dtype;
+  const bool changes_dtype = version_.snapshot && asks_for_other_dtype(options_, last);
   if (channel && channel->log_end().number > 0 && !changes_dtype && !version_.afresh) {
     try {
       follow(channel, channel->version({}));

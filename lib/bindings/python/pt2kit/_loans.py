@@ -22,9 +22,15 @@ class LentSlices:
     slices: Sequence[tuple[Any, Sequence[int]]]
 
 
+def is_laid_out_over_ranks(tensor: Any) -> bool:
+    """Whether a tensor is a DTensor of several ranks that is not just replicated."""
+    placements = getattr(tensor, "placements", ())
+    return not all(placement.is_replicate() for placement in placements) and tensor.device_mesh.size() > 1
+
+
 def _whole(name: str, tensor: Any) -> Any:
     """A DTensor's local tensor, if that is all of it."""
-    if tensor.device_mesh.size() > 1 and not all(placement.is_replicate() for placement in tensor.placements):
+    if is_laid_out_over_ranks(tensor):
         raise Error(
             f"{name} is a DTensor of which this rank holds only a part; a Publisher takes that on every rank. For "
             "anything else, gather it with full_tensor(), or save it with torch.distributed.checkpoint and pass that folder",

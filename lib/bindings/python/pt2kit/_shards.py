@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ._loans import LentSlices, shareable
+from ._loans import LentSlices, is_laid_out_over_ranks, shareable
 from ._native import Error
 
 
@@ -16,12 +16,7 @@ def address_of(tensor: Any) -> int:
 
 
 def is_sharded(tensors: Mapping[str, Any]) -> bool:
-    """Whether some tensor is a DTensor that is laid out over several ranks, and not just replicated."""
-    return any(
-        not placement.is_replicate() and tensor.device_mesh.size() > 1
-        for tensor in tensors.values()
-        for placement in getattr(tensor, "placements", ())
-    )
+    return any(map(is_laid_out_over_ranks, tensors.values()))
 
 
 def _chunk(runs: list[range], count: int, index: int) -> list[range]:
