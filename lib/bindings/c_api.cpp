@@ -243,33 +243,6 @@ int pt2kit_delta_is_idle(const pt2kit_delta* delta) {
   return or_failure([&] { return not_null(delta)->prepared.is_idle() ? 1 : 0; }, -1);
 }
 
-int pt2kit_follow(pt2kit_model* model, const char* channel, const pt2kit_option* options, size_t option_count,
-                  pt2kit_follow_event on_event, void* context) {
-  const auto send = [=](std::string_view event, pt2kit::Json body) {
-    return on_event == nullptr ? 0 : on_event(context, pt2kit::event_text(event, std::move(body)).c_str());
-  };
-  const auto work = [&] {
-    pt2kit::FollowOptions following;
-    pt2kit::DeltaOptions rules;
-    pt2kit::read_options({options, option_count}, [&](pt2kit::OptionSet& set) {
-      set.following(following);
-      set.delta(rules);
-    });
-    pt2kit::report_events(following, {}, send);
-    following.on_update = [&](const pt2kit::PullReport& report) {
-      if (send("updated", pt2kit::json_pull(report, {})) != 0)
-        pt2kit::fail_io("the function for an update failed for version {}", pt2kit::printable(report.version));
-    };
-    try {
-      not_null(model)->resident.follow(not_null(channel), following, rules);
-    } catch (const pt2kit::Error& error) {
-      if (error.kind() != pt2kit::ErrorKind::cancelled) throw;
-    }
-    return 0;
-  };
-  return or_failure(work, -1);
-}
-
 int pt2kit_release_staging(pt2kit_model* model) {
   const auto work = [&] {
     not_null(model)->resident.release_staging();

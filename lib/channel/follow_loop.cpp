@@ -59,6 +59,7 @@ std::optional<PullReport> FollowLoop::pull(const Goal& goal) {
     write_status("behind");
   try {
     PullReport report = followed_.pull(goal);
+    status_.record_details(followed_.status_details());
     status_.record_version(goal.entry.version, entry_id);
     return report;
   } catch (const Error& error) {

@@ -24,6 +24,8 @@ class Followed {
   virtual void record_served(const std::string& entry_id) = 0;
   /// Whether a later version can end a refusal.
   virtual bool outlives_refusals() const = 0;
+  /// More members for the status file.
+  virtual Json status_details() const { return Json::object(); }
 };
 
 /// Brings something to a channel's version, runs the hooks, and keeps its status.

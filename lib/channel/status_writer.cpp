@@ -27,6 +27,11 @@ void StatusWriter::record_version(std::optional<std::string> version, std::strin
   status_.entry_id = std::move(entry_id);
 }
 
+void StatusWriter::record_details(Json details) {
+  is_written_ &= details == details_;
+  details_ = std::move(details);
+}
+
 std::optional<Error> StatusWriter::write(const std::string& state, const std::optional<std::string>& error) {
   const std::optional<std::string> shown =
       error ? std::optional(printable(error->substr(0, kMostErrorBytes))) : std::nullopt;
@@ -70,6 +75,7 @@ void StatusWriter::write_file() const {
   if (options_.status_file.empty()) return;
   Json document = {{"format_version", 1}};
   document.update(status_.members());
+  for (const auto& [key, value] : details_.items()) document.emplace(key, Json(value));
   OutputFile file(options_.status_file);
   file.write(0, as_bytes(dump_json(document) + "\n"));
   file.publish_unsynced();

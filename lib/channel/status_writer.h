@@ -20,6 +20,8 @@ class StatusWriter {
 
   void record_contact() { status_.last_contact = time_now(); }
   void record_version(std::optional<std::string> version, std::string entry_id);
+  /// Sets more members of the status file. The report to the channel lacks them, since its size is limited.
+  void record_details(Json details);
   /// Returns why the status could not be written, if it could not. It is then tried again by the next call.
   std::optional<Error> write(const std::string& state, const std::optional<std::string>& error = {});
   /// Says that the follower has ended, so that it counts as silent at once.
@@ -34,6 +36,7 @@ class StatusWriter {
   double interval_seconds_;
   Execution execution_;
   ReplicaStatus status_;
+  Json details_ = Json::object();
   bool is_written_ = false;
 };
 

@@ -28,6 +28,8 @@ std::vector<VersionedName> readings_at(const std::string& text, size_t start) {
   return readings;
 }
 
+bool is_web_url(const std::string& text) { return is_url(text) && lower_case(text).starts_with("http"); }
+
 /// On the web, the version ends the URL's path, and the query stays with the channel.
 std::vector<VersionedName> readings_of_web_url(const Url& url) {
   std::vector<VersionedName> readings = readings_at(url.path, 0);
@@ -37,7 +39,7 @@ std::vector<VersionedName> readings_of_web_url(const Url& url) {
 }
 
 std::vector<VersionedName> readings_of(const std::string& text) {
-  if (is_url(text) && lower_case(text).starts_with("http")) return readings_of_web_url(Url::parse(text));
+  if (is_web_url(text)) return readings_of_web_url(Url::parse(text));
   // An @ in the name of a repository on the hub introduces a revision.
   const size_t after_repository = text.find('/', text.find('/', std::string_view("hf://").size()) + 1);
   return readings_at(text, text.starts_with("hf://") ? after_repository : 1);
@@ -111,7 +113,7 @@ Location& locate_named(Operation& operation, const ChannelName& named, Needs nee
         location->entry.number != named.channel->version(named.version).number)
       throw;
   }
-  location->named.version = named.version;
+  location->named = named;
   return *location;
 }
 
@@ -159,6 +161,12 @@ Location& locate_anew(Operation& operation, const Path& given, Needs needs) {
 ChannelName find_channel(Operation& operation, const Path& given) {
   if (given.empty()) return {};
   return find_channel_at(operation, find_address(given, operation.transfers()), given);
+}
+
+std::string location_of_entry(const std::string& location, uint64_t number) {
+  if (!is_web_url(location)) return fmt::format("{}@#{}", location, number);
+  const Url url = Url::parse(location);
+  return url.with_path(fmt::format("{}@%23{}", url.path, number)) + url.query;
 }
 
 ChannelName open_channel(Operation& operation, const Path& given) {

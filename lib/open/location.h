@@ -47,6 +47,8 @@ Location& locate(Operation& operation, const std::shared_ptr<Channel>& channel, 
 ChannelName find_channel(Operation& operation, const Path& given);
 /// Like `find_channel`, but fails if there is no channel.
 ChannelName open_channel(Operation& operation, const Path& given);
+/// The text that names one entry of the channel at `location`, whatever is published later.
+std::string location_of_entry(const std::string& location, uint64_t number);
 /// Opens the channel that a command writes to, which must be named without a version.
 std::shared_ptr<Channel> open_channel_to_write(Operation& operation, const Path& given);
 

@@ -27,8 +27,9 @@ struct Location;
 /// visible before `finish`. Only one thread may use an operation.
 class Operation {
  public:
-  explicit Operation(const Execution& execution, OnDamage on_damage = OnDamage::fail)
-      : job_(execution, thread_interrupt()), on_damage_(on_damage) {}
+  explicit Operation(const Execution& execution, OnDamage on_damage = OnDamage::fail,
+                     Interrupt* interrupt = thread_interrupt())
+      : job_(execution, interrupt), on_damage_(on_damage) {}
 
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;

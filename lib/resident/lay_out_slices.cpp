@@ -32,15 +32,6 @@ std::string memory_key_of(const Slice& slice) {
                      shape_text(layout.shape), shape_text(layout.strides), shape_text(origin_of(slice)));
 }
 
-bool boxes_overlap(const Slice& a, const Slice& b) {
-  const Shape first = origin_of(a);
-  const Shape second = origin_of(b);
-  for (size_t axis = 0; axis < a.shape.size(); ++axis) {
-    if (intersect({first[axis], a.shape[axis]}, {second[axis], b.shape[axis]}).count == 0) return false;
-  }
-  return true;
-}
-
 void check_fits(const Slice& slice, const Weight& weight) {
   if (weight.views.empty()) refuse("it is {}, so its values cannot be read", weight.meta.opaque);
   const StorageView& view = weight.views[0];
@@ -120,7 +111,9 @@ class SliceLayout {
       try {
         if (!index_by_name_.contains(slice.name))
           refuse("the source has no tensor of this name; a slice takes a name as 'pt2 inspect --tensors' lists it");
-        add(slice, index_by_name_.at(slice.name));
+        const size_t index = index_by_name_.at(slice.name);
+        check_fits(slice, target_.at(ids_[index]));
+        given_[index].push_back(&slice);
       } catch (const Error& error) {
         faults_.add_error(slice.name, error);
       }
@@ -207,15 +200,6 @@ class SliceLayout {
       return DeviceView{base, view.dtype, {view.layout.shape, view.layout.strides}};
     };
     return find_overlap(std::array{in_memory(a), in_memory(b)}).has_value();
-  }
-
-  void add(const Slice& slice, size_t index) {
-    check_fits(slice, target_.at(ids_[index]));
-    for (const Slice* earlier : given_[index]) {
-      if (boxes_overlap(*earlier, slice))
-        refuse("its slices at {} and at {} overlap", shape_text(origin_of(*earlier)), shape_text(origin_of(slice)));
-    }
-    given_[index].push_back(&slice);
   }
 
   void add_tensor_of(const std::vector<size_t>& names, const SpaceOpener& open, unsigned threads) {

@@ -34,6 +34,8 @@ inline constexpr const char* kCapsuleName<pt2kit_loan> = "pt2kit.loan";
 template <>
 inline constexpr const char* kCapsuleName<pt2kit_publisher> = "pt2kit.publisher";
 template <>
+inline constexpr const char* kCapsuleName<pt2kit_reader> = "pt2kit.reader";
+template <>
 inline constexpr const char* kCapsuleName<DLManagedTensor> = "dltensor";
 template <>
 inline constexpr const char* kCapsuleName<DLManagedTensorVersioned> = "dltensor_versioned";

@@ -151,6 +151,22 @@ PyObject* lend(const std::vector<NamedCapsule>& given) {
 
 PyObject* loan_path(pt2kit_loan* loan) { return PyBytes_FromString(pt2kit_loan_path(loan)); }
 
+PyObject* reader_open(const char* source, int64_t entry) {
+  return handle_result<kFreeWithoutGil<pt2kit_reader_free>>(
+      without_gil([&] { return pt2kit_reader_open(source, static_cast<uint64_t>(entry)); }));
+}
+
+PyObject* reader_describe(pt2kit_reader* reader) { return report_result(pt2kit_reader_describe(reader)); }
+
+PyObject* reader_read(pt2kit_reader* reader, int64_t index, int64_t first, int64_t count, PyObject* address,
+                      int64_t bytes) {
+  void* out = PyLong_AsVoidPtr(address);
+  if (PyErr_Occurred() != nullptr) return nullptr;
+  return flag_result(without_gil([&] {
+    return pt2kit_reader_read(reader, static_cast<size_t>(index), first, count, out, static_cast<size_t>(bytes));
+  }));
+}
+
 PyObject* load(const char* source, const Options& options) {
   return handle_result<kFreeWithoutGil<pt2kit_model_free>>(
       interruptible([&] { return pt2kit_load(source, options.data(), options.size()); }));
@@ -242,18 +258,52 @@ int ask(PyObject* function, const char* text) {
 
 thread_local PyObject* should_stop = nullptr;
 
-/// Runs on a thread of its own, until `stop_test` returns True.
-PyObject* follow(pt2kit_model* model, const char* channel, const Options& options, PyObject* on_event,
-                 PyObject* stop_test) {
+/// The Python functions that a follower calls.
+struct Following {
+  PyObject* on_event;
+  PyObject* update = nullptr;
+  std::string answer = {};
+
+  static int send(void* context, const char* json) { return ask(static_cast<Following*>(context)->on_event, json); }
+
+  static const char* bring_to(void* context, const char* goal) {
+    auto& self = *static_cast<Following*>(context);
+    const PyGILState_STATE state = PyGILState_Ensure();
+    PyObject* answer = PyObject_CallFunction(self.update, "y", goal);
+    const char* text = answer == nullptr ? nullptr : PyBytes_AsString(answer);
+    if (text == nullptr) PyErr_WriteUnraisable(self.update);
+    self.answer = text == nullptr ? "" : text;
+    Py_DecRef(answer);
+    PyGILState_Release(state);
+    return self.answer.empty() ? nullptr : self.answer.c_str();
+  }
+};
+
+/// Runs a follower on a thread of its own, until `stop_test` returns True.
+template <typename Call>
+PyObject* until_stopped(PyObject* stop_test, const Call& call) {
   should_stop = stop_test;
   pt2kit_set_interrupt([] { return ask(should_stop, nullptr); });
-  const pt2kit_follow_event send = [](void* function, const char* json) {
-    return ask(static_cast<PyObject*>(function), json);
-  };
-  const int status =
-      without_gil([&] { return pt2kit_follow(model, channel, options.data(), options.size(), send, on_event); });
+  const int status = without_gil(call);
   pt2kit_set_interrupt(nullptr);
   return flag_result(status);
+}
+
+PyObject* follow(pt2kit_model* model, const char* channel, const Options& options, PyObject* on_event,
+                 PyObject* stop_test) {
+  Following following{on_event};
+  return until_stopped(stop_test, [&] {
+    return pt2kit_follow(model, channel, options.data(), options.size(), Following::send, &following);
+  });
+}
+
+PyObject* follow_with(PyObject* update, const char* channel, const Options& options, PyObject* on_event,
+                      PyObject* stop_test) {
+  Following following{on_event, update};
+  return until_stopped(stop_test, [&] {
+    return pt2kit_follow_with(Following::bring_to, channel, options.data(), options.size(), Following::send,
+                              &following);
+  });
 }
 
 PyObject* delta_is_idle(pt2kit_delta* delta) { return flag_result(pt2kit_delta_is_idle(delta)); }
@@ -306,6 +356,9 @@ std::array methods = {
     method<commit_parts>("commit_parts"),
     method<lend>("lend"),
     method<loan_path>("loan_path"),
+    method<reader_open>("reader_open"),
+    method<reader_describe>("reader_describe"),
+    method<reader_read>("reader_read"),
     method<load>("load"),
     method<attach>("attach"),
     method<verify>("verify"),
@@ -325,6 +378,7 @@ std::array methods = {
     method<prepare_pull>("prepare_pull"),
     method<pull>("pull"),
     method<follow>("follow"),
+    method<follow_with>("follow_with"),
     method<delta_entry>("delta_entry"),
     method<delta_is_idle>("delta_is_idle"),
     method<commit>("commit"),

@@ -25,6 +25,7 @@ typedef struct pt2kit_lease pt2kit_lease;
 typedef struct pt2kit_loan pt2kit_loan;
 typedef struct pt2kit_publisher pt2kit_publisher;
 typedef struct pt2kit_part pt2kit_part;
+typedef struct pt2kit_reader pt2kit_reader;
 
 /* An option is named as the command's flag is, such as {"device", "cuda:1"} or {"place", "emb=cpu"}. A switch takes
  * NULL. */
@@ -93,6 +94,15 @@ void pt2kit_part_free(pt2kit_part* part);
 char* pt2kit_commit_parts(pt2kit_publisher* publisher, const char* const* descriptions, size_t count,
                           const pt2kit_option* options, size_t option_count);
 void pt2kit_publisher_free(pt2kit_publisher* publisher);
+
+/* Opens an archive, a checkpoint or a channel's version for a program that has a loader of its own. Unless `entry` is 0
+ * it is the number of the channel's entry to read. Only one thread at a time may use the reader. */
+pt2kit_reader* pt2kit_reader_open(const char* source, uint64_t entry);
+/* The source's "tensors", and for a "channel" the entry that is read, as JSON. Give that to free(). */
+char* pt2kit_reader_describe(const pt2kit_reader* reader);
+/* Reads `count` elements of the tensor at `index`, from the element `first` on, in row-major order. */
+int pt2kit_reader_read(pt2kit_reader* reader, size_t index, int64_t first, int64_t count, void* out, size_t out_bytes);
+void pt2kit_reader_free(pt2kit_reader* reader);
 
 pt2kit_model* pt2kit_load(const char* archive, const pt2kit_option* options, size_t option_count);
 
@@ -166,6 +176,14 @@ typedef int (*pt2kit_follow_event)(void* context, const char* json);
  * 0. It takes the options of a pull, and "interval", "status-file", "report", "exec" and "exec-timeout". */
 int pt2kit_follow(pt2kit_model* model, const char* channel, const pt2kit_option* options, size_t option_count,
                   pt2kit_follow_event on_event, void* context);
+/* Brings the caller's weights to the "entry" of a JSON object, which also has its "version" and "entry_id". It answers
+ * with a JSON object that is valid until the next call: either {"error": {"kind", "message"}}, or {"status": {...}}
+ * with more members for the status file. */
+typedef const char* (*pt2kit_update)(void* context, const char* goal);
+/* As pt2kit_follow, for weights that `update` keeps current. It takes "at", "interval", "status-file" and "report", and
+ * "version" and "entry-id" for what the weights are at first. `update` is also called once for that entry. */
+int pt2kit_follow_with(pt2kit_update update, const char* channel, const pt2kit_option* options, size_t option_count,
+                       pt2kit_follow_event on_event, void* context);
 /* Frees the memory that is kept for the next delta. */
 int pt2kit_release_staging(pt2kit_model* model);
 

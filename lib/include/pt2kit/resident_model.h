@@ -88,8 +88,8 @@ class PT2KIT_API ResidentModel {
                          const Execution& execution = {});
 
   /// Fills the caller's own memory from a source, and keeps it current from then on. A weight that no slice names is
-  /// neither read nor held. Slices that overlap, reach outside their weight or have another dtype are refused before
-  /// anything is written.
+  /// neither read nor held. Slices that share memory, reach outside their weight or have another dtype are refused
+  /// before anything is written.
   static ResidentModel attach(const std::filesystem::path& source, const std::vector<Slice>& slices,
                               const LoadOptions& options = {}, const Execution& execution = {});
 

@@ -71,6 +71,20 @@ def test_interleaved_slices_experts_and_other_libraries():
     assert list(live) == list(slices) and torch.from_dlpack(live["up"]).data_ptr() == slices["up"].data_ptr()
 
 
+def test_boxes_of_one_name_may_overlap():
+    state = {"a": torch.randn(700, 600)}
+    publisher = pt2kit.Publisher("channel")
+    publisher.publish(state)
+    whole, turned, corner = torch.empty(700, 600), torch.empty(600, 500), torch.empty(3, 4)
+    live = pt2kit.attach("channel", {"a": [Slice(whole, (0, 0)), Slice(turned.T, (200, 0)), Slice(corner, (199, 5))]})
+    for share in (0.01, 1):
+        state = nudged(state, share)
+        publisher.publish(state)
+        assert live.pull("channel") and live.verify()["passed"]
+        assert torch.equal(whole, state["a"]) and torch.equal(turned.T, state["a"][200:])
+        assert torch.equal(corner, state["a"][199:202, 5:9])
+
+
 def test_a_name_that_is_not_given_is_not_read():
     state = {"small": torch.randn(8), "table": torch.randn(4096, 2048)}
     archive(Bag(state))
@@ -86,7 +100,6 @@ MISFITS = {
     "does not lie inside": lambda memory: {"a": Slice(memory[:, :3], (0, 4))},
     "at [-1, 0]": lambda memory: {"a": Slice(memory[:2, :3], (-1, 0))},
     "one number for each": lambda memory: {"a": Slice(memory[:, :3], (0,))},
-    "[0, 2] overlap": lambda memory: {"a": [Slice(memory[:, :3], (0, 0)), Slice(memory[:, 3:6], (0, 2))]},
     "overlaps the memory for a": lambda memory: {"a": memory[:, :6], "b": memory[:, 5:11]},
     "overlaps itself": lambda memory: {"a": memory[:1, :6].expand(4, 6)},
     "other values": lambda memory: {"a": memory[:, :6], "b": memory[:, :6]},

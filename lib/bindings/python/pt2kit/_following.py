@@ -7,20 +7,22 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ._native import Error, Flags, Handle, core
+from ._native import Error
 
 Update = dict[str, Any]
+# A native follower. Its arguments are the function that takes each event, and the one that says when to stop.
+Loop = Callable[[Callable[[bytes], bool], Callable[[], bool]], object]
 _log = logging.getLogger("pt2kit")
 
 
 class Follower:
     """Made by `Weights.follow`. It follows until `stop`, the end of a `with` block, or the end of the process."""
 
-    def __init__(self, model: Handle, channel: bytes, flags: Flags, on_update: Callable[[Update], object]) -> None:
-        self._on_update = on_update
+    def __init__(self, loop: Loop, on_event: Callable[[Update], object]) -> None:
+        self._on_event = on_event
         self._stopping = threading.Event()
         self._error: Error | None = None
-        self._thread = threading.Thread(target=self._run, args=(model, channel, flags), name="pt2kit", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(loop,), name="pt2kit", daemon=True)
         atexit.register(self._join)  # The thread must not call into an interpreter that has ended.
         self._thread.start()
 
@@ -48,26 +50,25 @@ class Follower:
             self._thread.join()
             atexit.unregister(self._join)
 
-    def _run(self, model: Handle, channel: bytes, flags: Flags) -> None:
+    def _run(self, loop: Loop) -> None:
         try:
-            core.follow(model.capsule, channel, flags, self._has_failed_for, self._stopping.is_set)
+            loop(self._has_failed_for, self._stopping.is_set)
         except Error as error:
             _log.error("no longer following: %s", error)
             self._error = error
 
     def _has_failed_for(self, line: bytes) -> bool:
         event: Update = json.loads(line)
-        if event["event"] == "updated":
-            try:
-                self._on_update(event)
-            except Exception:
-                _log.exception("on_update failed for version %r, and will be called again", event["version"])
-                return True
-        elif event["event"] == "failing":
+        try:
+            self._on_event(event)
+        except Exception:
+            _log.exception("on_update failed for version %r, and will be called again", event.get("version"))
+            return True
+        if event["event"] == "failing":
             _log.warning("%s; still trying", event["error"]["message"])
         elif event["event"] == "recovered":
             _log.warning("recovered")
-        else:
+        elif event["event"] == "pulled":
             _log.info("at version %r", event["version"])
             for warning in event["warnings"]:
                 _log.warning("%s", warning)

@@ -192,13 +192,15 @@ class Weights(Mapping[str, Tensor]):
         `on_update` gets the report of each pull that changed the weights, and is called again later if it raises.
         """
 
-        def take_update(update: Update) -> None:
-            self._leases.has_changed = True
-            if on_update is not None:
-                on_update(update)
+        def take_update(event: Update) -> None:
+            if event["event"] == "updated":
+                self._leases.has_changed = True
+                if on_update is not None:
+                    on_update(event)
 
         flags = option_list({"interval": interval, "status_file": status_file, "report": report, **options})
-        return Follower(self._model, c_text(channel, "the channel"), flags, take_update)
+        model, text = self._model, c_text(channel, "the channel")
+        return Follower(lambda *calls: core.follow(model.capsule, text, flags, *calls), take_update)
 
     def _call_with_channel(self, function: Any, channel: StrPath, options: Mapping[str, OptionValue]) -> object:
         self._leases.refuse_if_held()

@@ -1,0 +1,168 @@
+"""One worker of an engine: it loads from a channel, and takes the steps of each update that its server asks for."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+
+from .._native import Error, OptionValue
+from .._weights import PreparedDelta
+from ._attachment import Attachment, Engine
+from ._settings import Version, log
+from ._sources import Reader
+from ._trace import Trace
+from ._updater import Reply, error_of
+
+FOREIGN_UPDATE = "these weights follow a channel, so only pt2kit may change them; publish a version to the channel"
+# An update that took this long to prepare was a large one. Its staging is not worth keeping for the next.
+_LONG_PREPARE_SECONDS = 1
+
+
+class Rank:
+    def __init__(self, start: Version, rules: Mapping[str, OptionValue], engine: Engine) -> None:
+        self.entry = start.entry
+        self.is_asleep = False
+        self._location, self._rules, self._engine = start.location, rules, engine
+        # The trace lasts, so that a later load still knows the copies that the first forward pass made.
+        self._trace = Trace()
+        self._reader: Reader | None = None
+        self._attachment: Attachment | None = None
+        self._preparer = ThreadPoolExecutor(1, thread_name_prefix="pt2kit")
+        self._preparing: tuple[int, Future[PreparedDelta]] | None = None
+        self._was_large = False
+        self._may_load = False
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Watches the engine load the present entry. `attach` must follow."""
+        self.drop_prepared()
+        self._reader = Reader(self._location, self.entry)
+        self._loaded = self._reader.tensors, self._reader.version
+        self._attachment = None
+        try:
+            with self._loading_allowed(), self._trace.loading():
+                yield
+        finally:
+            self._reader = None
+
+    def tensors(self, model_ties_head: bool) -> Iterator[tuple[str, torch.Tensor]]:
+        if self._reader is None:
+            raise Error(FOREIGN_UPDATE, kind="refused")
+        return self._trace.tensors_of(self._reader, skips_implied=model_ties_head)
+
+    def attach(self, watches_forward: bool) -> None:
+        if watches_forward:
+            with self._trace.running():
+                self._engine.run_forward()
+            for model in self._engine.models():
+                model.load_weights = self._guarded(model.load_weights)
+        tensors, version = self._loaded
+        with self._loading_allowed():
+            self._attachment = attached = Attachment(self._trace, tensors, version, self._rules, self._engine)
+        log.info("attached %d slices of %s at version %r", attached.slice_count, version.name, version.version)
+        if attached.reloaded:
+            name, reason = min(attached.reloaded.items(), key=lambda item: item[1].startswith("in one layer"))
+            log.warning(
+                "the engine reloads %d tensors whole at each update, from %.1f MB of host memory. One is %s: %s%s",
+                *(len(attached.reloaded), attached.host_bytes / 1e6, name, reason),
+                ". Publishing with the engine's dtype avoids that" if reason.startswith("cast") else "",
+            )
+
+    def answer(self, step: str, entry: int) -> Reply:
+        """Takes one step of `Updater`. It returns at once, since requests wait while it runs."""
+        try:
+            if step == "check":
+                return Reply(ok=entry == self.entry, reloaded=self._attached().reloaded)
+            if step == "prepare":
+                return Reply(ok=self._is_prepared(entry))
+            if step == "commit":
+                self._commit_entry(entry)
+            else:
+                self.drop_prepared()
+            return Reply(ok=True)
+        except Exception as error:
+            return Reply(ok=False, error=error_of(error))
+
+    def prepare(self, at: str | None) -> PreparedDelta:
+        began = time.monotonic()
+        delta = self._attached().prepare(at)
+        self._was_large = time.monotonic() - began > _LONG_PREPARE_SECONDS
+        return delta
+
+    def commit(self, delta: PreparedDelta) -> None:
+        attachment = self._attached()
+        with self.fatal_if_failing(), self._loading_allowed():
+            attachment.commit(delta)
+            self.entry = delta.entry or self.entry
+
+    def tidy(self) -> None:
+        """Frees a large update's staging, off the engine's thread."""
+        if self._was_large and self._attachment is not None:
+            self._preparer.submit(self._attachment.release_staging)
+
+    def drop_prepared(self) -> None:
+        preparing, self._preparing = self._preparing, None
+        if preparing is not None:
+            wait([preparing[1]])
+            del preparing
+            self.tidy()
+
+    def wake_up(self, was_discarded: bool) -> None:
+        self.is_asleep = False
+        if was_discarded:
+            with self.fatal_if_failing(), self._loading_allowed():
+                self._attached().refill(self.entry)
+
+    @contextlib.contextmanager
+    def fatal_if_failing(self) -> Iterator[None]:
+        """Ends the process if a write fails. Other ranks may have written, so the engine must not answer again."""
+        try:
+            yield
+        except BaseException:
+            log.critical("an update failed halfway, so this worker ends before it can answer from a mix", exc_info=True)
+            os._exit(1)
+
+    def _attached(self) -> Attachment:
+        if self.is_asleep:
+            raise Error("the engine is asleep", kind="conflict")
+        if self._attachment is None:
+            raise Error("the engine's weights are not attached to the channel", kind="broken")
+        return self._attachment
+
+    def _is_prepared(self, entry: int) -> bool:
+        self._attached()
+        if self._preparing is not None and self._preparing[0] != entry:
+            self.drop_prepared()
+        if self._preparing is None:
+            self._preparing = entry, self._preparer.submit(self.prepare, f"#{entry}")
+        future = self._preparing[1]
+        # The result stays until the server discards it, so that a rank which failed does not start again meanwhile.
+        return future.done() and future.result() is not None
+
+    def _commit_entry(self, entry: int) -> None:
+        self._attached()
+        with self.fatal_if_failing():
+            self._is_prepared(entry)  # The engine may have reloaded since the server asked, which drops the delta.
+            assert self._preparing is not None
+            self.commit(self._preparing[1].result())
+        self.drop_prepared()
+
+    @contextlib.contextmanager
+    def _loading_allowed(self) -> Iterator[None]:
+        self._may_load = True
+        try:
+            yield
+        finally:
+            self._may_load = False
+
+    def _guarded(self, load_weights: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            if not self._may_load:
+                raise Error(FOREIGN_UPDATE, kind="refused")
+            return load_weights(*args, **kwargs)
+
+        return guarded
