@@ -7,6 +7,7 @@ from pathlib import Path
 import channels
 import conversion
 import distant_store
+import engine_speed
 import every_model
 import file_speed
 import gates
@@ -36,6 +37,7 @@ GROUPS = {
         training.training,
         trainers.ranks,
         trainers.trl,
+        engine_speed.vllm,
         channels.relay,
         channels.small_changes,
         channels.operations,

@@ -60,6 +60,25 @@ def quantize(out, values, scale, group=None):
     out.copy_((values.float() / scale).clamp(-448, 448))
 
 
+def use_plain_fp8_kernel():
+    from vllm.model_executor.kernels import linear
+
+    class DecodingKernel(linear.Fp8BlockLinearKernel):
+        """Keeps the codes as vLLM's Triton kernel does, since it inherits the same processing after a load."""
+
+        apply_input_quant = False
+
+        @classmethod
+        def is_supported(cls, compute_capability=None):
+            return True, None
+
+        def apply_block_scaled_mm(self, A, B, As, Bs):
+            scales = Bs.repeat_interleave(128, 0).repeat_interleave(128, 1)[: B.shape[0], : B.shape[1]]
+            return functional.linear(A.float(), B.float() * scales)
+
+    linear._POSSIBLE_FP8_BLOCK_KERNELS[linear.PlatformEnum.CPU] = [DecodingKernel]
+
+
 def register():
     if libraries:
         return
@@ -81,3 +100,4 @@ def register():
     _cpu_ops.cpu_prepack_moe_weight = repacked
     _cpu_ops.cpu_fused_moe = run_experts
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+    use_plain_fp8_kernel()

@@ -32,7 +32,7 @@ class Engine(Protocol):
 
 def _rows_of(stored: Stored, elements: range) -> Any:
     """The index of the rows that hold some elements."""
-    row = math.prod(stored.shape[1:])
+    row = math.prod(stored.shape[1:]) or 1
     return slice(elements.start // row, -(-elements.stop // row)) if stored.shape else ...
 
 
@@ -47,7 +47,9 @@ class Attachment:
     ) -> None:
         self._engine, self._location, self._rules = engine, version.location, dict[str, Any](rules)
         self._stored = {stored.name: stored for stored in tensors}
-        self._rows = {name: _rows_of(self._stored[name], elements) for name, elements in trace.used.items()}
+        self._rows = {
+            stored.name: _rows_of(stored, trace.used.get(stored.name, range(stored.elements))) for stored in tensors
+        }
         engine.wait_for_device()
         placement = place(trace, self._stored, engine.models(), {})
         if not placement.memories:

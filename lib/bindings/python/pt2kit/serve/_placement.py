@@ -148,7 +148,7 @@ def place(
             if memory.is_unexplained:
                 reasons = dict.fromkeys(groups[-1], f"{memory.owner} was written by no operator") | reasons
     by_prefix = defaultdict(set)
-    for name in trace.used:
+    for name in stored:
         by_prefix[name.rpartition(".")[0]].add(name)
     _spread(reasons, [*groups, *by_prefix.values()])
     return Placement(

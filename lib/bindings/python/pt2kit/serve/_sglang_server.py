@@ -86,9 +86,9 @@ def run(settings: Settings, folder: str, flags: Sequence[str]) -> None:
 
     @contextlib.asynccontextmanager
     async def following(app: object) -> AsyncIterator[Any]:
+        updater = Updater(settings, _Server(http_server._global_state.tokenizer_manager))
+        await updater.start()
         async with lifespan(app) as state:
-            updater = Updater(settings, _Server(http_server._global_state.tokenizer_manager))
-            await updater.start()
             yield state
             await updater.stop()
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -46,9 +47,18 @@ class _Worker:
     def run_forward(self) -> None:
         from sglang.srt.model_executor.runner.eager_runner import EagerRunner
 
-        runner = EagerRunner(self._scheduler.tp_worker.model_runner, run_warmup=False)
-        with torch.no_grad(), runner.model_context():
-            runner._dummy_run(1, buffers=runner._alloc_dummy_decode_buffers(1))
+        model_runner = self._scheduler.tp_worker.model_runner
+        runner, attention = EagerRunner(model_runner, run_warmup=False), model_runner.attn_backend
+        tokens = model_runner.decode_num_tokens_per_req() if model_runner.spec_algorithm.is_speculative() else 1
+        length = 1
+        with contextlib.suppress(NotImplementedError):  # A backend without CUDA graphs names no length for a dummy.
+            length = attention.get_cuda_graph_seq_len_fill_value()
+        with (
+            mock.patch.object(attention, "get_cuda_graph_seq_len_fill_value", lambda: length),
+            torch.no_grad(),
+            runner.model_context(),
+        ):
+            runner._dummy_run(1, buffers=runner._alloc_dummy_decode_buffers(1, num_tokens_per_req=tokens))
 
     def reload(self, weights: Iterable[tuple[str, torch.Tensor]], layers: Container[torch.nn.Module]) -> None:
         from sglang.srt.model_loader.loader import _modules_with_quant_method, device_loading_context

@@ -128,6 +128,7 @@ class _Loader(DefaultModelLoader):
             self._worker.loaded_models.append(model)
             # A head that equals the embedding today may differ in a later version, so it keeps its own memory.
             model_config.word_embeddings_untied_by_checkpoint = False
+        self.counter_before_loading_weights = time.perf_counter()
         super().load_weights(model, model_config)
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -135,7 +136,6 @@ class _Loader(DefaultModelLoader):
         if source.model_or_path != model_config.model or source.subfolder:
             yield from super()._get_weights_iterator(source)
             return
-        self.counter_before_loading_weights = self.counter_before_loading_weights or time.perf_counter()
         is_tied = bool(getattr(model_config.hf_text_config, "tie_word_embeddings", False))
         for name, tensor in self._worker.rank.tensors(is_tied):
             yield source.prefix + name, tensor
