@@ -8,6 +8,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from engine_server import Server, fresh_logprobs
 from timing import Figure, Figures, both, seconds_of
 from training import MODEL, TEXT
 
-ROUNDS = 7
+ROUNDS = 11
 State = dict[str, torch.Tensor]
 
 
@@ -44,6 +46,11 @@ def anonymous_megabytes(server: Server) -> float:
     return sum(int(words[1]) for words in lines if words[0] in ("Pss_Anon:", "Pss_Shmem:")) * 1024 / 1e6
 
 
+def from_rest(work: Callable[[], object]) -> float:
+    time.sleep(1.5)  # After each call a vLLM worker spins for a second, which would take a core from the next server.
+    return seconds_of(work)
+
+
 def step(state: State, share: float) -> list[Any]:
     """Moves some values by one unit in the last place, as a small optimizer step does, and returns vLLM's patches."""
     from vllm.distributed.weight_transfer.sparse_nccl_engine import SparseWeightPatch
@@ -66,18 +73,20 @@ def side_by_side(folder: str, prompt: list[int]) -> Figures:
     model_megabytes = sum(tensor.nbytes for tensor in state.values()) / 1e6
     publisher, version = pt2kit.Publisher("channel"), 0
     publisher.publish(folder, version="0")
-    threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
     sparse_flags = ["--weight-transfer-config", '{"backend": "sparse_disk"}']
     with (
-        Server("vllm", "channel", environment=threads) as ours,
-        Server("vllm", folder, sparse_flags, is_stock=True, environment=threads) as sparse,
-        Server("vllm", folder, is_stock=True, environment=threads) as reloading,
+        Server("vllm", "channel") as ours,
+        Server("vllm", folder, sparse_flags, is_stock=True) as sparse,
+        Server("vllm", folder, is_stock=True) as reloading,
     ):
         for server in (ours, sparse, reloading):
             server.wait_until_up()
             server.logprobs(prompt)
         stock_megabytes, start_megabytes = anonymous_megabytes(reloading), anonymous_megabytes(ours)
         sparse.request("/init_weight_transfer_engine", {"init_info": {"patch_dir": os.getcwd()}})
+
+        def publish() -> None:
+            publisher.publish(state, version=str(version))
 
         def update_sparsely() -> None:
             sparse.request("/start_weight_update", {})
@@ -89,12 +98,11 @@ def side_by_side(folder: str, prompt: list[int]) -> Figures:
             for _ in range(ROUNDS + 1):
                 version += 1
                 save_sparse_patches(step(state, share), ".", version)
-                publisher.publish(state, version=str(version))
+                by_reload = from_rest(lambda: reloading.request("/collective_rpc", {"method": "reload_weights"}))
+                by_patch = from_rest(update_sparsely)
+                from_rest(publish)
                 status = ours.wait_for_status(str(version))
-                by_reload = seconds_of(lambda: reloading.request("/collective_rpc", {"method": "reload_weights"}))
-                rows.append(
-                    (status["prepare_ms"] / 1e3, status["pause_ms"] / 1e3, seconds_of(update_sparsely), by_reload)
-                )
+                rows.append((status["prepare_ms"] / 1e3, status["pause_ms"] / 1e3, by_patch, by_reload))
             prepare, pause, by_patch, by_reload = map(statistics.median, zip(*rows[1:], strict=True))
             has_goals, name = share == 0.01, f"SmolLM2 in vLLM, {share:.1%} changed"
             yield Figure(

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import gpu_channels
+import gpu_engines
 import gpu_forward
 import gpu_serving
 import gpu_speed
@@ -19,6 +20,8 @@ import torch
 from timing import TABLE_HEADER, Figure, Figures, output_of, seconds_of
 
 MISSED_STATUS = 3
+SKIPPED_STATUS = 4
+RUN_SECONDS = 580
 
 
 def suite_line() -> str:
@@ -47,7 +50,7 @@ def sanitized(device: str, check: str) -> Figures:
     yield Figure(f"{check} passed: seconds", time.perf_counter() - start, tool)
 
 
-# Each step has the most seconds that it may take, and those of one run add up to less than ten minutes.
+# Each step has the most seconds that it may take, and no step goes on past the end of its run.
 RUNS: dict[str, dict[str, tuple[Callable[[str], Figures], int]]] = {
     "first": {
         "suite": (suite, 60),
@@ -64,12 +67,14 @@ RUNS: dict[str, dict[str, tuple[Callable[[str], Figures], int]]] = {
         "latency": (gpu_speed.latency, 65),
     },
     "second": {
+        "watch": (gpu_engines.watch, 30),
         "plugin": (gpu_forward.plugin, 90),
         "run": (gpu_forward.run, 40),
         "forward": (gpu_forward.exported, 70),
         "package": (gpu_forward.package, 150),
         "memcheck": (lambda device: sanitized(device, "memcheck --leak-check full"), 110),
         "racecheck": (lambda device: sanitized(device, "racecheck"), 110),
+        "engines": (gpu_engines.engines, RUN_SECONDS),
     },
 }
 STEPS = RUNS["first"] | RUNS["second"]
@@ -78,21 +83,28 @@ NEED_THE_PLUGIN = {"run", "forward", "package"}
 
 def run_step(name: str, device: str) -> int:
     missed = False
-    for figure in STEPS[name][0](device):
-        print(figure.row(), flush=True)
-        missed |= figure.is_missed
+    try:
+        for figure in STEPS[name][0](device):
+            print(figure.row(), flush=True)
+            missed |= figure.is_missed
+    except gpu_engines.Skipped as reason:
+        print(reason)
+        return SKIPPED_STATUS
     return MISSED_STATUS if missed else 0
 
 
-def outcome_of(name: str, device: str, log: Path) -> str:
+def outcome_of(name: str, device: str, log: Path, seconds_used: float) -> str:
     if name in NEED_THE_PLUGIN and not Path("plugin.so").exists():
         log.write_text("The plug-in did not compile: see plugin.log.\n")
         return "NOT RUN"
-    seconds = STEPS[name][1] * (1 if device == "cuda" else 5)  # Few cores take longer over a rehearsal.
+    slowness = 1 if device == "cuda" else 5  # Few cores take longer over a rehearsal.
+    seconds = min(STEPS[name][1] * slowness, RUN_SECONDS * slowness - seconds_used)
     line = [sys.executable, "-W", "ignore", __file__, "step", device, name]
     with log.open("w") as out, subprocess.Popen(line, stdout=out, stderr=out, start_new_session=True) as step:
         try:
-            return {0: "passed", MISSED_STATUS: "MISSED a goal"}.get(step.wait(seconds), "FAILED")
+            return {0: "passed", MISSED_STATUS: "MISSED a goal", SKIPPED_STATUS: "skipped"}.get(
+                step.wait(seconds), "FAILED"
+            )
         except subprocess.TimeoutExpired:
             return "TIMED OUT"
         finally:
@@ -111,19 +123,19 @@ def main(device: str, folder: Path, asked: list[str]) -> int:
     has_gpu = device == "cuda" and torch.cuda.is_available()
     machine = torch.cuda.get_device_name() if has_gpu else "NO GPU: every figure is a CPU's"
     print(f"{machine}; PyTorch {torch.__version__}\n\n{TABLE_HEADER}", flush=True)
-    summary = []
+    summary, began = [], time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ["PT2KIT_FORWARD_PLUGIN"] = str(Path("plugin.so").resolve())
         for name in names:
             start, log = time.monotonic(), folder / f"{name}.log"
-            outcome = outcome_of(name, device, log)
+            outcome = outcome_of(name, device, log, start - began)
             lines = log.read_text(errors="replace").splitlines()
             print("".join(f"{line}\n" for line in lines if line.startswith("| ")), end="", flush=True)
-            cause = f": {lines[-1][:200]}" if lines and outcome in ("FAILED", "NOT RUN") else ""
+            cause = f": {lines[-1][:200]}" if lines and outcome in ("FAILED", "NOT RUN", "skipped") else ""
             summary.append((outcome, f"{name:10} {time.monotonic() - start:4.0f} s  {outcome}{cause}"))
     print(f"\n{machine}. Each step's whole output is in {folder}.", *(line for _, line in summary), sep="\n")
-    return int(any(outcome != "passed" for outcome, _ in summary))
+    return int(any(outcome not in ("passed", "skipped") for outcome, _ in summary))
 
 
 if __name__ == "__main__":

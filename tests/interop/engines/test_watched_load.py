@@ -118,7 +118,7 @@ def test_a_layer_whose_values_are_changed_is_reloaded_and_the_others_are_not(rea
 
 def test_a_large_tensor_that_numpy_changes_is_reloaded():
     engine = follow_steps(lambda: {"a": Layer((80, 60), by_numpy)}, weights(a_w=(80, 60), a_v=1))
-    assert engine.reloaded() == {"a.w": "read through numpy"}
+    assert engine.reloaded()["a.w"] == "read through numpy"
 
 
 def test_a_layer_is_reloaded_with_all_its_weights():

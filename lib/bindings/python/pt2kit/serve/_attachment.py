@@ -55,7 +55,13 @@ class Attachment:
         if not placement.memories:
             raise Error(f"the engine has kept none of the values of {version.name}", kind="refused")
         loaded = {memory.key: digest(memory.storage) for memory in placement.memories}
-        self._parameters = self._parameter_keys() & loaded.keys()
+        self._parameters = [
+            (module._parameters, name, value.data_ptr())
+            for model in engine.models()
+            for module in model.modules()
+            for name, value in module._parameters.items()
+            if has_memory(value) and key_of(value) in loaded
+        ]
 
         # Attaching writes the channel's bits through the map. That changes nothing if the map is right.
         self._attach(version, placement)
@@ -154,12 +160,10 @@ class Attachment:
                 kind="refused",
             )
 
-    def _parameter_keys(self) -> set[int]:
-        modules = (module for model in self._engine.models() for module in model.modules())
-        return {key_of(value) for module in modules for value in module._parameters.values() if has_memory(value)}
-
     def _check_addresses(self) -> None:
-        if not self._parameters <= self._parameter_keys():
+        if any(
+            table.get(name) is None or table[name].data_ptr() != address for table, name, address in self._parameters
+        ):
             raise Error("the engine has moved a parameter to other memory; start the server again", kind="refused")
 
 

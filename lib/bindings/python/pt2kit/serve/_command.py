@@ -81,4 +81,4 @@ def main() -> None:
         _serve(arguments, flags)
     except Error as error:
         print(f"pt2-serve: {error}", file=sys.stderr)
-        sys.exit(2 if error.kind == "usage" else 1)
+        sys.exit(2)

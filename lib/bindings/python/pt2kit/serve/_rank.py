@@ -1,10 +1,11 @@
 """One worker of an engine: it loads from a channel, and takes the steps of each update that its server asks for."""
 
 import contextlib
+import ctypes
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -33,13 +34,14 @@ class Rank:
         self._attachment: Attachment | None = None
         self._preparer = ThreadPoolExecutor(1, thread_name_prefix="pt2kit")
         self._preparing: tuple[int, Future[PreparedDelta]] | None = None
+        self._committed: PreparedDelta | None = None
         self._was_large = False
         self._may_load = False
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Watches the engine load the present entry. `attach` must follow."""
-        self.drop_prepared()
+        self.stop_reading()
         self._reader = Reader(self._location, self.entry)
         self._loaded = self._reader.tensors, self._reader.version
         self._attachment = None
@@ -63,6 +65,8 @@ class Rank:
         tensors, version = self._loaded
         with self._loading_allowed():
             self._attachment = attached = Attachment(self._trace, tensors, version, self._rules, self._engine)
+        # The C library would keep the heap that the watch and the checks have used, which is tens of megabytes.
+        ctypes.CDLL(None).malloc_trim(0)
         log.info("attached %d slices of %s at version %r", attached.slice_count, version.name, version.version)
         if attached.reloaded:
             name, reason = min(attached.reloaded.items(), key=lambda item: item[1].startswith("in one layer"))
@@ -82,7 +86,7 @@ class Rank:
             if step == "commit":
                 self._commit_entry(entry)
             else:
-                self.drop_prepared()
+                self.discard()
             return Reply(ok=True)
         except Exception as error:
             return Reply(ok=False, error=error_of(error))
@@ -98,18 +102,18 @@ class Rank:
         with self.fatal_if_failing(), self._loading_allowed():
             attachment.commit(delta)
             self.entry = delta.entry or self.entry
+        # Freeing the delta now would lengthen the pause.
+        self._preparing, self._committed = None, delta
 
-    def tidy(self) -> None:
-        """Frees a large update's staging, off the engine's thread."""
-        if self._was_large and self._attachment is not None:
-            self._preparer.submit(self._attachment.release_staging)
+    def discard(self) -> None:
+        """Frees the last delta and a large update's staging, on the thread that prepares, once that is done."""
+        deltas, self._preparing, self._committed = [self._preparing, self._committed], None, None
+        self._preparer.submit(self._free, deltas)
 
-    def drop_prepared(self) -> None:
-        preparing, self._preparing = self._preparing, None
-        if preparing is not None:
-            wait([preparing[1]])
-            del preparing
-            self.tidy()
+    def stop_reading(self) -> None:
+        """Waits until nothing reads the weights, so that the engine may move them."""
+        self.discard()
+        self._preparer.submit(lambda: None).result()
 
     def wake_up(self, was_discarded: bool) -> None:
         self.is_asleep = False
@@ -126,6 +130,11 @@ class Rank:
             log.critical("an update failed halfway, so this worker ends before it can answer from a mix", exc_info=True)
             os._exit(1)
 
+    def _free(self, deltas: list[Any]) -> None:
+        deltas.clear()
+        if self._was_large and self._attachment is not None:
+            self._attachment.release_staging()
+
     def _attached(self) -> Attachment:
         if self.is_asleep:
             raise Error("the engine is asleep", kind="conflict")
@@ -136,7 +145,7 @@ class Rank:
     def _is_prepared(self, entry: int) -> bool:
         self._attached()
         if self._preparing is not None and self._preparing[0] != entry:
-            self.drop_prepared()
+            self.discard()
         if self._preparing is None:
             self._preparing = entry, self._preparer.submit(self.prepare, f"#{entry}")
         future = self._preparing[1]
@@ -149,7 +158,6 @@ class Rank:
             self._is_prepared(entry)  # The engine may have reloaded since the server asked, which drops the delta.
             assert self._preparing is not None
             self.commit(self._preparing[1].result())
-        self.drop_prepared()
 
     @contextlib.contextmanager
     def _loading_allowed(self) -> Iterator[None]:

@@ -109,15 +109,23 @@ class Updater:
 
     async def _update(self, entry: int, version: str) -> None:
         began = time.perf_counter()
+        await self._refuse_if_paused()
         try:
             while not all(reply["ok"] for reply in await self._ask("prepare", entry)):
                 # Each question costs the engine a little, so a long download is asked about rarely.
-                await asyncio.sleep(min(max((time.perf_counter() - began) / 8, 0.001), 0.1))
+                await asyncio.sleep(min(max((time.perf_counter() - began) / 16, 0.001), 0.1))
+            await self._refuse_if_paused()
         except Error:
             await self._server.ask_ranks("discard", entry)
             raise
+        await self._commit(entry, version, began)
+        await self._server.ask_ranks("discard", entry)
+
+    async def _refuse_if_paused(self) -> None:
         if await self._server.is_paused():
             raise Error("the engine is paused, and takes the new version once it is resumed", kind="conflict")
+
+    async def _commit(self, entry: int, version: str, began: float) -> None:
         prepared = time.perf_counter()
         try:
             await self._server.pause()

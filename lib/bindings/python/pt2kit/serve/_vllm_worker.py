@@ -141,7 +141,7 @@ class _Loader(DefaultModelLoader):
             yield source.prefix + name, tensor
 
     def on_sleep(self, level: int) -> None:
-        self._worker.rank.drop_prepared()
+        self._worker.rank.stop_reading()
         self._worker.rank.is_asleep = True
         self._was_discarded |= level == 2
 
@@ -200,7 +200,7 @@ class _Backend(WeightTransferEngine):
         if self._delta is not None:
             self._rank.commit(self._delta)
             self._delta = None
-            self._rank.tidy()
+            self._rank.discard()
 
     def shutdown(self) -> None:
         self._delta = None
