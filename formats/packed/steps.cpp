@@ -32,12 +32,13 @@ void step_every_word(const ListedSteps list, bool floating, StepTally& tally) {
 /// Each word is a miss in the cache, so later words are prefetched, and both checksums are summed during the wait.
 template <typename T>
 void step_listed_words(const ListedSteps list, bool floating, StepTally& tally) {
-  constexpr size_t kAhead = 32;
+  constexpr size_t kAhead = 64;
+  constexpr int kReadOnce = 0;  // The locality of a prefetch whose line need not stay in the cache.
   T* const words = reinterpret_cast<T*>(list.steps);
   uint64_t checksum_change = 0;
   uint64_t memory_change = 0;
   for (size_t i = 0; i < list.count; ++i) {
-    __builtin_prefetch(list.values + list.positions[std::min(i + kAhead, list.count - 1)] * sizeof(T));
+    __builtin_prefetch(list.values + list.positions[std::min(i + kAhead, list.count - 1)] * sizeof(T), 0, kReadOnce);
     const std::byte* const address = list.values + list.positions[i] * sizeof(T);
     const T before = load<T>(address);
     const T after = words[i] = after_step(before, words[i], floating);

@@ -109,21 +109,22 @@ class Updater:
 
     async def _update(self, entry: int, version: str) -> None:
         began = time.perf_counter()
-        await self._refuse_if_paused()
-        try:
-            while not all(reply["ok"] for reply in await self._ask("prepare", entry)):
-                # Each question costs the engine a little, so a long download is asked about rarely.
-                await asyncio.sleep(min(max((time.perf_counter() - began) / 16, 0.001), 0.1))
-            await self._refuse_if_paused()
-        except Error:
-            await self._server.ask_ranks("discard", entry)
-            raise
+        while not await self._is_prepared(entry):
+            # Each question takes a core from the ranks, so few are asked before the last update's time has passed.
+            taken, expected = time.perf_counter() - began, (self._metrics.prepare_ms or 0) / 1000
+            await asyncio.sleep(min(max(0.7 * expected - taken, taken / 32, 0.001), 0.1))
         await self._commit(entry, version, began)
         await self._server.ask_ranks("discard", entry)
 
-    async def _refuse_if_paused(self) -> None:
-        if await self._server.is_paused():
+    async def _is_prepared(self, entry: int) -> bool:
+        try:
+            replies, is_paused = await asyncio.gather(self._ask("prepare", entry), self._server.is_paused())
+        except Error:
+            await self._server.ask_ranks("discard", entry)
+            raise
+        if is_paused:  # The ranks keep what they have prepared for the next try.
             raise Error("the engine is paused, and takes the new version once it is resumed", kind="conflict")
+        return all(reply["ok"] for reply in replies)
 
     async def _commit(self, entry: int, version: str, began: float) -> None:
         prepared = time.perf_counter()
