@@ -30,7 +30,7 @@ def vllm() -> Figures:
     folder = Path("smol").absolute()
     transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
-    command = [Path(__file__).parents[1] / "test-engines", "vllm", "--", "python", __file__, folder]
+    command = [str(Path(__file__).parents[1] / "test-engines"), "vllm", "--", "python", __file__, str(folder)]
     for line in subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines():
         if line.startswith("{"):
             yield Figure(**json.loads(line))
