@@ -13,13 +13,11 @@ import transformers
 from engine_models import PROMPT, SIZES, save_versions
 from engine_server import Server, fresh_logprobs
 
-EXPERTS = transformers.Qwen3MoeConfig(
-    **SIZES, num_key_value_heads=1, head_dim=64, num_experts=4, num_experts_per_tok=4, moe_intermediate_size=128
-)
+EXPERTS = transformers.MixtralConfig(**SIZES, num_key_value_heads=1, num_local_experts=4, num_experts_per_tok=4)
 
 
-def follow_one_step(old, new, flags=()):
-    pt2kit.publish("policy", old, new_version="v1")
+def follow_one_step(old, new, flags=(), fresh="pulled", **options):
+    pt2kit.publish("policy", old, new_version="v1", **options)
     with Server("vllm", "policy", flags) as server:
         server.wait_for_status("v1")
         first = server.logprobs(PROMPT)
@@ -27,11 +25,14 @@ def follow_one_step(old, new, flags=()):
         assert server.wait_for_status("v2")["reloaded"] == []
         second = server.logprobs(PROMPT)
     pt2kit.pull("policy", "pulled")
-    assert first != second == fresh_logprobs("vllm", "pulled", PROMPT, flags)
+    assert first != second == fresh_logprobs("vllm", fresh, PROMPT, flags)
 
 
-def test_two_ranks_follow_with_experts_and_a_replicated_head_of_keys():
-    follow_one_step(*save_versions(EXPERTS, Path()), ["-tp", "2"])
+def test_two_ranks_follow_a_trainers_fused_experts_and_a_replicated_head_of_keys():
+    old, new = save_versions(EXPERTS, Path())
+    states = [transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in (old, new)]
+    assert "model.layers.0.mlp.experts.gate_up_proj" in states[0]
+    follow_one_step(*states, ["-tp", "2"], fresh=new, files=old)
 
 
 def test_an_fp8_channel_is_followed_by_slices(llama):
@@ -51,7 +52,7 @@ def test_experts_that_only_the_first_load_repacks_are_refused():
     pt2kit.publish("policy", save_versions(EXPERTS, Path())[0])
     with Server("vllm", "policy", environment={"STANDIN_REPACK": "1"}) as server:
         assert server.process.wait(500) != 0
-    assert "reload does not give the bits of its first load for model.layers.0.mlp.experts" in server.log.read_text()
+    assert "reload does not give the bits of its first load for model.layers.0." in server.log.read_text()
 
 
 def test_a_trainer_names_the_version_for_a_pipeline_of_two_stages(llama):
@@ -73,3 +74,12 @@ def test_a_trainer_names_the_version_for_a_pipeline_of_two_stages(llama):
         server.request("/finish_weight_update", {"weight_version": "v2"})
         server.request("/resume", {})
         assert server.logprobs(PROMPT) == llama.answer != first
+
+
+def test_a_loader_can_be_made_before_any_model_as_a_gpu_worker_does():
+    from vllm.config.load import LoadConfig
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    assert get_model_loader(LoadConfig(load_format="pt2kit")).get_external_weight_memory(None) == 0

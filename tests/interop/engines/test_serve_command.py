@@ -12,6 +12,7 @@ import pytest
 import tomllib
 import torch
 from harness import ROOT, nudged, tiny_llama
+from pt2kit.serve._model_folder import check_same_config, model_folder
 from pt2kit.serve._sources import Reader
 from servers import Server
 
@@ -91,6 +92,17 @@ def test_a_mistake_is_named_before_the_engine_starts(engine, words, message):
     assert (
         (result.returncode, result.stdout) == (2, "") and message in result.stderr and "Traceback" not in result.stderr
     )
+
+
+def test_a_folder_with_another_config_than_the_channels_is_refused(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "cache")
+    tiny_llama().save_pretrained("saved")
+    tiny_llama().bfloat16().save_pretrained("narrow")
+    tiny_llama(rope_theta=100.0).save_pretrained("other")
+    pt2kit.publish("policy", "saved")
+    check_same_config("narrow", model_folder("policy"))
+    with pytest.raises(pt2kit.Error, match="differs from the channel's in rope_parameters"):
+        check_same_config("other", model_folder("policy"))
 
 
 def test_a_wheel_and_an_installation_have_the_same_entry_points():

@@ -131,3 +131,22 @@ def test_a_server_is_not_resumed_after_a_commit_that_failed():
     with pytest.raises(pt2kit.Error, match="out of service: a worker has ended"):
         follow(server, story)
     assert server.calls == ["pause"]
+
+
+def test_the_workers_are_ended_if_only_some_could_commit():
+    class HalfAsleep(Server):
+        async def ask_ranks(self, step, entry):
+            if step == "end":
+                raise ConnectionError("the workers have ended")
+            self.engines[1].rank.is_asleep = step == "commit"
+            return await super().ask_ranks(step, entry)
+
+    server = HalfAsleep()
+
+    async def story():
+        publish("v2", 5, 6, 7, 8)
+        await status("v1", "failing")
+
+    with pytest.raises(pt2kit.Error, match="out of service: the workers have ended"):
+        follow(server, story)
+    assert server.calls == ["pause", "commit"]

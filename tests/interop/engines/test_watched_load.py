@@ -12,6 +12,7 @@ import pytest
 import torch
 from harness import bytes_read_by
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
 from toy_engine import Engine, Layer, follow_steps
 
 
@@ -114,6 +115,47 @@ def test_a_layer_whose_values_are_changed_is_reloaded_and_the_others_are_not(rea
 
     engine = follow_steps(build, weights(a_w=(8, 6), a_v=(8, 6), b_w=5))
     assert reason in engine.reloaded()["a.w"] and "b.w" not in engine.reloaded()
+
+
+def unseen_copy(target, source):
+    """Copies as a kernel that is bound with pybind does, of which no mode learns."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        return target.copy_(source)
+
+
+def into_a_buffer(layer, w):
+    layer.packed = unseen_copy(layer.packed if hasattr(layer, "packed") else torch.empty(5), w.clone())
+
+
+UNSEEN = {
+    "a buffer": into_a_buffer,
+    "an index": lambda layer, w: plain(layer, unseen_copy(torch.empty(5), w.clone())[torch.arange(5)]),
+    "zeros": lambda layer, w: plain(layer, unseen_copy(torch.zeros(5), w.clone())),
+}
+
+
+@pytest.mark.parametrize("way", UNSEEN)
+def test_values_that_native_code_moves_are_reloaded(way):
+    def build():
+        return {"a": Layer(0 if way == "a buffer" else 5, UNSEEN[way]), "b": Layer(5, plain)}
+
+    assert follow_steps(build, weights(a_w=5, b_w=5)).reloaded() == {"a.w": "read, and then lost from sight"}
+
+
+def test_a_weight_that_is_moved_unseen_after_the_load_is_refused():
+    class Moving(Layer):
+        def forward(self):
+            self.weight.data = unseen_copy(torch.empty(5), self.weight)
+
+    assert "has moved a.w" in refusal_of(lambda: {"a": Moving(5, plain), "b": Layer(5, plain)}, weights(a_w=5, b_w=5))
+
+
+def test_an_update_advances_the_counter_on_which_models_key_their_caches():
+    engine = follow_steps(lambda: {"a": Layer(5, plain)}, weights(a_w=5))
+    before = engine.model["a"].weight._version
+    pt2kit.publish("channel", weights(a_w=5))
+    engine.update()
+    assert engine.model["a"].weight._version > before
 
 
 def test_a_large_tensor_that_numpy_changes_is_reloaded():

@@ -1,7 +1,7 @@
 """One rank's weights, attached to a channel where the engine keeps them, with the proof that updates will be right."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -10,11 +10,12 @@ from .._native import Error, OptionValue
 from .._slices import Slice, attach
 from .._weights import PreparedDelta
 from ._digests import digest
-from ._ledger import UNSET, has_memory, key_of
+from ._ledger import UNSET_BYTE, bytes_at, has_memory
 from ._placement import Memory, Placement, place
+from ._saved_names import Tensors
 from ._settings import Version
 from ._sources import Stored
-from ._trace import UNSET_BYTE, Trace
+from ._trace import Trace
 
 
 class Engine(Protocol):
@@ -44,7 +45,9 @@ class Attachment:
         version: Version,
         rules: Mapping[str, OptionValue],
         engine: Engine,
+        as_saved: Callable[[Tensors], Tensors],
     ) -> None:
+        self._as_saved = as_saved
         self._engine, self._location, self._rules = engine, version.location, dict[str, Any](rules)
         self._stored = {stored.name: stored for stored in tensors}
         self._rows = {
@@ -60,7 +63,7 @@ class Attachment:
             for model in engine.models()
             for module in model.modules()
             for name, value in module._parameters.items()
-            if has_memory(value) and key_of(value) in loaded
+            if has_memory(value)
         ]
 
         # Attaching writes the channel's bits through the map. That changes nothing if the map is right.
@@ -100,6 +103,8 @@ class Attachment:
     def commit(self, delta: PreparedDelta) -> None:
         self._engine.wait_for_device()
         self._weights.commit(delta)
+        # A model may key a cache of its own on this counter, which only PyTorch's operators advance.
+        torch.autograd.graph.increment_version([table[name] for table, name, _ in self._parameters])
         if self.reloaded and delta._changes_weights:
             self._reload()
 
@@ -124,7 +129,7 @@ class Attachment:
 
     def _reload(self) -> None:
         with torch.no_grad():
-            self._engine.reload(self._fresh_copies(), self._layers)
+            self._engine.reload(self._as_saved(self._fresh_copies()), self._layers)
         self._engine.wait_for_device()
         self._check_addresses()
 
@@ -139,11 +144,10 @@ class Attachment:
         """Wipes what the engine's reload must write, and checks that the reload gives the bits of the first load."""
         for memory in placement.memories:
             for label, piece, _ in memory.held:
-                if label == UNSET or not label.names:
-                    if memory.is_unexplained:
-                        memory.bytes_of(piece).fill_(UNSET_BYTE)
+                if not label.names and memory.is_unexplained:
+                    bytes_at(memory.storage, piece).fill_(UNSET_BYTE)
                 elif not label.names.isdisjoint(placement.reloaded):
-                    memory.bytes_of(piece).zero_()  # Zeros, because a reload need not write a layer's padding.
+                    bytes_at(memory.storage, piece).zero_()  # Zeros, because a reload need not write a layer's padding.
         try:
             self._reload()
         except Exception as error:

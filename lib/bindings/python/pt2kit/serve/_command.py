@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 
 from .._native import Error
-from ._model_folder import model_folder
+from ._model_folder import folder_of
 from ._settings import TESTED_ENGINES, Settings, Version, log, open_version, start_logging, warn_if_untested
 from ._updater import follow
 
@@ -65,7 +65,7 @@ def _serve(arguments: argparse.Namespace, flags: list[str]) -> None:
     start = Version(**description["channel"])
     following = {name: getattr(arguments, name) for name in ("interval", "status_file", "report")}
     settings = Settings(channel, start, following, {"allow_nan": arguments.allow_nan, "allow": arguments.allow})
-    folder = model_folder(start, description)
+    folder = folder_of(start, description)
     _report_starting(settings)
     settings.export()
     log.info("starting %s on %s at version %r", engine, start.name, start.version)

@@ -20,6 +20,9 @@ class Label(NamedTuple):
 
 
 UNSET = Label(frozenset(), "never written")
+UNEXPLAINED = Label(frozenset(), "written by no operator")
+# New memory is filled with this byte during a load, so that a write which no operator made can be found afterwards.
+UNSET_BYTE = 1
 
 
 class Held(NamedTuple):
@@ -44,6 +47,11 @@ class Record:
         first, last = region.start[0], region.last()
         return [held for held in self.held if held.piece.start[0] <= last and first <= held.last_byte]
 
+    def find_unseen_writes(self, storage: torch.UntypedStorage) -> None:
+        for index, held in enumerate(self.held):
+            if held.label == UNSET and bool((bytes_at(storage, held.piece) != UNSET_BYTE).any()):
+                self.held[index] = held._replace(label=UNEXPLAINED)
+
     def add(self, label: Label, piece: Piece) -> None:
         self.held.append(Held(label, piece, piece.last()))
 
@@ -57,6 +65,11 @@ def has_memory(tensor: object) -> bool:
     if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     return tensor.layout == torch.strided and not tensor.is_meta and not tensor.is_nested and tensor.numel() > 0
+
+
+def bytes_at(storage: torch.UntypedStorage, piece: Piece) -> torch.Tensor:
+    sizes, strides = [axis.size for axis in piece.axes], [axis.steps[0] for axis in piece.axes]
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, piece.start[0], sizes, strides)
 
 
 def region_of(*tensors: torch.Tensor) -> Piece:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from .._commands import extract
-from .._native import Error
-from ._settings import Version
+from .._native import Error, StrPath
+from ._settings import Version, open_version
 
 
 def _untie_stored_head(config_file: Path, tensors: list[dict[str, Any]]) -> None:
@@ -22,7 +22,7 @@ def _untie_stored_head(config_file: Path, tensors: list[dict[str, Any]]) -> None
     config_file.write_text(json.dumps(config, indent=2))
 
 
-def model_folder(version: Version, description: dict[str, Any]) -> Path:
+def folder_of(version: Version, description: dict[str, Any]) -> Path:
     """The folder is named after its contents, since an engine keys its compiled kernels by the model's path."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pt2kit", "serve").absolute()
     cache.mkdir(parents=True, exist_ok=True)
@@ -50,3 +50,27 @@ def model_folder(version: Version, description: dict[str, Any]) -> Path:
             if not folder.is_dir():
                 raise
     return folder
+
+
+def model_folder(channel: StrPath) -> str:
+    """A folder with the config and the tokenizer of a channel's version, to give to an engine as its model."""
+    description = open_version(os.fsdecode(channel))[1]
+    return str(folder_of(Version(**description["channel"]), description))
+
+
+def check_same_config(model: str, own_folder: str) -> None:
+    """Refuses a model, as its user named it to an engine, whose config is not that of the channel's own folder."""
+    from transformers import PretrainedConfig
+
+    if model == own_folder:
+        return
+    given, own = (PretrainedConfig.get_config_dict(name)[0] for name in (model, own_folder))
+    harmless = {"dtype", "torch_dtype", "use_cache", "transformers_version", "architectures"}
+    keys = [key for key in given.keys() & own.keys() - harmless if given[key] != own[key] and not key.startswith("_")]
+    keys += [key for key in ("rope_parameters", "quantization_config") if (key in given) != (key in own)]
+    if keys:
+        raise Error(
+            f"the config of {model} differs from the channel's in {', '.join(sorted(keys))}; give the engine "
+            "pt2kit.serve.model_folder(CHANNEL) as its model, and any change in hf_overrides",
+            kind="refused",
+        )

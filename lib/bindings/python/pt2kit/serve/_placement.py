@@ -9,10 +9,10 @@ import torch
 
 from .._native import Error
 from .._slices import Slice
-from ._geometry import MOST_PIECES, Irregular, Piece, boxes_of
+from ._geometry import MOST_PIECES, Irregular, boxes_of
 from ._ledger import UNSET, Held, has_memory, key_of
 from ._sources import Stored
-from ._trace import UNSET_BYTE, Trace
+from ._trace import Trace
 
 # A tensor up to this size that becomes Python's numbers is taken for a setting, such as the scale of a KV cache.
 _MOST_SETTING_ELEMENTS = 4096
@@ -25,7 +25,7 @@ class Memory:
     storage: torch.UntypedStorage
     held: list[Held]
     owner: str = "a tensor outside the model's modules"
-    is_unexplained: bool = False  # Whether it is a parameter that something other than an operator has written.
+    is_unexplained: bool = False  # Whether something other than an operator may have put the channel's values there.
 
     @property
     def key(self) -> int:
@@ -37,9 +37,6 @@ class Memory:
 
     def view(self, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
         return torch.empty(0, dtype=dtype, device=self.storage.device).set_(self.storage, offset, shape, strides)
-
-    def bytes_of(self, piece: Piece) -> torch.Tensor:
-        return self.view(torch.uint8, piece.start[0], [a.size for a in piece.axes], [a.steps[0] for a in piece.axes])
 
 
 @dataclass
@@ -59,13 +56,6 @@ def _tensors_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             yield from ((name, part) for part in (value, *(getattr(value, key) for key in inner)) if has_memory(part))
 
 
-def _is_unexplained(memory: Memory) -> bool:
-    return any(
-        bool((memory.bytes_of(held.piece) != UNSET_BYTE).any()) if held.label == UNSET else not held.label.names
-        for held in memory.held
-    )
-
-
 def _find_memories(
     trace: Trace, models: Sequence[torch.nn.Module]
 ) -> tuple[list[Memory], dict[torch.nn.Module, list[Memory]]]:
@@ -77,12 +67,15 @@ def _find_memories(
         for key, record in trace.ledger.records.items()
         if (storage := record.storage()) is not None
     }
+    # A buffer that other code has written may be a mere workspace, unless some values have gone missing.
+    has_lost_values = not trace.used.keys() <= trace.kept | trace.numbers
     layers = defaultdict(list)
     for path, module in (named for model in models for named in model.named_modules()):
         for name, tensor in _tensors_of(module):
             if memory := live.get(key_of(tensor)):
                 memory.owner = f"{path}.{name}".lstrip(".")
-                memory.is_unexplained |= name in module._parameters and _is_unexplained(memory)
+                if has_lost_values or name in module._parameters:
+                    memory.is_unexplained |= any(not held.label.names and held.label != UNSET for held in memory.held)
                 layers[module].append(memory)
     return [memory for memory in live.values() if memory.names or memory.is_unexplained], layers
 
@@ -131,6 +124,8 @@ def place(
     """`doubts` has the reason for each name whose slices were tried and proved wrong."""
     memories, layers = _find_memories(trace, models)
     live_names = {name for memory in memories for name in memory.names}
+    if moved := trace.kept - live_names:
+        raise Error(f"the engine has moved {min(moved)} since it loaded, and pt2kit cannot find it", kind="refused")
     has_unexplained = any(memory.is_unexplained for memory in memories)
     lost = set() if has_unexplained else trace.escapes.keys() - live_names
     small = {name for name in trace.escapes if stored[name].elements <= _MOST_SETTING_ELEMENTS}
@@ -140,6 +135,10 @@ def place(
     frozen = {name: trace.escapes[name] for name in sorted(small & (lost | trace.numbers))}
 
     reasons = {name: reason for name, reason in trace.escapes.items() if name not in lost} | dict(doubts)
+    # Native code can read a tensor with no trace, so a name that was read and is nowhere may still matter.
+    reasons |= dict.fromkeys(
+        sorted(trace.used.keys() - live_names - trace.escapes.keys()), "read, and then lost from sight"
+    )
     slices = _find_slices(memories, stored, reasons)
     groups = [memory.names for memory in memories]
     for layer in layers.values():

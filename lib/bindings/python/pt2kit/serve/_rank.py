@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import torch
-
 from .._native import Error, OptionValue
 from .._weights import PreparedDelta
 from ._attachment import Attachment, Engine
+from ._saved_names import Tensors, conversion_to_saved
 from ._settings import Version, log
 from ._sources import Reader
 from ._trace import Trace
@@ -39,11 +38,12 @@ class Rank:
         self._may_load = False
 
     @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        """Watches the engine load the present entry. `attach` must follow."""
+    def loading(self, folder: str = "") -> Iterator[None]:
+        """Watches the engine load the present entry, for the config in `folder`. `attach` must follow."""
         self.stop_reading()
         self._reader = Reader(self._location, self.entry)
         self._loaded = self._reader.tensors, self._reader.version
+        self._as_saved = conversion_to_saved(folder, self._reader.tensors)
         self._attachment = None
         try:
             with self._loading_allowed(), self._trace.loading():
@@ -51,10 +51,14 @@ class Rank:
         finally:
             self._reader = None
 
-    def tensors(self, model_ties_head: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Watches other work of the engine between its load and `attach`."""
+        return self._trace.running()
+
+    def tensors(self, model_ties_head: bool) -> Tensors:
         if self._reader is None:
             raise Error(FOREIGN_UPDATE, kind="refused")
-        return self._trace.tensors_of(self._reader, skips_implied=model_ties_head)
+        return self._as_saved(self._trace.tensors_of(self._reader, skips_implied=model_ties_head))
 
     def attach(self, watches_forward: bool) -> None:
         if watches_forward:
@@ -64,16 +68,21 @@ class Rank:
                 model.load_weights = self._guarded(model.load_weights)
         tensors, version = self._loaded
         with self._loading_allowed():
-            self._attachment = attached = Attachment(self._trace, tensors, version, self._rules, self._engine)
+            self._attachment = attached = Attachment(
+                self._trace, tensors, version, self._rules, self._engine, self._as_saved
+            )
         # The C library would keep the heap that the watch and the checks have used, which is tens of megabytes.
         ctypes.CDLL(None).malloc_trim(0)
         log.info("attached %d slices of %s at version %r", attached.slice_count, version.name, version.version)
         if attached.reloaded:
-            name, reason = min(attached.reloaded.items(), key=lambda item: item[1].startswith("in one layer"))
+            causes = {
+                reason: name for name, reason in attached.reloaded.items() if not reason.startswith("in one layer")
+            }
             log.warning(
-                "the engine reloads %d tensors whole at each update, from %.1f MB of host memory. One is %s: %s%s",
-                *(len(attached.reloaded), attached.host_bytes / 1e6, name, reason),
-                ". Publishing with the engine's dtype avoids that" if reason.startswith("cast") else "",
+                "the engine reloads %d tensors whole at each update, from %.1f MB of host memory, because of: %s",
+                len(attached.reloaded),
+                attached.host_bytes / 1e6,
+                "; ".join(f"{name} ({reason})" for reason, name in causes.items()),
             )
 
     def answer(self, step: str, entry: int) -> Reply:
@@ -85,6 +94,9 @@ class Rank:
                 return Reply(ok=self._is_prepared(entry))
             if step == "commit":
                 self._commit_entry(entry)
+            elif step == "end":
+                with self.fatal_if_failing():
+                    raise Error("only some ranks could commit", kind="broken")
             else:
                 self.discard()
             return Reply(ok=True)

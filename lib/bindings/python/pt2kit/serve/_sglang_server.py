@@ -14,6 +14,7 @@ from sglang.srt.server_args import prepare_server_args
 from sglang.srt.utils import kill_process_tree
 
 from .._native import Error
+from .._votes import raise_failures
 from ._settings import Settings
 from ._updater import Reply, Updater
 
@@ -35,7 +36,9 @@ class _Server:
 
     async def pause(self) -> None:
         await self._manager.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
-        if not all(reply["ok"] for reply in await self.ask_ranks("flush", 0)):
+        replies = await self.ask_ranks("flush", 0)
+        raise_failures("pause", [reply.get("error") for reply in replies])
+        if not all(reply["ok"] for reply in replies):
             raise Error("SGLang could not clear its prefix cache", kind="conflict")
 
     async def set_version(self, version: str) -> None:
@@ -48,7 +51,12 @@ class _Server:
 
 def _check_arguments(arguments: Any, folder: str) -> None:
     is_elsewhere = arguments.use_ray or arguments.grpc_mode or arguments.encoder_only
+    has_outside_cache = arguments.hicache_storage_backend or arguments.enable_lmcache or arguments.enable_flexkv
     for is_set, cause in (
+        (
+            has_outside_cache or arguments.disaggregation_mode != "null",
+            "a cache that it shares with other servers would keep results of the old weights",
+        ),
         (
             arguments.model_path != folder or arguments.load_format != "auto",
             "the channel gives the model and its format",

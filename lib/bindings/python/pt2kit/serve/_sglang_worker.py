@@ -13,7 +13,7 @@ from .._native import Error
 from ._ledger import has_memory
 from ._rank import FOREIGN_UPDATE, Rank
 from ._settings import Settings, start_logging
-from ._updater import Reply
+from ._updater import Reply, error_of
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
@@ -48,7 +48,7 @@ class _Worker:
         from sglang.srt.model_executor.runner.eager_runner import EagerRunner
 
         model_runner = self._scheduler.tp_worker.model_runner
-        runner, attention = EagerRunner(model_runner, run_warmup=False), model_runner.attn_backend
+        attention = model_runner.attn_backend
         tokens = model_runner.decode_num_tokens_per_req() if model_runner.spec_algorithm.is_speculative() else 1
         length = 1
         with contextlib.suppress(NotImplementedError):  # A backend without CUDA graphs names no length for a dummy.
@@ -56,8 +56,9 @@ class _Worker:
         with (
             mock.patch.object(attention, "get_cuda_graph_seq_len_fill_value", lambda: length),
             torch.no_grad(),
-            runner.model_context(),
+            model_runner.model_context(),
         ):
+            runner = EagerRunner(model_runner)  # This warms up, which makes workspaces and may copy weights.
             runner._dummy_run(1, buffers=runner._alloc_dummy_decode_buffers(1, num_tokens_per_req=tokens))
 
     def reload(self, weights: Iterable[tuple[str, torch.Tensor]], layers: Container[torch.nn.Module]) -> None:
@@ -88,19 +89,24 @@ class _Worker:
     def load_target(self, load: Callable[..., None], scheduler: Any) -> None:
         start_logging()
         self._scheduler, self._folder = scheduler, scheduler.model_config.model_path
-        self._watch.enter_context(self._rank.loading())
+        self._watch.enter_context(self._rank.loading(scheduler.model_config.model_path))
         load(scheduler)
 
     def load_draft(self, load: Callable[..., None], scheduler: Any) -> None:
         with self._watch:
             load(scheduler)
+        self._watch.enter_context(self._rank.running())  # An attention backend may copy weights as it is made.
 
     def capture_graphs(self, capture: Callable[..., None], scheduler: Any) -> None:
+        self._watch.close()
+        self._rank.attach(watches_forward=True)
+        capture(scheduler)
+        self._check_allows_updates()
+
+    def _check_allows_updates(self) -> None:
         for _, runner in self._runners():
             if rejection := runner.weight_updater.load_rejection("pt2kit"):
                 raise Error(f"SGLang allows no update of this model: {rejection}", kind="refused")
-        self._rank.attach(watches_forward=True)
-        capture(scheduler)
 
     def weights(self, of_files: Callable[..., Any], loader: Any, source: Any, **options: Any) -> Any:
         if source.model_or_path != self._folder:
@@ -118,11 +124,15 @@ class _Worker:
 
         if request.method != "pt2kit":
             return handle(scheduler, request)
-        if request.parameters["step"] == "flush":
-            self.wait_for_device()
-            reply = Reply(ok=scheduler.flush_cache(empty_cache=False))
-        else:
-            reply = self._rank.answer(**request.parameters)
+        try:
+            if request.parameters["step"] == "flush":
+                self._check_allows_updates()  # A model may have cached a result of its weights since the start.
+                self.wait_for_device()
+                reply = Reply(ok=scheduler.flush_cache(empty_cache=False))
+            else:
+                reply = self._rank.answer(**request.parameters)
+        except Error as error:
+            reply = Reply(ok=False, error=error_of(error))
         replies = control_request_all_gather_object(reply)
         # Of several pipeline stages, only the first that does not succeed is heard, or else the last.
         return RpcReqOutput(success=all(each["ok"] for each in replies), message=json.dumps(replies))

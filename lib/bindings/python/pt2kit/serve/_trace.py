@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -12,11 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ._ledger import UNSET, Label, Ledger, derived, has_memory, key_of, region_of
+from ._ledger import UNSET, UNSET_BYTE, Label, Ledger, derived, has_memory, key_of, region_of
 from ._sources import LazyTensor, Reader
-
-# New memory is filled with this byte during a load, so that a write which no operator made can be found afterwards.
-UNSET_BYTE = 1
 
 _aten = torch.ops.aten
 _Key = torch._C.DispatchKey
@@ -127,6 +125,7 @@ class Trace:
             set()
         )  # The names from which Python took numbers, which no reload can be shown to renew.
         self.used: dict[str, range] = {}  # The elements of each name that the engine has read.
+        self.kept: set[str] = set()  # The names whose values were in some memory as the load ended.
         self._last_item: tuple[Label, object] | None = None
 
     def tensors_of(self, reader: Reader, skips_implied: bool) -> Iterator[tuple[str, torch.Tensor]]:
@@ -152,11 +151,17 @@ class Trace:
             self._give_up_item()
         finally:
             self.is_loading = False
-        for record in self.ledger.records.values():
-            if record.lazy is not None and (storage := record.storage()) is not None:
-                self._fill(record.lazy, storage, 0, storage.nbytes() - 1)
-            record.lazy = None
+        gc.collect()
         self.ledger.forget_dead()
+        self.kept = set()
+        for record in self.ledger.records.values():
+            if (storage := record.storage()) is not None:
+                if record.lazy is not None:
+                    self._fill(record.lazy, storage, 0, storage.nbytes() - 1)
+                record.find_unseen_writes(storage)
+                record.held = [held for held in record.held if held.label != UNSET]
+                self.kept.update(*(held.label.names for held in record.held))
+            record.lazy = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -206,6 +211,9 @@ class Trace:
     ) -> None:
         if operator.overloadpacket in _OVERWRITES:
             tensors = tensors[1:]
+        for tensor in tensors:
+            if self.is_loading and UNSET in self.ledger.labels_in(tensor):
+                self.ledger.record_of(tensor).find_unseen_writes(tensor.untyped_storage())
         found = [(tensor, self.ledger.labels_in(tensor)) for tensor in tensors]
         label = derived((label for _, labels in found for label in labels), f"changed by {operator.overloadpacket}")
         # In a forward pass nearly every result owes something to a weight. Only one of weights alone can be a cache.

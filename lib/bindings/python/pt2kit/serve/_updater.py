@@ -134,12 +134,16 @@ class Updater:
             await self._server.resume()
             raise
         try:
-            await self._ask("commit", entry)
-            await self._server.set_version(version)
+            replies = await self._server.ask_ranks("commit", entry)
+            count = sum(reply["ok"] for reply in replies)
+            if count == len(replies):
+                await self._server.set_version(version)
+            elif count > 0:
+                await self._server.ask_ranks("end", entry)
         except Exception as error:
-            if isinstance(error, Error) and error.kind == "conflict":
-                raise  # The engine was put to sleep just now, so no rank has written, and waking it resumes it.
             raise Error(f"the commit failed, so the server is out of service: {error}", kind="broken") from error
+        # A rank that answers without committing was put to sleep just now. If all were, waking the engine resumes it.
+        raise_failures("commit", [reply.get("error") for reply in replies])
         await self._server.resume()
         self._metrics.record(entry, version, prepared - began, time.perf_counter() - prepared)
         log.info(

@@ -22,11 +22,13 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from .._native import Error
 from .._votes import raise_failures
 from .._weights import PreparedDelta
+from ._model_folder import check_same_config, folder_of
 from ._rank import FOREIGN_UPDATE, Rank
 from ._settings import Version, exported_settings, open_version, start_logging, warn_if_untested
 from ._updater import Reply, error_of
 
 _OWN_KEYS = ("channel", "allow", "allow_nan")  # The keys of `model_loader_extra_config` that are pt2kit's.
+_LOCAL_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")  # A pause clears their caches.
 _loading: "_Worker | None" = None  # The worker whose model is being made. Its loader and its backend find it here.
 
 
@@ -45,7 +47,11 @@ def _check_config(config: Any) -> None:
     parallel, transfer, settings = config.parallel_config, config.weight_transfer_config, exported_settings()
     is_split = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
     has_status = settings is not None and any(settings.following.values())
+    connector = config.kv_transfer_config and config.kv_transfer_config.kv_connector
+    has_outside_cache = connector not in (None, *_LOCAL_CONNECTORS) or config.ec_transfer_config
     for is_set, cause in (
+        (has_outside_cache, "a cache that it shares with other servers would keep results of the old weights"),
+        (config.compilation_config.cudagraph_mm_encoder, "an encoder's CUDA graphs keep results of the old weights"),
         (
             parallel.enable_eplb or parallel.enable_elastic_ep,
             "balancing or scaling experts moves weights between ranks",
@@ -73,13 +79,26 @@ class _Worker:
         extra = self.config.load_config.model_loader_extra_config
         if "channel" in extra:
             warn_if_untested("vllm")
-            start = Version(**open_version(extra["channel"])[1]["channel"])
+            description = open_version(extra["channel"])[1]
+            start = Version(**description["channel"])
+            self._folder = str(folder_of(start, description))
+            check_same_config(self.config.model_config.model, self._folder)
             rules = {key: extra.get(key) for key in _OWN_KEYS[1:]}
         elif (settings := exported_settings()) is not None:
-            start, rules = settings.start, settings.rules
+            start, rules, self._folder = settings.start, settings.rules, self.config.model_config.model
         else:
             raise Error('the load format pt2kit needs model_loader_extra_config={"channel": ...}', kind="usage")
         self.rank = Rank(start._replace(entry=_from_all_ranks(start.entry)[0]), rules, self)
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        global _loading
+        _loading = self
+        try:
+            with self.rank.loading(self._folder):
+                yield
+        finally:
+            _loading = None
 
     def models(self) -> Sequence[torch.nn.Module]:
         return self.loaded_models
@@ -93,7 +112,10 @@ class _Worker:
                 if hasattr(module, "do_not_compile"):
                     stack.enter_context(mock.patch.object(module, "do_not_compile", True))
             stack.enter_context(set_current_vllm_config(self.config))
-            runner._dummy_run(min(runner.max_num_tokens, 16), skip_attn=True, is_profile=True)
+            _, hidden = runner._dummy_run(min(runner.max_num_tokens, 16), skip_attn=True, is_profile=True)
+            if hidden is not None and self.config.model_config.runner_type == "generate":
+                with torch.inference_mode():
+                    runner.get_model().compute_logits(hidden)
 
     def reload(self, weights: Iterable[tuple[str, torch.Tensor]], layers: Container[torch.nn.Module]) -> None:
         model = self.loaded_models[0]
@@ -118,13 +140,12 @@ class _Loader(DefaultModelLoader):
         extra = load_config.model_loader_extra_config
         of_files.model_loader_extra_config = {key: value for key, value in extra.items() if key not in _OWN_KEYS}
         super().__init__(of_files)
-        if _loading is None:
-            raise Error(FOREIGN_UPDATE, kind="refused")
-        self._worker = _loading
+        # vLLM also makes loaders that load nothing, as to ask about memory before it makes the model.
+        self._worker: Any = _loading
         self._was_discarded = False
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-        if model_config.model == self._worker.config.model_config.model:
+        if self._worker is not None and model_config.model == self._worker.config.model_config.model:
             self._worker.loaded_models.append(model)
             # A head that equals the embedding today may differ in a later version, so it keeps its own memory.
             model_config.word_embeddings_untied_by_checkpoint = False
@@ -132,6 +153,8 @@ class _Loader(DefaultModelLoader):
         super().load_weights(model, model_config)
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        if self._worker is None:
+            raise Error(FOREIGN_UPDATE, kind="refused")
         model_config = self._worker.config.model_config
         if source.model_or_path != model_config.model or source.subfolder:
             yield from super()._get_weights_iterator(source)
@@ -207,17 +230,13 @@ class _Backend(WeightTransferEngine):
 
 
 def _load_model(wrapper: Any, **options: Any) -> None:
-    global _loading
     if wrapper.vllm_config.load_config.load_format != "pt2kit":
         wrapper.worker.load_model(**options)
         return
     start_logging()
-    wrapper.pt2kit_worker = _loading = worker = _Worker(wrapper.worker)
-    try:
-        with worker.rank.loading():
-            wrapper.worker.load_model(**options)
-    finally:
-        _loading = None
+    wrapper.pt2kit_worker = worker = _Worker(wrapper.worker)
+    with worker.loading():
+        wrapper.worker.load_model(**options)
     worker.rank.attach(watches_forward=True)
 
 
@@ -230,7 +249,7 @@ def _reload_weights(wrapper: Any, *args: Any, **options: Any) -> None:
         raise Error(FOREIGN_UPDATE, kind="refused")
     rank = wrapper.pt2kit_worker.rank
     with rank.fatal_if_failing():
-        with rank.loading():
+        with wrapper.pt2kit_worker.loading():
             wrapper.worker.reload_weights()
         rank.attach(watches_forward=False)
 
