@@ -19,16 +19,43 @@ bool describes_a_model(const ByteSource& config) {
                              [&](const char* key) { return text.find(key) != std::string::npos; });
 }
 
-/// llm-compressor lists its modifiers in YAML with Python tags. Only their names are needed, so the text is searched.
-std::string smoothing_in(const Path& recipe, const InputFiles& inputs) {
-  if (!is_file(recipe, inputs)) return {};
+/// llm-compressor lists its modifiers in YAML with Python tags. Only a few words are needed, so the text is searched.
+void read_recipe(const Path& recipe, const InputFiles& inputs, SchemeClues& clues) {
+  if (!is_file(recipe, inputs)) return;
   const std::string text = inputs.peek(recipe)->read_all(kLargestConfig);
-  for (const std::string_view line : split(text, '\n')) {
+  for (std::string_view line : split(text, '\n')) {
+    line = line.substr(0, line.find('#'));
     for (const char* modifier : {"SmoothQuantModifier", "AWQModifier", "LogarithmicEqualizationModifier"}) {
-      if (line.substr(0, line.find('#')).find(modifier) != std::string_view::npos) return modifier;
+      if (line.find(modifier) != std::string_view::npos) clues.smoothing = modifier;
+    }
+    for (const char* modifier : {"GPTQModifier", "AWQModifier", "AutoRoundModifier"}) {
+      if (line.find(modifier) != std::string_view::npos)
+        clues.rounding = fmt::format("{} in its {}", modifier, kRecipeName);
     }
   }
+}
+
+/// The setting of compressed-tensors that shows codes which plain rounding between the extremes does not give, or "".
+std::string rounding_in(const Json& quantization) {
+  for (const Json& group : member_or_null(quantization, "config_groups")) {
+    const Json& observer = member_or_null(member_or_null(group, "weights"), "observer");
+    if (observer.is_string() && !is_word_of("minmax memoryless_minmax static_minmax", to_text(observer)))
+      return fmt::format("the observer {} in its {}", printable(to_text(observer)), kConfigName);
+    const Json& order = member_or_null(member_or_null(group, "weights"), "actorder");
+    if (!order.is_null() && order != false) return fmt::format("GPTQ's actorder in its {}", kConfigName);
+  }
   return {};
+}
+
+/// ModelOpt once described a folder only in a file of its own.
+Json modelopt_config_in(const Path& folder, InputFiles& inputs) {
+  const Path path = folder / "hf_quant_config.json";
+  // Some web servers answer any path with a page.
+  if (!is_file(path, inputs) || inputs.peek(path)->read_all(kLargestConfig).find("quant_algo") == std::string::npos)
+    return {};
+  Json config = member_or_null(read_json(*inputs.open(path)), "quantization");
+  if (config.is_object()) config["quant_method"] = "modelopt";
+  return config;
 }
 
 void set_dtype(Json& config, DType dtype) {
@@ -54,11 +81,14 @@ Json read_model_config(const Path& folder, bool is_of_checkpoint, InputFiles& in
 SchemeClues read_folder_clues(const Path& folder, bool is_of_checkpoint, InputFiles& inputs) {
   const Json config = read_model_config(folder, is_of_checkpoint, inputs);
   if (!config.is_object()) return {};
-  SchemeClues clues{.model_config = dump_json(config), .smoothing = smoothing_in(folder / kRecipeName, inputs)};
-  for (const Json* owner : {&member_or_null(config, "text_config"), &config}) {
-    if (const Json& found = member_or_null(*owner, "quantization_config"); found.is_object())
-      clues.config = dump_json(found);
-  }
+  SchemeClues clues{.model_config = dump_json(config)};
+  Json quantization = member_or_null(config, "quantization_config");
+  if (!quantization.is_object())
+    quantization = member_or_null(member_or_null(config, "text_config"), "quantization_config");
+  if (!quantization.is_object()) quantization = modelopt_config_in(folder, inputs);
+  if (quantization.is_object()) clues.config = dump_json(quantization);
+  clues.rounding = rounding_in(quantization);
+  read_recipe(folder / kRecipeName, inputs, clues);
   return clues;
 }
 

@@ -28,9 +28,13 @@ NamedTensor read_item(const std::string& name, const Json& record, const Bytes& 
     fail_damaged("the file is cut off: the data should end at byte {}, but the file has {}", data_start + span.end,
                  file->size());
   }
-  const Layout layout = Layout::row_major(to_integers(record.at("shape")));
+  Shape shape = to_integers(record.at("shape"));
   const std::string& dtype_name = to_text(record.at("dtype"));
-  const auto dtype = find_dtype(&DTypeInfo::safetensors_name, dtype_name);
+  std::optional<DType> dtype = find_dtype(&DTypeInfo::safetensors_name, dtype_name);
+  // The shape of F4 counts values, where PyTorch counts pairs. So PyTorch has no form for rows of an odd length.
+  if (dtype == DType::float4_e2m1fn_x2 && (shape.empty() || shape.back() % 2 != 0)) dtype.reset();
+  if (dtype == DType::float4_e2m1fn_x2) shape.back() /= 2;
+  const Layout layout = Layout::row_major(shape);
   if (!dtype) {
     return {.name = name,
             .tensor = {DType::uint8, layout.shape, {}},
@@ -145,7 +149,12 @@ std::string safetensors_header(const std::vector<SafetensorsItem>& items,
     if (dtype.empty()) refuse("{} is {}, which safetensors cannot hold", printable(item.name), name_of(item.dtype));
     if (item.name == kMetadataKey) refuse("safetensors cannot hold a tensor named {}", kMetadataKey);
     const uint64_t end = checked_add(offset, static_cast<uint64_t>(element_count(item.shape)) * size_of(item.dtype));
-    add_member(header, item.name, {{"dtype", dtype}, {"shape", item.shape}, {"data_offsets", {offset, end}}});
+    Shape shape = item.shape;
+    if (item.dtype == DType::float4_e2m1fn_x2) {
+      if (shape.empty()) refuse("{} is one pair of four bits, which safetensors cannot hold", printable(item.name));
+      shape.back() *= 2;
+    }
+    add_member(header, item.name, {{"dtype", dtype}, {"shape", shape}, {"data_offsets", {offset, end}}});
     offset = end;
   }
   return framed_header(header, min_bytes);

@@ -25,6 +25,8 @@ struct SchemeClues {
   std::string model_config = {};
   /// The modifier in the checkpoint's recipe.yaml that moved factors between its layers, such as "SmoothQuantModifier".
   std::string smoothing = {};
+  /// What shows that the codes were not chosen by plain rounding, such as "GPTQModifier in its recipe.yaml".
+  std::string rounding = {};
   /// The name under which a sentence-transformers model holds this model, such as "0".
   std::string module = {};
 };

@@ -5,8 +5,11 @@
 
 namespace pt2kit {
 
-/// Every real type casts to every other; a complex type only to itself.
-inline bool can_cast(DType from, DType to) { return from == to || (!is_complex(from) && !is_complex(to)); }
+/// Every real type casts to every other. A type whose elements are pairs casts only to itself.
+inline bool can_cast(DType from, DType to) {
+  const auto has_pairs = [](DType dtype) { return is_complex(dtype) || dtype == DType::float4_e2m1fn_x2; };
+  return from == to || (!has_pairs(from) && !has_pairs(to));
+}
 
 /// Casts `count` elements between arrays that do not overlap. The same dtype is copied, and its NaNs are counted.
 void cast(DType from, const std::byte* in, DType to, std::byte* out, size_t count, CastTally& tally);

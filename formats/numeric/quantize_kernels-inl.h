@@ -71,6 +71,65 @@ void encode_e4m3_for_target(const ValueMap& map, float scale, const float* in, s
                e4m3_vectors(Floats(), map, scale, in, codes, decoded, 0, count), count);
 }
 
+using GroupFloats = hn::CappedTag<float, 16>;
+
+void group_peaks_for_target(const float* values, size_t group, float* peaks, size_t count) {
+  const GroupFloats tag;
+  const hn::RebindToSigned<GroupFloats> words;  // As integers, NaNs are the largest magnitudes.
+  for (size_t index = 0; index < count; ++index, values += group) {
+    auto peak = hn::Zero(words);
+    for (size_t i = 0; i < group; i += hn::Lanes(tag))
+      peak = hn::Max(peak, hn::BitCast(words, hn::Abs(hn::LoadU(tag, values + i))));
+    peaks[index] = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(words, peak)));
+  }
+}
+
+void scale_groups_for_target(const float* in, const float* factors, size_t group, bool divides, float* out,
+                             size_t count) {
+  const GroupFloats tag;
+  for (size_t first = 0; first < count; first += group) {
+    const auto factor = hn::Set(tag, *factors++);
+    for (size_t i = first; i < first + group; i += hn::Lanes(tag)) {
+      const auto value = hn::LoadU(tag, in + i);
+      hn::StoreU(divides ? hn::Div(value, factor) : hn::Mul(value, factor), tag, out + i);
+    }
+  }
+}
+
+template <typename Tag>
+HWY_INLINE size_t e2m1_vectors(Tag tag, float* values, uint8_t* codes, size_t first, size_t count) {
+  constexpr int32_t kLeastExponent = 127 << 23;
+  constexpr int32_t kDroppedBits = 22;
+  const hn::RebindToSigned<Tag> words;
+  const hn::Rebind<uint8_t, Tag> bytes;
+  for (; first + hn::Lanes(tag) <= count; first += hn::Lanes(tag)) {
+    const auto value = hn::LoadU(tag, values + first);
+    const auto size = hn::IfThenElseZero(hn::Eq(value, value), hn::Min(hn::Abs(value), hn::Set(tag, 6)));
+    // This rounds as `e4m3_vectors` does. Only a value below 0 gets a sign, so -0 gets none.
+    const auto exponent =
+        hn::Max(hn::And(hn::BitCast(words, size), hn::Set(words, 0x7F800000)), hn::Set(words, kLeastExponent));
+    const auto large = hn::Add(exponent, hn::Set(words, kDroppedBits << 23));
+    const auto sum = hn::Add(size, hn::BitCast(tag, large));
+    const auto code = hn::Add(hn::Sub(hn::BitCast(words, sum), large),
+                              hn::ShiftRight<kDroppedBits>(hn::Sub(exponent, hn::Set(words, kLeastExponent))));
+    const auto sign =
+        hn::And(hn::BitCast(words, hn::VecFromMask(tag, hn::Lt(value, hn::Zero(tag)))), hn::Set(words, 8));
+    hn::StoreU(hn::DemoteTo(bytes, hn::Or(code, sign)), bytes, codes + first);
+    hn::StoreU(hn::CopySignToAbs(hn::Sub(sum, hn::BitCast(tag, large)), value), tag, values + first);
+  }
+  return first;
+}
+
+void encode_e2m1_for_target(float* values, std::byte* codes, size_t count) {
+  std::array<uint8_t, 1024> halves;
+  for (size_t first = 0; first < count; first += halves.size()) {
+    const size_t size = std::min(halves.size(), count - first);
+    e2m1_vectors(OneFloat(), values + first, halves.data(),
+                 e2m1_vectors(Floats(), values + first, halves.data(), 0, size), size);
+    for (size_t i = 0; i < size / 2; ++i) codes[first / 2 + i] = std::byte(halves[2 * i] | halves[2 * i + 1] << 4);
+  }
+}
+
 // The compiler vectorizes the next three functions.
 void widen_bfloat16_for_target(const uint16_t* HWY_RESTRICT in, float* HWY_RESTRICT out, size_t count) {
   for (size_t i = 0; i < count; ++i) out[i] = std::bit_cast<float>(uint32_t{in[i]} << 16);

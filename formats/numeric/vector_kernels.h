@@ -96,6 +96,12 @@ struct VectorKernels {
   /// pass.
   void (*encode_e4m3)(const ValueMap& map, float scale, const float* in, std::byte* codes, float* decoded,
                       size_t count);
+  /// The largest magnitude in each of `count` groups of 16 or 32 values. It is a NaN if the group has one.
+  void (*group_peaks)(const float* values, size_t group, float* peaks, size_t count);
+  /// Multiplies or divides each such group by its factor. `count` counts values, and `out` may be `in`.
+  void (*scale_groups)(const float* in, const float* factors, size_t group, bool divides, float* out, size_t count);
+  /// Rounds an even number of values to floats of four bits, in place, and packs their codes. A NaN becomes 0.
+  void (*encode_e2m1)(float* values, std::byte* codes, size_t count);
   /// Widens bfloat16 to float32. Unlike a cast, it counts nothing.
   void (*widen_bfloat16)(const uint16_t* in, float* out, size_t count);
   /// These two convert between bytes and floats that are whole numbers in a byte's range.

@@ -13,7 +13,6 @@ class BlockCodec final : public Codec {
   Codes encode(const Unquantized& floats) const override;
   Tensor decode(const Codes& codes) const override;
   Shape block(const Shape& /*shape*/) const override { return scheme.block; }
-  Range codes_of(const Shape& shape, Range bands) const override { return grid(shape).elements_of(bands); }
   bool has_separate_rows() const override { return scheme.block[0] == 1; }
   bool has_layout_of(const Codec& other) const override;
   std::optional<Recipe> recipe() const override { return scheme.recipe; }

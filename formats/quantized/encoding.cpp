@@ -2,6 +2,7 @@
 
 #include "formats/io/buffer.h"
 #include "formats/numeric/cast.h"
+#include "formats/tensor/computed.h"
 
 namespace pt2kit {
 
@@ -25,6 +26,14 @@ void EncodeTally::add(const Figures& other) {
   figures_.unsound += other.unsound;
   figures_.changed += other.changed;
   figures_.erased += other.erased;
+}
+
+Tensor computed_scalar(std::function<float()> value) {
+  return computed_tensor("a global scale", DType::float32, {1},
+                         [value = std::move(value)](Range range, std::byte* out) {
+                           const float scalar = value();
+                           std::memcpy(out, &scalar, bytes_of(range.count, DType::float32));
+                         });
 }
 
 void round_all(float* values, size_t count, DType dtype) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <mutex>
 #include <optional>
 #include "formats/numeric/vector_kernels.h"
@@ -45,7 +46,12 @@ struct Unquantized {
   Tensor values;
   std::shared_ptr<EncodeTally> tally = std::make_shared<EncodeTally>();
   std::optional<Previous> previous = {};
+  /// Gives the global scale to a codec that needs one, on any thread.
+  std::function<float()> global_scale = {};
 };
+
+/// A float32 tensor of one element, whose value is asked for whenever it is read.
+Tensor computed_scalar(std::function<float()> value);
 
 /// Reads floats as float32, after rounding them to `dtype`. A value that overflows becomes infinite.
 void read_rounded(const Tensor& values, Range range, DType dtype, float* out);

@@ -8,7 +8,8 @@
 namespace pt2kit {
 namespace {
 
-constexpr std::array<std::string_view, 4> kRecipeNames{"transformers", "vllm", "compressed-tensors", "torchao"};
+constexpr std::array<std::string_view, 5> kRecipeNames{"transformers", "vllm", "compressed-tensors", "torchao",
+                                                       "modelopt"};
 
 /// A block's range, widened to hold zero.
 struct Span {
@@ -28,6 +29,11 @@ BlockParams vllm_params(const BlockScheme& scheme, Span span) {
   float scale = std::max(span.peak(), 1e-4F) / scheme.high;
   if (scheme.has_powers_of_two) scale = std::exp2(std::ceil(std::log2(scale)));
   return {.scale = scale, .factor = 1 / scale};
+}
+
+BlockParams modelopt_params(const BlockScheme& scheme, Span span) {
+  const float scale = span.peak() > 0 ? std::max(span.peak(), std::numeric_limits<float>::min()) / scheme.high : 1;
+  return {.scale = scale, .factor = scale};
 }
 
 float unbounded_scale(const BlockScheme& scheme, Span span) {
@@ -64,7 +70,8 @@ std::string_view name_of(Recipe recipe) { return kRecipeNames.at(static_cast<siz
 Recipe recipe_named(std::string_view name) {
   const auto* found = std::ranges::find(kRecipeNames, name);
   if (found == kRecipeNames.end())
-    fail_usage("--recipe: expected transformers, compressed-tensors, vllm or torchao, found '{}'", printable(name));
+    fail_usage("--recipe: expected transformers, compressed-tensors, vllm, torchao, modelopt or {}, found '{}'",
+               kKeepGlobalScale, printable(name));
   return static_cast<Recipe>(found - kRecipeNames.begin());
 }
 
@@ -82,7 +89,8 @@ BlockScheme BlockScheme::of(Shape block, DType codes, DType scales, Recipe recip
 }
 
 BlockParams choose_params(const BlockScheme& scheme, const Extremes& extremes) {
-  constexpr std::array kChoosers{&transformers_params, &vllm_params, &compressed_tensors_params, &torchao_params};
+  constexpr std::array kChoosers{&transformers_params, &vllm_params, &compressed_tensors_params, &torchao_params,
+                                 &modelopt_params};
   if (!extremes.is_finite) return {.is_sound = false};
   const BlockParams params = kChoosers.at(static_cast<size_t>(scheme.recipe))(
       scheme, {std::min(extremes.min, 0.0F), std::max(extremes.max, 0.0F)});
@@ -102,7 +110,8 @@ ValueMap stage_of(const BlockScheme& scheme, const BlockParams& params, size_t s
   ValueMap map;
   if (stage == 0) {
     map.factor = params.factor;
-    map.divides = adds_before_rounding || (scheme.recipe == Recipe::torchao && is_floating(scheme.codes));
+    map.divides = adds_before_rounding || scheme.recipe == Recipe::modelopt ||
+                  (scheme.recipe == Recipe::torchao && is_floating(scheme.codes));
   }
   if (adds_before_rounding && stage == std::min<size_t>(last, 1)) map.before = params.zero_point;
   if (stage < last) return map;

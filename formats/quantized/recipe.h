@@ -9,7 +9,10 @@
 namespace pt2kit {
 
 /// The library whose arithmetic chooses the scales and the codes. Libraries that share a layout differ in some bits.
-enum class Recipe : uint8_t { transformers, vllm, compressed_tensors, torchao };
+enum class Recipe : uint8_t { transformers, vllm, compressed_tensors, torchao, modelopt };
+
+/// The word for `--recipe` that follows the target's own library, but keeps a global scale while the values fit.
+constexpr std::string_view kKeepGlobalScale = "keep-global-scale";
 
 std::string_view name_of(Recipe recipe);
 /// The recipe of this name. Fails for an unknown name.

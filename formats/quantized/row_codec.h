@@ -32,7 +32,7 @@ class RowCodec final : public Codec {
   Codes encode(const Unquantized& floats) const override;
   Tensor decode(const Codes& codes) const override;
   Shape block(const Shape& shape) const override { return {1, shape[1]}; }
-  Range codes_of(const Shape& /*shape*/, Range bands) const override {
+  Range elements_of(Part /*part*/, const Shape& /*shape*/, Range bands) const override {
     return {bands.first * scheme_.row_bytes(), bands.count * scheme_.row_bytes()};
   }
   bool has_separate_rows() const override { return true; }

@@ -27,6 +27,7 @@ constexpr std::array kChecks = std::to_array<CheckInfo>({
     {"missing-weights", "these weights are meant to stay as they are"},
     {"old-scales", "the codes were made for the scales that the target has"},
     {"other-copies", "nothing loads those copies"},
+    {"plain-rounding", "plain rounding of the new weights is accurate enough"},
     {"repeated-adapter", "the weights no longer hold the adapter"},
     {"second-adapter", "the adapter was trained on top of the merged weights"},
     {"shard-copies", "the index names the right copy and no loader will read these shards"},

@@ -20,6 +20,7 @@ enum class Check : uint8_t {
   missing_weights,
   old_scales,
   other_copies,
+  plain_rounding,
   repeated_adapter,
   second_adapter,
   shard_copies,

@@ -20,7 +20,7 @@ std::optional<DType> find_dtype(std::string_view DTypeInfo::* column, std::strin
 
 std::optional<DType> dtype_from_schema(int64_t code) {
   for (const DTypeInfo& row : kDTypes) {
-    if (row.schema_code == code) return row.dtype;
+    if (row.schema_code == code && code != kNoSchemaCode) return row.dtype;
   }
   return std::nullopt;
 }

@@ -30,6 +30,7 @@ enum class DType : uint8_t {
   complex32,
   complex64,
   complex128,
+  float4_e2m1fn_x2,  // Two floats of four bits. Their byte is moved and compared, and never read as numbers.
 };
 
 enum class Encoding : uint8_t {
@@ -50,6 +51,8 @@ struct NumberFormat {
   uint32_t mantissa_bits = 0;
   uint32_t bias = 0;
 };
+
+constexpr int kNoSchemaCode = -1;
 
 struct DTypeInfo {
   DType dtype;
@@ -83,6 +86,7 @@ inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {DType::complex32, "complex32", 9, "", "", {Encoding::complex, 4}},
     {DType::complex64, "complex64", 10, "C64", "ComplexFloatStorage", {Encoding::complex, 8}},
     {DType::complex128, "complex128", 11, "", "ComplexDoubleStorage", {Encoding::complex, 16}},
+    {DType::float4_e2m1fn_x2, "float4_e2m1fn_x2", kNoSchemaCode, "F4", "", {Encoding::unsigned_integer, 1}},
 });
 
 constexpr std::span<const DTypeInfo> all_dtypes() { return kDTypes; }

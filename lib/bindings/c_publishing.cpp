@@ -1,5 +1,6 @@
 // The functions of the C interface that lend tensors and publish them.
 
+#include "formats/io/json.h"
 #include "lib/bindings/c_calls.h"
 #include "lib/bindings/c_options.h"
 #include "lib/bindings/dlpack.h"
@@ -19,6 +20,9 @@ struct VersionCall {
       set.flag("--adds-snapshot", request.version.adds_snapshot, {});
       set.flag("--afresh", request.version.afresh, {});
       set.text("--source-files", {}, request.version.source_files, {});
+      set.option("--peaks", {}, {}, pt2kit::OptionSet::Times::optional, [&](std::string_view list) {
+        pt2kit::reading_json("the peaks", [&] { pt2kit::parse_json(list, "the peaks").get_to(request.version.peaks); });
+      });
       set.flag("--next", is_next, {});
       set.threads(watched.execution);
     });
@@ -101,6 +105,7 @@ char* pt2kit_part_report(const pt2kit_part* part) {
   return or_failure([&] {
     pt2kit::Json report = pt2kit::json_changes(not_null(part)->prepared.report(), {});
     report.erase("output");
+    report["peaks"] = part->prepared.peaks();
     return c_text(pt2kit::document_text("publish", std::move(report)));
   });
 }

@@ -18,6 +18,7 @@ uint8_t dlpack_type_code(DType dtype) {
     case DType::float8_e5m2: return 12;
     case DType::float8_e5m2fnuz: return 13;
     case DType::float8_e8m0fnu: return 14;
+    case DType::float4_e2m1fn_x2: return 17;
     default:
       return is_complex(dtype)                                           ? 5
              : is_floating(dtype)                                        ? 2
@@ -25,6 +26,9 @@ uint8_t dlpack_type_code(DType dtype) {
                                                                          : 0;
   }
 }
+
+uint16_t lanes_of(DType dtype) { return dtype == DType::float4_e2m1fn_x2 ? 2 : 1; }
+uint8_t lane_bits_of(DType dtype) { return static_cast<uint8_t>(size_of(dtype) * 8 / lanes_of(dtype)); }
 
 template <typename Managed>
 Managed* export_as(const ResidentTensor& tensor) {
@@ -40,8 +44,8 @@ Managed* export_as(const ResidentTensor& tensor) {
                                .device_id = index,
                                .ndim = static_cast<int32_t>(tensor.shape.size()),
                                .type_code = dlpack_type_code(dtype),
-                               .bits = static_cast<uint8_t>(size_of(dtype) * 8),
-                               .lanes = 1,
+                               .bits = lane_bits_of(dtype),
+                               .lanes = lanes_of(dtype),
                                .shape = holder->tensor.shape.data(),
                                .strides = holder->tensor.strides.data(),
                                .byte_offset = 0};
@@ -60,8 +64,8 @@ std::pair<int32_t, int32_t> dlpack_device(const ResidentTensor& tensor) {
 TensorView view_of(const std::string& name, const DLTensor& tensor) {
   constexpr int32_t kCpu = 1, kCuda = 2, kPinned = 3, kManaged = 13;
   const auto* type = std::ranges::find_if(kDTypes, [&](const DTypeInfo& known) {
-    return dlpack_type_code(known.dtype) == tensor.type_code && size_of(known.dtype) * 8 == tensor.bits &&
-           tensor.lanes == 1;
+    return dlpack_type_code(known.dtype) == tensor.type_code && lane_bits_of(known.dtype) == tensor.bits &&
+           lanes_of(known.dtype) == tensor.lanes;
   });
   if (type == kDTypes.end())
     fail_invalid("{}: its DLPack type {} of {} bits is not one that pt2kit knows", printable(name), tensor.type_code,

@@ -4,6 +4,7 @@
 #include "formats/io/json.h"
 #include "formats/numeric/distance.h"
 #include "formats/support/text.h"
+#include "formats/tensor/partial.h"
 #include "lib/checks/planned_changes.h"
 #include "lib/checks/quantized_change.h"
 
@@ -41,7 +42,8 @@ std::string missing_part_of(PlannedChanges& changes, WeightId codes) {
   if (holder->weight->graph_scale) return "the scale in the graph";
   for (size_t i = 1; i < holder->parts.size(); ++i) {
     const QuantizedPart& part = holder->weight->parts[i];
-    const bool is_needed = part.role != QuantizedPart::Role::floats && part.role != QuantizedPart::Role::codes;
+    const bool is_needed = part.role != QuantizedPart::Role::floats && part.role != QuantizedPart::Role::codes &&
+                           part.role != QuantizedPart::Role::shape;
     const Weight& stored = changes.target.at(holder->parts[i]);
     if (is_needed && stored.byte_count() > 0 && !changes.is_given(holder->parts[i])) return part.name;
   }
@@ -104,6 +106,38 @@ void check_transforms(PlannedChanges& changes, Faults& faults) {
   }
 }
 
+/// GPTQ, AWQ and observers that search choose better codes than the nearest ones, with data or time that we lack.
+void check_rounding(PlannedChanges& changes, Faults& faults) {
+  for (const QuantizedIndex::Entry* entry : encoded_weights(changes)) {
+    const std::string& rounding = changes.target.models[entry->floats.model].clues.rounding;
+    if (rounding.empty()) continue;
+    faults.add(
+        {Check::plain_rounding,
+         fmt::format("{}: its codes were not made by plain rounding, as {} shows", entry->weight->name, rounding),
+         "Quantize the new model with the same recipe, and give that folder."});
+  }
+}
+
+/// An engine applies one global scale to all the layers that it fuses. Floats keep them equal, and stored parts may
+/// not.
+void check_shared_global_scales(PlannedChanges& changes, Faults& faults) {
+  std::set<const QuantizedIndex::Entry*> judged;
+  for (const Change* change : changes.all()) {
+    const QuantizedIndex::Entry* holder = changes.logical.quantized().holder_of(change->id);
+    if (holder == nullptr || holder->fused.size() < 2 || is_encoded_here(*change) ||
+        change->id != holder->id_of(QuantizedPart::Role::global_scale) || !judged.insert(holder->fused[0]).second)
+      continue;
+    std::vector<std::string> others;
+    for (const QuantizedIndex::Entry* entry : holder->fused) {
+      if (!changes.is_given(entry->id_of(QuantizedPart::Role::global_scale))) others.push_back(entry->weight->name);
+    }
+    if (!others.empty() && global_scales_in(changes.plan, changes.before(), holder->fused).size() == 1 &&
+        global_scales_in(changes.plan, changes.after(), holder->fused).size() > 1)
+      faults.add("{}: an engine fuses it with {}, which would be left with another global scale; give those too",
+                 holder->weight->name, join(others, " and "));
+  }
+}
+
 /// PT2E folds a batch norm into the convolution or linear layer before it. If that layer had a bias of its own, the
 /// archive has no trace of the norm. A whole checkpoint shows it, by tensors that nothing takes.
 void check_folded_norms(PlannedChanges& changes, Faults& faults) {
@@ -135,7 +169,7 @@ std::pair<double, double> norms_of(const Tensor& values, Range held) {
   std::vector<float> rows;
   for (const Range part : cut(held, std::max<int64_t>(kChunkElements / length, 1) * length)) {
     rows.resize(static_cast<size_t>(part.count));
-    values.read(part, reinterpret_cast<std::byte*>(rows.data()));
+    read_rounded(values, part, DType::float32, rows.data());
     for (int64_t at = 0; at + length <= part.count; at += length) {
       const auto* row = reinterpret_cast<const std::byte*>(rows.data() + at);
       const double squares = distance_between(DType::float32, row, row, static_cast<size_t>(length)).squared_old;
@@ -146,6 +180,26 @@ std::pair<double, double> norms_of(const Tensor& values, Range held) {
   return {std::sqrt(total), std::sqrt(longest)};
 }
 
+/// How many times larger a weight or its longest row becomes. A rank of a sharded trainer judges its own slices.
+double growth_of(PlannedChanges& changes, const QuantizedIndex::Entry& entry, const Tensor& floats) {
+  const Tensor before = entry.weight->values.value_or(Tensor());
+  const Range held = held_values(changes.plan, entry);
+  double growth = 0;
+  const auto compare = [&](const Tensor& old_values, const Tensor& new_values, Range range) {
+    const auto [old_norm, old_row] = norms_of(old_values, range);
+    const auto [new_norm, new_row] = norms_of(new_values, range);
+    growth = std::max({growth, new_norm / old_norm, new_row / old_row});
+  };
+  // Decoding new codes would settle a global scale, on which the ranks of a trainer have yet to agree.
+  if (is_partial(floats) || (!entry.fused.empty() && held.count == floats.count() && floats.shape == before.shape)) {
+    for (const Region& region : held_regions(floats))
+      compare(before.box(region.origin, region.shape), floats.box(region.origin, region.shape), {0, region.count()});
+  } else {
+    compare(before, entry.weight->decode(planned_codes(changes.plan, changes.after(), entry)), held);
+  }
+  return growth;
+}
+
 /// A calibrated model clips each activation at the largest value that calibration saw, and a layer's outputs grow with
 /// its rows.
 void check_calibration(PlannedChanges& changes, Faults& faults) {
@@ -154,14 +208,14 @@ void check_calibration(PlannedChanges& changes, Faults& faults) {
   const bool brings_scales = std::ranges::any_of(
       changes.weights(), [&](WeightId id) { return quantized.is_accessory(id) && changes.alters(id); });
   if (brings_scales || faults.allows(Check::calibration)) return;
+  std::map<const QuantizedWeight*, Tensor> floats;
+  for (const Change* change : changes.all()) {
+    if (is_encoded_here(*change)) floats[change->quantization->weight.get()] = change->quantization->floats;
+  }
   for (const QuantizedIndex::Entry* entry : encoded_weights(changes)) {
     const QuantizedWeight& weight = *entry->weight;
     if (!weight.is_calibrated || !weight.values || changes.target.at(entry->parts[0]).is_placeholder()) continue;
-    const Range held = held_values(changes.plan, *entry);
-    const auto [old_norm, old_row] = norms_of(*weight.values, held);
-    const auto [new_norm, new_row] =
-        norms_of(weight.decode(planned_codes(changes.plan, changes.after(), *entry)), held);
-    const double growth = std::max(new_norm / old_norm, new_row / old_row);
+    const double growth = growth_of(changes, *entry, floats.at(&weight));
     if (growth > kMostGrowth)
       faults.add(
           {Check::calibration,
@@ -177,6 +231,8 @@ void check_calibration(PlannedChanges& changes, Faults& faults) {
 void check_quantized_changes(PlannedChanges& changes, Faults& faults) {
   check_codes_bring_scales(changes, faults);
   check_transforms(changes, faults);
+  check_rounding(changes, faults);
+  check_shared_global_scales(changes, faults);
   check_folded_norms(changes, faults);
   check_calibration(changes, faults);
 }

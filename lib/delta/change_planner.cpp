@@ -83,7 +83,8 @@ void ChangePlanner::check() {
 }
 
 void check_recipe(const ValueRules& rules, const QuantizedIndex& quantized) {
-  if (chosen_recipe(rules.recipe) && quantized.entries().empty())
+  chosen_recipe(rules.recipe);  // This fails for an unknown name.
+  if (!rules.recipe.empty() && quantized.entries().empty())
     fail_usage("--recipe {} chooses how floats are quantized for a quantized target, and {} has no quantized weight",
                rules.recipe, quantized.target().name);
 }

@@ -9,11 +9,11 @@ namespace pt2kit {
 class CodesEdit final : public Edit {
  public:
   /// If `ranges` are given, only they are replaced. They must be sorted and must not overlap.
-  CodesEdit(ValueReader values, std::optional<std::vector<Range>> ranges)
-      : values_(std::move(values)), ranges_(std::move(ranges)) {}
+  CodesEdit(ValueReader values, std::optional<std::vector<Range>> ranges, bool holds_codes)
+      : values_(std::move(values)), ranges_(std::move(ranges)), holds_codes_(holds_codes) {}
 
   void apply(Range range, std::byte* values, EditTally& tally) const override;
-  bool is_by_product() const override { return size_of(values_.source.dtype) > 1; }
+  bool is_by_product() const override { return !holds_codes_; }
   bool wants_whole_chunks() const override { return !ranges_; }
   bool overwrites_all() const override { return !ranges_; }
   std::optional<std::vector<Range>> touched(int64_t /*gap*/) const override { return ranges_; }
@@ -21,6 +21,7 @@ class CodesEdit final : public Edit {
  private:
   ValueReader values_;
   std::optional<std::vector<Range>> ranges_;
+  bool holds_codes_;
 };
 
 }  // namespace pt2kit

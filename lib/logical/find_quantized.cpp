@@ -12,7 +12,7 @@ void add_quantized(const TensorSet& set, const std::string& name, QuantizedWeigh
   const StoredModel model(set, name);
   std::vector<QuantizedWeight> found;
   for (const auto find : {find_torchao, find_pt2e, find_batched_tables, find_rowwise_tables, find_compressed_tensors,
-                          find_block_fp8, find_unknown_schemes})
+                          find_modelopt, find_block_fp8, find_unknown_schemes})
     find(model, found);
   std::set<size_t> taken;
   for (QuantizedWeight& weight : found) {

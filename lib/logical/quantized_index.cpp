@@ -23,8 +23,11 @@ void QuantizedIndex::add_model(size_t model) {
     by_name.emplace(weight.name, id);
     if (!weight.views.empty()) by_alias.emplace(stored_.values_of(weight.views[0]).alias_key(), id);
   }
+  std::map<std::string, std::vector<Entry*>> fusions;
   for (const auto& weight : found) {
     Entry& entry = entries_.emplace_back(Entry{weight, {model, weights.size()}, {}});
+    if (weight->part(QuantizedPart::Role::global_scale) != nullptr)
+      fusions[weight->fusion.empty() ? weight->name : weight->fusion].push_back(&entry);
     for (const QuantizedPart& part : weight->parts) holders_.emplace(entry.parts.emplace_back(ids[part.index]), &entry);
     for (const size_t index : weight->accessories) accessories_.insert(ids[index]);
     Weight floats{.name = weight->name, .kind = stored_.at(entry.parts[0]).kind, .content = Weight::Content::decoded};
@@ -43,6 +46,9 @@ void QuantizedIndex::add_model(size_t model) {
         namers.insert(tied->second);
     }
     for (const WeightId id : namers) named_[id].push_back(&entry);
+  }
+  for (const auto& [key, fused] : fusions) {
+    for (Entry* entry : fused) entry->fused.assign(fused.begin(), fused.end());
   }
 }
 

@@ -15,6 +15,13 @@ class QuantizedIndex {
     std::shared_ptr<const QuantizedWeight> weight;
     WeightId floats;
     std::vector<WeightId> parts;
+    /// The weights that engines fuse with this one and that have a global scale, and this one among them.
+    std::vector<const Entry*> fused = {};
+
+    /// The stored tensor for a role that the weight has.
+    WeightId id_of(QuantizedPart::Role role) const {
+      return parts.at(static_cast<size_t>(weight->part(role) - weight->parts.data()));
+    }
   };
 
   /// `target` must outlive the index.

@@ -25,6 +25,7 @@ Codes QuantizedWeight::codes_from(const std::function<Tensor(const QuantizedPart
   if (in_graph) return {found.codes, scalar_of(in_graph->scale), scalar_of(static_cast<double>(in_graph->zero_point))};
   if (const QuantizedPart* scales = part(QuantizedPart::Role::scales)) found.scales = read(*scales);
   if (const QuantizedPart* zeros = part(QuantizedPart::Role::zero_points)) found.zero_points = read(*zeros);
+  if (const QuantizedPart* global = part(QuantizedPart::Role::global_scale)) found.global_scale = read(*global);
   return found;
 }
 

@@ -12,6 +12,8 @@ struct QuantizedPart {
     codes,
     scales,
     zero_points,
+    global_scale,
+    shape,   // The weight's shape, which compressed-tensors stores beside packed integers.
     floats,  // The floats that the weight was quantized from, which PT2E leaves behind.
     other,   // Of a scheme that we do not know.
   };
@@ -22,6 +24,15 @@ struct QuantizedPart {
   Tensor values;  // The values have no pieces if the part is a placeholder.
   /// The part's layout in its buffer, if it is one table of a buffer. `values` are then the table's.
   std::optional<Layout> window = {};
+
+  /// Whether the part is of the weight as a whole, so that no element of it belongs to some of the values.
+  bool is_of_whole() const { return role == Role::global_scale || role == Role::shape; }
+  /// The codec's word for a part that holds codes, scales or zero points.
+  Codec::Part coded_as() const {
+    return role == Role::codes    ? Codec::Part::codes
+           : role == Role::scales ? Codec::Part::scales
+                                  : Codec::Part::zero_points;
+  }
 };
 
 /// A scale that is a number in the graph.
@@ -51,6 +62,8 @@ struct QuantizedWeight {
   /// Tensors of the set that no float model has: the scales of activations, and what describes a buffer of tables.
   std::vector<size_t> accessories = {};
   bool is_calibrated = false;
+  /// The weights that have one such key are fused by engines, so they may share a global scale.
+  std::string fusion = {};
   std::optional<GraphScale> graph_scale = {};
   /// Before floats are encoded, each study gives a copy of the codec some settings that only the stored values show.
   std::vector<Study> studies = {};

@@ -8,7 +8,7 @@ namespace pt2kit {
 namespace {
 
 /// Where a value comes from.
-struct Origin {
+struct ValueOrigin {
   static constexpr uint32_t kNone = UINT32_MAX;
   /// The largest weight that the value is made from. It is forgotten at the first operator that could not pass a scale
   /// on.
@@ -20,7 +20,7 @@ struct Origin {
 };
 
 struct Operand {
-  Origin origin;
+  ValueOrigin origin;
   std::string_view argument;
 };
 
@@ -78,10 +78,10 @@ class Tracer {
     for (const Argument& argument : node.inputs) {
       for (const size_t value : argument.values) {
         has_input |= origins_[value].has_input;
-        if (origins_[value].weight != Origin::kNone) operands_.push_back({origins_[value], argument.name});
+        if (origins_[value].weight != ValueOrigin::kNone) operands_.push_back({origins_[value], argument.name});
       }
     }
-    Origin result;
+    ValueOrigin result;
     if (op.role == Role::wraps) {
       enter_subgraphs(node);
     } else if (!operands_.empty()) {
@@ -102,9 +102,10 @@ class Tracer {
   }
 
   /// Records what a node does with the weights among its operands, and returns the origin of its result.
-  Origin combine(const Node& node, const Operator& op, bool has_input) {
+  ValueOrigin combine(const Node& node, const Operator& op, bool has_input) {
     if (op.role == Role::views || op.role == Role::copies) {
-      Origin same = operands_.front().argument == node.inputs.front().name ? operands_.front().origin : Origin();
+      ValueOrigin same =
+          operands_.front().argument == node.inputs.front().name ? operands_.front().origin : ValueOrigin();
       same.is_transposed ^= swaps_two_axes(node, op);
       return same;
     }
@@ -155,8 +156,8 @@ class Tracer {
   const Program& program_;
   Operators operators_;
   std::vector<WeightFlow> flows_;
-  std::vector<Origin> origins_;    // By value.
-  std::vector<Operand> operands_;  // The operands of the present node that come from a weight.
+  std::vector<ValueOrigin> origins_;  // By value.
+  std::vector<Operand> operands_;     // The operands of the present node that come from a weight.
 };
 
 }  // namespace

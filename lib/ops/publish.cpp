@@ -27,6 +27,7 @@ PublishReport Publisher::revert(const std::string& old_version, const NewVersion
 }
 
 const ChangeReport& PreparedPart::report() const { return part_->report; }
+const std::vector<float>& PreparedPart::peaks() const { return part_->peaks; }
 
 PreparedPart Publisher::prepare_part(const Path& slices, const NewVersion& version, const Execution& execution) {
   return with_error_kinds([&] { return PreparedPart(state_->prepare_part(slices, version, execution)); });

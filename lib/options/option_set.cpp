@@ -144,7 +144,7 @@ void OptionSet::values(ValueRules& rules) {
 }
 
 void OptionSet::recipe(ValueRules& rules) {
-  text("--recipe", "LIBRARY", rules.recipe, "Quantize as transformers, compressed-tensors, vllm or torchao");
+  text("--recipe", "NAME", rules.recipe, "Quantize as this library does; see pt2-quantized(7)");
 }
 
 void OptionSet::new_version(std::string& version) {

@@ -1,5 +1,7 @@
 #include "lib/plan/planned_values.h"
 
+#include <cmath>
+
 namespace pt2kit {
 
 const Bytes& PlannedValues::bytes_of_storage(size_t storage) {
@@ -28,6 +30,20 @@ Target PlannedValues::as_target() {
   Target planned = target_;
   for (size_t index = 0; index < planned.storages.size(); ++index) planned.storages[index] = {bytes_of_storage(index)};
   return planned;
+}
+
+std::set<float> global_scales_in(const Plan& plan, PlannedValues& planned,
+                                 std::span<const QuantizedIndex::Entry* const> entries) {
+  std::set<float> scales;
+  for (const QuantizedIndex::Entry* entry : entries) {
+    const WeightId id = entry->id_of(QuantizedPart::Role::global_scale);
+    if (plan.source().at(id).views.empty() || plan.source().at(id).is_placeholder() ||
+        plan.source().holds_nothing_of(id))
+      continue;
+    const auto scale = static_cast<float>(numbers_of(planned.of(id)).at(0));
+    if (std::isfinite(scale)) scales.insert(scale);
+  }
+  return scales;
 }
 
 Codes planned_codes(const Plan& plan, PlannedValues& planned, const QuantizedIndex::Entry& entry) {

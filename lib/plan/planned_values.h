@@ -35,5 +35,8 @@ class PlannedValues {
 
 /// The codes and scales that a quantized weight will have.
 Codes planned_codes(const Plan& plan, PlannedValues& planned, const QuantizedIndex::Entry& entry);
+/// The different global scales of some weights that have one, as far as the target holds them.
+std::set<float> global_scales_in(const Plan& plan, PlannedValues& planned,
+                                 std::span<const QuantizedIndex::Entry* const> entries);
 
 }  // namespace pt2kit

@@ -20,6 +20,10 @@ std::unique_ptr<Codec> codec_for(const QuantizedWeight& weight, std::optional<Re
 
 }  // namespace
 
+Unquantized Quantization::unquantized(Tensor values, std::optional<Unquantized::Previous> previous) const {
+  return {std::move(values), tally, std::move(previous), [scale = global_scale] { return scale->value(); }};
+}
+
 void check_takes_floats(const QuantizedWeight& weight) {
   if (!weight.is_known()) refuse("it is {}; those take their own bytes and packed deltas", unknown_scheme_text(weight));
   if (!weight.refusal.empty()) refuse("{}", weight.refusal);
@@ -41,12 +45,22 @@ Codes encode(Quantization& quantization, std::optional<Recipe> recipe, const Ten
   quantization.floats = values;
   const std::optional<Recipe> followed = codec->recipe();
   quantization.recipe = followed ? name_of(*followed) : weight.recipe;
-  return codec->encode({values, quantization.tally, std::move(previous)});
+  return codec->encode(quantization.unquantized(values, std::move(previous)));
 }
 
-Tensor values_for(const QuantizedPart& part, const Codes& codes) {
-  if (part.role == QuantizedPart::Role::codes) return codes.codes;
-  return (part.role == QuantizedPart::Role::scales ? codes.scales : codes.zero_points).value_or(Tensor());
+Tensor values_for(const QuantizedWeight& weight, const QuantizedPart& part, const Codes& codes) {
+  switch (part.role) {
+    case QuantizedPart::Role::codes: return codes.codes;
+    case QuantizedPart::Role::scales: return codes.scales.value_or(Tensor());
+    case QuantizedPart::Role::global_scale: return codes.global_scale.value_or(Tensor());
+    case QuantizedPart::Role::shape: {
+      std::string sizes;
+      for (const int64_t size : weight.shape) append(sizes, size);
+      return Tensor::view(DType::int64, memory_bytes(part.name, std::move(sizes)),
+                          Layout::row_major({std::ssize(weight.shape)}));
+    }
+    default: return codes.zero_points.value_or(Tensor());
+  }
 }
 
 void judge_quantization(const Quantization& quantization, std::string_view label, std::string_view source,
@@ -54,6 +68,8 @@ void judge_quantization(const Quantization& quantization, std::string_view label
   if (quantization.tally->figures().unsound > 0)
     faults.add("{}: the values from {} cannot be quantized: one is not finite, or too large for a scale", label,
                source);
+  if (quantization.global_scale && !quantization.global_scale->refusal().empty())
+    faults.add("{}: {}", label, quantization.global_scale->refusal());
 }
 
 TensorChange with_quantization(TensorChange change, const Quantization& quantization) {
@@ -61,7 +77,8 @@ TensorChange with_quantization(TensorChange change, const Quantization& quantiza
   change.name = quantization.weight->name;
   change.elements = quantization.elements;
   change.scheme = quantization.weight->scheme;
-  change.recipe = quantization.recipe;
+  const bool keeps_scale = quantization.global_scale && quantization.global_scale->is_kept();
+  change.recipe = keeps_scale ? std::string(kKeepGlobalScale) : quantization.recipe;
   change.max_error = figures.error.largest;
   change.relative_error =
       figures.error.squares == 0 ? 0 : std::sqrt(figures.error.squares / figures.error.squares_of_exact);
@@ -78,10 +95,12 @@ TensorChange with_quantization(TensorChange change, const Quantization& quantiza
 void report_quantizations(const std::vector<const Quantization*>& all, std::vector<std::string>& notes) {
   uint64_t requantized = 0;
   std::vector<std::string> names;
+  std::vector<std::string> with_kept_scales;
   bool is_calibrated = false;
   for (const Quantization* one : all) {
     requantized += one->requantized;
     if (one->requantized > 0) names.push_back(one->weight->name);
+    if (one->global_scale && one->global_scale->is_kept()) with_kept_scales.push_back(one->weight->name);
     is_calibrated |= one->weight->is_calibrated && !one->recipe.empty();
   }
   if (requantized > 0)
@@ -89,6 +108,9 @@ void report_quantizations(const std::vector<const Quantization*>& all, std::vect
         fmt::format("{} of {} that the delta does not give are requantized from their present codes, since their rows "
                     "share scales with the new ones",
                     counted(requantized, "value"), first_few(std::move(names))));
+  if (!with_kept_scales.empty())
+    notes.push_back(fmt::format("the global scale of {} is kept, so the codes differ from those of quantizing afresh",
+                                first_few(std::move(with_kept_scales))));
   if (is_calibrated)
     notes.emplace_back("the scales of activations are calibration data, and quantizing leaves them as they are");
 }

@@ -2,7 +2,7 @@
 
 #include "formats/checkpoint/tensor_set.h"
 #include "formats/support/fail.h"
-#include "lib/logical/quantized_weight.h"
+#include "lib/plan/global_scale.h"
 #include "pt2kit/changes.h"
 
 namespace pt2kit {
@@ -19,15 +19,19 @@ struct Quantization {
   /// The floats and the codec that encodes them. The codec is null if the values were codes already.
   Tensor floats = {};
   std::shared_ptr<const Codec> codec = {};
+  std::shared_ptr<GlobalScale> global_scale = {};  // The scale is null unless the codec needs one.
+
+  /// Some of the floats, as the codec takes them.
+  Unquantized unquantized(Tensor values, std::optional<Unquantized::Previous> previous = {}) const;
 };
 
 constexpr std::string_view kScaleInGraph =
     "its scale is a number in the graph, which a live model, a channel, a packed delta and compiled code cannot "
     "change; quantize it per channel, or patch the archive itself without --save-undo";
 
-/// The recipe that `--recipe` names, or nothing if the name is empty.
+/// The library that `--recipe` names, or nothing if each weight is to follow its own.
 inline std::optional<Recipe> chosen_recipe(const std::string& name) {
-  return name.empty() ? std::nullopt : std::optional(recipe_named(name));
+  return name.empty() || name == kKeepGlobalScale ? std::nullopt : std::optional(recipe_named(name));
 }
 
 /// Fails with the reason if the weight takes no floats.
@@ -37,8 +41,8 @@ const QuantizedWeight* same_layout_source(const QuantizedWeight& weight, const N
 /// Encodes all of a weight's values, or whole rows that have scales of their own. `given_as` is their source's dtype.
 Codes encode(Quantization& quantization, std::optional<Recipe> recipe, const Tensor& values, DType given_as,
              std::optional<Unquantized::Previous> previous = {});
-/// The tensor for a part that holds codes, scales or zero points.
-Tensor values_for(const QuantizedPart& part, const Codes& codes);
+/// The tensor for any part of a known weight but its floats.
+Tensor values_for(const QuantizedWeight& weight, const QuantizedPart& part, const Codes& codes);
 
 // Call the next functions once the codes have been read.
 void judge_quantization(const Quantization& quantization, std::string_view label, std::string_view source,

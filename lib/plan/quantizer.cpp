@@ -45,13 +45,23 @@ void Quantizer::add(const Entry& entry, const SourceItem& item, const SourceEdit
 
   const auto quantization =
       std::make_shared<Quantization>(Quantization{.weight = entry.weight, .elements = item.elements});
+  if (alike == nullptr) quantization->global_scale = global_scale_of(entry, pass);
   const Encoded encoded =
       alike != nullptr ? Encoded{alike->stored_codes()} : encode_change(entry, item, edit, pass, *quantization);
   set_graph_scale(entry, encoded.codes);
+  const bool is_partial = encoded.row_ids || encoded.bands;
+  if (quantization->global_scale) {
+    using enum GlobalScale::Given;
+    quantization->global_scale->add(weight, quantization->floats,
+                                    is_partial                 ? some_values
+                                    : item.form == Form::whole ? all_values
+                                                               : a_change_of_all);
+  }
   if (item.form == Form::lora && !item.pair->base) plan_.adapter_sums.push_back({entry.floats, pass, edit});
   const QuantizedPart* kept_floats = alike != nullptr ? alike->part(QuantizedPart::Role::floats) : nullptr;
   for (size_t i = 0; i < weight.parts.size(); ++i) {
     const QuantizedPart& part = weight.parts[i];
+    if (is_partial && part.is_of_whole()) continue;
     std::shared_ptr<const Edit> own;
     if (part.role != QuantizedPart::Role::floats) {
       own = edit_of(weight, part, encoded);
@@ -88,7 +98,7 @@ Quantizer::Encoded Quantizer::encode_change(const Entry& entry, const SourceItem
   if (item.form == Form::rows) quantization.named_rows = edit->touched(0);
   if (item.form == Form::rows && weight.codec->has_separate_rows() && !weight.graph_scale)
     return {encode(quantization, recipe_, item.values->tensor, item.dtype), item.ids->tensor};
-  const Codes codes = codes_before(entry, pass);
+  const Codes codes = planned_codes(plan_, values_before(pass), entry);
   const Tensor before = weight.decode(codes);
   // New rows are no small change, so there is no point in counting the values that keep their codes.
   const auto previous =
@@ -103,9 +113,26 @@ Quantizer::Encoded Quantizer::encode_change(const Entry& entry, const SourceItem
   return encoded;
 }
 
-Codes Quantizer::codes_before(const Entry& entry, size_t pass) {
-  PlannedValues& planned = planned_.try_emplace(pass, plan_, PlannedValues::Tallies::ignored, pass).first->second;
-  return planned_codes(plan_, planned, entry);
+PlannedValues& Quantizer::values_before(size_t pass) {
+  return planned_.try_emplace(pass, plan_, PlannedValues::Tallies::ignored, pass).first->second;
+}
+
+// A folder whose fused layers have scales of their own was made by a tool that shares none, and stays so.
+std::shared_ptr<GlobalScale> Quantizer::global_scale_of(const Entry& entry, size_t pass) {
+  if (entry.fused.empty()) return nullptr;
+  if (const auto known = global_scales_.find({pass, &entry}); known != global_scales_.end()) return known->second;
+  std::vector<const Entry*> sharers = entry.fused;
+  std::set<float> present = global_scales_in(plan_, values_before(pass), sharers);
+  if (present.size() > 1) {
+    sharers = {&entry};
+    present = global_scales_in(plan_, values_before(pass), sharers);
+  }
+  QuantizedWeights weights;
+  for (const Entry* sharer : sharers) weights.push_back(sharer->weight);
+  const auto scale = std::make_shared<GlobalScale>(
+      std::move(weights), present.empty() ? std::nullopt : std::optional(*present.begin()), keeps_global_scales_);
+  for (const Entry* sharer : sharers) global_scales_[{pass, sharer}] = scale;
+  return scale;
 }
 
 void Quantizer::set_graph_scale(const Entry& entry, const Codes& codes) {
@@ -121,17 +148,15 @@ void Quantizer::set_graph_scale(const Entry& entry, const Codes& codes) {
 
 std::shared_ptr<const Edit> Quantizer::edit_of(const QuantizedWeight& weight, const QuantizedPart& part,
                                                const Encoded& encoded) {
-  ValueReader values{values_for(part, encoded.codes), part.values.dtype};
+  ValueReader values{values_for(weight, part, encoded.codes), part.values.dtype};
   const int64_t per_row = part.values.count() / (weight.shape.empty() ? 1 : weight.shape[0]);
   if (encoded.row_ids)
     return std::make_shared<ScatterEdit>(*encoded.row_ids, weight.shape[0], per_row, std::move(values));
   std::optional<std::vector<Range>> ranges = encoded.bands;
-  if (!ranges) return std::make_shared<CodesEdit>(std::move(values), std::nullopt);
-  const BlockGrid grid = weight.codec->grid(weight.shape);
-  for (Range& range : *ranges)
-    range =
-        part.role == QuantizedPart::Role::codes ? weight.codec->codes_of(weight.shape, range) : grid.scales_of(range);
-  return std::make_shared<CodesEdit>(std::move(values), std::move(ranges));
+  if (ranges) {
+    for (Range& range : *ranges) range = weight.codec->elements_of(part.coded_as(), weight.shape, range);
+  }
+  return std::make_shared<CodesEdit>(std::move(values), std::move(ranges), part.role == QuantizedPart::Role::codes);
 }
 
 void Quantizer::follow_copies(size_t first) {

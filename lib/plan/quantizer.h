@@ -12,7 +12,10 @@ class Quantizer {
   using Entry = QuantizedIndex::Entry;
 
   Quantizer(Plan& plan, const LogicalWeights& logical, const std::string& recipe)
-      : plan_(plan), logical_(logical), recipe_(chosen_recipe(recipe)) {}
+      : plan_(plan),
+        logical_(logical),
+        recipe_(chosen_recipe(recipe)),
+        keeps_global_scales_(recipe == kKeepGlobalScale) {}
 
   /// Fails with the reason if the weight cannot take the item.
   void add(const Entry& entry, const SourceItem& item, const SourceEdits& edits, size_t pass);
@@ -35,7 +38,9 @@ class Quantizer {
 
   Encoded encode_change(const Entry& entry, const SourceItem& item, const std::shared_ptr<const Edit>& edit,
                         size_t pass, Quantization& quantization);
-  Codes codes_before(const Entry& entry, size_t pass);
+  PlannedValues& values_before(size_t pass);
+  /// The scale that a weight shares in this pass, or null if it has none.
+  std::shared_ptr<GlobalScale> global_scale_of(const Entry& entry, size_t pass);
   void set_graph_scale(const Entry& entry, const Codes& codes);
   static std::shared_ptr<const Edit> edit_of(const QuantizedWeight& weight, const QuantizedPart& part,
                                              const Encoded& encoded);
@@ -43,6 +48,8 @@ class Quantizer {
   Plan& plan_;
   const LogicalWeights& logical_;
   std::optional<Recipe> recipe_;
+  bool keeps_global_scales_;
+  std::map<std::pair<size_t, const Entry*>, std::shared_ptr<GlobalScale>> global_scales_;  // The key has the pass.
   std::map<WeightId, Tensor> earlier_floats_;
   std::map<size_t, PlannedValues> planned_;  // The planned values before each pass.
 };

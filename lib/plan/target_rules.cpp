@@ -6,7 +6,8 @@
 namespace pt2kit {
 
 void check_cast(DType from, DType to, const std::string& scale, std::string_view remedy) {
-  if (!can_cast(from, to)) refuse("expected {}, found {}; complex values are never cast", name_of(to), name_of(from));
+  if (!can_cast(from, to))
+    refuse("expected {}, found {}; complex values and pairs of four bits are never cast", name_of(to), name_of(from));
   if (!scale.empty() && cast_needs_scale(from, to))
     refuse("casting {} to {} would ignore its scale {}{}", name_of(from), name_of(to), scale, remedy);
 }

@@ -319,6 +319,12 @@ def part_of_a_smoothed_model():
     Path("target/recipe.yaml").write_text("stage:\n  modifiers:\n    SmoothQuantModifier:\n      strength: 0.8\n")
 
 
+@situation("a.weight", "GPTQModifier", lift="plain-rounding", sinks=INTO_A_TARGET)
+def floats_for_a_model_that_gptq_made():
+    checkpoint({"a.weight": fp8_target() * 1.1, "norm.weight": torch.ones(128)}, "source")
+    Path("target/recipe.yaml").write_text("stage:\n  modifiers:\n    GPTQModifier:\n      block_size: 128\n")
+
+
 @situation("norm.weight", "rotated", lift="transformed", sinks={PATCH, FILL})
 def float_layer_of_a_rotated_model():
     folder({"norm.weight": torch.ones(8)}, {"transform_config": {"config_groups": {"R1": {}}}}, "target")

@@ -19,6 +19,15 @@ std::vector<std::string> spared_tensors(const Plan& plan, const StoredTensors& t
   return spared;
 }
 
+std::map<std::string, GlobalScale*> global_scales_of(const Plan& plan) {
+  std::map<std::string, GlobalScale*> scales;
+  for (const Change& change : plan.changes) {
+    if (GlobalScale* const scale = change.quantization ? change.quantization->global_scale.get() : nullptr)
+      scales.emplace(fmt::format("{} {}", change.id.model, scale->name()), scale);
+  }
+  return scales;
+}
+
 /// The checks of a plan compare no whole weights if the target is sliced, and a rank could not read them.
 void mark_as_sliced(Target& target, bool is_sliced) {
   for (Storage& storage : target.storages) {
@@ -72,6 +81,7 @@ void PartMaker::follow(const std::shared_ptr<Channel>& channel, const LogEntry& 
   };
   const std::shared_ptr<void> reading = layout.read_from(stored);
   const std::unique_ptr<Plan> plan = plan_in_layout();
+  if (!settle_global_scales(*plan)) return;
   const std::vector<Share> shares = shares_of(*plan, layout.tensors());
   part_->base = base;
 
@@ -94,6 +104,7 @@ std::shared_ptr<RankPart> PartMaker::after_last_part() {
   } catch (const KnownLayout::Unknown&) {
     return nullptr;
   }
+  if (!settle_global_scales(*plan)) return part_;
   const std::vector<Share> shares = shares_of(*plan, memory_.layout->tensors());
   ShareCopy copy = std::move(*memory_.copy);
   memory_.copy.reset();
@@ -114,6 +125,25 @@ std::unique_ptr<Plan> PartMaker::plan_in_layout() {
   return plan;
 }
 
+bool PartMaker::settle_global_scales(const Plan& plan) {
+  const std::map<std::string, GlobalScale*> scales = global_scales_of(plan);
+  for (const auto& [name, scale] : scales) {
+    if (memory_.global_scales.contains(name)) scale->set_present(memory_.global_scales.at(name));
+  }
+  if (version_.peaks.empty()) {
+    const TensorSet& set = locate(operation_, publication_.source).loan->set;
+    if (std::ranges::none_of(set.tensors, is_partial, &NamedTensor::tensor)) return true;
+    for (const auto& [name, scale] : scales) part_->peaks.push_back(scale->held_peak(operation_.job()));
+    return scales.empty();
+  }
+  if (version_.peaks.size() != scales.size())
+    fail_usage("{} peaks are given for {} global scales; every rank must name the same quantized weights",
+               version_.peaks.size(), scales.size());
+  auto peak = version_.peaks.begin();
+  for (const auto& [name, scale] : scales) scale->set_peak(*peak++);
+  return true;
+}
+
 /// `has_base` says that the copy holds the version before. If it does not, the part is only a snapshot.
 void PartMaker::compare(Plan& plan, const std::vector<Share>& shares, ShareCopy copy, bool has_base) {
   KnownLayout& layout = *memory_.layout;
@@ -130,6 +160,7 @@ void PartMaker::compare(Plan& plan, const std::vector<Share>& shares, ShareCopy 
   operation_.finish(plan.report.warnings, [&] { judge(plan, operation_.rules()); });
   description.adapters = layout.target().provenance.adapters = plan.provenance.adapters;
   part_->report = std::move(plan.report);
+  for (const auto& [name, scale] : global_scales_of(plan)) memory_.global_scales[name] = scale->value();
   // An archive has checksums of whole entries, so its snapshot cannot be put together from slices.
   const bool can_be_assembled = plan.source().is_checkpoint && description.spared.empty();
   if (!has_base && !can_be_assembled)

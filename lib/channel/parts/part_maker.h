@@ -14,6 +14,8 @@ struct RankMemory {
   /// The rank's slices as its last part left them, and the trace of that part. Both are set, or neither.
   std::optional<ShareCopy> copy;
   std::shared_ptr<const PartTrace> last_part;
+  /// Each global scale as the last part left it, by its name. The layout has only those that it first read.
+  std::map<std::string, float> global_scales;
 };
 
 /// One attempt to read a rank's slices and prepare its part.
@@ -32,6 +34,8 @@ class PartMaker {
   bool may_store_whole() const { return version_.snapshot || version_.adds_snapshot; }
   void follow(const std::shared_ptr<Channel>& channel, const LogEntry& base);
   std::unique_ptr<Plan> plan_in_layout();
+  /// Returns false if the ranks must first exchange their peaks, which the part then has.
+  bool settle_global_scales(const Plan& plan);
   void compare(Plan& plan, const std::vector<Share>& shares, ShareCopy copy, bool has_base);
   void store_afresh(const std::optional<LogEntry>& last);
   void keep(ShareCopy copy, bool is_snapshot);

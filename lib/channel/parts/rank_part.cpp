@@ -48,6 +48,7 @@ std::optional<LogEntry> PartTrace::find_entry(Channel& channel) const {
 }
 
 std::string write_rank_part(Operation& operation, const RankPart& part) {
+  if (!part.peaks.empty()) fail_usage("this part has only peaks; prepare it again with the largest of all ranks");
   const std::shared_ptr<Channel> channel = channel_for(operation, part);
   const std::optional<LogEntry> base = part.earlier ? part.earlier->find_entry(*channel) : part.base;
   if (part.earlier && !base)

@@ -31,6 +31,7 @@ struct RankPart {
   bool is_dry_run = false;
   PartDescription description;
   ChangeReport report;
+  std::vector<float> peaks;  // A part that has peaks has nothing else.
   /// The content waits in temporary files. A part has one or both.
   Bytes delta;
   Bytes snapshot;

@@ -32,22 +32,28 @@ using SharesByWeight = std::map<WeightId, std::vector<const Share*>>;
 void measure_decoded(PartDescription::Moved& sum, const QuantizedIndex::Entry& entry, SharesByWeight& shares,
                      const ShareCopy& copy, const Job& job) {
   const QuantizedWeight& weight = *entry.weight;
+  if (!weight.is_known()) refuse("{}: it is {}, so --max-change cannot measure it", weight.name, weight.scheme);
+  const auto box_of = [&](const QuantizedPart& part) {
+    return weight.codec->values_per_element(part.coded_as(), weight.shape);
+  };
   for (size_t index = 0; index < shares[entry.parts[0]].size(); ++index) {
-    const auto decoded = [&](const std::function<Tensor(const Share&)>& values_of) {
+    const Share& codes = *shares[entry.parts[0]][index];
+    Shape held = codes.key.region.shape;
+    std::ranges::transform(held, box_of(weight.parts[0]), held.begin(), std::multiplies<>());
+    const auto decoded = [&](bool is_new) {
       const auto read = [&](const QuantizedPart& part) {
-        const std::vector<const Share*>& own = shares[entry.parts[static_cast<size_t>(&part - weight.parts.data())]];
-        const int64_t wanted = part.role == QuantizedPart::Role::codes
-                                   ? shares[entry.parts[0]][index]->key.region.count()
-                                   : element_count(BlockGrid::counts_of(shares[entry.parts[0]][index]->key.region.shape,
-                                                                        weight.codec->block(weight.shape)));
-        if (index >= own.size() || own[index]->key.region.count() != wanted)
+        if (const std::shared_ptr<GlobalScale>& scale = codes.global_scale; scale && part.is_of_whole())
+          return computed_scalar([=] { return is_new ? scale->value() : scale->present().value_or(1); });
+        const std::vector<const Share*>& own = shares[entry.id_of(part.role)];
+        const size_t place = part.is_of_whole() ? 0 : index;
+        if (place >= own.size() || (!part.is_of_whole() && own[place]->key.region.count() !=
+                                                               element_count(BlockGrid::counts_of(held, box_of(part)))))
           refuse("{}: this rank lacks the scales of its codes, so --max-change cannot measure it", weight.name);
-        return values_of(*own[index]);
+        return is_new ? new_values_of(*own[place]) : copy.values_of(*own[place]);
       };
       return weight.decode(weight.codes_from(read, weight.graph_scale));
     };
-    if (!weight.is_known()) refuse("{}: it is {}, so --max-change cannot measure it", weight.name, weight.scheme);
-    add_movement(sum, decoded([&](const Share& share) { return copy.values_of(share); }), decoded(new_values_of), job);
+    add_movement(sum, decoded(false), decoded(true), job);
   }
 }
 

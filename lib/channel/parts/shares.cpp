@@ -102,21 +102,24 @@ class ShareFinder {
   void add_encoded(WeightId id, const Change& change, const Region& region) {
     const Quantization& quantization = *change.quantization;
     const QuantizedWeight& weight = *quantization.weight;
-    const Shape block = quantization.codec->block(weight.shape);
-    const Region blocks = blocks_in(region, weight.shape, block);
+    blocks_in(region, weight.shape, quantization.codec->block(weight.shape));  // This refuses a part of a block.
     const auto [encoded, is_new] = encoded_.try_emplace({&quantization, region});
     if (is_new)
       encoded->second =
-          quantization.codec->encode({quantization.floats.box(region.origin, region.shape), quantization.tally});
+          quantization.codec->encode(quantization.unquantized(quantization.floats.box(region.origin, region.shape)));
 
     const std::vector<WeightId>& ids = plan_.logical().quantized().holder_of(change.id)->parts;
     const QuantizedPart& part = weight.parts.at(static_cast<size_t>(std::ranges::find(ids, change.id) - ids.begin()));
-    const Tensor values = values_for(part, encoded->second);
-    const std::string name = target_.label_of(id);
-    const ShareKey key = part.role == QuantizedPart::Role::codes
-                             ? ShareKey{name, part.values.shape, {region.origin, values.shape}}
-                             : ShareKey{name, BlockGrid::counts_of(weight.shape, block), blocks};
-    shares_.push_back({key, {values, part.values.dtype}, change.outcome.get(), id});
+    const Tensor values = values_for(weight, part, encoded->second);
+    ShareKey key{target_.label_of(id), part.values.shape, Region::all_of(part.values.shape)};
+    if (part.is_of_whole()) {
+      if (region.origin != Shape(region.origin.size())) return;  // The rank with the first value gives such a part.
+    } else {
+      const Shape box = quantization.codec->values_per_element(part.coded_as(), weight.shape);
+      key.region = {blocks_in(region, weight.shape, box).origin, values.shape};
+      if (part.role != QuantizedPart::Role::codes) key.whole = BlockGrid::counts_of(weight.shape, box);
+    }
+    shares_.push_back({key, {values, part.values.dtype}, change.outcome.get(), id, quantization.global_scale});
   }
 
   const Plan& plan_;

@@ -12,6 +12,8 @@ struct Share {
   ValueReader values;  // The values have the shape of the key's region, and are read in the channel's dtype.
   Outcome* outcome;
   WeightId id = {};  // A share of a source that is stored afresh has no id.
+  /// The global scale that the values were encoded with. Only one rank has a share of the scale itself.
+  std::shared_ptr<GlobalScale> global_scale = {};
 };
 
 /// The weights of a target that are one tensor. A part names each tensor by its first weight.

@@ -55,6 +55,8 @@ struct NewVersion {
   /// A folder with the source's own config and other files, for a source that is only tensors. The publisher's `files`
   /// win over them, and a channel of an archive passes over them.
   std::filesystem::path source_files = {};
+  /// For a part: the largest of all ranks' `PreparedPart::peaks`, one by one.
+  std::vector<float> peaks = {};
 };
 
 struct PublishReport : ChangeReport {
@@ -78,6 +80,9 @@ class PT2KIT_API PreparedPart {
  public:
   /// What happened to the values that the rank holds.
   const ChangeReport& report() const;
+  /// The largest magnitude that the rank holds under each global scale, such as NVFP4 has. If there are any, this part
+  /// cannot be written: prepare it again with `NewVersion::peaks`.
+  const std::vector<float>& peaks() const;
 
  private:
   friend class Publisher;

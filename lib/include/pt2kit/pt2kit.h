@@ -84,7 +84,8 @@ char* pt2kit_publish(pt2kit_publisher* publisher, const pt2kit_option* options, 
  * fails as "conflict". */
 pt2kit_part* pt2kit_prepare_part(pt2kit_publisher* publisher, const pt2kit_option* options, size_t option_count,
                                  pt2kit_progress progress, void* context);
-/* What happened to the rank's values, as JSON. Give that to free(). */
+/* What happened to the rank's values, as JSON. Give that to free(). If its list "peaks" is not empty, as for NVFP4, the
+ * part is not ready: prepare it again with the option "peaks", a JSON list of the largest of all ranks' numbers. */
 char* pt2kit_part_report(const pt2kit_part* part);
 /* Stores a part, and returns a text that describes it. Give that to free(). */
 char* pt2kit_write_part(pt2kit_publisher* publisher, const pt2kit_part* part);

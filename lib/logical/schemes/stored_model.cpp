@@ -1,6 +1,7 @@
 #include "lib/logical/schemes/stored_model.h"
 
 #include <algorithm>
+#include "formats/checkpoint/model_config.h"
 #include "formats/io/json.h"
 #include "formats/quantized/block_grid.h"
 #include "formats/support/text.h"
@@ -8,13 +9,25 @@
 namespace pt2kit {
 namespace {
 
-std::string block_text(const Shape& shape, const Shape& block) {
-  const Shape counts = BlockGrid::counts_of(shape, block);
-  if (element_count(counts) == 1) return "per tensor";
-  if (std::ranges::equal(shape, block, [](int64_t size, int64_t step) { return step == 1 || step >= size; }))
-    return "per channel";
-  if (element_count(block) == block.back()) return fmt::format("in groups of {}", block.back());
-  return fmt::format("in blocks of {}x{}", block[block.size() - 2], block.back());
+bool is_dtype_of_models(DType dtype) {
+  return dtype == DType::bfloat16 || dtype == DType::float16 || dtype == DType::float32;
+}
+
+DType float_dtype_of(const std::vector<StoredModel::Item>& items, const SchemeClues& clues) {
+  const StoredModel::Item* largest = nullptr;
+  for (const StoredModel::Item& item : items) {
+    if (is_dtype_of_models(item.dtype()) && leaf_name(item.name) == "weight" &&
+        (largest == nullptr || item.count() > largest->count()))
+      largest = &item;
+  }
+  if (largest != nullptr) return largest->dtype();
+  const Json config = model_config_of(clues);
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    const Json& name = member_or_null(config, key);
+    const auto dtype = name.is_string() ? find_dtype(&DTypeInfo::name, to_text(name)) : std::nullopt;
+    if (dtype && is_dtype_of_models(*dtype)) return *dtype;
+  }
+  return DType::bfloat16;
 }
 
 }  // namespace
@@ -28,6 +41,7 @@ StoredModel::StoredModel(const TensorSet& set, const std::string& model) {
   for (const Item& item : items_) by_name_.emplace(item.name, &item);
   if (const auto clues = set.clues.find(model); clues != set.clues.end()) clues_ = clues->second;
   if (!clues_.config.empty()) config_ = parse_json(clues_.config, "the quantization_config");
+  if (!clues_.config.empty()) float_dtype_ = float_dtype_of(items_, clues_);
   if (!clues_.program) return;
   for (const auto& [name, weight] : clues_.program->weights) by_value_.emplace(weight.value, find(name));
   for (const Graph& graph : clues_.program->graphs) {
@@ -94,6 +108,15 @@ bool fits_blocks(const Shape& scales, const Shape& shape, const Shape& block) {
   return padded == counts;
 }
 
+std::string block_text(const Shape& shape, const Shape& block) {
+  const Shape counts = BlockGrid::counts_of(shape, block);
+  if (element_count(counts) == 1) return "per tensor";
+  if (std::ranges::equal(shape, block, [](int64_t size, int64_t step) { return step == 1 || step >= size; }))
+    return "per channel";
+  if (element_count(block) == block.back()) return fmt::format("in groups of {}", block.back());
+  return fmt::format("in blocks of {}x{}", block[block.size() - 2], block.back());
+}
+
 QuantizedWeight block_weight(std::string name, std::string_view family, const StoredModel::Item& codes,
                              const StoredModel::Item* scales, const StoredModel::Item* zero_points, const Shape& block,
                              Recipe recipe) {
@@ -124,8 +147,8 @@ QuantizedWeight unknown_weight(std::string name, std::string scheme,
 
 void add_activation_scales(const StoredModel& model, QuantizedWeight& weight) {
   const std::string_view module = parent_module(weight.name);
-  for (const char* leaf :
-       {"input_scale", "input_zero_point", "activation_scale", "output_scale", "output_zero_point"}) {
+  for (const char* leaf : {"input_scale", "input_global_scale", "input_zero_point", "activation_scale", "output_scale",
+                           "output_zero_point"}) {
     if (const StoredModel::Item* item = model.find(name_in(module, leaf))) weight.accessories.push_back(item->index);
   }
   // These are the scales of the attention's cache.

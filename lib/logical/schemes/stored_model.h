@@ -37,6 +37,8 @@ class StoredModel {
   const Json& config() const { return config_; }
   /// The library that the config names, or "".
   std::string method() const;
+  /// The dtype of the float model: that of its largest tensor that was not quantized, or else its config's.
+  DType float_dtype() const { return float_dtype_; }
   /// The nodes of every graph, in order.
   const std::vector<const Node*>& nodes() const { return nodes_; }
 
@@ -46,6 +48,7 @@ class StoredModel {
   std::unordered_map<size_t, const Item*> by_value_;
   SchemeClues clues_;
   Json config_;
+  DType float_dtype_ = DType::bfloat16;
   std::vector<const Node*> nodes_;
 };
 
@@ -61,10 +64,17 @@ Shape block_in(const Shape& shape, int64_t rows, int64_t columns);
 /// Whether there is one scale for each block, in the same order.
 bool fits_blocks(const Shape& scales, const Shape& shape, const Shape& block);
 
+/// A block in words, such as "per channel".
+std::string block_text(const Shape& shape, const Shape& block);
+
 /// A weight whose codes are one byte each, with a scale for each block.
 QuantizedWeight block_weight(std::string name, std::string_view family, const StoredModel::Item& codes,
                              const StoredModel::Item* scales, const StoredModel::Item* zero_points, const Shape& block,
                              Recipe recipe);
+/// A weight in NVFP4 if it has a global scale, and else in MXFP4 or MXFP8. Nothing if the tensors fit none of those.
+std::optional<QuantizedWeight> micro_weight(const StoredModel& model, const std::string& name,
+                                            const StoredModel::Item& codes, const StoredModel::Item& scales,
+                                            const StoredModel::Item* global_scale, Recipe recipe);
 /// A weight that we can name, and neither read nor write as floats. The first part holds its codes.
 QuantizedWeight unknown_weight(std::string name, std::string scheme,
                                const std::vector<const StoredModel::Item*>& parts);
@@ -77,6 +87,7 @@ void find_pt2e(const StoredModel& model, std::vector<QuantizedWeight>& found);
 void find_batched_tables(const StoredModel& model, std::vector<QuantizedWeight>& found);
 void find_rowwise_tables(const StoredModel& model, std::vector<QuantizedWeight>& found);
 void find_compressed_tensors(const StoredModel& model, std::vector<QuantizedWeight>& found);
+void find_modelopt(const StoredModel& model, std::vector<QuantizedWeight>& found);
 void find_block_fp8(const StoredModel& model, std::vector<QuantizedWeight>& found);
 void find_unknown_schemes(const StoredModel& model, std::vector<QuantizedWeight>& found);
 

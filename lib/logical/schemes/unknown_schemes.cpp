@@ -20,14 +20,15 @@ constexpr std::array kSignatures{
     Signature{".qweight", ".scales", ".weight", "GPTQ or AWQ"},
     Signature{".weight", ".weight.absmax", ".weight", "bitsandbytes"},
     Signature{".weight", ".SCB", ".weight", "bitsandbytes"},
-    Signature{".weight", ".weight_scale_2", ".weight", "FP4"},
-    Signature{".weight_packed", ".weight_global_scale", ".weight", "FP4"},
+    Signature{".weight", ".weight_scale_2", ".weight", "another kind of FP4"},
+    Signature{".weight_packed", ".weight_global_scale", ".weight", "another kind of FP4"},
     Signature{"_blocks", "_scales", "", "FP4"},
-    Signature{".weight_packed", ".weight_scale", ".weight", "compressed-tensors, packed into words"},
+    Signature{".weight_packed", ".weight_scale", ".weight", "another kind of packed compressed-tensors"},
     Signature{".weight", ".weight_scale", ".weight", ""},
     Signature{".weight", ".weight_scale_inv", ".weight", ""}};
 
-std::string scheme_name(const Signature& signature, const std::string& method) {
+std::string scheme_name(const Signature& signature, const std::string& method, const Json& algorithm) {
+  if (method.starts_with("modelopt") && algorithm.is_string()) return "ModelOpt's " + to_text(algorithm);
   if (signature.codes == ".qweight" && !method.empty())
     return method == "gptq" ? "GPTQ" : method == "awq" ? "AWQ" : method;
   if (!signature.scheme.empty() || method.empty()) return std::string(signature.scheme);
@@ -38,19 +39,20 @@ std::string scheme_name(const Signature& signature, const std::string& method) {
 
 void find_unknown_schemes(const StoredModel& model, std::vector<QuantizedWeight>& found) {
   const std::string method = model.method();
+  const Json& algorithm = member_or_null(model.config(), "quant_algo");
   for (const StoredModel::Item& codes : model.items()) {
     if (!could_be_codes(codes.dtype())) continue;
     for (const Signature& signature : kSignatures) {
       if (!codes.name.ends_with(signature.codes)) continue;
       const std::string layer = codes.name.substr(0, codes.name.size() - signature.codes.size());
       const StoredModel::Item* scales = model.find(layer + std::string(signature.scales));
-      if (scales == nullptr || scheme_name(signature, method).empty()) continue;
+      if (scales == nullptr || scheme_name(signature, method, algorithm).empty()) continue;
       std::vector<const StoredModel::Item*> parts =
           model.starting_with(signature.weight.empty() ? scales->name : layer + ".");
       std::erase_if(parts, [](const StoredModel::Item* part) { return leaf_name(part->name) == "bias"; });
       parts.insert(parts.begin(), &codes);
-      found.push_back(
-          unknown_weight(layer + std::string(signature.weight), printable(scheme_name(signature, method)), parts));
+      found.push_back(unknown_weight(layer + std::string(signature.weight),
+                                     printable(scheme_name(signature, method, algorithm)), parts));
       break;
     }
   }

@@ -313,7 +313,7 @@ def test_dequantize_leaves_no_codes_behind_and_a_recipe_is_not_passed_over():
 
 def test_a_smoothed_model_takes_a_whole_checkpoint_and_its_own_codes():
     folder(by_transformers(torch.randn(128, 128)) | {"norm.weight": torch.ones(128)}, BLOCK_FP8)
-    Path("in/recipe.yaml").write_text("stage:\n  modifiers:\n    AWQModifier: !!python/tuple [1]\n")
+    Path("in/recipe.yaml").write_text("stage:\n  modifiers:\n    SmoothQuantModifier: !!python/tuple [1]\n")
     new = torch.randn(128, 128)
     for source in ({"a.weight": new, "norm.weight": torch.zeros(128)}, by_transformers(new)):
         run(f"apply-delta in {checkpoint(source)} -o out")

@@ -23,7 +23,6 @@ def saver_of(wrap):
 
 
 UNREADABLE = {
-    "FP4": save_four_bits,
     "subclass": saver_of(lambda tensor: TwoTensor(torch.ones(2, 3), tensor)),
     "tuple": saver_of(lambda tensor: (torch.ones(1), tensor)),
     "sparse": saver_of(torch.Tensor.to_sparse),

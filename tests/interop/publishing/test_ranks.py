@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+import four_bits
 import pt2kit
 import pytest
 import quantizers
@@ -233,6 +234,52 @@ def test_a_quantized_channel_takes_shards_of_whole_blocks():
     run("publish channel in")
     on_ranks(2, publish_floats)
     assert len(versions_of("channel")) == 3
+
+
+def publish_four_bits(preset):
+    publisher = pt2kit.Publisher("channel", max_change=3)
+    for step, placement in enumerate([Shard(0), Shard(0), Shard(1)]):
+        state = torch.load(f"floats{step}.pt")
+        placements = [placement if preset != "W4A16_ASYM" else Shard(0)]  # Its groups are as long as its rows.
+        shards = {
+            name: sharded({"": tensor}, placements if tensor.dim() == 2 else None)[""] for name, tensor in state.items()
+        }
+        publisher.publish(shards, wait=step != 1, adds_snapshot=step == 2)
+        publisher.flush()
+        assert_holds("channel", four_bits.stored(f"expected{step}"))
+
+
+@pytest.mark.parametrize("preset", ["NVFP4", "MXFP4", "W4A16_ASYM"])
+def test_ranks_agree_on_the_codes_and_the_global_scales_of_four_bits(preset):
+    model = four_bits.llama()
+    four_bits.save_quantized(model, preset, "base")
+    run("publish channel base")
+    for step in range(3):
+        for parameter in model.parameters():
+            parameter += 0.003 * torch.randn_like(parameter)
+        torch.save(model.state_dict(), f"floats{step}.pt")
+        four_bits.save_quantized(model, preset, f"expected{step}")
+    on_ranks(2, publish_four_bits, preset)
+    run("verify channel")
+
+
+def keep_global_scale():
+    publisher, name = pt2kit.Publisher("channel", recipe="keep-global-scale"), "model.layers.0.mlp.down_proj.weight"
+    state, scales = torch.load("floats.pt"), []
+    for peak in (2, 1.5, 4, 3):
+        state[name][-1, 0] = peak
+        publisher.publish(sharded(state), wait=False)
+        publisher.flush()
+        scales.append(torch.from_dlpack(pt2kit.load("channel")[f"{name}_global_scale"]).item())
+    assert scales == [1344, 1344, 672, 672]
+
+
+def test_ranks_keep_the_global_scale_of_their_last_version():
+    model = four_bits.llama()
+    four_bits.save_quantized(model, "NVFP4A16", "base")
+    run("publish channel base")
+    torch.save(model.state_dict(), "floats.pt")
+    on_ranks(2, keep_global_scale)
 
 
 def publish_to_an_archive():

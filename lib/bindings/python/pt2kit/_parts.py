@@ -1,6 +1,7 @@
 """Publishes in parts: each rank writes its own, and the writing may go on in the background."""
 
 import collections
+import itertools
 import json
 import sys
 import threading
@@ -209,18 +210,31 @@ class PartPublisher:
         else:
             tensors = step.tensors()
         try:
-            part = votes.on_all_ranks("prepare its part", lambda: self._read(tensors, step, follows_last_part))
+            part = self._read_on_all_ranks(tensors, step, follows_last_part, votes)
         except Error as error:
             if error.kind != "damaged" or step.options.get("adds_snapshot"):
                 raise
             step.options["adds_snapshot"] = True  # Whole weights mend a channel.
-            part = votes.on_all_ranks("prepare its part", lambda: self._read(tensors, step, False))
+            part = self._read_on_all_ranks(tensors, step, False, votes)
         self._follows_last_part = self.is_in_use = True
         return part
 
-    def _read(self, tensors: Mapping[str, Any], step: Step, follows_last_part: bool) -> object:
+    def _read_on_all_ranks(
+        self, tensors: Mapping[str, Any], step: Step, follows_last_part: bool, votes: Votes
+    ) -> object:
+        """A global scale, such as NVFP4's, follows from the values of all ranks, so they exchange their peaks first."""
+        part = votes.on_all_ranks("prepare its part", lambda: self._read(tensors, step, follows_last_part, None))
+        if not step.is_collective:
+            return part
+        peaks = votes.gather(json.loads(core.part_report(part))["peaks"])
+        if not any(peaks):
+            return part
+        largest = json.dumps([max(each) for each in itertools.zip_longest(*peaks, fillvalue=0)])
+        return votes.on_all_ranks("prepare its part", lambda: self._read(tensors, step, follows_last_part, largest))
+
+    def _read(self, tensors: Mapping[str, Any], step: Step, follows_last_part: bool, peaks: str | None) -> object:
         loans = Loans()
-        options = {**step.options, "source": loans.path(tensors)}
+        options = {**step.options, "source": loans.path(tensors), "peaks": peaks}
         if follows_last_part:
             try:
                 return core.prepare_part(self._publisher.capsule, option_list({**options, "next": True}), step.progress)
