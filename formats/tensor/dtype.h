@@ -27,10 +27,10 @@ enum class DType : uint8_t {
   bfloat16,
   float32,
   float64,
+  float4_e2m1fn_x2,  // Two floats of four bits. Their byte is moved and compared, and never read as numbers.
   complex32,
   complex64,
   complex128,
-  float4_e2m1fn_x2,  // Two floats of four bits. Their byte is moved and compared, and never read as numbers.
 };
 
 enum class Encoding : uint8_t {
@@ -83,10 +83,10 @@ inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {DType::bfloat16, "bfloat16", 13, "BF16", "BFloat16Storage", {Encoding::ieee, 2, 7, 127}},
     {DType::float32, "float32", 7, "F32", "FloatStorage", {Encoding::ieee, 4, 23, 127}},
     {DType::float64, "float64", 8, "F64", "DoubleStorage", {Encoding::ieee, 8, 52, 1023}},
+    {DType::float4_e2m1fn_x2, "float4_e2m1fn_x2", kNoSchemaCode, "F4", "", {Encoding::unsigned_integer, 1}},
     {DType::complex32, "complex32", 9, "", "", {Encoding::complex, 4}},
     {DType::complex64, "complex64", 10, "C64", "ComplexFloatStorage", {Encoding::complex, 8}},
     {DType::complex128, "complex128", 11, "", "ComplexDoubleStorage", {Encoding::complex, 16}},
-    {DType::float4_e2m1fn_x2, "float4_e2m1fn_x2", kNoSchemaCode, "F4", "", {Encoding::unsigned_integer, 1}},
 });
 
 constexpr std::span<const DTypeInfo> all_dtypes() { return kDTypes; }

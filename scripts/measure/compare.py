@@ -10,6 +10,7 @@ import distant_store
 import engine_speed
 import every_model
 import file_speed
+import four_bit_speed
 import gates
 import gpu_budget
 import gpu_model
@@ -45,6 +46,8 @@ GROUPS = {
         channels.history,
         distant_store.stores,
         quantized.fp8,
+        four_bit_speed.nvfp4,
+        four_bit_speed.four_bit_steps,
         quantized.batched_rows,
         quantized.quantized_models,
         gates.blame,

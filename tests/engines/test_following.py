@@ -37,7 +37,7 @@ def test_a_server_follows_a_tag_through_updates_outages_and_a_revert(engine, lla
         assert json.loads(server.request("/v1/models"))["data"][0]["id"] == "policy"
         first = server.logprobs(PROMPT)
 
-        with server.under_load(PROMPT[:9], 30) as outcomes:
+        with server.under_load(PROMPT[-9:], 30) as outcomes:
             for version in ("v2", "v1", "v2"):
                 pt2kit.tag("policy", "stable", version)
                 status = server.wait_for_status(version)
@@ -63,7 +63,7 @@ def test_a_server_follows_a_tag_through_updates_outages_and_a_revert(engine, lla
         shutil.copytree(llama.old, "other")
         config = json.loads(Path("other/config.json").read_text())
         Path("other/config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
-        pt2kit.publish("policy", "other", new_version="v3", source_files=True, allow="config")
+        pt2kit.publish("policy", "other", new_version="v3")
         pt2kit.tag("policy", "stable", "v3")
         assert "rms_norm_eps" in server.wait_for_status("v2", "failing")["error"]
         assert server.wait_for(

@@ -5,20 +5,10 @@
 #include "formats/numeric/cast.h"
 #include "formats/numeric/summary.h"
 #include "formats/numeric/vector_kernels.h"
-#include "tests/support/check.h"
+#include "tests/support/vector_targets.h"
 
 namespace pt2kit::test {
 namespace {
-
-template <typename Test>
-void on_each_vector_target(const Test& test) {
-  for (const VectorKernels& kernels : supported_kernels()) {
-    INFO(std::string(kernels.target));
-    vector_kernels() = kernels;
-    test();
-  }
-  vector_kernels() = supported_kernels().front();
-}
 
 /// As `every_value` in scripts/fixtures/current.py.
 std::string every_value(DType dtype) {

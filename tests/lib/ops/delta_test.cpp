@@ -15,6 +15,7 @@ TEST_CASE("applying make_delta(A, B) to A gives B, across dtypes, layouts and de
   std::set<std::string> forms;
   int round = 0;
   for (const DTypeInfo& type : all_dtypes()) {
+    if (type.schema_code == kNoSchemaCode) continue;  // An archive cannot hold this dtype.
     for (const double density : {0.0, 0.003, 0.2, 1.0}) {
       INFO(type.name, " at ", density);
       const Shape shape =

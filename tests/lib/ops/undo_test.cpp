@@ -12,6 +12,7 @@ TEST_CASE("a packed delta of any dtype, layout and density runs backwards") {
   Random random(42);
   const TemporaryFolder folder;
   for (const DTypeInfo& type : all_dtypes()) {
+    if (type.schema_code == kNoSchemaCode) continue;  // An archive cannot hold this dtype.
     for (const double density : {0.02, 0.9}) {
       INFO(type.name, " at ", density);
       const Layout layout = random_layout(random, {pick(random, 1, 40), pick(random, 1, 30)});

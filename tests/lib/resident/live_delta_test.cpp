@@ -102,6 +102,7 @@ TEST_SUITE("device") {
       Random random(18);
       for (int round = 0; round < 6; ++round) {
         for (const DTypeInfo& type : all_dtypes()) {
+          if (type.schema_code == kNoSchemaCode) continue;  // An archive cannot hold this dtype.
           const Shape shape = {pick(random, 1, 70), pick(random, 1, 2) * (round % 3 == 0 ? 16 : pick(random, 1, 20))};
           check_random_chain(space, random, type.dtype,
                              round % 2 == 0 ? Layout::row_major(shape) : random_layout(random, shape));
