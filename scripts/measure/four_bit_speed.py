@@ -37,6 +37,10 @@ def nvfp4() -> Figures:
     yield Figure("the same: peak MB", peak_megabytes(line), at_most=128)
 
 
+def quantized_bytes(scheme: str) -> int:
+    return sum(tensor.nbytes for name, tensor in stored(f"few-bits/{scheme}").items() if "_proj." in name)
+
+
 def four_bit_steps() -> Figures:
     """Each channel gets the same steps of SmolLM2, whose rows are too short for groups of 128."""
     ids = transformers.AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids
@@ -70,11 +74,21 @@ def four_bit_steps() -> Figures:
             # The embedding stays in bfloat16 in every scheme, so it is left as it is.
             trainer.get_input_embeddings().weight.data.copy_(stored("few-bits/NVFP4")["model.embed_tokens.weight"])
             for (name, recipe), publisher in publishers.items():
-                size = sum(tensor.nbytes for key, tensor in stored(f"few-bits/{name}").items() if "_proj." in key)
-                shares[name, recipe].append(publisher.publish(trainer.state_dict())["delta_bytes"] / size)
+                shares[name, recipe].append(
+                    publisher.publish(trainer.state_dict())["delta_bytes"] / quantized_bytes(name)
+                )
         for (name, recipe), own in shares.items():
             what = f"a step at {rate:g} in {name}{f', {recipe}' if recipe else ''}: the delta over the quantized bytes"
             yield Figure(what, statistics.median(own), f"at most {max(own):.3g}")
+
+    moved = {name: tensor.clone() for name, tensor in trainer.state_dict().items()}
+    for tensor in (tensor.view(-1) for name, tensor in moved.items() if "_proj." in name):
+        tensor[tensor.abs().argmax()] *= 0.98
+    for recipe in (None, "keep-global-scale"):
+        share = publishers["NVFP4", recipe].publish(moved)["delta_bytes"] / quantized_bytes("NVFP4")
+        yield Figure(
+            f"each layer's peak falls by 2% in NVFP4, {recipe or 'afresh'}: the delta over the quantized bytes", share
+        )
 
     trainer.bfloat16().save_pretrained("few-bits/tuned")
     output_of(pt2("apply-delta few-bits/NVFP4 few-bits/tuned -o few-bits/patched"))
