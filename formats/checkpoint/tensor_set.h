@@ -48,8 +48,9 @@ struct NamedTensor {
   std::string model = {};
   /// The quantized weight that this tensor stands for, if the values are decoded from that weight's parts.
   std::shared_ptr<const QuantizedWeight> quantized = {};
-  /// Whether the tensor only serves a quantized weight, so that a float model has no use for it.
-  bool is_accessory = false;
+  /// The scheme of the quantized weight that this tensor only serves, as a scale of activations does, or "". A float
+  /// model has no use for such a tensor.
+  std::string accessory_of = {};
 
   std::string dtype_name() const { return unknown_dtype.empty() ? std::string(name_of(tensor.dtype)) : unknown_dtype; }
   /// The name without the "MODEL:" that it has if several models hold it.

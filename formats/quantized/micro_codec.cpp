@@ -43,7 +43,8 @@ void read_micro_levels(const MicroScheme& scheme, const Tensor& codes, Range val
 
 /// A tensor with `per_group` elements for each group. `make(groups, out)` writes those of a few whole groups.
 template <typename Make>
-Tensor tensor_by_groups(const Tensor& like, DType dtype, Shape shape, int64_t per_group, int64_t group, Make make) {
+Tensor tensor_by_groups(const Tensor& like, DType dtype, Shape shape, int64_t per_group, int64_t group,
+                        const Make& make) {
   const auto read = [=](Range range, std::byte* out) {
     const int64_t first = range.first / per_group;
     for (const Range groups : cut({first, divide_up(range.end(), per_group) - first}, kCodedElements / group)) {

@@ -66,9 +66,27 @@ void check_codes_bring_scales(PlannedChanges& changes, Faults& faults) {
   }
 }
 
-bool is_rotated(const SchemeClues& clues) {
-  return !clues.config.empty() &&
-         !member_or_null(parse_json(clues.config, "the quantization_config"), "transform_config").empty();
+/// The `transform_config` of a rotated model, or null.
+Json rotation_of(const SchemeClues& clues) {
+  const Json config = clues.config.empty() ? Json() : parse_json(clues.config, "the quantization_config");
+  const Json& rotation = member_or_null(config, "transform_config");
+  return rotation.empty() ? Json() : rotation;
+}
+
+/// An engine rotates a layer's inputs as the target's config says, whatever the codes were made for.
+void check_rotation_of_sources(PlannedChanges& changes, Faults& faults) {
+  if (changes.all().empty()) return;
+  const Json own = rotation_of(changes.target.models[changes.all().front()->id.model].clues);
+  for (const MatchedSource* source : changes.matcher.sources()) {
+    const auto clues = source->file.set.clues.find("");
+    if (source->file.is_from_channel || clues == source->file.set.clues.end() || clues->second.config.empty() ||
+        nlohmann::json(rotation_of(clues->second)) == nlohmann::json(own))
+      continue;
+    faults.add({Check::transformed,
+                fmt::format("{}: its transform_config is not the target's, so its weights are rotated in another way",
+                            source->file.set.name),
+                "Serve that folder itself, or quantize the new model with the target's recipe."});
+  }
 }
 
 /// A smoothing moves factors from each norm into the layers after it, and a rotation turns every layer. A trainer's
@@ -76,7 +94,7 @@ bool is_rotated(const SchemeClues& clues) {
 /// through the same transform.
 void check_transforms(PlannedChanges& changes, Faults& faults) {
   const SchemeClues& clues = changes.target.models[changes.all().empty() ? 0 : changes.all().front()->id.model].clues;
-  const bool rotated = is_rotated(clues);
+  const bool rotated = !rotation_of(clues).is_null();
   if (!rotated && clues.smoothing.empty()) return;
   const auto brings_codes = [&](const Change* change) {
     return changes.logical.quantized().holder_of(change->id) != nullptr && !is_encoded_here(*change);
@@ -231,6 +249,7 @@ void check_calibration(PlannedChanges& changes, Faults& faults) {
 void check_quantized_changes(PlannedChanges& changes, Faults& faults) {
   check_codes_bring_scales(changes, faults);
   check_transforms(changes, faults);
+  check_rotation_of_sources(changes, faults);
   check_rounding(changes, faults);
   check_shared_global_scales(changes, faults);
   check_folded_norms(changes, faults);

@@ -50,7 +50,9 @@ class StalenessCheck {
     CopyFinder finder;
     for (size_t i = 0; i < entries.size(); ++i) {
       const std::optional<Tensor>& values = entries[i].weight->values;
-      if (values && !changes_.is_given(entries[i].parts[0])) finder.add_rounded(i, *values);
+      if (!values || changes_.is_given(entries[i].parts[0])) continue;
+      finder.add_rounded(i, *values,
+                         entries[i].weight->parts[0].values.byte_count() < static_cast<uint64_t>(values->count()));
     }
     std::set<size_t> stale;
     for (const Change* change : entries.empty() ? std::vector<const Change*>() : changes_.all()) {

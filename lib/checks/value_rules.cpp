@@ -26,7 +26,16 @@ void add_scales(const Target& target, size_t model, std::vector<StoredValues>& t
   for (const auto& weight : find_quantized(target, model)) {
     if (!weight->values) continue;
     // The scales of a table lie inside its rows.
-    const std::optional<Tensor> scales = weight->stored_codes().scales;
+    const Codes codes = weight->stored_codes();
+    std::optional<Tensor> scales = codes.scales;
+    if (scales && scales->dtype == DType::uint8) scales->dtype = DType::float8_e8m0fnu;  // MX stores exponents.
+    if (codes.global_scale) {
+      const auto reach = [weight, scale = *codes.global_scale] {
+        return weight->codec->peak_for(static_cast<float>(numbers_of(scale).at(0)));
+      };
+      tensors.push_back(
+          stored(prefix + weight->name, computed_scalar(reach), Infinities::none, "its global scale gives"));
+    }
     tensors.push_back(stored(prefix + weight->name, scales.value_or(*weight->values), Infinities::none,
                              scales ? "its scales hold" : "its values hold"));
     if (const QuantizedPart* part = weight->part(QuantizedPart::Role::scales)) covered.insert(prefix + part->name);

@@ -38,6 +38,9 @@ bool ChangePlanner::needs_no_change(const MatchedSource& source, const Match& ma
   const SourceItem& item = *match.item;
   if (item.form == Form::packed) return item.elements == 0 && logical_.is_cache(match.id);
   if (item.form != Form::whole || !match.quantized.empty()) return false;
+  // A scale of activations has another meaning in another scheme, so the target keeps its own.
+  if (!item.values->accessory_of.empty() && logical_.quantized().is_accessory(match.id))
+    return item.values->accessory_of != logical_.quantized().served_by(match.id).scheme;
   if (!item.values->unreadable.empty()) {
     const bool is_known_equal = source.file.is_from_channel || purpose_ == Purpose::describe;
     return !weight.meta.opaque.empty() && (is_known_equal || same_raw_bytes(item.values->raw, weight.raw));

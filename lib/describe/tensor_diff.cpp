@@ -79,7 +79,12 @@ void compare_chunk(const Tensor& before, const Tensor& after, const DiffOptions&
 }
 
 std::string stored_dtype_of(const NamedTensor& item) {
-  return item.quantized ? std::string(name_of(item.quantized->parts[0].values.dtype)) : item.dtype_name();
+  if (!item.quantized) return item.dtype_name();
+  const QuantizedWeight& weight = *item.quantized;
+  // The dtype of packed codes says nothing of their values.
+  const bool is_packed =
+      weight.part(QuantizedPart::Role::scales) != nullptr && weight.parts[0].values.count() < item.tensor.count();
+  return is_packed ? weight.scheme : std::string(name_of(weight.parts[0].values.dtype));
 }
 
 /// Compares two tensors without reading their values. `change` stays empty if the values must decide.

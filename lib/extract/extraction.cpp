@@ -46,7 +46,7 @@ std::vector<OutputTensor> choose_tensors(const Source& source, const ExtractedPa
   std::vector<OutputTensor> tensors;
   Faults faults;
   for (const NamedTensor& item : set.tensors) {
-    if (item.is_accessory || !parts.is_selected(item, options.names)) continue;
+    if (!item.accessory_of.empty() || !parts.is_selected(item, options.names)) continue;
     const DType from = item.tensor.dtype;
     const bool is_part = parts.has(item.name);
     const DType to = !is_part || is_narrow(from) ? dtypes.dtype_for(item) : from;

@@ -83,7 +83,7 @@ TensorSet dequantized(TensorSet set, const QuantizedWeights& weights,
     if (!chosen_codes.contains(weight->parts[0].index)) continue;
     if (names.insert(label_in_set(*weight)).second) wholes.emplace(weight->parts[0].index, as_one_tensor(weight));
     for (const QuantizedPart& part : weight->parts) parts.insert(part.index);
-    for (const size_t index : weight->accessories) set.tensors[index].is_accessory = true;
+    for (const size_t index : weight->accessories) set.tensors[index].accessory_of = weight->scheme;
   }
   std::vector<NamedTensor> stored = std::exchange(set.tensors, {});
   for (size_t index = 0; index < stored.size(); ++index) {

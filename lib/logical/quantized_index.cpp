@@ -29,7 +29,7 @@ void QuantizedIndex::add_model(size_t model) {
     if (weight->part(QuantizedPart::Role::global_scale) != nullptr)
       fusions[weight->fusion.empty() ? weight->name : weight->fusion].push_back(&entry);
     for (const QuantizedPart& part : weight->parts) holders_.emplace(entry.parts.emplace_back(ids[part.index]), &entry);
-    for (const size_t index : weight->accessories) accessories_.insert(ids[index]);
+    for (const size_t index : weight->accessories) accessories_.emplace(ids[index], weight.get());
     Weight floats{.name = weight->name, .kind = stored_.at(entry.parts[0]).kind, .content = Weight::Content::decoded};
     std::tie(floats.meta.dtype, floats.meta.layout) = std::pair(DType::float32, Layout::row_major(weight->shape));
     weights.push_back(std::move(floats));

@@ -39,6 +39,8 @@ class QuantizedIndex {
   /// A quantized weight that `id` is a part of. Null if there is none.
   const Entry* holder_of(WeightId id) const { return holders_.contains(id) ? holders_.at(id) : nullptr; }
   bool is_accessory(WeightId id) const { return accessories_.contains(id); }
+  /// A quantized weight that the accessory `id` serves.
+  const QuantizedWeight& served_by(WeightId id) const { return *accessories_.at(id); }
 
  private:
   void add_model(size_t model);
@@ -49,7 +51,7 @@ class QuantizedIndex {
   std::map<std::pair<size_t, std::string>, WeightId> new_names_;
   std::map<WeightId, std::vector<const Entry*>> named_;
   std::map<WeightId, const Entry*> holders_;
-  std::set<WeightId> accessories_;
+  std::map<WeightId, const QuantizedWeight*> accessories_;
 };
 
 }  // namespace pt2kit

@@ -19,9 +19,10 @@ bool are_all_alike(const Tensor& values) {
   return start.empty() || start.substr(width) == start.substr(0, start.size() - width);
 }
 
-/// Rounding to 8 bits moves values by a few hundredths at most, and unrelated values differ by more than their size.
-bool is_rounding_of(const Tensor& decoded, const std::vector<double>& exact) {
-  constexpr double kLargestError = 0.1;
+/// Rounding to 8 bits moves values by a few hundredths at most, and rounding to fewer by a few tenths. Unrelated values
+/// differ by more than their size.
+bool is_rounding_of(const Tensor& decoded, bool has_few_bits, const std::vector<double>& exact) {
+  const double largest_error = has_few_bits ? 0.5 : 0.1;
   const std::vector<double> found = numbers_of(decoded, std::ssize(exact));
   double errors = 0;
   double squares = 0;
@@ -29,7 +30,7 @@ bool is_rounding_of(const Tensor& decoded, const std::vector<double>& exact) {
     errors += (found[i] - exact[i]) * (found[i] - exact[i]);
     squares += exact[i] * exact[i];
   }
-  return errors < kLargestError * kLargestError * squares;
+  return errors < largest_error * largest_error * squares;
 }
 
 /// Reading a row of a sharded table is refused if another rank holds it. The result is then `otherwise`.
@@ -65,9 +66,9 @@ void CopyFinder::add(size_t key, std::vector<Tensor> tensors) {
   alike.push_back({key, std::move(tensors)});
 }
 
-void CopyFinder::add_rounded(size_t key, Tensor decoded) {
+void CopyFinder::add_rounded(size_t key, Tensor decoded, bool has_few_bits) {
   const Shape shape = decoded.shape;
-  rounded_.emplace(shape, Candidate{key, {std::move(decoded)}});
+  rounded_.emplace(shape, Candidate{key, {std::move(decoded)}, has_few_bits});
 }
 
 std::vector<size_t> CopyFinder::copies_of(std::vector<Tensor> tensors) {
@@ -99,7 +100,7 @@ std::vector<size_t> CopyFinder::search(const std::vector<Tensor>& tensors) {
   if (!is_floating(first.dtype) || !rounded_.contains(first.shape)) return keys;
   const std::vector<double> exact = numbers_of(first, kSampledElements);
   for (auto [found, end] = rounded_.equal_range(first.shape); found != end; ++found) {
-    if (is_rounding_of(found->second.tensors[0], exact)) keys.push_back(found->second.key);
+    if (is_rounding_of(found->second.tensors[0], found->second.has_few_bits, exact)) keys.push_back(found->second.key);
   }
   return keys;
 }

@@ -12,8 +12,8 @@ class CopyFinder {
  public:
   /// Adds a candidate. `tensors` are its values, or the parts of a delta for it. Nothing is read yet.
   void add(size_t key, std::vector<Tensor> tensors);
-  /// Adds a candidate whose values were rounded, as by quantizing.
-  void add_rounded(size_t key, Tensor decoded);
+  /// Adds a candidate whose values were rounded, as by quantizing, perhaps to fewer than 8 bits.
+  void add_rounded(size_t key, Tensor decoded, bool has_few_bits);
 
   /// The keys of the candidates that hold the same as `tensors`. Values that are all alike are a copy of nothing, since
   /// every fresh bias is zeros and every fresh norm is ones.
@@ -23,6 +23,7 @@ class CopyFinder {
   struct Candidate {
     size_t key;
     std::vector<Tensor> tensors;
+    bool has_few_bits = false;
   };
   using Kind = std::pair<DType, Shape>;
 

@@ -27,7 +27,7 @@ SourceItem plain_item(const DeltaItem& item) {
           .dtype = values.dtype,
           .shape = values.shape,
           .elements = static_cast<uint64_t>(values.count()),
-          .optional = item.values->implied || item.values->is_accessory,
+          .optional = item.values->implied || !item.values->accessory_of.empty(),
           .values = item.values,
           .ids = item.ids};
 }

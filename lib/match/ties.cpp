@@ -56,8 +56,11 @@ std::optional<TiedHead> find_tied_head(const LogicalWeights& logical, size_t mod
   std::vector<WeightId> embeddings;
   std::vector<WeightId> heads;
   for (const WeightId id : logical.quantized().named_ids({model})) {
-    if (const auto* holder = logical.quantized().holder_of(id); holder != nullptr && holder->floats != id) continue;
-    const Shape& shape = target.at(id).meta.layout.shape;
+    const auto* holder = logical.quantized().holder_of(id);
+    // The codes of a quantized head may have the head's own name.
+    if (holder != nullptr && (holder->weight->name != target.at(id).name || !is_named_as_head(holder->weight->name)))
+      continue;
+    const Shape& shape = holder != nullptr ? holder->weight->shape : target.at(id).meta.layout.shape;
     if (shape.size() == 2 && text_setting_of(config, "vocab_size") == shape[0])
       (is_named_as_head(target.at(id).name) ? heads : embeddings).push_back(id);
   }

@@ -1,6 +1,7 @@
 #include "pt2kit/extract.h"
 
 #include "formats/support/text.h"
+#include "lib/extract/extracted_parts.h"
 #include "lib/extract/folder_extraction.h"
 #include "lib/extract/sharding.h"
 #include "lib/logical/find_quantized.h"
@@ -15,8 +16,8 @@ namespace {
 
 bool keeps_every_name(const TensorSet& set, const NameRules& rules) {
   return rules.rename.empty() && rules.rename_regex.empty() && rules.map.empty() && rules.only.empty() &&
-         std::ranges::none_of(set.tensors, [&](const NamedTensor& item) {
-           return matches_weight(rules.exclude, item.model, item.bare_name());
+         std::ranges::all_of(set.tensors, [&, parts = ExtractedParts(set)](const NamedTensor& item) {
+           return parts.is_selected(item, rules);
          });
 }
 

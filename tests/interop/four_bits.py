@@ -19,8 +19,8 @@ SIZES = {
 }
 
 
-def llama(dtype=torch.bfloat16):
-    config = transformers.LlamaConfig(**SIZES, architectures=["LlamaForCausalLM"])
+def llama(dtype=torch.bfloat16, **settings):
+    config = transformers.LlamaConfig(**SIZES | settings, architectures=["LlamaForCausalLM"])
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False)
 
 
@@ -28,14 +28,14 @@ def stored(folder):
     return safetensors.torch.load_file(f"{folder}/model.safetensors")
 
 
-def compressed(model, preset, **settings):
+def compressed(model, preset, ignore=("lm_head",), **settings):
     """A copy of the model whose layers hold the parts, and its compressor. The steps are llm-compressor's."""
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor
 
     model, scheme = copy.deepcopy(model).requires_grad_(False), quantization.preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = type(scheme.weights)(**scheme.weights.model_dump() | settings)
-    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=list(ignore))
     quantization.apply_quantization_config(model, config)
     for path, layer in model.named_modules():
         if not hasattr(layer, "weight_scale"):
@@ -72,7 +72,7 @@ def save_quantized(model, preset, folder, **settings):
         model.config.save_pretrained(folder)
         compressor.update_config(folder)
         state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-        if model.config.tie_word_embeddings:
+        if model.config.tie_word_embeddings and "lm_head.weight_scale" not in state:
             del state["lm_head.weight"]
         safetensors.torch.save_file(state, f"{folder}/model.safetensors", {"format": "pt"})
     return stored(folder)

@@ -31,7 +31,9 @@ struct GroupLayout {
 /// The layout that the `weights` of one of the `config_groups` would give a layer.
 std::optional<GroupLayout> layout_by(const Json& rules, const StoredLayer& layer) {
   const auto rule = [&](std::string_view key) -> const Json& { return member_or_null(rules, key); };
-  if (!rules.is_object() || rule("dynamic") == true ||
+  const auto is_number = [&](const char* key) { return !rules.contains(key) || rule(key).is_number_integer(); };
+  if (!rules.is_object() || rule("dynamic") == true || !is_number("num_bits") ||
+      (rule("strategy") == "group" && !is_number("group_size")) ||
       (rule("type") == "float") != (layer.codes.dtype() == DType::float8_e4m3fn))
     return std::nullopt;
   GroupLayout layout{layer.codes.shape(), {}, rule("symmetric") != false, rules.value("num_bits", 8)};
@@ -50,18 +52,31 @@ std::optional<GroupLayout> layout_by(const Json& rules, const StoredLayer& layer
   return fits && (layout.is_symmetric || layer.zero_points != nullptr) ? std::optional(layout) : std::nullopt;
 }
 
+/// The shape that a packed layer records. Empty if it has none, or if this rank does not hold it.
+std::vector<double> recorded_shape_of(const StoredLayer& layer) try {
+  return layer.shape == nullptr ? std::vector<double>() : numbers_of(layer.shape->stored->tensor, 8);
+} catch (const Error& error) {
+  if (error.kind() != ErrorKind::refused) throw;
+  return {};
+}
+
 /// Groups choose modules by class, which a checkpoint does not show. The shapes of a layer's tensors tell them apart.
 std::optional<GroupLayout> layout_of(const Json& config, const StoredLayer& layer) {
   std::set<GroupLayout> fitting;
   for (const Json& group : member_or_null(config, "config_groups")) {
+    if (member_or_null(group, "format") == "pack-quantized" && !layer.is_in_words()) continue;
     const auto layout = layout_by(member_or_null(group, "weights"), layer);
     // Packed layers have zero points only if they need them.
     if (layout && (!layer.is_in_words() || layout->is_symmetric == (layer.zero_points == nullptr)))
       fitting.insert(*layout);
   }
-  if (fitting.size() > 1 && layer.shape != nullptr) {
-    const std::vector<double> stored = numbers_of(layer.shape->stored->tensor, 8);
-    std::erase_if(fitting, [&](const GroupLayout& layout) { return !std::ranges::equal(stored, layout.shape); });
+  // With one scale for a row, only the recorded shape shows a last word that is not full.
+  if (fitting.size() > 1 ||
+      (!fitting.empty() && layer.is_in_words() && fitting.begin()->block.back() == fitting.begin()->shape.back())) {
+    const std::vector<double> recorded = recorded_shape_of(layer);
+    std::erase_if(fitting, [&](const GroupLayout& layout) {
+      return !recorded.empty() && !std::ranges::equal(recorded, layout.shape);
+    });
   }
   return fitting.size() == 1 ? std::optional(*fitting.begin()) : std::nullopt;
 }

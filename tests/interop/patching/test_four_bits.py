@@ -299,3 +299,70 @@ def test_f4_takes_its_own_bytes_and_packed_deltas():
     run("extract channel -o pulled.safetensors")
     assert_weights("pulled.safetensors", new)
     refuse(f"apply-delta old.safetensors {checkpoint({'a': torch.ones(5, 6)})} -o out.safetensors", "never cast")
+
+
+def test_the_scales_of_activations_are_not_taken_from_another_scheme():
+    model = llama()
+    before = save_quantized(model, "FP8_DEFAULT_CFG", "served")
+    save_quantized(model, "NVFP4_DEFAULT_CFG", "other")
+    run("apply-delta served other -o out")
+    name = Q.replace("weight", "input_scale")
+    assert stored("out")[name] == before[name] != stored("other")[name]
+
+
+@pytest.mark.parametrize("preset", ["W4A16", "MXFP4", "MXFP8"])
+def test_a_quantized_head_that_is_tied_to_the_embedding_follows_it_or_is_refused(preset):
+    def with_own_head(model):
+        model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())
+        return model
+
+    old, new = (llama(tie_word_embeddings=True) for _ in range(2))
+    new.save_pretrained("tuned")
+    save_quantized(with_own_head(old), preset, "served", ignore=())
+    refuse("apply-delta served tuned/model.safetensors -o out", "lm_head.weight")
+    run("apply-delta served tuned -o out")
+    assert_same(stored("out"), save_quantized(with_own_head(new), preset, "expected", ignore=()))
+
+
+def test_the_codes_of_a_rotated_folder_are_refused_for_one_that_is_not():
+    for folder in ("served", "rotated"):
+        save_quantized(llama(), "W4A16", folder)
+    config = json.loads(Path("rotated/config.json").read_text())
+    config["quantization_config"]["transform_config"] = {"config_groups": {"R1": {"type": "hadamard"}}}
+    Path("rotated/config.json").write_text(json.dumps(config))
+    for line in ("served rotated", "rotated served"):
+        refuse(f"apply-delta {line} -o out", "transform_config is not the target's")
+
+
+def test_a_float_name_leaves_its_parts_out_of_an_extracted_folder():
+    parts = save_quantized(llama(), "NVFP4A16", "served")
+    run(f"extract served --exclude {Q} -o out/")
+    assert stored("out").keys() == {name for name in parts if not name.startswith(Q)}
+
+
+def test_a_last_word_that_is_not_full_is_not_decoded_as_values():
+    save_quantized(llama(intermediate_size=100), "W4A16", "served", strategy="channel", group_size=None)
+    refuse("extract served --dequantize -o out.safetensors", DOWN)
+
+
+@pytest.mark.parametrize(("preset", "part", "value"), [("MXFP4", "scale", 255), ("NVFP4A16", "global_scale", 0)])
+def test_verify_finds_a_scale_that_decodes_to_no_number(preset, part, value):
+    parts = {name: tensor.clone() for name, tensor in save_quantized(llama(), preset, "served").items()}
+    run("verify served")
+    parts[f"{Q}_{part}"].view(-1)[0] = value
+    checkpoint(parts, "served/model.safetensors")
+    assert Q in run("verify served", 1).stdout
+
+
+def test_a_group_of_packed_integers_does_not_hide_one_of_int8():
+    new = llama()
+    save_quantized(llama(), "W8A8", "served")
+    config = json.loads(Path("served/config.json").read_text())
+    packed = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
+    config["quantization_config"]["config_groups"] |= {
+        "packed": {"format": "pack-quantized", "weights": packed},
+        "unfinished": {"weights": packed | {"group_size": None}},
+    }
+    Path("served/config.json").write_text(json.dumps(config))
+    run(f"apply-delta served {checkpoint(new.state_dict())} -o out")
+    assert_same(stored("out"), save_quantized(new, "W8A8", "expected"))
