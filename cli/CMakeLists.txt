@@ -3,7 +3,7 @@ find_package(CLI11 REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(pt2 ${sources})
 target_link_libraries(pt2 PRIVATE pt2kit_commands pt2kit CLI11::CLI11)
-target_compile_definitions(pt2 PRIVATE PT2KIT_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(pt2 PRIVATE PT2KIT_VERSION="${PROJECT_VERSION}" PT2KIT_DESCRIPTION="${PROJECT_DESCRIPTION}")
 set_source_files_properties(parser.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Relative, so that an installation works under any prefix and after a move.

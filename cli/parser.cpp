@@ -1,6 +1,7 @@
 #include "cli/parser.h"
 
 #include <CLI/CLI.hpp>
+#include <map>
 #include <set>
 
 #include <deque>
@@ -36,6 +37,20 @@ std::string nearest(const std::string& word, const std::vector<std::string>& kno
   return best.second;
 }
 
+/// What to run for a word that is a command of other tools, or "".
+std::string_view advice_for(const std::string& word) {
+  static const std::map<std::string_view, std::string_view> advice{
+      {"log", "'pt2 inspect CHANNEL' lists a channel's versions"},
+      {"history", "'pt2 inspect CHANNEL' lists a channel's versions"},
+      {"rollback",
+       "'pt2 tag CHANNEL TAG VERSION' moves a tag back, and 'pt2 publish CHANNEL --revert VERSION' makes an old "
+       "version the newest"},
+      {"revert", "'pt2 publish CHANNEL --revert VERSION' makes an old version the newest"},
+      {"serve", "the command pt2-serve runs vLLM or SGLang on a channel"},
+      {"follow", "'pt2 pull CHANNEL DEST --follow' keeps a replica current"}};
+  return advice.contains(word) ? advice.at(word) : "";
+}
+
 /// Explains a parse error by the first word that no flag took, since that word causes CLI11's other complaints.
 std::string explain(CLI::App& app, const CLI::ParseError& error) {
   const auto chosen = app.get_subcommands();
@@ -44,6 +59,7 @@ std::string explain(CLI::App& app, const CLI::ParseError& error) {
   const std::string word = left.front().substr(0, left.front().find('='));
   const bool is_flag = word.starts_with('-');
   if (!is_flag && !chosen.empty()) return fmt::format("one argument too many: '{}'", left.front());
+  if (!advice_for(word).empty()) return fmt::format("unknown command '{}'; {}", word, advice_for(word));
   std::vector<std::string> known;
   if (!is_flag) pt2kit::for_each_command([&]<typename Request>() { known.emplace_back(Request::kName); });
   for (const CLI::Option* option : (chosen.empty() ? &app : chosen.front())->get_options()) {
@@ -89,7 +105,7 @@ void Flags::option(const std::string& name, const std::string& value_name, const
 }
 
 std::variant<std::unique_ptr<Command>, Status> parse_arguments(int count, char** arguments, Context& context) {
-  CLI::App app("Inspect, materialize, patch and benchmark PyTorch PT2 archives.", "pt2");
+  CLI::App app(PT2KIT_DESCRIPTION ".", "pt2");
   app.formatter(std::make_shared<PlainFormatter>());
   app.get_formatter()->column_width(32);
   app.set_version_flag("--version", "pt2 " PT2KIT_VERSION, "Print the version and exit");

@@ -5,6 +5,7 @@
 #include "formats/checkpoint/safetensors.h"
 #include "formats/io/sniff.h"
 #include "formats/support/fail.h"
+#include "formats/support/text.h"
 
 namespace pt2kit {
 
@@ -22,13 +23,28 @@ TensorSet open_checkpoint_file(const Bytes& file, const CheckpointOptions& optio
   return read_safetensors(file);
 }
 
+/// Names the last checkpoint below the output folder of a Trainer, or gives "".
+std::string advice_for_trainer_output(const Path& folder, const InputFiles& inputs) {
+  constexpr std::string_view kPrefix = "checkpoint-";
+  std::map<int64_t, Path> by_step;
+  for (const Path& path : inputs.is_local(folder) ? inputs.list(folder) : std::vector<Path>()) {
+    const std::string name = path.filename().string();
+    if (const auto step = name.starts_with(kPrefix) ? parse_integer(name.substr(kPrefix.size())) : std::nullopt)
+      by_step.emplace(*step, folder / name);
+  }
+  if (by_step.empty()) return {};
+  return fmt::format(". It is a Trainer's output folder, whose last checkpoint is {}",
+                     by_step.rbegin()->second.string());
+}
+
 std::vector<Path> files_to_read(const Path& path, InputFiles& inputs, std::vector<std::string>& warnings) {
   const std::vector<Path> files =
       inputs.is_folder(path) ? choose_checkpoint_files(path, inputs, warnings) : std::vector<Path>{path};
   if (files.empty())
     fail_not_found(
-        "{} holds no checkpoint: no *.index.json, *.safetensors, *.bin, *.pt, *.pth or .metadata file, and no archive",
-        path.string());
+        "{} holds no checkpoint: no *.index.json, *.safetensors, *.bin, *.pt, *.pth or .metadata file, and no "
+        "archive{}",
+        path.string(), advice_for_trainer_output(path, inputs));
   return files;
 }
 

@@ -135,12 +135,14 @@ void open_files(const Channel& channel, const Snapshot& version, FileTree& tree)
   });
 }
 
+bool is_named_as_model_file(const std::string& name) {
+  return matches_any({"*.pt2", "*.safetensors", "*.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.zip"}, name);
+}
+
 Location& locate_url(Operation& operation, const std::string& url, Needs needs) {
   const StoreAddress address = find_address(url, operation.transfers());
   const std::shared_ptr<FileTree> tree = tree_around(address, usual_model_files(), operation.transfers());
-  const bool is_model_file =
-      matches_any({"*.pt2", "*.safetensors", "*.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.zip"}, address.key) &&
-      tree->kind_of(address.key) == FileTree::Kind::file;
+  const bool is_model_file = is_named_as_model_file(address.key) && tree->kind_of(address.key) == FileTree::Kind::file;
   if (const ChannelName named = is_model_file ? ChannelName() : find_channel_at(operation, address, url); named.channel)
     return locate_named(operation, named, needs);
   if (!is_model_file && tree->kind_of(address.key) == FileTree::Kind::absent)
@@ -148,11 +150,20 @@ Location& locate_url(Operation& operation, const std::string& url, Needs needs) 
   return remember(operation, {.path = address.name(), .root = address.store->name_of(), .tree = tree});
 }
 
+/// Whether a path has the form OWNER/NAME, where OWNER is no folder here and NAME is no model's file.
+bool looks_like_hub_id(const Path& path) {
+  return path.is_relative() && std::distance(path.begin(), path.end()) == 2 && path.has_filename() &&
+         !is_present(path.parent_path()) && !is_named_as_model_file(path);
+}
+
 Location& locate_anew(Operation& operation, const Path& given, Needs needs) {
   if (is_url(given.native())) return locate_url(operation, given, needs);
   std::shared_ptr<const Loan> loan = find_loan(given);
   if (const ChannelName named = loan ? ChannelName() : find_channel(operation, given); named.channel)
     return locate_named(operation, named, needs);
+  if (!loan && looks_like_hub_id(given))
+    fail_not_found("cannot open {0}: No such file or directory. For the model on the Hugging Face Hub, write hf://{0}",
+                   given.string());
   return remember(operation, {.path = given, .loan = std::move(loan)});
 }
 

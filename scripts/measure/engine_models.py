@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 PROMPT = [(13 * i * i + 5) % 990 + 3 for i in range(150)]  # Long enough for a prefix cache to keep some of it.
 SIZES = {
@@ -28,10 +28,11 @@ def save_versions(config: Any, folder: Path) -> list[str]:
     torch.manual_seed(7)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     words = Tokenizer(models.WordLevel({str(index): index for index in range(config.vocab_size)}, unk_token="0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
     folders = [str(folder / name) for name in ("old", "new")]
     for path in folders:
         model.save_pretrained(path)
-        transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2").save_pretrained(path)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2", pad_token="1").save_pretrained(path)
         for parameter in model.parameters():
             parameter.data += (torch.rand(parameter.shape) < 0.02) * 0.15 * torch.randn(parameter.shape)
     return folders

@@ -14,6 +14,7 @@ target_link_libraries(pt2kit_on_double PRIVATE pt2kit_cuda_double pt2kit_objects
 target_link_options(pt2kit_on_double PRIVATE LINKER:--as-needed,-Bsymbolic)
 # The package's own extension module would find the real library, in a process that has loaded both.
 add_library(pt2kit_python_on_double MODULE ${PROJECT_SOURCE_DIR}/lib/bindings/python/core.cpp)
+target_compile_definitions(pt2kit_python_on_double PRIVATE PT2KIT_VERSION="${PROJECT_VERSION}")
 target_include_directories(pt2kit_python_on_double PRIVATE ${PROJECT_SOURCE_DIR} $<TARGET_PROPERTY:pt2kit,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(pt2kit_python_on_double PRIVATE pt2kit_on_double PkgConfig::PYTHON)
 set_target_properties(pt2kit_on_double pt2kit_python_on_double PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/double)

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "scripts" / "measure"))
-collect_ignore = ["test_vllm.py"] if os.environ["PT2KIT_ENGINE"] != "vllm" else []
+sys.path += [str(Path(__file__).resolve().parents[2] / folder) for folder in ("scripts/measure", "tests/interop")]
+collect_ignore = ["test_vllm.py", "test_guide.py"] if os.environ["PT2KIT_ENGINE"] != "vllm" else []
 
 
 @pytest.fixture(autouse=True)

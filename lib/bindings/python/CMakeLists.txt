@@ -1,5 +1,6 @@
 add_library(pt2kit_python MODULE core.cpp)
 target_include_directories(pt2kit_python PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(pt2kit_python PRIVATE PT2KIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(pt2kit_python PRIVATE pt2kit PkgConfig::PYTHON)
 set_target_properties(pt2kit_python PROPERTIES PREFIX "" OUTPUT_NAME _core.abi3)
 # A RUNPATH would hide the interpreter's own RPATH. Conda's Python finds its libstdc++ that way, and conda's PyTorch

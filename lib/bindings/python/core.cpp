@@ -112,6 +112,7 @@ PyObject* set_up(PyObject* raising, PyObject* main_thread_test) {
   return none();
 }
 
+PyObject* version() { return PyUnicode_FromString(PT2KIT_VERSION); }
 PyObject* last_warnings() { return PyBytes_FromString(pt2kit_last_warnings()); }
 
 PyObject* publisher_open(const char* channel, const Options& options) {
@@ -346,6 +347,7 @@ constexpr PyMethodDef method(const char* name) noexcept {
 
 std::array methods = {
     method<set_up>("set_up"),
+    method<version>("version"),
     method<last_warnings>("last_warnings"),
     method<run_with_progress<pt2kit_run, const char*>>("run"),
     method<publisher_open>("publisher_open"),

@@ -1,11 +1,16 @@
+import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
+import pt2kit
 import pytest
+import tomllib
+from guides import blocks_of
 from harness import COMMANDS, FIXTURES, ROOT, TOKENS, Scorer, archive, checkpoint, run, run_json
 
 
@@ -38,6 +43,25 @@ def test_the_gate_for_ci_passes_a_small_step_and_stops_a_large_one():
         assert f"**next.pt2 {verdict}" in Path("summary").read_text()
         assert run_json("inspect channel")["tags"] == {"stable": "2"}
     assert "divergence is in head" in Path("gate.html").read_text()
+
+
+def test_the_guide_to_archives_runs_from_top_to_bottom():
+    path = os.pathsep.join([str(Path(os.environ["PT2"]).parent), str(Path(sys.executable).parent), os.environ["PATH"]])
+    # A test must not fail because a busy machine is slow.
+    for _, block in blocks_of("pt2-archives.7.md", {"--max-regression 10": "--max-regression 1000000"}):
+        subprocess.run(["bash", "-ec", block], check=True, env=os.environ | {"PATH": path})
+    assert json.loads(Path("baseline.json").read_text())["benchmarks"]
+
+
+def test_the_help_the_manual_and_the_packages_have_one_description_and_one_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    texts = [
+        run("--help").stdout,
+        pt2kit.__doc__,
+        *((ROOT / name).read_text() for name in ("README.md", "man/pt2.1.md")),
+    ]
+    assert all(project["description"].lower() in text[:200].lower() for text in texts)
+    assert run("--version").stdout.split()[1] == pt2kit.__version__ == project["version"]
 
 
 def without_figures(text):

@@ -18,10 +18,19 @@ from harness import FIXTURES, Scorer, archive, checkpoint, refuse, run, run_json
         ("apply-delta m.pt2 d.st --inplace", "did you mean --in-place?"),
         ("verify m.pt2 n.pt2", "one argument too many: 'n.pt2'"),
         ("verify", "TARGET is required"),
+        ("log channel", "'pt2 inspect CHANNEL' lists"),
+        ("rollback channel", "--revert VERSION"),
+        ("inspect Qwen/Qwen2.5-0.5B", "write hf://Qwen/Qwen2.5-0.5B"),
     ],
 )
 def test_a_mistyped_line_is_explained(line, words):
     refuse(line, words)
+
+
+def test_a_trainers_output_folder_is_answered_with_its_last_checkpoint():
+    for step in (9, 10):
+        Path(f"run/checkpoint-{step}").mkdir(parents=True)
+    refuse("publish channel run", "last checkpoint is run/checkpoint-10")
 
 
 def test_help_is_a_command_too():
