@@ -87,7 +87,7 @@ def test_tensors_of_any_layout_are_read_where_they_lie():
         (torch.ones(3), "refused"),
         ({"nested": torch.ones(2)}, "usage"),
         (np.ones(2)[::-1], "invalid"),
-        (torch.ones(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), "invalid"),
+        (torch.ones(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), "refused"),
     ],
 )
 def test_a_bad_tensor_is_named_and_changes_nothing(value, kind):
