@@ -28,7 +28,7 @@ def folder_of(version: Version, description: dict[str, Any]) -> Path:
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
         made = Path(scratch, "model")
-        lack = f"{version.name} has no config.json, which an engine needs; publish a model's folder, or give --source-files"
+        lack = f"{version.name} has no config.json, which an engine needs; publish a model's folder, or give --files"
         try:
             extract(version.pinned, made, no_weights=True)
         except Error as error:
