@@ -38,11 +38,23 @@ void map_values_for_target(const ValueMap& map, const float* in, float* out, siz
   map_vectors(OneFloat(), map, in, out, map_vectors(Floats(), map, in, out, 0, count), count);
 }
 
+/// Returns the magnitudes `size` rounded to a small float format, and sets `code` to their codes without a sign.
+template <int kMantissaBits, int kLeastNormalExponent, typename Tag>
+HWY_INLINE hn::Vec<Tag> round_to_minifloat(Tag tag, hn::Vec<Tag> size, hn::Vec<hn::RebindToSigned<Tag>>& code) {
+  constexpr int kDroppedBits = 23 - kMantissaBits;
+  const hn::RebindToSigned<Tag> words;
+  const auto least = hn::Set(words, (127 + kLeastNormalExponent) << 23);
+  const auto exponent = hn::Max(hn::And(hn::BitCast(words, size), hn::Set(words, 0x7F800000)), least);
+  // The last place of `large` is the distance between two codes, so adding `large` rounds to even.
+  const auto large = hn::Add(exponent, hn::Set(words, kDroppedBits << 23));
+  const auto sum = hn::Add(size, hn::BitCast(tag, large));
+  code = hn::Add(hn::Sub(hn::BitCast(words, sum), large), hn::ShiftRight<kDroppedBits>(hn::Sub(exponent, least)));
+  return hn::Sub(sum, hn::BitCast(tag, large));
+}
+
 template <typename Tag>
 HWY_INLINE size_t e4m3_vectors(Tag tag, const ValueMap map, float scale, const float* in, std::byte* codes,
                                float* decoded, size_t first, size_t count) {
-  constexpr int32_t kLeastExponent = (127 - 6) << 23;  // Below this exponent, the codes get no closer together.
-  constexpr int32_t kDroppedBits = 20;
   const hn::RebindToSigned<Tag> words;
   const hn::Rebind<uint8_t, Tag> bytes;
   for (; first + hn::Lanes(tag) <= count; first += hn::Lanes(tag)) {
@@ -50,17 +62,11 @@ HWY_INLINE size_t e4m3_vectors(Tag tag, const ValueMap map, float scale, const f
     value = map.divides ? hn::Div(value, hn::Set(tag, map.factor)) : hn::Mul(value, hn::Set(tag, map.factor));
     value = hn::Add(value, hn::Set(tag, map.before));
     const auto size = hn::Min(hn::Abs(value), hn::Set(tag, map.high));
-    const auto exponent =
-        hn::Max(hn::And(hn::BitCast(words, size), hn::Set(words, 0x7F800000)), hn::Set(words, kLeastExponent));
-    // The last place of this number is the distance between two codes, so adding it rounds to even.
-    const auto large = hn::Add(exponent, hn::Set(words, kDroppedBits << 23));
-    const auto sum = hn::Add(size, hn::BitCast(tag, large));
-    const auto code = hn::Add(hn::Sub(hn::BitCast(words, sum), large),
-                              hn::ShiftRight<kDroppedBits>(hn::Sub(exponent, hn::Set(words, kLeastExponent))));
+    hn::Vec<hn::RebindToSigned<Tag>> code;
+    const auto rounded = round_to_minifloat<3, -6>(tag, size, code);
     const auto sign = hn::And(hn::ShiftRight<24>(hn::BitCast(words, value)), hn::Set(words, 0x80));
     hn::StoreU(hn::DemoteTo(bytes, hn::Or(code, sign)), bytes, reinterpret_cast<uint8_t*>(codes) + first);
-    hn::StoreU(hn::Mul(hn::CopySignToAbs(hn::Sub(sum, hn::BitCast(tag, large)), value), hn::Set(tag, scale)), tag,
-               decoded + first);
+    hn::StoreU(hn::Mul(hn::CopySignToAbs(rounded, value), hn::Set(tag, scale)), tag, decoded + first);
   }
   return first;
 }
@@ -98,24 +104,18 @@ void scale_groups_for_target(const float* in, const float* factors, size_t group
 
 template <typename Tag>
 HWY_INLINE size_t e2m1_vectors(Tag tag, float* values, uint8_t* codes, size_t first, size_t count) {
-  constexpr int32_t kLeastExponent = 127 << 23;
-  constexpr int32_t kDroppedBits = 22;
   const hn::RebindToSigned<Tag> words;
   const hn::Rebind<uint8_t, Tag> bytes;
   for (; first + hn::Lanes(tag) <= count; first += hn::Lanes(tag)) {
     const auto value = hn::LoadU(tag, values + first);
     const auto size = hn::IfThenElseZero(hn::Eq(value, value), hn::Min(hn::Abs(value), hn::Set(tag, 6)));
-    // This rounds as `e4m3_vectors` does. Only a value below 0 gets a sign, so -0 gets none.
-    const auto exponent =
-        hn::Max(hn::And(hn::BitCast(words, size), hn::Set(words, 0x7F800000)), hn::Set(words, kLeastExponent));
-    const auto large = hn::Add(exponent, hn::Set(words, kDroppedBits << 23));
-    const auto sum = hn::Add(size, hn::BitCast(tag, large));
-    const auto code = hn::Add(hn::Sub(hn::BitCast(words, sum), large),
-                              hn::ShiftRight<kDroppedBits>(hn::Sub(exponent, hn::Set(words, kLeastExponent))));
+    hn::Vec<hn::RebindToSigned<Tag>> code;
+    const auto rounded = round_to_minifloat<1, 0>(tag, size, code);
+    // Only a value below 0 gets a sign, so -0 gets none.
     const auto sign =
         hn::And(hn::BitCast(words, hn::VecFromMask(tag, hn::Lt(value, hn::Zero(tag)))), hn::Set(words, 8));
     hn::StoreU(hn::DemoteTo(bytes, hn::Or(code, sign)), bytes, codes + first);
-    hn::StoreU(hn::CopySignToAbs(hn::Sub(sum, hn::BitCast(tag, large)), value), tag, values + first);
+    hn::StoreU(hn::CopySignToAbs(rounded, value), tag, values + first);
   }
   return first;
 }

@@ -50,8 +50,9 @@ class Codec {
   /// Makes `encode` follow a recipe, for floats of the dtype `given_as`. Returns false if that library does not make
   /// this layout.
   virtual bool follow(Recipe /*recipe*/, DType /*given_as*/) { return true; }
-  /// For a codec with a global scale: the scale for values up to `peak`, and the largest value that a scale reaches.
+  /// Returns the global scale for values up to `peak`. A codec without a global scale returns 1.
   virtual float global_scale_for(float /*peak*/) const { return 1; }
+  /// Returns the largest value that a global scale reaches. A codec without a global scale returns 0.
   virtual float peak_for(float /*global_scale*/) const { return 0; }
   virtual std::unique_ptr<Codec> clone() const = 0;
 

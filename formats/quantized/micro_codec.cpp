@@ -205,7 +205,7 @@ Tensor MicroCodec::decode(const Codes& codes) const {
 
 bool MicroCodec::has_layout_of(const Codec& other) const {
   const auto* micro = dynamic_cast<const MicroCodec*>(&other);
-  // One library's global scale is the reciprocal of the other's.
+  // NVFP4 layouts differ by recipe: ModelOpt's global scale is the reciprocal of compressed-tensors'.
   return micro != nullptr && micro->scheme_.format == scheme_.format && micro->scheme_.scales == scheme_.scales &&
          (scheme_.format != Format::nvfp4 || micro->scheme_.recipe == scheme_.recipe);
 }

@@ -8,8 +8,9 @@ import pt2kit
 import torch
 import transformers
 from four_bits import compressed, save_quantized, stored
+from quantized import floats_onto
 from safetensors.torch import load_file, save_file
-from timing import Figure, Figures, both, from_rest, output_of, peak_megabytes, pt2, seconds_of
+from timing import Figure, Figures, output_of, pt2
 from training import MODEL, TEXT
 from workloads import require_bits
 
@@ -29,12 +30,7 @@ def nvfp4() -> Figures:
         save_file(compressed(layers, "NVFP4A16")[0].state_dict(), "expected.st")
         output_of("sync expected.st")
 
-    line = pt2("apply-delta nvfp4/model.safetensors floats.st -o out")
-    pairs = [(seconds_of(convert), from_rest(line)) for _ in range(3)]
-    theirs, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
-    require_bits(load_file("out"), load_file("expected.st"), line)
-    yield Figure("bfloat16 onto NVFP4: times faster", theirs / ours, both(ours, theirs), at_least=10)
-    yield Figure("the same: peak MB", peak_megabytes(line), at_most=128)
+    yield from floats_onto("nvfp4", "NVFP4", convert, times_faster=10)
 
 
 def quantized_bytes(scheme: str) -> int:

@@ -3,6 +3,7 @@
 import copy
 import shutil
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +22,16 @@ def as_fp8(state: State) -> State:
     return {name: part for key, weight in state.items() for name, part in converter.convert({key: weight}).items()}
 
 
+def floats_onto(base: str, layout: str, convert: Callable[[], None], times_faster: float) -> Figures:
+    """Times `pt2` putting floats.st onto the folder `base`, beside `convert`, which must write expected.st."""
+    line = pt2(f"apply-delta {base}/model.safetensors floats.st -o out")
+    pairs = [(seconds_of(convert), from_rest(line)) for _ in range(3)]
+    theirs, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
+    require_bits(load_file("out"), load_file("expected.st"), line)
+    yield Figure(f"bfloat16 onto {layout}: times faster", theirs / ours, both(ours, theirs), at_least=times_faster)
+    yield Figure("the same: peak MB", peak_megabytes(line), at_most=128)
+
+
 def fp8() -> Figures:
     state = {f"{layer}.weight": torch.randn(2048, 2048).bfloat16() for layer in range(64)}
     save_file(state, "floats.st")
@@ -30,12 +41,7 @@ def fp8() -> Figures:
         save_file(as_fp8(load_file("floats.st")), "expected.st")
         output_of("sync expected.st")
 
-    line = pt2("apply-delta fp8/model.safetensors floats.st -o out")
-    pairs = [(seconds_of(convert), from_rest(line)) for _ in range(3)]
-    theirs, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
-    require_bits(load_file("out"), load_file("expected.st"), line)
-    yield Figure("bfloat16 onto block FP8: times faster", theirs / ours, both(ours, theirs), at_least=5)
-    yield Figure("the same: peak MB", peak_megabytes(line), at_most=128)
+    yield from floats_onto("fp8", "block FP8", convert, times_faster=5)
 
 
 def batched_rows() -> Figures:

@@ -115,6 +115,15 @@ def test_ranks_that_started_on_different_versions_agree_before_the_server_answer
     follow(server, story)
 
 
+def update_until_out_of_service(server, reason):
+    async def story():
+        publish("v2", 5, 6, 7, 8)
+        await status("v1", "failing")
+
+    with pytest.raises(pt2kit.Error, match=f"out of service: {reason}"):
+        follow(server, story)
+
+
 def test_a_server_is_not_resumed_after_a_commit_that_failed():
     class Dying(Server):
         async def ask_ranks(self, step, entry):
@@ -123,13 +132,7 @@ def test_a_server_is_not_resumed_after_a_commit_that_failed():
             return await super().ask_ranks(step, entry)
 
     server = Dying()
-
-    async def story():
-        publish("v2", 5, 6, 7, 8)
-        await status("v1", "failing")
-
-    with pytest.raises(pt2kit.Error, match="out of service: a worker has ended"):
-        follow(server, story)
+    update_until_out_of_service(server, "a worker has ended")
     assert server.calls == ["pause"]
 
 
@@ -142,11 +145,5 @@ def test_the_workers_are_ended_if_only_some_could_commit():
             return await super().ask_ranks(step, entry)
 
     server = HalfAsleep()
-
-    async def story():
-        publish("v2", 5, 6, 7, 8)
-        await status("v1", "failing")
-
-    with pytest.raises(pt2kit.Error, match="out of service: the workers have ended"):
-        follow(server, story)
+    update_until_out_of_service(server, "the workers have ended")
     assert server.calls == ["pause", "commit"]

@@ -1,4 +1,4 @@
-"""One rank's weights, attached to a channel where the engine keeps them, with the proof that updates will be right."""
+"""An attachment ties a rank's weights to a channel where the engine keeps them, and proves that updates are right."""
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence

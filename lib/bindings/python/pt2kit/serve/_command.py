@@ -5,8 +5,8 @@ import importlib
 import importlib.metadata
 import os
 import sys
-import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from .._native import Error
 from ._model_folder import folder_of
@@ -37,19 +37,8 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def _report_starting(settings: Settings) -> None:
     """Checks the follower's options, and replaces the status of an earlier run before the slow start."""
-    failures: list[Error] = []
-
-    def run() -> None:
-        try:
-            follow(settings, lambda goal: b"", lambda event: False, lambda: True, is_loaded=False)
-        except Error as error:
-            failures.append(error)
-
-    thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
-    if failures:
-        raise failures[0]
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(follow, settings, lambda goal: b"", lambda event: False, lambda: True, is_loaded=False).result()
 
 
 def _serve(arguments: argparse.Namespace, flags: list[str]) -> None:

@@ -14,7 +14,10 @@ def _factors(device: torch.device) -> torch.Tensor:
 
 
 def digest(storage: torch.UntypedStorage) -> list[int]:
-    """One sum for each chunk, of its 32-bit words times random 64-bit factors. At most one change in 2**32 is missed."""
+    """The digest of a storage has a sum for each chunk: the chunk's 32-bit words times random 64-bit factors.
+
+    A digest misses at most one change in 2**32.
+    """
     data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     aligned = len(data) // 4 * 4
     chunks = [*data[:aligned].view(torch.int32).split(_CHUNK_WORDS), data[aligned:]]

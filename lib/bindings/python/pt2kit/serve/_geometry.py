@@ -183,7 +183,7 @@ def boxes_of(piece: Piece, shape: Sequence[int], item_bytes: int) -> Iterator[Bo
 
 
 def _along_axes(piece: Piece, first_index: int) -> list[Piece] | None:
-    """One piece for each index of an axis that does not run along one axis of the weight in steps of one."""
+    """Splits `piece` by index along an axis that does not follow one axis of the weight in steps of one."""
     seen: set[Vector] = set()
     for axis, (size, steps) in enumerate(piece.axes):
         direction = steps[first_index:]

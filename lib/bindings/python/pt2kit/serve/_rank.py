@@ -1,4 +1,4 @@
-"""One worker of an engine: it loads from a channel, and takes the steps of each update that its server asks for."""
+"""A rank is an engine's worker. It loads from a channel, and takes each step of an update when its server asks."""
 
 import contextlib
 import ctypes

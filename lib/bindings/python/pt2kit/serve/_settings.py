@@ -16,7 +16,7 @@ log = logging.getLogger("pt2kit")
 
 
 class Version(NamedTuple):
-    """One entry of a channel. Only `name` is safe to print, since the locations may hold a secret."""
+    """A `Version` is one entry of a channel. Only `name` is safe to print, since a location may hold a secret."""
 
     name: str
     location: str  # The channel, without a version.

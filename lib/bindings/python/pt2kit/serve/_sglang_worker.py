@@ -134,7 +134,7 @@ class _Worker:
         except Error as error:
             reply = Reply(ok=False, error=error_of(error))
         replies = control_request_all_gather_object(reply)
-        # Of several pipeline stages, only the first that does not succeed is heard, or else the last.
+        # SGLang passes on one pipeline stage's reply: that of the first stage that fails, or else of the last stage.
         return RpcReqOutput(success=all(each["ok"] for each in replies), message=json.dumps(replies))
 
 
