@@ -30,12 +30,13 @@ NamedTensor read_item(const std::string& name, const Json& record, const Bytes& 
   }
   Shape shape = to_integers(record.at("shape"));
   const std::string& dtype_name = to_text(record.at("dtype"));
-  std::optional<DType> dtype = find_dtype(&DTypeInfo::safetensors_name, dtype_name);
+  const std::optional<DType> dtype = find_dtype(&DTypeInfo::safetensors_name, dtype_name);
   // The shape of F4 counts values, where PyTorch counts pairs. So PyTorch has no form for rows of an odd length.
-  if (dtype == DType::float4_e2m1fn_x2 && (shape.empty() || shape.back() % 2 != 0)) dtype.reset();
-  if (dtype == DType::float4_e2m1fn_x2) shape.back() /= 2;
+  const bool has_pairs = dtype == DType::float4_e2m1fn_x2;
+  const bool has_odd_rows = has_pairs && (shape.empty() || shape.back() % 2 != 0);
+  if (has_pairs && !has_odd_rows) shape.back() /= 2;
   const Layout layout = Layout::row_major(shape);
-  if (!dtype) {
+  if (!dtype || has_odd_rows) {
     return {.name = name,
             .tensor = {DType::uint8, layout.shape, {}},
             .unreadable = fmt::format("of dtype {}, which this pt2kit does not know", dtype_name),
