@@ -4,7 +4,6 @@
 #include <set>
 
 #include "formats/support/fail.h"
-#include "formats/support/limits.h"
 
 namespace pt2kit {
 
@@ -49,11 +48,7 @@ const std::vector<PickleValue*>& PickleValue::as_sequence(size_t at_least) const
   return sequence;
 }
 
-PickleValue* Pickle::make(PickleValue value) {
-  if (values_.size() >= limits::kPickleValues)
-    fail_invalid("the pickle holds more than the limit of {} values", limits::kPickleValues);
-  return &values_.emplace_back(std::move(value));
-}
+PickleValue* Pickle::make(PickleValue value) { return &values_.emplace_back(std::move(value)); }
 
 PickleValue* Pickle::global(std::string_view module, std::string_view name) {
   return make({PickleValue::Kind::global, false, 0, fmt::format("{}\n{}", module, name)});

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <unordered_map>
 
 #include "formats/io/bytes.h"
@@ -8,6 +9,79 @@
 
 namespace pt2kit {
 namespace {
+
+std::string_view next_line(ByteReader& in) {
+  const std::string_view text = in.take(in.rest().find('\n'));
+  in.take(1);
+  return text;
+}
+
+/// Passes over what follows an opcode.
+void skip_operand(Opcode opcode, ByteReader& in) {
+  switch (opcode) {
+    case Opcode::proto:
+    case Opcode::binint1:
+    case Opcode::binput:
+    case Opcode::binget: in.take(1); break;
+    case Opcode::binint2: in.take(2); break;
+    case Opcode::binint:
+    case Opcode::long_binput:
+    case Opcode::long_binget: in.take(4); break;
+    case Opcode::binfloat:
+    case Opcode::frame: in.take(8); break;
+    case Opcode::long1:
+    case Opcode::short_binstring:
+    case Opcode::short_binunicode:
+    case Opcode::short_binbytes: in.take(in.next<uint8_t>()); break;
+    case Opcode::long4:
+    case Opcode::binstring:
+    case Opcode::binunicode:
+    case Opcode::binbytes: in.take(in.next<uint32_t>()); break;
+    case Opcode::binunicode8:
+    case Opcode::binbytes8:
+    case Opcode::bytearray8: in.take(in.next<uint64_t>()); break;
+    case Opcode::global:
+      next_line(in);
+      next_line(in);
+      break;
+    default: break;
+  }
+}
+
+/// One byte of a pickle can take a hundred in memory. So the values are counted before any is made.
+void check_value_count(std::string_view data) {
+  if (data.size() <= limits::kPickleValues) return;
+  ByteReader in(data, "the pickle");
+  uint64_t made = 0;
+  uint64_t remembered = 0;
+  uint64_t reused = 0;
+  uint64_t groups = 0;
+  for (auto opcode = in.next<Opcode>(); opcode != Opcode::stop; opcode = in.next<Opcode>()) {
+    skip_operand(opcode, in);
+    switch (opcode) {
+      case Opcode::binput:
+      case Opcode::long_binput:
+      case Opcode::memoize: ++remembered; break;
+      case Opcode::binget:
+      case Opcode::long_binget:
+      case Opcode::dup: ++reused; break;
+      case Opcode::mark: ++groups; break;
+      case Opcode::proto:
+      case Opcode::frame:
+      case Opcode::pop:
+      case Opcode::pop_mark:
+      case Opcode::build:
+      case Opcode::append:
+      case Opcode::appends:
+      case Opcode::additems:
+      case Opcode::setitem:
+      case Opcode::setitems: break;
+      default: ++made;
+    }
+    if (std::max({made, remembered, reused, groups}) > limits::kPickleValues)
+      fail_invalid("the pickle holds more than the limit of {} values", limits::kPickleValues);
+  }
+}
 
 class PickleReader {
  public:
@@ -78,8 +152,8 @@ class PickleReader {
   bool read_object(Opcode opcode) {
     switch (opcode) {
       case Opcode::global: {
-        const std::string_view module = line();
-        return push(pickle_.global(module, line()));
+        const std::string_view module = next_line(in_);
+        return push(pickle_.global(module, next_line(in_)));
       }
       case Opcode::stack_global: {
         const Values names = pop_many(2);
@@ -107,10 +181,7 @@ class PickleReader {
     switch (opcode) {
       case Opcode::proto: pickle_.protocol = in_.next<uint8_t>(); break;
       case Opcode::frame: in_.next<uint64_t>(); break;
-      case Opcode::mark:
-        if (marks_.size() >= limits::kPickleValues) fail_invalid("the pickle nests too deeply");
-        marks_.push_back(stack_.size());
-        break;
+      case Opcode::mark: marks_.push_back(stack_.size()); break;
       case Opcode::pop: pop(); break;
       case Opcode::pop_mark: pop_to_mark(); break;
       case Opcode::dup: return push(top());
@@ -149,15 +220,7 @@ class PickleReader {
     return true;
   }
 
-  std::string_view line() {
-    const std::string_view text = in_.take(in_.rest().find('\n'));
-    in_.take(1);
-    return text;
-  }
-
   bool remember(uint64_t slot) {
-    if (memo_.size() >= limits::kPickleValues)
-      fail_invalid("the pickle holds more than the limit of {} values", limits::kPickleValues);
     memo_[slot] = top();
     return true;
   }
@@ -168,8 +231,6 @@ class PickleReader {
   }
 
   bool push(PickleValue* value) {
-    if (stack_.size() >= limits::kPickleValues)
-      fail_invalid("the pickle holds more than the limit of {} values", limits::kPickleValues);
     stack_.push_back(value);
     return true;
   }
@@ -204,6 +265,9 @@ class PickleReader {
 
 }  // namespace
 
-Pickle read_pickle(std::string_view& data) { return PickleReader(data).read(data); }
+Pickle read_pickle(std::string_view& data) {
+  check_value_count(data);
+  return PickleReader(data).read(data);
+}
 
 }  // namespace pt2kit

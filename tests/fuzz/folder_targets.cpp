@@ -1,31 +1,12 @@
 #include "tests/fuzz/folder_targets.h"
 
-#include <fstream>
-
 #include "formats/io/sha256.h"
-#include "formats/support/text.h"
 #include "pt2kit/channel.h"
 #include "pt2kit/verify.h"
-#include "tests/fuzz/bundle.h"
 #include "tests/fuzz/workspace.h"
 
 namespace pt2kit::test {
 namespace {
-
-using Mend = std::function<void(const std::string& name, std::string& content)>;
-
-Path folder_of_bundle(std::string_view bundle, const Mend& mend = {}) {
-  Path folder = scratch("folder");
-  std::filesystem::remove_all(folder);
-  for (auto& [name, content] : entries_of_bundle(bundle)) {
-    if (!stays_inside(name) || name.find('\0') != std::string::npos || name.size() > 200) continue;
-    if (mend) mend(name, content);
-    std::error_code ignored;
-    std::filesystem::create_directories((folder / name).parent_path(), ignored);
-    std::ofstream(folder / name) << content;
-  }
-  return folder;
-}
 
 /// Makes a record's own hash right, and those that later records give for it.
 class RecordMender {
@@ -73,8 +54,17 @@ bool fuzz_channel(std::string_view input) {
   // The replica above is an archive, which takes no channel of a checkpoint.
   std::filesystem::remove_all(replica);
   const bool pulled_afresh = !pulled && succeeds([&] { pull(channel, replica, {}, kSerial); });
+  succeeds([&] { status(channel, {}, kSerial); });
+  succeeds([&] { pull(channel.string() + "@stable", replica, {}, kSerial); });
   succeeds([&] { prune(channel, {.keep = 1, .grace_seconds = 0}, kSerial); });
   return pulled || pulled_afresh;
+}
+
+bool fuzz_replica(std::string_view input) {
+  const Path replica = folder_of_bundle(input);
+  const bool pulled = succeeds([&] { pull(fixture("v6/channel"), replica, {}, kSerial); });
+  require(!pulled || succeeds([&] { inspect(replica, {}, kSerial); }), "a replica opens after a pull");
+  return pulled;
 }
 
 bool fuzz_shards(std::string_view input) {
@@ -82,7 +72,10 @@ bool fuzz_shards(std::string_view input) {
     if (name.ends_with(".pt2-journal")) content = with_mended_crcs(content);
   });
   succeeds([&] { inspect(folder, {}, kSerial); });
-  const bool updated = succeeds([&] { apply_delta_in_place(folder, {fixture("v2/old.safetensors")}, {}, kSerial); });
+  const bool updated =
+      std::ranges::any_of(std::array{"v2/old.safetensors", "v5/carrying.safetensors"}, [&](const char* delta) {
+        return succeeds([&] { apply_delta_in_place(folder, {fixture(delta)}, {}, kSerial); });
+      });
   require(!updated || succeeds([&] { inspect(folder, {}, kSerial); }), "a checkpoint opens after an in-place update");
   return updated;
 }

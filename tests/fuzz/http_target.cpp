@@ -43,7 +43,11 @@ class ScriptedServer {
     for (size_t turn = 0;; ++turn) {
       const int connection = accept(socket_, nullptr, nullptr);
       if (connection < 0) return;
-      if (recv(connection, request.data(), request.size(), 0) > 0 && turn < replies_.size())
+      const ssize_t size = recv(connection, request.data(), request.size(), 0);
+      const std::string_view head(request.data(), std::max<ssize_t>(size, 0));
+      // A client that is still sending a body would meet the reset, and never read the reply.
+      if (head.starts_with("POST") && head.ends_with("\r\n\r\n")) recv(connection, request.data(), request.size(), 0);
+      if (size > 0 && turn < replies_.size())
         send(connection, replies_[turn].second.data(), replies_[turn].second.size(), MSG_NOSIGNAL);
       // A reset leaves no port waiting, of which a fuzzer would run out. What was sent is read all the same.
       const linger at_once{.l_onoff = 1, .l_linger = 0};
@@ -61,6 +65,12 @@ class ScriptedServer {
 
 bool fuzz_http(std::string_view input) {
   const ScriptedServer server(input);
+  const bool asks_agent = input.starts_with('c');
+  const bool takes_role = input.starts_with('r');
+  const std::string key = asks_agent || takes_role ? "" : "none";
+  // The process keeps credentials by their source, so each input has a source of its own.
+  static uint64_t runs = 0;
+  const std::string source = fmt::format("{}/{}", server.url, ++runs);
   // The server is also the proxy for every host, so that no redirect can lead away from it.
   const Settings settings({{"http_proxy", server.url},
                            {"https_proxy", server.url},
@@ -70,8 +80,13 @@ bool fuzz_http(std::string_view input) {
                            {"HF_TOKEN", "none"},
                            {"AWS_ENDPOINT_URL", server.url},
                            {"AWS_ENDPOINT_URL_S3", server.url},
-                           {"AWS_ACCESS_KEY_ID", "none"},
-                           {"AWS_SECRET_ACCESS_KEY", "none"},
+                           {"AWS_ENDPOINT_URL_STS", server.url},
+                           {"AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", ""},
+                           {"AWS_CONTAINER_CREDENTIALS_FULL_URI", source},
+                           {"AWS_ROLE_ARN", takes_role ? source : ""},
+                           {"AWS_WEB_IDENTITY_TOKEN_FILE", takes_role ? saved_as("token", "none") : ""},
+                           {"AWS_ACCESS_KEY_ID", key},
+                           {"AWS_SECRET_ACCESS_KEY", key},
                            {"AWS_SESSION_TOKEN", ""},
                            {"AWS_PROFILE", ""},
                            {"AWS_CONFIG_FILE", scratch("absent")},

@@ -134,7 +134,10 @@ std::vector<std::string> package_seeds() {
           bundle_of_zip(build_zip({{"a/data/weights/weight_0", read_file(fixture("saved/tensor.pt"))}}))};
 }
 
-std::vector<std::string> packed_seeds() { return read_fixtures({"v1/packed.safetensors"}); }
+std::vector<std::string> packed_seeds() {
+  return read_fixtures(
+      {"v1/packed.safetensors", "v4/packed.safetensors", "v5/carrying.safetensors", "v3/undo.safetensors"});
+}
 
 std::vector<std::string> journal_seeds() {
   return read_fixtures({"v1/interrupted.pt2.pt2-journal", "v2/interrupted.pt2.pt2-journal"});
@@ -156,18 +159,23 @@ std::vector<std::string> distcp_seeds() { return {bundle_of_folder(fixture("save
 std::vector<std::string> xor_seeds() { return {bundle_of_folder(fixture("saved/xor"))}; }
 
 std::vector<std::string> channel_seeds() {
-  return {bundle_of_folder(fixture("v1/channel")), bundle_of_folder(fixture("v6/sharded/channel"))};
+  return {bundle_of_folder(fixture("v1/channel")), bundle_of_folder(fixture("v6/channel")),
+          bundle_of_folder(fixture("v6/sharded/channel"))};
 }
 
 std::vector<std::string> shards_seeds() {
-  return {bundle_of_folder(fixture("v2/interrupted")), bundle_of_folder(fixture("v2/versioned"))};
+  return {bundle_of_folder(fixture("v2/interrupted")), bundle_of_folder(fixture("v2/versioned")),
+          bundle_of_folder(fixture("v5/interrupted"))};
 }
+
+std::vector<std::string> replica_seeds() { return {bundle_of_folder(fixture("v6/replica"))}; }
 
 // Each is a kind of URL, and the replies in turn.
 std::vector<std::string> http_seeds() {
   const auto reply = [](std::string_view status, std::string_view body = {}) {
     return bundle_entry(
-        "", fmt::format("HTTP/1.1 {}\r\nETag: \"1\"\r\nContent-Length: {}\r\n\r\n{}", status, body.size(), body));
+        "", fmt::format("HTTP/1.1 {}\r\nConnection: close\r\nETag: \"1\"\r\nContent-Length: {}\r\n\r\n{}", status,
+                        body.size(), body));
   };
   const std::string file = read_file(fixture("v1/rows.safetensors"));
   const std::string range =
@@ -177,15 +185,28 @@ std::vector<std::string> http_seeds() {
   const auto listing = [&](std::string_view items) {
     return reply("200 OK", fmt::format("<ListBucketResult>{}</ListBucketResult>", items));
   };
-  return {"w" + redirect + range, "w" + reply("200 OK", file),
-          "h" + redirect + range +
-              reply("200 OK", R"({"sha": "ab", "siblings": [{"rfilename": "m.safetensors"}, {"rfilename": "a/b"}]})") +
-              redirect + range,
-          "s" + reply("301 Moved\r\nx-amz-bucket-region: eu-west-1") + range,
-          "l" +
-              listing("<Contents><Key>a/b%20c</Key><Size>4</Size></Contents><IsTruncated>true</"
-                      "IsTruncated><NextContinuationToken>t</NextContinuationToken>") +
-              listing("<CommonPrefixes><Prefix>a/d/</Prefix></CommonPrefixes>") + absent};
+  return {
+      "w" + redirect + range,
+      "w" + reply("200 OK", file),
+      "h" + redirect + range +
+          reply("200 OK", R"({"sha": "ab", "siblings": [{"rfilename": "m.safetensors"}, {"rfilename": "a/b"}]})") +
+          redirect + range,
+      "c" +
+          reply("200 OK",
+                R"({"AccessKeyId": "a", "SecretAccessKey": "b", "Token": "c", "Expiration": "2099-01-01T00:00:00Z"})") +
+          range,
+      "r" +
+          reply("200 OK",
+                "<a><AssumeRoleWithWebIdentityResult><Credentials><AccessKeyId>a</AccessKeyId><SecretAccessKey>b</"
+                "SecretAccessKey>"
+                "<SessionToken>c</SessionToken><Expiration>2099-01-01T00:00:00.5+01:00</Expiration></Credentials></"
+                "AssumeRoleWithWebIdentityResult></a>") +
+          range,
+      "s" + reply("301 Moved\r\nx-amz-bucket-region: eu-west-1") + range,
+      "l" +
+          listing("<Contents><Key>a/b%20c</Key><Size>4</Size></Contents><IsTruncated>true</"
+                  "IsTruncated><NextContinuationToken>t</NextContinuationToken>") +
+          listing("<CommonPrefixes><Prefix>a/d/</Prefix></CommonPrefixes>") + absent};
 }
 
 }  // namespace pt2kit::test

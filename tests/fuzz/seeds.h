@@ -18,6 +18,7 @@ std::vector<std::string> distcp_seeds();
 std::vector<std::string> xor_seeds();
 std::vector<std::string> channel_seeds();
 std::vector<std::string> shards_seeds();
+std::vector<std::string> replica_seeds();
 std::vector<std::string> http_seeds();
 
 }  // namespace pt2kit::test

@@ -20,6 +20,7 @@
 #include "tests/fuzz/bundle.h"
 #include "tests/fuzz/folder_targets.h"
 #include "tests/fuzz/http_target.h"
+#include "tests/fuzz/model_target.h"
 #include "tests/fuzz/seeds.h"
 #include "tests/fuzz/workspace.h"
 #include "tests/support/files.h"
@@ -185,6 +186,9 @@ constexpr auto kTargets = std::to_array<FuzzTarget>({
     {"xor", &fuzz_xor, &xor_seeds},
     {"channel", &fuzz_channel, &channel_seeds},
     {"shards", &fuzz_shards, &shards_seeds},
+    {"replica", &fuzz_replica, &replica_seeds},
+    {"model", &fuzz_model, &model_seeds},
+    {"quantized", &fuzz_model, &quantized_seeds},
     {"http", &fuzz_http, &http_seeds},
 });
 

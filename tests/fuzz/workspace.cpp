@@ -1,7 +1,11 @@
 #include "tests/fuzz/workspace.h"
 
+#include <fstream>
+
 #include "formats/io/crc.h"
+#include "formats/support/text.h"
 #include "pt2kit/extract.h"
+#include "tests/fuzz/bundle.h"
 
 namespace pt2kit::test {
 
@@ -13,6 +17,19 @@ Path scratch(const std::string& name) {
 Path saved_as(const std::string& name, std::string_view content) {
   write_file(scratch(name), std::string(content));
   return scratch(name);
+}
+
+Path folder_of_bundle(std::string_view bundle, const Mend& mend) {
+  Path folder = scratch("folder");
+  std::filesystem::remove_all(folder);
+  for (auto& [name, content] : entries_of_bundle(bundle)) {
+    if (!stays_inside(name) || name.find('\0') != std::string::npos || name.size() > 200) continue;
+    if (mend) mend(name, content);
+    std::error_code ignored;
+    std::filesystem::create_directories((folder / name).parent_path(), ignored);
+    std::ofstream(folder / name) << content;
+  }
+  return folder;
 }
 
 void require(bool condition, const char* promise) {

@@ -14,6 +14,10 @@ constexpr uint64_t kLargestJobBytes = 1 << 20;
 Path scratch(const std::string& name);
 Path saved_as(const std::string& name, std::string_view content);
 
+using Mend = std::function<void(const std::string& name, std::string& content)>;
+/// Writes the files of a bundle into an empty folder, each as `mend` leaves it.
+Path folder_of_bundle(std::string_view bundle, const Mend& mend = {});
+
 template <typename Work>
 bool succeeds(const Work& work) {
   return error_of(work) == "no error";

@@ -78,6 +78,7 @@ PAST = {
     "graph nesting": (lambda: archive_with({GRAPH: '{"a":' * 1_000_000}), "limit of 200"),
     "pickle size": (lambda: pickle_with(bytes(256 << 20)), "limit of 268435456"),
     "pickle values": (lambda: pickle_with(b"N0" * 10_000_001), "limit of 10000000"),
+    "pickle memo": (lambda: pickle_with(b"N", b"\x94" * 10_000_001), "limit of 10000000"),
     "pickle nesting": (lambda: pickle_with(b"N", b"\x85" * 1_000_000), "limit of 200"),
     "pickle sharing": (lambda: pickle_with(b"N", b"2\x86" * 60), "limit of 100 "),
     "entries": (many_entries, "limit of 2000000"),
@@ -97,10 +98,17 @@ PAST = {
 def test_past_a_limit(limit):
     make, words = PAST[limit]
     make()
-    result = run(
-        "inspect in --stats", 2, **within(1536 if limit in ("pickle values", "tensors of an archive") else 256)
-    )
+    result = run("inspect in --stats", 2, **within(1536 if limit == "tensors of an archive" else 256))
     assert words in result.stderr and result.stderr.startswith(("pt2: error: in: ", "pt2: error: in "))
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_the_bytes_inside_a_value_do_not_count_as_values(protocol):
+    """Every operand here is made of the opcode for None."""
+    extras = ["N" * 11_000_000, "N" * 200, b"N" * 300, 78, 0x4E4E, 0x4E4E4E4E, 0x4E4E4E4E4E4E, 1.6e69, bytearray(b"N")]
+    torch.save({"extras": extras, "a": torch.ones(3)}, "in", pickle_protocol=protocol)
+    run("extract in -o out.safetensors")
+    assert safetensors.torch.load_file("out.safetensors")["a"].tolist() == [1, 1, 1]
 
 
 def grown(fixture, file, size):
