@@ -99,12 +99,33 @@ class FilePlanner {
     const std::string prefix = is_for_component ? target.models[plan_.models[0]].name + "/" : "";
     for (auto& [name, content] : files_of_model(operation_, delta_.set, heads))
       files.push_back({prefix + name, nullptr, std::move(content)});
+    if (!is_for_component) check_none_revived();
     drop_components(delta_.set, [&](const Component& component) {
       const bool is_new = std::ranges::count(target.models, component.name, &Model::name) == 0;
       if (is_new) add_files_of(component, files);
       return is_new;
     });
     return files;
+  }
+
+  /// A target may keep the files of a component that it no longer lists. The source's list would make a loader read
+  /// them.
+  void check_none_revived() const {
+    if (!delta_.set.chosen_model.empty()) return;
+    const Path top = parent_folder(lead_of(operation_, {delta_.set.name}));
+    for (const ListedPart& part : listed_parts(top, operation_.inputs())) {
+      if (part.folder.empty() || delta_.set.clues.contains(part.folder) ||
+          std::ranges::count(plan_.source().models, part.folder, &Model::name) > 0)
+        continue;
+      for (const char* name :
+           {"/model.safetensors", "/model.safetensors.index.json", "/diffusion_pytorch_model.safetensors",
+            "/diffusion_pytorch_model.safetensors.index.json"}) {
+        if (present(part.folder + name))
+          faults_.add(
+              "{}: {} lists this component and has no weights for it, and those in {} are not part of its model",
+              part.folder, delta_.set.name, plan_.source().name);
+      }
+    }
   }
 
   void add_files_of(const Component& component, std::vector<FileChange>& files) {

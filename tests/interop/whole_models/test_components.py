@@ -146,3 +146,14 @@ def test_a_component_that_the_source_lacks_stays():
     run("apply-delta old step --in-place")
     assert_weights("old/value_head.safetensors", head)
     assert_weights("old/model.safetensors", load_file("new/model.safetensors"))
+
+
+def test_a_list_of_components_does_not_revive_weights_that_the_target_had_dropped():
+    encoder = tiny_encoder()
+    encoder.save("old")
+    SentenceTransformer(modules=list(encoder)[:2]).save("old")  # The folder 2_Dense stays, and is no longer listed.
+    trained(encoder).save("new")
+    run("apply-delta old new -o out")
+    assert_same_state(SentenceTransformer("out").state_dict(), encoder.state_dict())
+    os.remove("new/2_Dense/model.safetensors")
+    refuse("apply-delta old new -o stale", "2_Dense", "has no weights")
