@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22...3.25)
-project(pt2kit VERSION 0.1.0 DESCRIPTION "Exact, fast delivery of PyTorch weights from trainers to servers" LANGUAGES CXX)
+project(pt2kit VERSION 0.2.0 DESCRIPTION "Exact, fast delivery of PyTorch weights from trainers to servers" LANGUAGES CXX)
 
 option(PT2KIT_TESTS "Build the tests" ON)
 set(PT2KIT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO to follow the toolkit")

@@ -127,7 +127,7 @@ bool is_merged_already(Plan& plan, const Matcher& matcher, const MatchedSource& 
   };
   const std::string remedy =
       plan.is_named_by_caller
-          ? "To switch adapters, add --revert VERSION (in Python, on=VERSION) for a version that has none. Or give the "
+          ? "To switch adapters, add --revert VERSION for a version that has none. Or give the "
             "base model's whole weights as a first --delta."
           : "To switch adapters, give the base model's whole weights as a first delta, or an undo that leads back to "
             "them.";

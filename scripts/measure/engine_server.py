@@ -46,15 +46,16 @@ class Server(contextlib.AbstractContextManager["Server"]):
         options: Sequence[str] = ("--status-file", "status.json", "--interval", "0.2"),
         environment: Mapping[str, str] | None = None,
         on_gpu: bool = False,
+        launcher: Sequence[str] = (sys.executable, "-m", "pt2kit.serve"),
     ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         self.engine, self.log = engine, Path(f"{engine}-{self._port}.log").absolute()
-        command = [*_STOCK[engine], model] if is_stock else ["-m", "pt2kit.serve", engine, model, *options, "--"]
+        command = [sys.executable, *_STOCK[engine], model] if is_stock else [*launcher, engine, model, *options, "--"]
         usual = f"--host 127.0.0.1 --port {self._port} {_FLAGS[engine]} {(GPU_FLAGS if on_gpu else CPU_FLAGS)[engine]}"
         with self.log.open("w") as out:
             self.process = subprocess.Popen(
-                [sys.executable, *command, *usual.split(), *flags],
+                [*command, *usual.split(), *flags],
                 stdout=out,
                 stderr=out,
                 env={**os.environ, "VLLM_SERVER_DEV_MODE": "1", **(environment or {})},

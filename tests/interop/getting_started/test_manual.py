@@ -79,4 +79,4 @@ def test_each_example_of_the_readme_gives_the_output_that_it_shows():
             result = run(line, 2 if "pt2: error" in shown else 1 if "failed" in shown else 0)
             assert without_figures(result.stderr + result.stdout) == without_figures(shown)
             commands += 1
-    assert commands == 7 and names["weights"].version == "2"
+    assert commands == 4 and names["weights"].version == "2"

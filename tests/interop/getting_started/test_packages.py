@@ -60,6 +60,11 @@ def test_a_package_does_the_main_job_from_anywhere(prefix):
     launcher = [sys.executable, "-c", "from pt2kit._launcher import main; main()", "verify", "ready.pt2", "--json"]
     assert json.loads(output_of(*launcher, env={"PYTHONPATH": prefix / "lib/python3/dist-packages"}))
 
+    serve = subprocess.run([prefix / "bin/pt2-serve", "--help"], env={"PATH": os.environ["PATH"]}, capture_output=True)
+    assert b"CHANNEL[@TAG]" in serve.stdout
+    code = "import importlib.metadata as m; print(*m.entry_points(group='vllm.general_plugins').names)"
+    assert output_of(sys.executable, "-c", code, env={"PYTHONPATH": prefix / "lib/python3/dist-packages"}) == "pt2kit\n"
+
     search = os.environ | {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
     version = output_of("pkg-config", "--modversion", "pt2kit", env=search)
     assert output_of(prefix / "bin/pt2", "--version") == f"pt2 {version}"

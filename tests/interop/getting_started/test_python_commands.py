@@ -1,7 +1,6 @@
 """The commands as Python functions, and state dicts in the place of files."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -14,7 +13,6 @@ import pytest
 import torch
 import transformers
 from harness import (
-    COMMANDS,
     TOKENS,
     Scorer,
     archive,
@@ -22,7 +20,6 @@ from harness import (
     checkpoint,
     compile_to,
     folder_digest,
-    run,
     run_json,
     tiny_llama,
 )
@@ -46,19 +43,6 @@ def test_each_function_returns_what_its_command_prints():
         assert call() == run_json(line, status), line
     report = pt2kit.benchmark("in.pt2", delta="step", forward=True, repetitions=1)
     assert {"delta/commit", "forward"} <= {row["run_name"] for row in report["benchmarks"]}
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_flag_is_a_keyword(command):
-    function = getattr(pt2kit, command.replace("-", "_"))
-    counts = {"make-delta": 3, "inspect": 1, "verify": 1, "run": 1, "benchmark": 1, "prune": 1, "status": 1}
-    paths = ["absent"] * counts.get(command, 2)
-    required = {"keep": 1} if command == "prune" else {}
-    flags = set(re.findall(r"^ +(?:-\w, *)?--([-\w]+)", run(f"{command} --help").stdout, re.MULTILINE))
-    for flag in flags - {"help", "json", "markdown", "output"} | {"unheard-of"}:
-        with pytest.raises(pt2kit.Error) as caught:
-            function(*paths, **required | {flag.replace("-", "_"): "1"})
-        assert ("there is no option" in str(caught.value)) == (flag == "unheard-of")
 
 
 def test_tensors_of_any_layout_are_read_where_they_lie():

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 OLD, NEW = (load_file(FIXTURES / f"v1/{side}.safetensors") for side in ("old", "new"))
 
 
-@pytest.fixture(autouse=True, params=["v1", "v2", "v4"])
+@pytest.fixture(autouse=True, params=["v1", "v2", "v4", "v7"])
 def release(request, in_empty_folder):
     shutil.copytree(FIXTURES / request.param, ".", dirs_exist_ok=True)
     return request.param
@@ -24,6 +24,12 @@ def test_a_packed_delta_in_every_mode():
     assert forms == {"unchanged", "sparse", "rows", "dense"}
     run("apply-delta old.pt2 packed.safetensors -o out.pt2")
     assert_weights("out.pt2", NEW)
+
+
+def test_a_packed_delta_of_four_bit_floats():
+    folder = FIXTURES / "v7"
+    run(f"apply-delta {folder}/f4-old.safetensors {folder}/f4-packed.safetensors -o out.safetensors")
+    assert_weights("out.safetensors", load_file(folder / "f4-new.safetensors"))
 
 
 def test_xl_weights_and_notes():

@@ -266,7 +266,7 @@ def test_no_size_number_or_object_name_is_believed():
     assert "do not cover its size" in error_of("pull channel replica")
 
 
-@pytest.mark.parametrize("release", ["v1", "v2", "v4"])
+@pytest.mark.parametrize("release", ["v1", "v2", "v4", "v7"])
 def test_a_channel_and_a_replica_of_format_1(release):
     shutil.copytree(FIXTURES / release, ".", dirs_exist_ok=True)
     old, new = load_file("old.safetensors"), load_file("new.safetensors")

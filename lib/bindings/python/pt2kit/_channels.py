@@ -1,10 +1,9 @@
 """The commands for channels."""
 
-from ._commands import Progress, Report, _run
+from ._commands import _run
 from ._loans import Source, Sources
-from ._native import OptionValue, StrPath
-
-Version = str | int | None
+from ._native import StrPath
+from ._options import Duration, Pairs, Progress, Report, Texts, Version
 
 
 def publish(
@@ -14,44 +13,75 @@ def publish(
     delta: Sources = (),
     revert: Version = None,
     new_version: Version = None,
+    meta: Pairs = (),
+    if_at: Version = None,
+    snapshot: bool = False,
+    dry_run: bool = False,
     dtype: object = None,
+    files: StrPath | None = None,
+    include: Texts = (),
+    max_change: float | None = None,
+    allow: Texts = (),
+    allow_nan: bool = False,
+    strict: bool = False,
+    saturate: bool = False,
+    recipe: str | None = None,
+    ignore_unknown: bool = False,
+    rename: Pairs = (),
+    rename_regex: Pairs = (),
+    map: StrPath | None = None,
+    only: Texts = (),
+    exclude: Texts = (),
+    key: str | None = None,
+    tie: Pairs = (),
+    model: str | None = None,
+    threads: int | None = None,
     progress: Progress = None,
-    **options: OptionValue,
 ) -> Report:
     """Adds one version to a channel. Give one of `source`, `delta` and `revert`. A `Publisher` is faster for many."""
-    return _run(
-        "publish",
-        {"source": source, "delta": delta},
-        progress,
-        channel=channel,
-        revert=revert,
-        new_version=new_version,
-        dtype=None if dtype is None else str(dtype),
-        **options,
-    )
+    return _run("publish", locals())
 
 
 def tag(
-    channel: StrPath, name: str, version: Version = None, *, if_at: Version = None, **options: OptionValue
+    channel: StrPath,
+    name: str,
+    version: Version = None,
+    *,
+    delete: bool = False,
+    if_at: Version = None,
+    meta: Pairs = (),
+    threads: int | None = None,
 ) -> Report:
-    """Makes the tag `name` stand for a version, or with `delete=True` deletes it."""
-    return _run("tag", {}, None, channel=channel, tag=name, version=version, if_at=if_at, **options)
+    """Makes the tag `name` stand for a version, or with `delete=True` deletes the tag."""
+    return _run("tag", locals(), name="tag")
 
 
-def status(channel: StrPath, **options: OptionValue) -> Report:
-    """Lists the replicas that have reported. One that is not current is no exception: see "passed" in the report."""
-    return _run("status", {}, None, channel=channel, **options)
+def status(channel: StrPath, *, forget: Texts = (), threads: int | None = None) -> Report:
+    """Lists the replicas that have reported. A replica that is behind is no exception: see "passed" in the report."""
+    return _run("status", locals())
 
 
 def pull(
-    channel: StrPath, dest: StrPath, *, at: Version = None, progress: Progress = None, **options: OptionValue
+    channel: StrPath,
+    dest: StrPath,
+    *,
+    at: Version = None,
+    in_place: bool = False,
+    follow: bool = False,
+    interval: Duration = None,
+    exec: str | None = None,
+    exec_timeout: Duration = None,
+    status_file: StrPath | None = None,
+    report: str | None = None,
+    threads: int | None = None,
+    progress: Progress = None,
 ) -> Report:
-    """Makes `dest` the newest version, or the one `at`. With `follow=True` it ends only by an exception."""
-    return _run("pull", {}, progress, channel=channel, dest=dest, at=at, **options)
+    """Makes `dest` the newest version, or the one `at`. With `follow=True` the call ends only by an exception."""
+    return _run("pull", locals())
 
 
 def prune(
-    channel: StrPath, *, keep: int, grace: str | float | None = None, progress: Progress = None, **options: OptionValue
+    channel: StrPath, *, keep: int, grace: Duration = None, threads: int | None = None, progress: Progress = None
 ) -> Report:
-    """Keeps the last `keep` versions. `grace` is seconds, or a text such as "10m"."""
-    return _run("prune", {}, progress, channel=channel, keep=keep, grace=grace, **options)
+    """Keeps the last `keep` versions readable, and deletes what they and the tags do not need."""
+    return _run("prune", locals())

@@ -1,41 +1,38 @@
-"""Each command of `pt2` as a function that returns what `--json` prints.
-
-Any other flag is a keyword too, as in `only=["emb.*"]` or `rename={"old.": "new."}`. `progress` gets the bytes done and
-the total, on any thread, and an exception from it stops the work.
-"""
+"""Each command of `pt2` as a function that returns what `--json` prints. Its flags are the function's keywords."""
 
 import json
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ._cuda import with_current_gpu
 from ._loans import Loans, Source, Sources
-from ._native import OptionValue, StrPath, core, option_list
+from ._messages import with_keywords
+from ._native import StrPath, core
+from ._options import Pairs, Progress, Report, Size, Texts, Version, option_list, without
 
-Report = dict[str, Any]
-Progress = Callable[[int, int], object] | None
-Globs = str | Iterable[str]
-
-
-def _run(command: str, sources: Mapping[str, Any], progress: Progress, /, **options: OptionValue) -> Report:
-    return _run_on(core.run, command.encode(), sources, progress, options)
+_ONE_SOURCE = ("archive", "target", "source", "old", "new", "like")
+_MANY_SOURCES = ("weights", "delta")
 
 
-def _run_on(
-    function: Any, subject: object, sources: Mapping[str, Any], progress: Progress, options: Mapping[str, OptionValue]
-) -> Report:
+def _run(command: str, given: Mapping[str, Any], **native_names: str) -> Report:
+    """`native_names` has the library's name for each argument that has another name in Python."""
+    options = {native_names.get(name, name): value for name, value in given.items()}
+    return _run_on(core.run, command.encode(), options)
+
+
+def _run_on(function: Any, subject: object, given: Mapping[str, Any]) -> Report:
     loans = Loans()
-    paths = {
-        name: loans.paths(source) if name in ("weights", "delta") else loans.path(source)
-        for name, source in sources.items()
-        if source is not None
-    }
-    flags = option_list({**options, **paths})
-    uses_the_gpu = subject in (b"run", b"benchmark") or (subject == b"materialize" and options["output"] is None)
-    report: Report = json.loads(function(subject, with_current_gpu(flags) if uses_the_gpu else flags, progress))
+    options = without(given, "progress")
+    options |= {name: loans.path(given[name]) for name in _ONE_SOURCE if given.get(name) is not None}
+    options |= {name: loans.paths(given[name]) for name in _MANY_SOURCES if given.get(name) is not None}
+    flags = option_list(options)
+    uses_the_gpu = subject in (b"run", b"benchmark") or (subject == b"materialize" and given["output"] is None)
+    report: Report = json.loads(
+        function(subject, with_current_gpu(flags) if uses_the_gpu else flags, given.get("progress"))
+    )
     for line in report.get("warnings", ()):
-        warnings.warn(line, stacklevel=4)
+        warnings.warn(with_keywords(line), stacklevel=4)
     return report
 
 
@@ -45,23 +42,32 @@ def inspect(
     tensors: bool = False,
     stats: bool = False,
     graph: bool = False,
+    html: StrPath | None = None,
+    only: Texts = (),
+    exclude: Texts = (),
+    model: str | None = None,
+    key: str | None = None,
+    threads: int | None = None,
     progress: Progress = None,
-    **options: OptionValue,
 ) -> Report:
-    """Describes an archive, a checkpoint, a delta or a state dict."""
-    return _run("inspect", {"archive": source}, progress, tensors=tensors, stats=stats, graph=graph, **options)
+    """Describes an archive, a checkpoint, a delta, a channel or a state dict."""
+    return _run("inspect", locals(), source="archive")
 
 
 def verify(
     target: Source,
     *,
     strict: bool = False,
-    device: str | None = None,
+    allow_nan: bool = False,
+    device: object = None,
+    host: bool = False,
+    model: str | None = None,
+    key: str | None = None,
+    threads: int | None = None,
     progress: Progress = None,
-    **options: OptionValue,
 ) -> Report:
-    """Checks an archive or a checkpoint. A fault is no exception: see "passed" in the report."""
-    return _run("verify", {"target": target}, progress, strict=strict, device=device, **options)
+    """Checks an archive, a checkpoint or a channel. A fault is no exception: see "passed" in the report."""
+    return _run("verify", locals())
 
 
 def materialize(
@@ -69,37 +75,48 @@ def materialize(
     output: StrPath | None = None,
     *,
     weights: Sources = (),
-    device: str | None = None,
+    device: object = None,
+    place: Pairs = (),
+    zeros: Texts = (),
+    new_version: Version = None,
+    allow: Texts = (),
+    allow_nan: bool = False,
     strict: bool = False,
+    saturate: bool = False,
+    recipe: str | None = None,
+    rename: Pairs = (),
+    rename_regex: Pairs = (),
+    map: StrPath | None = None,
+    only: Texts = (),
+    exclude: Texts = (),
+    key: str | None = None,
+    tie: Pairs = (),
+    model: str | None = None,
+    shard: str | None = None,
+    shard_tables: Texts = (),
+    inputs: StrPath | None = None,
+    threads: int | None = None,
     progress: Progress = None,
-    **options: OptionValue,
 ) -> Report:
     """Fills placeholders and writes an archive. With no `output` it loads the weights, to check them."""
-    return _run(
-        "materialize",
-        {"archive": archive, "weights": weights},
-        progress,
-        output=output,
-        device=device,
-        strict=strict,
-        **options,
-    )
+    return _run("materialize", locals())
 
 
 def externalize(
     archive: StrPath,
     output: StrPath,
     *,
-    min_size: int | str | None = None,
-    match: Globs = (),
+    min_size: Size = None,
+    match: Texts = (),
     to: StrPath | None = None,
+    allow: Texts = (),
+    strict: bool = False,
+    model: str | None = None,
+    threads: int | None = None,
     progress: Progress = None,
-    **options: OptionValue,
 ) -> Report:
     """Moves large tensors to xl weights, and leaves placeholders."""
-    return _run(
-        "externalize", {"archive": archive}, progress, output=output, min_size=min_size, match=match, to=to, **options
-    )
+    return _run("externalize", locals())
 
 
 def extract(
@@ -107,20 +124,27 @@ def extract(
     output: StrPath,
     *,
     dtype: object = None,
-    max_shard_size: int | str | None = None,
+    max_shard_size: Size = None,
+    dequantize: bool = False,
+    no_weights: bool = False,
+    allow: Texts = (),
+    allow_nan: bool = False,
+    strict: bool = False,
+    saturate: bool = False,
+    rename: Pairs = (),
+    rename_regex: Pairs = (),
+    map: StrPath | None = None,
+    only: Texts = (),
+    exclude: Texts = (),
+    key: str | None = None,
+    shard: str | None = None,
+    shard_tables: Texts = (),
+    model: str | None = None,
+    threads: int | None = None,
     progress: Progress = None,
-    **options: OptionValue,
 ) -> Report:
     """Writes weights as safetensors. `dtype` is a name, or a `torch.dtype`."""
-    return _run(
-        "extract",
-        {"archive": source},
-        progress,
-        output=output,
-        dtype=None if dtype is None else str(dtype).removeprefix("torch."),
-        max_shard_size=max_shard_size,
-        **options,
-    )
+    return _run("extract", locals(), source="archive")
 
 
 def diff(
@@ -129,11 +153,21 @@ def diff(
     *,
     atol: float | None = None,
     rtol: float | None = None,
+    sort: str | None = None,
+    html: StrPath | None = None,
+    rename: Pairs = (),
+    rename_regex: Pairs = (),
+    map: StrPath | None = None,
+    only: Texts = (),
+    exclude: Texts = (),
+    key: str | None = None,
+    allow: Texts = (),
+    model: str | None = None,
+    threads: int | None = None,
     progress: Progress = None,
-    **options: OptionValue,
 ) -> Report:
     """Compares two sets of weights. A difference is no exception: see "differs" in the report."""
-    return _run("diff", {"old": old, "new": new}, progress, atol=atol, rtol=rtol, **options)
+    return _run("diff", locals())
 
 
 def make_delta(
@@ -142,21 +176,26 @@ def make_delta(
     output: StrPath,
     *,
     like: Source | None = None,
-    base_version: str | None = None,
-    new_version: str | None = None,
+    base_version: Version = None,
+    new_version: Version = None,
+    allow: Texts = (),
+    allow_nan: bool = False,
+    strict: bool = False,
+    saturate: bool = False,
+    recipe: str | None = None,
+    rename: Pairs = (),
+    rename_regex: Pairs = (),
+    map: StrPath | None = None,
+    only: Texts = (),
+    exclude: Texts = (),
+    key: str | None = None,
+    tie: Pairs = (),
+    model: str | None = None,
+    threads: int | None = None,
     progress: Progress = None,
-    **options: OptionValue,
 ) -> Report:
     """Writes the smallest exact patch from old weights to new."""
-    return _run(
-        "make-delta",
-        {"old": old, "new": new, "like": like},
-        progress,
-        output=output,
-        base_version=base_version,
-        new_version=new_version,
-        **options,
-    )
+    return _run("make-delta", locals())
 
 
 def apply_delta(
@@ -165,25 +204,29 @@ def apply_delta(
     output: StrPath | None = None,
     in_place: bool = False,
     dry_run: bool = False,
+    max_change: float | None = None,
+    allow: Texts = (),
+    allow_nan: bool = False,
+    strict: bool = False,
+    saturate: bool = False,
+    recipe: str | None = None,
+    new_version: Version = None,
+    ignore_unknown: bool = False,
     reverse: bool = False,
     save_undo: StrPath | None = None,
-    new_version: str | None = None,
+    rename: Pairs = (),
+    rename_regex: Pairs = (),
+    map: StrPath | None = None,
+    only: Texts = (),
+    exclude: Texts = (),
+    key: str | None = None,
+    tie: Pairs = (),
+    model: str | None = None,
+    threads: int | None = None,
     progress: Progress = None,
-    **options: OptionValue,
 ) -> Report:
     """Changes an archive or a checkpoint. Give one of `output`, `in_place` and `dry_run`."""
-    return _run(
-        "apply-delta",
-        {"target": target, "delta": deltas},
-        progress,
-        output=output,
-        in_place=in_place,
-        dry_run=dry_run,
-        reverse=reverse,
-        save_undo=save_undo,
-        new_version=new_version,
-        **options,
-    )
+    return _run("apply-delta", locals(), deltas="delta")
 
 
 def run(
@@ -193,22 +236,37 @@ def run(
     weights: Sources = (),
     delta: Sources = (),
     against: StrPath | None = None,
-    rtol: float | None = None,
     output: StrPath | None = None,
+    expect: StrPath | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    allow_masks: bool = False,
+    html: StrPath | None = None,
+    batch_size: int | None = None,
+    load_library: StrPath | Iterable[StrPath] = (),
+    ignore_unknown: bool = False,
+    device: object = None,
+    place: Pairs = (),
+    zeros: Texts = (),
+    new_version: Version = None,
+    allow: Texts = (),
+    allow_nan: bool = False,
+    strict: bool = False,
+    saturate: bool = False,
+    recipe: str | None = None,
+    rename: Pairs = (),
+    rename_regex: Pairs = (),
+    map: StrPath | None = None,
+    only: Texts = (),
+    exclude: Texts = (),
+    key: str | None = None,
+    tie: Pairs = (),
+    model: str | None = None,
+    threads: int | None = None,
     progress: Progress = None,
-    **options: OptionValue,
 ) -> Report:
     """Runs a model once. A NaN or a divergence is no exception: see "passed" in the report."""
-    return _run(
-        "run",
-        {"archive": archive, "weights": weights, "delta": delta},
-        progress,
-        inputs=inputs,
-        against=against,
-        rtol=rtol,
-        output=output,
-        **options,
-    )
+    return _run("run", locals())
 
 
 def benchmark(
@@ -216,19 +274,45 @@ def benchmark(
     *,
     weights: Sources = (),
     delta: Sources = (),
-    device: str | None = None,
     repetitions: int | None = None,
+    cold: bool = False,
+    baseline: StrPath | None = None,
+    max_regression: float | None = None,
+    gate: Texts = (),
+    fail_inconclusive: bool = False,
+    ignore_mismatch: bool = False,
     forward: bool = False,
+    concurrency: int | None = None,
+    profile: bool = False,
+    inputs: StrPath | None = None,
+    batch_size: int | None = None,
+    load_library: StrPath | Iterable[StrPath] = (),
+    save_outputs: StrPath | None = None,
+    expect_outputs: StrPath | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    shard: str | None = None,
+    shard_tables: Texts = (),
+    ignore_unknown: bool = False,
+    device: object = None,
+    place: Pairs = (),
+    zeros: Texts = (),
+    new_version: Version = None,
+    allow: Texts = (),
+    allow_nan: bool = False,
+    strict: bool = False,
+    saturate: bool = False,
+    recipe: str | None = None,
+    rename: Pairs = (),
+    rename_regex: Pairs = (),
+    map: StrPath | None = None,
+    only: Texts = (),
+    exclude: Texts = (),
+    key: str | None = None,
+    tie: Pairs = (),
+    model: str | None = None,
+    threads: int | None = None,
     progress: Progress = None,
-    **options: OptionValue,
 ) -> Report:
     """Times loading, deltas and inference. It has no "first_answer" phase, which needs a process of its own."""
-    return _run(
-        "benchmark",
-        {"target": target, "weights": weights, "delta": delta},
-        progress,
-        device=device,
-        repetitions=repetitions,
-        forward=forward,
-        **options,
-    )
+    return _run("benchmark", locals())

@@ -4,7 +4,8 @@ import re
 import sys
 from typing import Any
 
-from ._native import Error, Flags
+from ._native import Error
+from ._options import Flags
 
 ANY_GPU = -1
 

@@ -1,17 +1,16 @@
-"""The extension module, and the conversion of options for it. Every long call releases the GIL."""
+"""The extension module, and its errors and warnings. Every long call releases the GIL."""
 
 import importlib
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
+
+from ._messages import with_keywords
 
 core: Any = importlib.import_module("._core", __package__)
 
 StrPath = str | os.PathLike[str]
-OptionValue = StrPath | bool | int | float | Iterable[StrPath] | Mapping[str, object] | None
-Flags = list[tuple[bytes, bytes | None]]
 
 
 class Error(Exception):
@@ -26,7 +25,7 @@ class Error(Exception):
 
 
 def _raise_error(message: bytes, kind: bytes) -> NoReturn:
-    raise Error(message.decode(errors="backslashreplace"), kind=kind.decode())
+    raise Error(with_keywords(message.decode(errors="backslashreplace")), kind=kind.decode())
 
 
 def _is_main_thread() -> bool:
@@ -50,7 +49,7 @@ class Handle:
 
 def pass_on_warnings() -> None:
     for line in core.last_warnings().decode(errors="backslashreplace").splitlines():
-        warnings.warn(line, stacklevel=3)
+        warnings.warn(with_keywords(line), stacklevel=3)
 
 
 def c_text(value: object, what: str) -> bytes:
@@ -62,18 +61,3 @@ def c_text(value: object, what: str) -> bytes:
     if b"\0" in text:
         raise Error(f"{what} holds a null character", kind="usage")
     return text
-
-
-def option_list(options: Mapping[str, OptionValue]) -> Flags:
-    """True is a switch, a mapping gives KEY=VALUE pairs, and a list repeats the option."""
-    pairs: list[tuple[str, bytes | None]] = []
-    for name, value in options.items():
-        if value is None or isinstance(value, bool):
-            pairs += [(name, None)] if value else []
-        elif isinstance(value, Mapping):
-            pairs += [(name, c_text(f"{left}={right}", name)) for left, right in value.items()]
-        elif isinstance(value, Iterable) and not isinstance(value, str | bytes):
-            pairs += [(name, c_text(item, name)) for item in value]
-        else:
-            pairs.append((name, c_text(value, name)))
-    return [(name.replace("_", "-").encode(), value) for name, value in pairs]

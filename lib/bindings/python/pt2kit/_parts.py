@@ -12,11 +12,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from ._commands import Progress, Report
 from ._division import Division
 from ._loans import Loans
 from ._modules import ModuleSource
-from ._native import Error, Flags, Handle, OptionValue, core, option_list
+from ._native import Error, Handle, core
+from ._options import Flags, OptionValue, Progress, Report, option_list
 from ._shards import local_shards
 from ._votes import Votes, failure_of, raise_failures
 
@@ -176,7 +176,7 @@ class PartPublisher:
                 self._follows_last_part = False
                 is_lost_race = error.kind == "conflict" and step.options.get("if_at") is None
                 # Only a source that does not fit the channel is refused with this advice.
-                is_misfit = bool(step.options.get("snapshot")) and "--snapshot publishes" in str(error)
+                is_misfit = bool(step.options.get("snapshot")) and " publishes a model that has other " in str(error)
                 if attempts_left == 0 or not (is_lost_race or is_misfit):
                     raise
                 if is_misfit:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._loans import Loans, Source, Sources, exported, shareable
-from ._native import Error, Handle, OptionValue, c_text, core, option_list, pass_on_warnings
+from ._native import Error, Handle, StrPath, c_text, core, pass_on_warnings
+from ._options import Pairs, Texts, Version, option_list, without
 from ._weights import Attached, Weights
 
 
@@ -32,12 +33,34 @@ def _native_slice(name: str, given: Any) -> tuple[bytes, object, list[int]]:
     return c_text(name, "a tensor's name"), exported(name, view), origin
 
 
-def attach(source: Source, slices: Mapping[str, Any], weights: Sources = (), **options: OptionValue) -> Weights:
+def attach(
+    source: Source,
+    slices: Mapping[str, Any],
+    weights: Sources = (),
+    *,
+    zeros: Texts = (),
+    new_version: Version = None,
+    allow: Texts = (),
+    allow_nan: bool = False,
+    strict: bool = False,
+    saturate: bool = False,
+    recipe: str | None = None,
+    rename: Pairs = (),
+    rename_regex: Pairs = (),
+    map: StrPath | None = None,
+    only: Texts = (),
+    exclude: Texts = (),
+    key: str | None = None,
+    tie: Pairs = (),
+    model: str | None = None,
+    no_verify: bool = False,
+    threads: int | None = None,
+) -> Weights:
     """Fills the caller's own memory from an archive, a checkpoint or a channel, and keeps it current from then on.
 
     Each of the source's names maps to a tensor, a `Slice`, or a list of slices. A name that is not given costs nothing.
-    The options are those of `load`, apart from the ones that place weights.
     """
+    options = without(locals(), "source", "slices")
     for name, parts in slices.items():
         if isinstance(parts, list | tuple) and not parts:
             raise Error(f"{name}: its list of slices is empty; leave the name out", kind="usage")
@@ -48,11 +71,11 @@ def attach(source: Source, slices: Mapping[str, Any], weights: Sources = (), **o
     ]
     native = [_native_slice(name, part) for name, part in given]
     loans = Loans()
-    flags = option_list({"weights": loans.paths(weights), **options})
-    model = Handle(core.attach(c_text(loans.path(source), "the source"), native, flags), kept=native)
+    flags = option_list(options | {"weights": loans.paths(weights)})
+    handle = Handle(core.attach(c_text(loans.path(source), "the source"), native, flags), kept=native)
     pass_on_warnings()
     attached: dict[bytes, list[Attached]] = {}
     for name, part in given:
         view = shareable(name, part.view if isinstance(part, Slice) else part)
         attached.setdefault(c_text(name, "a name"), []).append(Attached(view, isinstance(part, Slice)))
-    return Weights(model, source, attached)
+    return Weights(handle, source, attached)

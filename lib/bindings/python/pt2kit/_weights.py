@@ -9,7 +9,8 @@ from ._cuda import with_current_gpu
 from ._following import Follower, Update
 from ._leases import Lease, Leases
 from ._loans import Loans, Source, Sources, exported
-from ._native import Handle, OptionValue, StrPath, c_text, core, option_list, pass_on_warnings
+from ._native import Handle, StrPath, c_text, core, pass_on_warnings
+from ._options import Duration, Pairs, Texts, Version, option_list, without
 
 _DLPACK_CPU = 1
 _DLPACK_GPUS = (2, 13)  # CUDA's device memory, and its managed memory.
@@ -143,15 +144,38 @@ class Weights(Mapping[str, Tensor]):
         """
         return Lease(self._leases, streams)
 
-    def prepare(self, *deltas: Source, **options: OptionValue) -> PreparedDelta:
-        """Reads and checks deltas, and changes nothing. The options are the flags of `pt2 apply-delta`."""
+    def prepare(
+        self,
+        *deltas: Source,
+        max_change: float | None = None,
+        allow: Texts = (),
+        allow_nan: bool = False,
+        strict: bool = False,
+        saturate: bool = False,
+        recipe: str | None = None,
+        new_version: Version = None,
+        ignore_unknown: bool = False,
+        reverse: bool = False,
+        save_undo: StrPath | None = None,
+        rename: Pairs = (),
+        rename_regex: Pairs = (),
+        map: StrPath | None = None,
+        only: Texts = (),
+        exclude: Texts = (),
+        key: str | None = None,
+        tie: Pairs = (),
+        model: str | None = None,
+        no_staging: bool = False,
+    ) -> PreparedDelta:
+        """Reads and checks deltas, and changes nothing."""
+        flags = option_list(without(locals(), "deltas"))
         self._leases.refuse_if_held()
         loans = Loans()
-        paths, flags = [c_text(path, "a delta") for path in loans.paths(deltas)], option_list(options)
+        paths = [c_text(path, "a delta") for path in loans.paths(deltas)]
         handle = Handle(core.prepare(self._model.capsule, paths, flags))
         pass_on_warnings()
         prepared = PreparedDelta(handle)
-        prepared._loans = loans if (b"no-staging", None) in flags else None
+        prepared._loans = loans if no_staging else None
         return prepared
 
     def commit(self, delta: PreparedDelta) -> None:
@@ -160,19 +184,85 @@ class Weights(Mapping[str, Tensor]):
         self._leases.has_changed = True
         core.commit(self._model.capsule, delta._handle.capsule)
 
-    def apply_delta(self, *deltas: Source, **options: OptionValue) -> None:
+    def apply_delta(
+        self,
+        *deltas: Source,
+        max_change: float | None = None,
+        allow: Texts = (),
+        allow_nan: bool = False,
+        strict: bool = False,
+        saturate: bool = False,
+        recipe: str | None = None,
+        new_version: Version = None,
+        ignore_unknown: bool = False,
+        reverse: bool = False,
+        save_undo: StrPath | None = None,
+        rename: Pairs = (),
+        rename_regex: Pairs = (),
+        map: StrPath | None = None,
+        only: Texts = (),
+        exclude: Texts = (),
+        key: str | None = None,
+        tie: Pairs = (),
+        model: str | None = None,
+        no_staging: bool = True,
+    ) -> None:
         """Prepares and commits. On the CPU a state dict is not staged, so the pause lasts as long as casting it."""
-        self.commit(self.prepare(*deltas, **{"no_staging": True, **options}))
+        self.commit(self.prepare(*deltas, **without(locals(), "deltas")))
 
-    def prepare_pull(self, channel: StrPath, at: str | int | None = None, **options: OptionValue) -> PreparedDelta:
+    def prepare_pull(
+        self,
+        channel: StrPath,
+        at: Version = None,
+        *,
+        max_change: float | None = None,
+        allow: Texts = (),
+        allow_nan: bool = False,
+        strict: bool = False,
+        saturate: bool = False,
+        recipe: str | None = None,
+        new_version: Version = None,
+        ignore_unknown: bool = False,
+        save_undo: StrPath | None = None,
+        rename: Pairs = (),
+        rename_regex: Pairs = (),
+        map: StrPath | None = None,
+        only: Texts = (),
+        exclude: Texts = (),
+        key: str | None = None,
+        tie: Pairs = (),
+        model: str | None = None,
+    ) -> PreparedDelta:
         """The slow part of `pull`, which changes nothing."""
-        handle = Handle(self._call_with_channel(core.prepare_pull, channel, {"at": at, **options}))
+        handle = Handle(self._call_with_channel(core.prepare_pull, locals()))
         pass_on_warnings()
         return PreparedDelta(handle)
 
-    def pull(self, channel: StrPath, at: str | int | None = None, **options: OptionValue) -> bool:
+    def pull(
+        self,
+        channel: StrPath,
+        at: Version = None,
+        *,
+        max_change: float | None = None,
+        allow: Texts = (),
+        allow_nan: bool = False,
+        strict: bool = False,
+        saturate: bool = False,
+        recipe: str | None = None,
+        new_version: Version = None,
+        ignore_unknown: bool = False,
+        save_undo: StrPath | None = None,
+        rename: Pairs = (),
+        rename_regex: Pairs = (),
+        map: StrPath | None = None,
+        only: Texts = (),
+        exclude: Texts = (),
+        key: str | None = None,
+        tie: Pairs = (),
+        model: str | None = None,
+    ) -> bool:
         """Reaches a channel's newest version, or the one `at`, in one commit. False if the weights were that already."""
-        has_changed = self._call_with_channel(core.pull, channel, {"at": at, **options})
+        has_changed = self._call_with_channel(core.pull, locals())
         self._leases.has_changed |= bool(has_changed)
         pass_on_warnings()
         return bool(has_changed)
@@ -181,16 +271,35 @@ class Weights(Mapping[str, Tensor]):
         self,
         channel: StrPath,
         *,
-        interval: float | str | None = None,
+        at: Version = None,
+        interval: Duration = None,
         on_update: Callable[[Update], object] | None = None,
         status_file: StrPath | None = None,
         report: str | None = None,
-        **options: OptionValue,
+        max_change: float | None = None,
+        allow: Texts = (),
+        allow_nan: bool = False,
+        strict: bool = False,
+        saturate: bool = False,
+        recipe: str | None = None,
+        new_version: Version = None,
+        ignore_unknown: bool = False,
+        save_undo: StrPath | None = None,
+        rename: Pairs = (),
+        rename_regex: Pairs = (),
+        map: StrPath | None = None,
+        only: Texts = (),
+        exclude: Texts = (),
+        key: str | None = None,
+        tie: Pairs = (),
+        model: str | None = None,
     ) -> Follower:
         """Pulls in a thread, through any outage, as `pt2 pull --follow` does. The result is a context manager.
 
         `on_update` gets the report of each pull that changed the weights, and is called again later if it raises.
         """
+
+        flags = option_list(without(locals(), "channel", "on_update"))
 
         def take_update(event: Update) -> None:
             if event["event"] == "updated":
@@ -198,13 +307,14 @@ class Weights(Mapping[str, Tensor]):
                 if on_update is not None:
                     on_update(event)
 
-        flags = option_list({"interval": interval, "status_file": status_file, "report": report, **options})
-        model, text = self._model, c_text(channel, "the channel")
-        return Follower(lambda *calls: core.follow(model.capsule, text, flags, *calls), take_update)
+        handle, text = self._model, c_text(channel, "the channel")
+        return Follower(lambda *calls: core.follow(handle.capsule, text, flags, *calls), take_update)
 
-    def _call_with_channel(self, function: Any, channel: StrPath, options: Mapping[str, OptionValue]) -> object:
+    def _call_with_channel(self, function: Any, given: Mapping[str, Any]) -> object:
         self._leases.refuse_if_held()
-        return function(self._model.capsule, c_text(channel, "the channel"), option_list(options))
+        return function(
+            self._model.capsule, c_text(given["channel"], "the channel"), option_list(without(given, "channel"))
+        )
 
     def verify(self) -> dict[str, Any]:
         """Reads the live values. "passed" in the report is False if another program has changed them.
@@ -220,10 +330,36 @@ class Weights(Mapping[str, Tensor]):
         core.release_staging(self._model.capsule)
 
 
-def load(archive: Source, weights: Sources = (), device: str | None = None, **options: OptionValue) -> Weights:
-    """Loads an archive, a checkpoint or a channel. The options are the flags of `pt2 materialize`."""
+def load(
+    archive: Source,
+    weights: Sources = (),
+    device: object = None,
+    *,
+    place: Pairs = (),
+    shard: str | None = None,
+    shard_tables: Texts = (),
+    zeros: Texts = (),
+    new_version: Version = None,
+    allow: Texts = (),
+    allow_nan: bool = False,
+    strict: bool = False,
+    saturate: bool = False,
+    recipe: str | None = None,
+    rename: Pairs = (),
+    rename_regex: Pairs = (),
+    map: StrPath | None = None,
+    only: Texts = (),
+    exclude: Texts = (),
+    key: str | None = None,
+    tie: Pairs = (),
+    model: str | None = None,
+    no_verify: bool = False,
+    threads: int | None = None,
+) -> Weights:
+    """Loads an archive, a checkpoint or a channel, as `pt2 materialize` does."""
+    options = without(locals(), "archive")
     loans = Loans()
-    flags = option_list({"weights": loans.paths(weights), "device": None if device is None else str(device), **options})
-    model = Handle(core.load(c_text(loans.path(archive), "the archive"), with_current_gpu(flags)))
+    flags = option_list(options | {"weights": loans.paths(weights)})
+    handle = Handle(core.load(c_text(loans.path(archive), "the archive"), with_current_gpu(flags)))
     pass_on_warnings()
-    return Weights(model, archive)
+    return Weights(handle, archive)

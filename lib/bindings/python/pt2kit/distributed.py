@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from ._loans import Source
-from ._native import Error, OptionValue, StrPath
+from ._native import Error, StrPath
+from ._options import Version
 from ._votes import Votes
 from ._weights import load
 
@@ -52,19 +53,19 @@ class ShardedWeights:
                 mesh = DeviceMesh.from_group(self._group, rows.device.type)
                 self.tables[name] = DTensor.from_local(rows, mesh, [Shard(0)], shape=shape, stride=rows.stride())
 
-    def apply_delta(self, *deltas: Source, **options: OptionValue) -> None:
+    def apply_delta(self, *deltas: Source, **options: Any) -> None:
         """Every rank prepares its part, and none commits unless all could."""
         self.check_versions()
         prepared = self._votes.on_all_ranks("prepare the delta", lambda: self.local.prepare(*deltas, **options))
         self.local.commit(prepared)
         self._commits += 1
 
-    def pull(self, channel: StrPath, at: str | int | None = None, **options: OptionValue) -> bool:
+    def pull(self, channel: StrPath, at: Version = None, **options: Any) -> bool:
         """Every rank reaches the version that rank 0 finds, or none does. False if they were at it already."""
         self.check_versions()
         return self._pull(channel, at, options)
 
-    def _pull(self, channel: StrPath, at: str | int | None, options: Mapping[str, OptionValue]) -> bool:
+    def _pull(self, channel: StrPath, at: Version, options: Mapping[str, Any]) -> bool:
         prepared = self._votes.on_all_ranks("prepare the pull", lambda: self.local.prepare_pull(channel, at, **options))
         entries = self._votes.gather(prepared.entry)
         if any(entry != entries[0] for entry in entries):

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .._native import Error, OptionValue
+from .._native import Error
 from .._slices import Slice, attach
 from .._weights import PreparedDelta
 from ._digests import digest
@@ -43,7 +43,7 @@ class Attachment:
         trace: Trace,
         tensors: Sequence[Stored],
         version: Version,
-        rules: Mapping[str, OptionValue],
+        rules: Mapping[str, Any],
         engine: Engine,
         as_saved: Callable[[Tensors], Tensors],
     ) -> None:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from .._messages import keep_flags
 from .._native import Error
 from ._model_folder import folder_of
 from ._settings import TESTED_ENGINES, Settings, Version, log, open_version, start_logging, warn_if_untested
@@ -65,6 +66,7 @@ def _serve(arguments: argparse.Namespace, flags: list[str]) -> None:
 
 def main() -> None:
     arguments, flags = _parse(sys.argv[1:])
+    keep_flags()
     start_logging()
     try:
         _serve(arguments, flags)

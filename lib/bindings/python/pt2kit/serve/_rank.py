@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from .._native import Error, OptionValue
+from .._native import Error
 from .._weights import PreparedDelta
 from ._attachment import Attachment, Engine
 from ._saved_names import Tensors, conversion_to_saved
@@ -23,7 +23,7 @@ _LONG_PREPARE_SECONDS = 1
 
 
 class Rank:
-    def __init__(self, start: Version, rules: Mapping[str, OptionValue], engine: Engine) -> None:
+    def __init__(self, start: Version, rules: Mapping[str, Any], engine: Engine) -> None:
         self.entry = start.entry
         self.is_asleep = False
         self._location, self._rules, self._engine = start.location, rules, engine

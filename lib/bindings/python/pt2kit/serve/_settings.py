@@ -6,7 +6,9 @@ import logging
 import os
 from typing import Any, NamedTuple
 
-from .._native import Error, OptionValue, c_text, core
+from .._messages import keep_flags
+from .._native import Error, c_text, core
+from .._options import OptionValue
 
 TESTED_ENGINES = {"vllm": "0.36.0", "sglang": "1.0.1"}
 # The settings are no flag of the engine's, because engines log their flags, and a channel's URL may hold a secret.
@@ -30,7 +32,7 @@ class Settings(NamedTuple):
     channel: str  # As the user named it, perhaps with a tag.
     start: Version
     following: dict[str, OptionValue]  # The follower's options.
-    rules: dict[str, OptionValue]  # The options for the values of each version.
+    rules: dict[str, Any]  # The options for the values of each version.
 
     def export(self) -> None:
         os.environ[VARIABLE] = json.dumps(self)
@@ -40,6 +42,7 @@ def exported_settings() -> Settings | None:
     """The settings of the `pt2-serve` that started this process, if one did."""
     if VARIABLE not in os.environ:
         return None
+    keep_flags()
     channel, start, following, rules = json.loads(os.environ[VARIABLE])
     return Settings(channel, Version(*start), following, rules)
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypedDict
 
 from .._following import Follower, Update
-from .._native import Error, c_text, core, option_list
+from .._native import Error, c_text, core
+from .._options import option_list
 from .._votes import raise_failures
 from ._metrics import Metrics
 from ._settings import Settings, log
