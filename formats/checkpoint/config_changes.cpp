@@ -102,6 +102,11 @@ std::string brief(const Json& value) {
 /// The config without its bookkeeping and what says how the weights are stored, in an order that does not depend on its
 /// own.
 nlohmann::json content_of(const Json& config) {
+  if (config.is_array()) {
+    nlohmann::json items = nlohmann::json::array();
+    for (const Json& item : config) items.push_back(content_of(item));
+    return items;
+  }
   if (!config.is_object()) return dump_json(config);
   nlohmann::json content = nlohmann::json::object();
   for (const auto& [key, value] : to_object(config)) {

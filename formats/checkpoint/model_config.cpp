@@ -50,9 +50,10 @@ std::string rounding_in(const Json& quantization) {
 /// ModelOpt once described a folder only in a file of its own.
 Json modelopt_config_in(const Path& folder, InputFiles& inputs) {
   const Path path = folder / "hf_quant_config.json";
+  if (!is_file(path, inputs)) return {};
   // Some web servers answer any path with a page.
-  if (!is_file(path, inputs) || inputs.peek(path)->read_all(kLargestConfig).find("quant_algo") == std::string::npos)
-    return {};
+  const bool is_described = inputs.peek(path)->read_all(kLargestConfig).find("quant_algo") != std::string::npos;
+  if (!is_described && !inputs.is_local(path)) return {};
   Json config = member_or_null(read_json(*inputs.open(path)), "quantization");
   if (config.is_object()) config["quant_method"] = "modelopt";
   return config;

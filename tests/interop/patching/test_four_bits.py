@@ -366,3 +366,17 @@ def test_a_group_of_packed_integers_does_not_hide_one_of_int8():
     Path("served/config.json").write_text(json.dumps(config))
     run(f"apply-delta served {checkpoint(new.state_dict())} -o out")
     assert_same(stored("out"), save_quantized(new, "W8A8", "expected"))
+
+
+def test_a_folder_that_only_modelopts_own_file_describes():
+    save_quantized(llama(), "NVFP4_DEFAULT_CFG", "old")
+    expected = save_quantized(model := llama(), "NVFP4_DEFAULT_CFG", "judge")
+    config = json.loads(Path("old/config.json").read_text())
+    del config["quantization_config"]
+    Path("old/config.json").write_text(json.dumps(config))
+    line = f"apply-delta old {checkpoint(model.state_dict())} -o out"
+    run(line)
+    name = "model.layers.0.mlp.down_proj.weight"
+    assert torch.equal(stored("out")[name], expected[name])
+    Path("old/hf_quant_config.json").write_text("")
+    refuse(line, "hf_quant_config.json", "JSON")

@@ -43,6 +43,18 @@ def test_diff_names_files_and_settings_and_passes_over_bookkeeping(folders):
     run("diff old again")
 
 
+def test_the_order_of_keys_is_no_difference_inside_a_list_either(folders):
+    shutil.copytree("old", "again")
+    for folder, rules in (
+        ("old", [{"a": 1, "b": 2}, 3]),
+        ("again", [{"b": 2, "a": 1}, 3]),
+        ("new", [3, {"a": 1, "b": 2}]),
+    ):
+        Path(folder, "preprocessor_config.json").write_text(json.dumps(rules))
+    run("diff old again")
+    assert "preprocessor_config.json" in run("diff old new", 1).stdout
+
+
 @pytest.mark.parametrize("delta", ["new", "packed"])
 @pytest.mark.parametrize("is_in_place", [False, True])
 def test_a_delta_carries_files_and_its_undo_brings_them_back(folders, delta, is_in_place):
