@@ -12,7 +12,7 @@ class Prune final : public CommandFor<pt2kit::PruneRequest> {
  private:
   void print() const override {
     const pt2kit::PruneReport& report = request.report;
-    print_wrapped("kept       ", fmt::format("{}: those from {} on, and any that a tag names; {} given up",
+    print_wrapped("kept       ", fmt::format("{}: version {} and later, and every tagged version; {} dropped",
                                              counted(report.versions_kept, "version"), report.oldest_version,
                                              count_text(report.versions_dropped)));
     if (report.bytes_written > 0) say("wrote      a snapshot of {}", bytes_text(report.bytes_written));

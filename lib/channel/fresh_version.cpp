@@ -91,6 +91,12 @@ void FreshVersion::check_options(const Checkpoint* checkpoint) const {
   if (checkpoint != nullptr && !checkpoint->lead.empty() && is_lora(checkpoint->lead, operation_.inputs()))
     fail_usage("{} is a LoRA adapter; begin the channel with its base model, and publish the adapter with --delta",
                checkpoint->name);
+  const std::vector<Weight>& weights = target_.weights().models[0].weights;
+  if (!weights.empty() && std::ranges::all_of(weights, is_lora_factor, &Weight::name))
+    fail_usage(
+        "{} holds only the factors of a LoRA; begin the channel with the base model, and publish the adapter's folder "
+        "with --delta",
+        target_.weights().name);
   if (!options_.recipe.empty()) check_recipe(options_, QuantizedIndex(target_.weights()));
 }
 

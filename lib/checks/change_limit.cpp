@@ -227,7 +227,7 @@ void refuse_excess(const Target& target, std::vector<RelativeChange> changes, do
   }
   faults.advise(fmt::format("That is the norm of the change over the norm of the old values.{}",
                             target.is_checkpoint ? "" : " 'pt2 run --against' shows what it does to the answers."));
-  faults.refuse_if_any(fmt::format("refusing to move {} by more than --max-change {}", target.name, limit));
+  faults.refuse_if_any(fmt::format("refusing to change {} by more than --max-change {}", target.name, limit));
   if (!changes.empty() && changes[0].ratio > 0)
     notes.push_back(fmt::format("the largest relative change is {}{:.3g}, in {}", changes[0].is_exact ? "" : "at most ",
                                 changes[0].ratio, changes[0].name));

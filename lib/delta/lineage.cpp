@@ -68,7 +68,7 @@ void record_delta_version(Plan& plan, const Matcher& matcher, const MatchedSourc
   if (!next) return set_modified(plan, fmt::format("{} names no version", delta.set.name));
   if (delta.packed && next->empty()) {
     if (source.leaves_part_out) return set_modified(plan, fmt::format("only part of {} is applied", delta.set.name));
-    plan.report.notes.emplace_back("the weights are back to those from before any version");
+    plan.report.notes.emplace_back("the weights have no version again, as before the change that was undone");
     plan.provenance.set_version(std::nullopt);
     plan.provenance.is_modified = false;
     return;

@@ -82,7 +82,8 @@ class UnusedCheck {
   void refuse_unmerged_lora(const SourceItem& item) {
     if (std::exchange(has_refused_lora_, true)) return;
     faults_.add("{}: it is part of a LoRA that is not merged, and would be left behind", item.name);
-    faults_.advise("Save the model after merge_and_unload(), or give apply-delta the folder from save_pretrained().");
+    faults_.advise(
+        "Save the model after merge_and_unload(), or give the adapter's folder from save_pretrained() as a delta.");
     is_safe_to_ignore_ = false;
   }
 

@@ -11,7 +11,10 @@ namespace {
 void check_tag_name(const std::string& name) {
   check_name_text("a tag", name, kTagBytes);
   if (name.starts_with('#') || printable(name) != name || name.find_first_not_of("0123456789") == std::string::npos)
-    fail_usage("a tag has no control character, does not begin with #, and is not empty or only digits");
+    fail_usage(
+        "'{}' cannot be a tag: a tag has no control character, does not begin with #, and is not empty or only digits. "
+        "The tag comes before the version",
+        printable(name));
 }
 
 /// The entry that a tag names. Only its number is set if its record is lost.

@@ -135,4 +135,4 @@ for step in range(4):
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert versions_of("channel") == ["0", "1", "2"]
-    assert "version 3 was not published" in result.stderr and "--if-at demands none" in result.stderr
+    assert "version 3 was not published" in result.stderr and "if_at= demands none" in result.stderr

@@ -444,3 +444,10 @@ def test_a_child_that_is_forked_during_a_publish_can_publish():
 
     assert publisher.publish({"w": torch.full([900], 2.0)}, progress=fork_once, threads=1)["number"] == 3
     assert statuses[0] == 2
+
+
+def test_the_factors_of_an_adapter_do_not_begin_a_channel():
+    factors = {f"base_model.model.proj.lora_{side}.weight": torch.ones(2, 2) for side in "AB"}
+    with pytest.raises(pt2kit.Error, match="only the factors of a LoRA"):
+        pt2kit.Publisher("channel").publish(factors)
+    pt2kit.Publisher("channel").publish(factors | {"base_model.model.proj.weight": torch.ones(2, 2)})

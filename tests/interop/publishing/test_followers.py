@@ -188,7 +188,7 @@ def test_live_weights_follow_a_tag_past_a_refused_version_and_a_failing_function
         wait_until("current", "2")
     assert calls == ["2", "2"] and not any(thread.name == "pt2kit" for thread in threading.enumerate())
     assert_same_state({"w": torch.from_dlpack(weights["w"])}, filled(2))
-    with pytest.raises(pt2kit.Error, match="--interval"), weights.follow("channel", interval=0) as follower:
+    with pytest.raises(pt2kit.Error, match="interval="), weights.follow("channel", interval=0) as follower:
         wait_for(lambda: not follower.is_running)
 
 

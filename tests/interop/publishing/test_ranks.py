@@ -312,7 +312,7 @@ def be_refused():
         publisher.publish(sharded({"w": state["w"].index_fill(0, torch.tensor([3]), torch.nan)}))
     with pytest.raises(pt2kit.Error, match="different versions: 0 in call 4, 1 in call 4"):
         publisher.publish(sharded(state), rank)
-    with pytest.raises(pt2kit.Error, match="--if-at demands 7"):
+    with pytest.raises(pt2kit.Error, match="if_at= demands 7"):
         publisher.publish(sharded(state), if_at=7)
     assert not publisher.publish(sharded({"w": state["w"] * 1.1}), dry_run=True)["published"]
     # One rank's slice moves by 0.6, and the whole tensor by 0.42.

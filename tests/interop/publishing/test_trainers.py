@@ -173,7 +173,7 @@ def test_the_best_checkpoint_keeps_its_step_and_a_grown_model_takes_a_snapshot()
     assert (last["version"], float(last["meta"]["eval_loss"])) == ("2", pytest.approx(history[2]["eval_loss"], 1e-5))
     assert_same_answers(pulled(), transformers.LlamaForCausalLM.from_pretrained("run/checkpoint-2"))
     model.resize_token_embeddings(40, mean_resizing=False)
-    with pytest.raises(pt2kit.Error, match="--snapshot"):
+    with pytest.raises(pt2kit.Error, match="snapshot=True"):
         train(model, 2)
     train(model, 2, snapshot=True)
     assert_same_answers(from_pretrained("channel", model_class=transformers.AutoModelForCausalLM)[0], model)

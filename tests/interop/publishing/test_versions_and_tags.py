@@ -181,7 +181,7 @@ def test_a_dry_run_and_a_failed_demand_leave_the_channel_alone():
     before = folder_digest()
     report = publisher.publish(filled(2), dry_run=True)
     assert (report["values_changed"], report["published"]) == (900, False)
-    with pytest.raises(pt2kit.Error, match="--if-at") as caught:
+    with pytest.raises(pt2kit.Error, match="if_at=") as caught:
         publisher.publish(filled(2), if_at="b")
     assert caught.value.kind == "conflict" and folder_digest() == before
     publisher.publish(filled(3), if_at="a")

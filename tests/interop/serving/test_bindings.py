@@ -71,13 +71,13 @@ def test_a_bound_model_follows_a_commit(kind):
     assert torch.equal(answer(TOKENS), old(TOKENS)) and weights.version is None
     weights.commit(prepared)
     assert torch.equal(answer(TOKENS), new(TOKENS)) and weights.version == "7"
-    with pytest.raises(pt2kit.Error, match="table.weight: expected"):
+    with pytest.raises(pt2kit.Error, match="table.weight: the model has"):
         pt2kit.bind(Scorer(21), weights)
 
 
 def test_errors_warnings_and_leases():
     archive(Scorer())
-    with pytest.raises(pt2kit.Error, match="no option 'devise'"):
+    with pytest.raises(TypeError, match="devise"):
         pt2kit.load("in.pt2", devise="cpu")
     weights = pt2kit.load(Path("in.pt2"), threads=2)
     bias, path = torch.from_dlpack(weights["head.bias"]), checkpoint({"head.bias": torch.full((12,), torch.nan)})

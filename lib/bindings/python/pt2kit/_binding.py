@@ -44,7 +44,7 @@ class _ModuleBinding:
         if 2 * sum(self.new[name].numel() for name in kept) >= sum(new.numel() for new in self.new.values()):
             kept = set()
         return [
-            f"{name}: expected {old.dtype} {list(old.shape)}, found {new.dtype} {list(new.shape)}"
+            f"{name}: the model has {old.dtype} {list(old.shape)}, and the weights have {new.dtype} {list(new.shape)}"
             for name, (old, new) in pairs.items()
             if old.shape != new.shape or (old.dtype != new.dtype and name not in kept)
         ]
@@ -201,6 +201,8 @@ def bind(model: Any, weights: Weights, *, strict: bool = True, lease: bool = Tru
     """
     import torch
 
+    if isinstance(model, Weights):
+        raise TypeError("bind takes the model first, and the weights second")
     is_package = hasattr(model, "get_constant_fqns")
     bond = (_bind_package if is_package else _bind_module)(model, weights, strict)
     if lease:

@@ -115,7 +115,8 @@ class Publisher:
             step = Step(self._collective_calls, source, options, progress, is_collective)
             if is_collective or not wait or self._parts.is_in_use:
                 return self._parts.publish(step, wait)
-            return self._run(step.options, source=step.tensors(), progress=progress)
+            state = step.tensors()  # This call adds a module's config to the step's options.
+            return self._run(step.options, source=state, progress=progress)
         if wait:
             return self._run(options, source=source, progress=progress)
         # Files must stay as they are until their version is committed.

@@ -28,7 +28,10 @@ def folder_of(version: Version, description: dict[str, Any]) -> Path:
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
         made = Path(scratch, "model")
-        lack = f"{version.name} has no config.json, which an engine needs; publish a model's folder, or give --files"
+        lack = (
+            f"version {version.version!r} of {version.name} has no config.json, which an engine needs; serve a version "
+            "that has one, or add one with 'pt2 publish --files FOLDER'"
+        )
         try:
             extract(version.pinned, made, no_weights=True)
         except Error as error:
