@@ -18,6 +18,7 @@ import hub_models
 import many
 import quantized
 import real_models
+import tenfold
 import trainers
 import training
 from timing import TABLE_HEADER
@@ -29,6 +30,7 @@ GROUPS = {
         file_speed.scale,
         many.many,
         many.many_gates,
+        tenfold.tenfold,
         file_speed.in_place,
         file_speed.lora,
         file_speed.resident,

@@ -27,13 +27,27 @@ State = dict[str, torch.Tensor]
 
 def vllm() -> Figures:
     """Downloads the model, and runs this file beside vLLM, where there is no network."""
-    folder = Path("smol").absolute()
+    folder = Path("smol")
     transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
-    command = [str(Path(__file__).parents[1] / "test-engines"), "vllm", "--", "python", __file__, str(folder)]
+    yield from figures_beside_vllm(__file__, folder)
+
+
+def figures_beside_vllm(script: str, folder: Path) -> Figures:
+    """Runs a script that ends in `print_figures`, in vLLM's own environment."""
+    command = [str(Path(__file__).parents[1] / "test-engines"), "vllm", "--", "python", script, str(folder.absolute())]
     for line in subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines():
         if line.startswith("{"):
             yield Figure(**json.loads(line))
+
+
+def print_figures(figures: Figures) -> None:
+    """Takes the figures in an empty folder."""
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        os.chdir(scratch)
+        for figure in figures:
+            print(json.dumps(dataclasses.asdict(figure)), flush=True)
+        os.chdir("..")
 
 
 def anonymous_megabytes(server: Server) -> float:
@@ -163,16 +177,12 @@ def under_training(folder: str, prompt: list[int]) -> Figures:
     yield Figure(f"{name}: log-probabilities unlike a fresh engine's", len(last.items() - fresh.items()), at_most=0)
 
 
-def main(folder: str) -> None:
+def updates(folder: str) -> Figures:
     torch.manual_seed(0)
     prompt = transformers.AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
-        os.chdir(scratch)
-        for measure in (side_by_side, under_training):
-            for figure in measure(folder, prompt):
-                print(json.dumps(dataclasses.asdict(figure)), flush=True)
-        os.chdir("..")
+    yield from side_by_side(folder, prompt)
+    yield from under_training(folder, prompt)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    print_figures(updates(sys.argv[1]))
