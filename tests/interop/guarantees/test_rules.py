@@ -88,6 +88,12 @@ def by_python(name, lift, _):
     return None
 
 
+def advice_for(lift, way):
+    if way is by_python:
+        return "allow_nan=True" if lift == "nan" else f'allow="{lift}"'
+    return "--allow-nan" if lift == "nan" else f"--allow {lift}"
+
+
 def ways_to(sink):
     return [by_python, *([by_command] if sink.line else []), *([by_cpp] if sink.is_in_cpp else [])]
 
@@ -118,9 +124,7 @@ def test_a_rule_holds_everywhere_and_its_flag_lifts_it(name, cpp_program, tmp_pa
         assert folder_digest() == before, where
         assert "--ignore-unknown" not in message, where
         if situation.lift:
-            assert ("--allow-nan" if situation.lift == "nan" else f"--allow {situation.lift}") in " ".join(
-                message.split()
-            ), where
+            assert advice_for(situation.lift, way) in " ".join(message.split()), where
             assert way(sink, situation.lift, cpp_program) is None, where
 
 

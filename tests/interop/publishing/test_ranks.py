@@ -23,6 +23,14 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 
+def publish(publisher, *arguments, is_snapshot_due, **options):
+    """A snapshot falls due only after many deltas, so this tells the publisher that one has."""
+    publisher._parts._backlog.is_snapshot_due |= is_snapshot_due
+    report = publisher.publish(*arguments, **options)
+    assert not is_snapshot_due or report["snapshot_bytes"] > 0
+    return report
+
+
 def mesh_of(*shape):
     return dist.init_device_mesh("cpu", shape or (dist.get_world_size(),), mesh_dim_names=("a", "b")[: len(shape) or 1])
 
@@ -56,7 +64,7 @@ def with_every_placement():
         lent = {name: distribute_tensor(state[name], mesh, cases[name][2], src_data_rank=None) for name in cases}
         plain = {"count": torch.tensor(step), "mask": torch.arange(5) > step}
         with patch.object(DTensor, "full_tensor", None), patch.object(DTensor, "redistribute", None):
-            report = publisher.publish(lent | plain, step, adds_snapshot=step == 2)
+            report = publish(publisher, lent | plain, step, is_snapshot_due=step == 2)
         assert (report["version"], report["snapshot_bytes"] > 0) == (str(step), step in (0, 2))
         if dist.get_rank() == 0:
             torch.save(state | plain, f"{step}.pt")
@@ -199,7 +207,7 @@ def train_experts():
             name: sharded({name: tensor}, [Shard(axis if tensor.dim() == 3 else 0)])[name]
             for name, tensor in whole.items()
         }
-        publisher.publish(lent, adds_snapshot=axis == 2)
+        publish(publisher, lent, is_snapshot_due=axis == 2)
         assert_same_state(loaded_after_pull().state_dict(), whole)
 
 
@@ -221,7 +229,7 @@ def publish_floats():
     publisher = pt2kit.Publisher("channel", max_change=3)
     for step, (placement, rows) in enumerate([(Shard(0), 256), (Shard(1), 256)]):
         weight = torch.randn(rows, 512) * (1 + step)
-        publisher.publish(sharded({"a.weight": weight}, [placement]), adds_snapshot=step == 1)
+        publish(publisher, sharded({"a.weight": weight}, [placement]), is_snapshot_due=step == 1)
         assert_holds("channel", quantizers.by_transformers(weight))
     with pytest.raises(pt2kit.Error, match=r"a\.weight: its relative change is 9\.[0-9]"):
         publisher.publish(sharded({"a.weight": weight * 10.5}))
@@ -244,7 +252,7 @@ def publish_four_bits(preset):
         shards = {
             name: sharded({"": tensor}, placements if tensor.dim() == 2 else None)[""] for name, tensor in state.items()
         }
-        publisher.publish(shards, wait=step != 1, adds_snapshot=step == 2)
+        publish(publisher, shards, wait=step != 1, is_snapshot_due=step == 2)
         publisher.flush()
         assert_holds("channel", four_bits.stored(f"expected{step}"))
 
@@ -287,7 +295,7 @@ def publish_to_an_archive():
     publisher = pt2kit.Publisher("channel")
     for step in range(2):
         state = nudged(state, 0.5)
-        publisher.publish(sharded(state), adds_snapshot=step == 1)
+        publish(publisher, sharded(state), is_snapshot_due=step == 1)
     if dist.get_rank() == 0:
         pt2kit.pull("channel", "replica.pt2")
         assert_weights("replica.pt2", state)
@@ -366,7 +374,7 @@ def change_everything():
     for step in range(12):
         state = {"w": torch.randn(64, 500)}
         publisher.publish(sharded(state), step, wait=False)
-    publisher.publish(sharded(state), adds_snapshot=True)
+    publish(publisher, sharded(state), is_snapshot_due=True)
     if dist.get_rank() == 0:
         pt2kit.prune("channel", keep=1, grace=0)
     publisher.publish(sharded(state := nudged(state)), wait=False).result()
