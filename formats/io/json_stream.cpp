@@ -27,11 +27,20 @@ constexpr size_t kPadding = 32;
 // A value that the window cuts off is reported no further back than the longest token: a pair of \u escapes.
 constexpr size_t kLongestToken = 16;
 
-bool is_ascii(std::string_view text) {
-  uint64_t bits = 0;
-  for (; text.size() >= sizeof(bits); text.remove_prefix(sizeof(bits))) bits |= load<uint64_t>(text.data());
-  for (const char letter : text) bits |= static_cast<uint8_t>(letter);
-  return (bits & 0x8080808080808080) == 0;
+/// Whether RapidJSON's vector code reads a text correctly. That code checks no UTF-8, and in release 1.1 it lets the
+/// control characters from 0x1a to 0x1f into strings.
+bool is_plain(std::string_view text) {
+  constexpr uint64_t kEachByte = 0x0101010101010101;
+  // The result has a byte's top bit set if a byte is not ASCII, or lies from 0x18 to 0x1f.
+  const auto doubts_in = [](uint64_t word) {
+    const uint64_t distance = (word & 0xf8 * kEachByte) ^ 0x18 * kEachByte;
+    return word | ((distance - kEachByte) & ~distance);
+  };
+  uint64_t doubts = 0;
+  for (; text.size() >= sizeof(doubts); text.remove_prefix(sizeof(doubts)))
+    doubts |= doubts_in(load<uint64_t>(text.data()));
+  for (const char letter : text) doubts |= doubts_in(static_cast<uint8_t>(letter));
+  return (doubts & 0x80 * kEachByte) == 0;
 }
 
 void enter(uint64_t& depth) {
@@ -107,7 +116,7 @@ bool JsonStream::refill() {
                         std::min<uint64_t>(window_.size() - kPadding - end_, bytes_.size() - bytes_read_));
   bytes_.read(bytes_read_, std::as_writable_bytes(fresh));
   crc_ = extend_crc(crc_, std::as_bytes(fresh));
-  is_ascii_ &= is_ascii({fresh.data(), fresh.size()});
+  is_plain_ &= is_plain({fresh.data(), fresh.size()});
   bytes_read_ += fresh.size();
   window_[end_ += fresh.size()] = '\0';
   return true;
@@ -133,7 +142,7 @@ std::string_view JsonStream::raw() {
     parser_.depth = depth_;
     // Checking UTF-8 turns the vector code off, and PyTorch writes only ASCII.
     const rapidjson::ParseResult result =
-        is_ascii_ ? parser_.reader.Parse<kFlags>(stream, parser_)
+        is_plain_ ? parser_.reader.Parse<kFlags>(stream, parser_)
                   : parser_.reader.Parse<kFlags | rapidjson::kParseValidateEncodingFlag>(stream, parser_);
     const size_t size = result.IsError() ? result.Offset() : stream.Tell();
     if (at_ + size + kLongestToken > end_ && refill()) continue;

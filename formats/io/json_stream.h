@@ -91,7 +91,7 @@ class JsonStream {
   uint64_t bytes_read_ = 0;
   uint32_t crc_ = 0;
   uint64_t depth_ = 0;
-  bool is_ascii_ = true;
+  bool is_plain_ = true;
 };
 
 }  // namespace pt2kit

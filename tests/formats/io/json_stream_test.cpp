@@ -68,6 +68,15 @@ TEST_CASE("a stream reads what nlohmann reads and refuses what it refuses, where
   CHECK(refused > 500);
 }
 
+TEST_CASE("a stream refuses each control character in a string, at any alignment") {
+  for (char control = 0; control < ' '; ++control) {
+    for (size_t before = 0; before < 40; ++before) {
+      const std::string text = '"' + std::string(before, 'x') + control + std::string(40, 'x') + '"';
+      CHECK(error_of([&] { read_text(text, [](JsonStream& stream) { stream.raw(); }); }) != "no error");
+    }
+  }
+}
+
 TEST_CASE("a stream takes Python's words and a byte order mark, and names each cause that it refuses for") {
   std::string raw;
   read_text("\xef\xbb\xbf [NaN, -Infinity]\r\n", [&](JsonStream& stream) { raw = stream.raw(); });
