@@ -116,6 +116,17 @@ std::string compressed_tensors(std::string_view format, std::string_view setting
          bundle_entry("old/recipe.yaml", "modifiers:\n  QuantizationModifier: {}\n");
 }
 
+/// A target keeps a component's config if the source has none. That config may be broken, and have gone unread until
+/// the source's list of components named its folder.
+bool names_kept_config(const std::string& error, const Path& old, const Path& out) {
+  return std::ranges::any_of(std::filesystem::directory_iterator(out), [&](const Path& component) {
+    const Path own = old / component.filename() / "config.json";
+    const Path kept = component / "config.json";
+    return error.starts_with(kept.string()) && std::filesystem::is_regular_file(own) &&
+           read_file(own) == read_file(kept);
+  });
+}
+
 }  // namespace
 
 bool fuzz_model(std::string_view input) {
@@ -131,7 +142,8 @@ bool fuzz_model(std::string_view input) {
   succeeds([&] { diff(old, next, {}, kSerial); });
   const Path out = folder / "out";
   if (!succeeds([&] { apply_delta(old, {next}, out, {}, kSerial); })) return false;
-  require(succeeds([&] { inspect(out, {}, kSerial); }), "a folder that we write opens again");
+  const std::string error = error_of([&] { inspect(out, {}, kSerial); });
+  require(error == "no error" || names_kept_config(error, old, out), "a folder that we write opens again");
   succeeds([&] { make_delta(old, out, folder / "delta", {}, kSerial); });
   return true;
 }
