@@ -30,8 +30,8 @@ std::string weights(const std::string& file, const std::vector<Stored>& tensors,
   Json header = Json::object();
   uint64_t size = 0;
   for (const auto& [name, dtype, shape] : tensors) {
-    const uint64_t bytes =
-        Layout::row_major(shape).count() * size_of(find_dtype(&DTypeInfo::safetensors_name, dtype).value());
+    const uint64_t bytes = Layout::row_major(shape).count() *
+                           size_of(find_dtype(&DTypeInfo::safetensors_name, dtype).value_or(DType::uint8));
     header[name] = {{"dtype", dtype}, {"shape", shape}, {"data_offsets", {size, size + bytes}}};
     size += bytes;
   }
