@@ -124,6 +124,22 @@ def long_journal_record():
         file.write(header + struct.pack("<III", zlib.crc32(header), 0, 900 << 20))
 
 
+def long_model_file(name):
+    shutil.copytree(FIXTURES / "v5/old", "in")
+    with open(f"in/{name}", "a") as file:
+        file.truncate(3 << 30)
+
+
+def huge_packed_table():
+    """The manifest is a zstd frame that claims to hold 1 GiB."""
+    with safetensors.safe_open(path := FIXTURES / "v7/packed.safetensors", "pt") as file:
+        tensors, metadata = safetensors.torch.load_file(path), file.metadata()
+    frame = b"\x28\xb5\x2f\xfd\xa0" + struct.pack("<I", 1 << 30) + b"\1\0\0"
+    safetensors.torch.save_file(
+        tensors | {"pt2kit.manifest": torch.tensor(list(frame), dtype=torch.uint8)}, "in", metadata
+    )
+
+
 def wide_window():
     shutil.copytree(FIXTURES / "saved/xor", "in")
     frame = torch.tensor([0x28, 0xB5, 0x2F, 0xFD, 0, 20 << 3, 1, 0, 0], dtype=torch.uint8)
@@ -136,6 +152,12 @@ def wide_window():
     [
         (lambda: grown("saved/distcp", ".metadata", 1 << 30), "inspect in", "limit of 268435456"),
         (lambda: grown("v2/channel", "log/*3.json", 1 << 30), "inspect in", "65536"),
+        (lambda: long_model_file("config.json"), "inspect in", "limit of 67108864"),
+        (lambda: long_model_file("hf_quant_config.json"), "inspect in", "limit of 67108864"),
+        (lambda: long_model_file("recipe.yaml"), "inspect in", "limit of 67108864"),
+        (lambda: long_model_file("modules.json"), "inspect in", "limit of 2147483648"),
+        (lambda: long_model_file("model.safetensors.pt2-version"), "inspect in", "limit of 2147483648"),
+        (huge_packed_table, "inspect in", "past the limit"),
         (long_journal_record, f"apply-delta in {FIXTURES}/v2/new.safetensors --in-place", "pt2-journal"),
         (wide_window, f"apply-delta {FIXTURES}/v2/old.pt2 in --dry-run", "too much memory"),
     ],
