@@ -1,4 +1,4 @@
-"""Exact, fast delivery of PyTorch weights from trainers to servers. See `man pt2kit`."""
+"""Exact, fast delivery of PyTorch weights from trainers to servers. See `man pt2-python`."""
 
 from ._binding import bind
 from ._channels import prune, publish, pull, status, tag
